@@ -57,12 +57,12 @@ void make_member(BoundMember* self, nb::handle place, std::uint64_t steps, std::
                  std::uint32_t micro_batch, std::uint32_t sync_every, std::uint32_t audit_every,
                  std::uint64_t layout, bool initialised, Tensor result, std::vector<std::size_t> buckets,
                  std::vector<std::size_t> fragments, Pieces pieces, double heal_rate,
-                 std::shared_ptr<Courier> courier, Stream stream) {
+                 std::shared_ptr<Courier> courier, bool solo, Stream stream) {
   const Seat seat(place, {steps, micro_batches, micro_batch, sync_every, audit_every}, layout);
   MemberOptions options{.seat = seat.options,
                         .initialised = initialised,
                         .buckets = {dtype_of(result), std::move(buckets), span_of(result),
-                                    std::move(fragments), std::move(courier)},
+                                    std::move(fragments), std::move(courier), solo},
                         .heal_rate = heal_rate};
   for (const auto& [tensors, local] : pieces) {
     Piece& piece = options.pieces.emplace_back(Piece{.local = local});
@@ -85,7 +85,7 @@ void bind_member(nb::module_& module) {
                           "One rank's part in a job. Tensors are contiguous, and cross by DLPack.")
       .def("__init__", make_member, "seat"_a, nb::kw_only(), "steps"_a, "micro_batches"_a, "micro_batch"_a,
            "sync_every"_a, "audit_every"_a, "layout"_a, "initialised"_a, "result"_a, "buckets"_a,
-           "fragments"_a, "pieces"_a, "heal_rate"_a, "courier"_a = nb::none(), "stream"_a)
+           "fragments"_a, "pieces"_a, "heal_rate"_a, "courier"_a = nb::none(), "solo"_a = false, "stream"_a)
       .def(
           "next",
           [](BoundMember& self, Stream stream, double timeout) {

@@ -19,7 +19,7 @@ def main() -> None:
     )
     if flavor != config.model_spec.flavor:
         config.model_spec = model_registry(flavor)
-        config.loss.loss_fn.global_vocab_size = config.model_spec.model.vocab_size
+        getattr(config.loss, "loss_fn", config.loss).global_vocab_size = config.model_spec.model.vocab_size
     # As in the other loops: nothing is recomputed, and attention is causal over the whole sample.
     config.activation_checkpoint = None
     for layer in config.model_spec.model.layers:

@@ -56,8 +56,8 @@ class Trainer:
         self.share = range(replica, self.config.micro_batches, self.config.replicas)
         self.device = "cuda" if self.config.device == "gpu" else "cpu"
         self.model = build_model(self.config.shape, self.config.seed, self.device, "BLANK" not in os.environ)
-        for layer in self.model.model.layers if self.config.compile else ():
-            layer.compile()
+        if self.config.compile:
+            self.model.compile_parts()
         self.optimizer = build_optimizer(self.model, self.config)
         self.loss = torch.zeros(())
         self.pace = paced.micro_batch if "PACED" in os.environ else contextlib.nullcontext

@@ -77,11 +77,16 @@ class Reducer::Reduction {
       end += size;
       if (owner(tile) == self_) ++left_in_bucket_[tiles_[tile].bucket];
     }
-    if (self_ < peers_.size()) make_room(ends[self_]);
+    if (self_ < peers_.size() && !reducer.buckets_.solo) make_room(ends[self_]);
   }
 
   // Nothing if the attempt was replaced.
   std::optional<Outcome> run() {
+    if (reducer_.buckets_.solo) {
+      VICEROY_CHECK(peers_.size() == 1 && self_ == 0);
+      std::optional<Outcome> failure;
+      return wait_for_release(failure) ? Outcome{attempt_} : failure;
+    }
     if (reducer_.buckets_.courier && self_ < peers_.size() && peers_.size() > 1) return send_courier();
     while (tiles_left_ > 0) {
       {
@@ -130,11 +135,15 @@ class Reducer::Reduction {
     return false;
   }
 
+  bool wait_for_release(std::optional<Outcome>& failure) {
+    const auto released = [&](const Tile& tile) -> bool { return reducer_.released_[tile.bucket]; };
+    return wait_until([&] { return std::ranges::all_of(tiles_, released); }, failure);
+  }
+
   std::optional<Outcome> send_courier() {
     Courier& courier = *reducer_.buckets_.courier;
     std::optional<Outcome> failure;
-    const auto released = [&](const Tile& tile) -> bool { return reducer_.released_[tile.bucket]; };
-    if (!wait_until([&] { return std::ranges::all_of(tiles_, released); }, failure)) return failure;
+    if (!wait_for_release(failure)) return failure;
     // A collective is hard to leave, so it is entered only when all are known to be at its door.
     meeting_points_.resize(peers_.size());
     courier.meeting_point().copy(meeting_points_[self_].data(), Courier::kMaxMeetingPoint);
@@ -327,7 +336,8 @@ Reducer::Reducer(memory::Transport& transport, ReplicaId self, const Buckets& bu
       on_done_(std::move(on_done)),
       tile_bytes_(tile_bytes_for(buckets.result, transport)),
       segment_bytes_(round_up(buckets.result.size / kSegments + 1, tile_bytes_)),
-      sum_(transport.allocate(kSumKey, buckets.result.size, buckets.result.device)),
+      sum_(buckets.solo ? buckets.result
+                        : transport.allocate(kSumKey, buckets.result.size, buckets.result.device)),
       processor_(memory::make_processor(sum_.device)),
       reader_(transport.reader()),
       released_(buckets.sizes.size()) {
@@ -341,7 +351,7 @@ Reducer::Reducer(memory::Transport& transport, ReplicaId self, const Buckets& bu
     const std::string& text = buckets_.courier->meeting_point();
     std::memcpy(card.data, text.c_str(), text.size() + 1);
   }
-  reader_->pin(buckets.result);
+  if (!buckets.solo) reader_->pin(buckets.result);
   thread_ = std::thread([this] { work(); });
 }
 

@@ -27,6 +27,8 @@ struct Buckets {
   // If set, rounds take turns to reduce these many buckets each, and the job's last round reduces all.
   std::vector<std::size_t> fragments;
   std::shared_ptr<Courier> courier;
+  // No other replica will ever join or follow. The sum is then the result itself, and there is no store.
+  bool solo = false;
 };
 
 // The first bytes of the sum, for a caller whose tensors pass through it in turn.

@@ -43,6 +43,7 @@ class Job:
     names further objects to heal, such as a schedule or a GradScaler. `settings` is any value whose `repr`
     all replicas must agree on. Pass `initialised=False` if the weights are blank and must come from peers.
     `reduce` is "nccl" or "gloo" for PyTorch's all-reduce between replicas, and by default the seat's.
+    `solo` is for replica 0 of a job that no other will join. It then keeps no copies of the gradient.
     """
 
     def __init__(
@@ -64,6 +65,7 @@ class Job:
         heal_rate: float = 0.0,
         settings: object = None,
         initialised: bool = True,
+        solo: bool = False,
     ) -> None:
         self._own_lighthouse: Lighthouse | None = None
         self.seat = seat = seat or Seat.current() or self._sit_alone()
@@ -88,6 +90,9 @@ class Job:
             raise ValueError("a replica of several ranks needs a model in DistributedDataParallel or FSDP2")
         if exact and (diloco or reduce_dtype != torch.float32):
             raise ValueError("an exact job can have neither diloco nor a reduce_dtype")
+        if solo and (seat.replica or diloco):
+            raise ValueError("a solo job has only replica 0, and no diloco")
+        solo = solo or bool(self._own_lighthouse and not diloco)
         if exact and replicated and seat.ranks > 2:
             raise ValueError(
                 "DistributedDataParallel changes its order of summing, so an exact job needs FSDP2"
@@ -109,7 +114,6 @@ class Job:
         if seat.incarnation:
             devices.check(device)
         outer = Outer(diloco, parameters, layout, reduce_dtype) if diloco else None
-        result = outer.result if outer else layout.zeros(torch.int64 if exact else reduce_dtype)
         self._registry = registry = State(
             model.module if isinstance(model, DistributedDataParallel) else model,
             optimizer,
@@ -117,6 +121,8 @@ class Job:
             parameters,
             outer,
         )
+        # Only now, since making the optimizer's state takes a gradient's worth of memory for a moment.
+        result = outer.result if outer else layout.zeros(torch.int64 if exact else reduce_dtype)
         reduce = reduce or seat.reduce
         self._courier = courier_for(reduce, seat, device)
         self._member = _core.Member(
@@ -135,6 +141,7 @@ class Job:
                 reduce_dtype,
                 kernels,
                 settings,
+                *["solo"] * solo,
             ),
             initialised=initialised,
             result=export(result, "the gradient"),
@@ -143,6 +150,7 @@ class Job:
             pieces=registry.pieces(),
             heal_rate=heal_rate,
             courier=self._courier.native if self._courier else None,
+            solo=solo,
             stream=stream_of(device),
         )
         if self._courier:

@@ -79,6 +79,7 @@ def import_torchtitan() -> None:
 
 def adapt(config: Any) -> None:
     """Changes those of a trainer's settings that cannot work here."""
+    from torchtitan.components.loss import ChunkedLossWrapper
     from torchtitan.models.common.attention import ScaledDotProductAttention
     from torchtitan.tools import utils
 
@@ -87,6 +88,8 @@ def adapt(config: Any) -> None:
     too_old = torch.__version__ < "2.14" if several_ranks else torch.__version__ < "2.13"
     if too_old and config.parallelism.spmd_backend == "spmd_types":
         config.parallelism.spmd_backend = "partial_dtensor"
+    if torch.__version__ < "2.13" and isinstance(config.loss, ChunkedLossWrapper.Config):
+        config.loss = config.loss.loss_fn  # That FSDP2 frees the output layer between the chunks.
     if utils.device_type != "cpu":
         return
     spec = config.model_spec

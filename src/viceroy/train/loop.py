@@ -41,7 +41,7 @@ class Training:
             sharding.stay_near(self._device.index)
             sharding.prepare_nccl(seat, place, math.ceil(config.replicas / hosts))
         on_host = max(1, config.replicas // hosts) * place.local_ranks
-        memory.check(config, self._device, max(1, on_host // (gpus or 1)))
+        solo = memory.must_go_solo(config, seat.replica, self._device, max(1, on_host // (gpus or 1)))
         self._model = self._build(seat, place)
         self._optimizer = build_optimizer(self._model, config)
         self._schedule = torch.optim.lr_scheduler.LambdaLR(
@@ -67,6 +67,7 @@ class Training:
             reduce_dtype=DTYPES[config.reduce_dtype],
             settings=config,
             initialised=not place.blank,
+            solo=solo,
         )
         self._evaluations = Evaluations(config, corpus, self._job, self._device, place.tell)
         self._weights: dict[str, Tensor] = {}
@@ -75,8 +76,8 @@ class Training:
     def _build(self, seat: ft.Seat, place: Place) -> Llama:
         config = self._config
         model = Llama(config.shape, config.recompute)
-        for layer in model.model.layers if config.compile else ():
-            layer.compile()
+        if config.compile:
+            model.compile_parts()
         if seat.ranks > 1:
             sharding.join_ranks(seat, self._device, place)
             parallel.shard(model, self._device, config.tensor_parallel)
@@ -89,7 +90,9 @@ class Training:
         return model
 
     def _autocast(self) -> torch.autocast:
-        return torch.autocast(self._device.type, torch.bfloat16, enabled=self._config.precision == "bf16")
+        enabled = self._config.precision == "bf16"
+        # The cache would hold every weight in bf16 through the forward pass, even with --recompute.
+        return torch.autocast(self._device.type, torch.bfloat16, enabled, cache_enabled=False)
 
     def train(self) -> None:
         parameters = list(self._model.parameters())

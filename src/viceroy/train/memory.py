@@ -27,19 +27,23 @@ def _capacity(device: torch.device) -> int:
     return min(limits)
 
 
-def state_bytes(config: Config) -> int:
-    """The least that a rank holds at once: weights, two moments, the gradient and the unreduced sum."""
+def state_bytes(config: Config, solo: bool) -> int:
+    """The least that a rank holds at once."""
     exchanged = 8 if config.exact else 2 if config.reduce_dtype == "bf16" else 4
+    own = 12 if exchanged == 4 else 16  # Weights, two moments, and the gradient unless it is the result.
     if config.sync == "diloco":  # Also the gradient, the global weights, their momentum and the change.
-        each = 28 + 2 * (1 if config.diloco.quantise else exchanged)
-    else:
-        each = 12 + 2 * exchanged
-    return each * config.shape.parameters // config.procs_per_replica
+        own, exchanged = 28, 1 if config.diloco.quantise else exchanged
+    copies = 1 if solo else 2 + 1 / config.replicas  # The result, the unreduced sum, and the store.
+    return int((own + copies * exchanged) * config.shape.parameters / config.procs_per_replica)
 
 
-def check(config: Config, device: torch.device, sharers: int) -> None:
-    needed, capacity = sharers * state_bytes(config), _capacity(device)
-    if needed > capacity:
+def must_go_solo(config: Config, replica: int, device: torch.device, sharers: int) -> bool:
+    """Whether the one replica fits only without the copies that let others join. Raises if nothing fits."""
+    capacity = _capacity(device)
+    if sharers * state_bytes(config, solo=False) <= capacity:
+        return False
+    solo = config.replicas == 1 and replica == 0 and config.sync != "diloco"
+    if (needed := sharers * state_bytes(config, solo)) > capacity:
         cure = "Use fewer --replicas or more hosts" if sharers > config.procs_per_replica else ""
         cure = cure or "Spread a replica over more devices with --procs-per-replica"
         raise TooLarge(
@@ -47,6 +51,7 @@ def check(config: Config, device: torch.device, sharers: int) -> None:
             f" {'this host' if device.type == 'cpu' else 'the GPU'} has {capacity / _GIB:,.1f} GiB."
             f" {cure}, or choose a smaller --model."
         )
+    return True
 
 
 def explain(error: Exception, config: Config) -> str | None:

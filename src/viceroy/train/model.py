@@ -119,6 +119,11 @@ class Decoder(nn.Module):
         return out
 
 
+class CrossEntropy(nn.Module):
+    def forward(self, logits: Tensor, targets: Tensor) -> Tensor:
+        return F.cross_entropy(logits.flatten(0, 1).float(), targets.flatten())
+
+
 class Llama(nn.Module):
     """It is made on the meta device. Shard it if you wish, and then call `weights.fill`."""
 
@@ -126,12 +131,19 @@ class Llama(nn.Module):
         super().__init__()
         self.model = Decoder(shape, recompute)
         self.lm_head = None if shape.tied else Linear(shape.dim, shape.vocab_size)
+        self.loss = CrossEntropy()
 
-    def forward(self, tokens: Tensor) -> Tensor:
-        """Logits [batch, length, vocabulary] for tokens [batch, length]."""
+    def compile_parts(self) -> None:
+        """The layers share one graph, so this takes no longer for a deep model."""
+        for part in (*self.model.layers, self.loss):
+            part.compile()
+
+    def forward(self, tokens: Tensor, targets: Tensor | None = None) -> Tensor:
+        """Logits [batch, length, vocabulary] for tokens [batch, length], or with targets their mean loss."""
         x = self.model(tokens)
-        logits: Tensor = self.lm_head(x) if self.lm_head else F.linear(x, self.model.embed_tokens.weight)
-        return logits
+        logits = self.lm_head(x) if self.lm_head else F.linear(x, self.model.embed_tokens.weight)
+        out: Tensor = logits if targets is None else self.loss(logits, targets)
+        return out
 
 
 def build_model(shape: Shape, seed: int, device: torch.device | str, initialise: bool = True) -> Llama:
@@ -156,8 +168,8 @@ def build_optimizer(model: nn.Module, config: Config) -> torch.optim.AdamW:
 def next_token_loss(model: nn.Module, samples: Tensor | NDArray[np.int64]) -> Tensor:
     """Mean cross-entropy, in fp32, over samples [batch, seq_len + 1] held on any device."""
     tokens = torch.as_tensor(samples, device=next(model.parameters()).device)
-    logits = model(tokens[:, :-1])
-    return F.cross_entropy(logits.flatten(0, 1).float(), tokens[:, 1:].flatten())
+    loss: Tensor = model(tokens[:, :-1], tokens[:, 1:])
+    return loss
 
 
 @torch.no_grad()
