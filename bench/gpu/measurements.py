@@ -16,6 +16,7 @@ from viceroy.train.config import Config
 from viceroy.train.settings import make_config
 
 COUNTS = Counts(warm_up=3, ordinary=8, between_kills=2)
+PEER_COUNTS = Counts(warm_up=2, ordinary=4, between_kills=1)  # Its steps take seconds.
 SPEED_COUNTS = Counts(warm_up=5, ordinary=20)
 
 
@@ -106,7 +107,7 @@ def kills(setup: Setup, workdir: Path) -> dict[str, float]:
 def torchft_kills(setup: Setup, workdir: Path) -> dict[str, float]:
     """TorchFT through the same."""
     config = setup.config(setup.replicas)
-    return _medians(peer_runs.torchft_kills(config, workdir, setup.peer_kills, random.Random(0), COUNTS))
+    return _medians(peer_runs.torchft_kills(config, workdir, setup.peer_kills, random.Random(0), PEER_COUNTS))
 
 
 def steady(setup: Setup, workdir: Path) -> dict[str, float]:
@@ -119,7 +120,7 @@ def torchft_steady(setup: Setup, workdir: Path) -> dict[str, float]:
     """TorchFT's under the same."""
     config = setup.config(setup.replicas)
     return peer_runs.torchft_under_kills(
-        config, workdir, setup.kill_every, setup.seconds, random.Random(0), COUNTS
+        config, workdir, setup.kill_every, setup.seconds, random.Random(0), PEER_COUNTS
     )
 
 

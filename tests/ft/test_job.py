@@ -37,6 +37,32 @@ def test_the_gradient_is_the_mean_over_unequal_tokens_through_a_death(start):
     assert [commit["loss"] for commit in events(lighthouse, "commit")] == pytest.approx(losses, rel=1e-3)
 
 
+def spoil_step_two(step, batch, model, loss):
+    return loss * float("nan") if step.number == 2 else loss
+
+
+def test_a_solo_job_trains_as_a_plain_loop_does_through_a_bad_step(start):
+    _lighthouse, (seat,) = lighthouse_and_seats(1)
+    weights, *_ = start(loop, seat, {"steps": 5, "solo": True}, 0, 0.0, None, spoil_step_two).get(120)
+    torch.testing.assert_close(weights, plain_loop(5, skip=2)[0], atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize(("replica", "diloco"), [(1, None), (0, ft.DiLoCo(2))])
+def test_a_solo_job_is_only_for_the_first_replica_in_lockstep(replica, diloco):
+    _lighthouse, seats = lighthouse_and_seats(2)
+    with pytest.raises(ValueError, match="solo job"):
+        ft.Job(*make()[:2], seat=seats[replica], steps=2, **BATCH, diloco=diloco, solo=True)
+
+
+def test_no_replica_can_join_a_solo_one():
+    lighthouse, (seat,) = lighthouse_and_seats(1)
+    with ft.Job(*make()[:2], seat=seat, steps=3, **BATCH, solo=True) as job:
+        next(job.steps())
+        other = ft.Job(*make()[:2], seat=ft.Seat(lighthouse.address, "job", 1), steps=3, **BATCH)
+        with other, pytest.raises(ft.Excluded):
+            next(other.steps())
+
+
 def test_dropout_does_not_depend_on_who_computes_a_micro_batch(start):
     results = []
     for count in (1, 3):

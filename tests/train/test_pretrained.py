@@ -8,7 +8,7 @@ import torch
 import transformers
 from runs import DEVICES, check_against_plain_loop, check_ledger
 
-from viceroy.train import hub
+from viceroy.train import hub, memory
 from viceroy.train.data import prepare, tokenizer
 from viceroy.train.limits import UsageError
 from viceroy.train.model import Llama
@@ -126,6 +126,21 @@ def test_a_pretrained_model_trains_split_both_ways_through_a_kill_and_goes_back(
     assert transformers.AutoTokenizer.from_pretrained(run.out / "model").encode("é \n") == list(
         "é \n".encode()
     )
+
+
+def test_a_lone_replica_gives_up_its_copies_only_where_it_must(monkeypatch):
+    def solo(gibibytes, replica=0, **settings):
+        monkeypatch.setattr(memory, "_capacity", lambda _: gibibytes << 30)
+        config = make_config(**{"model": "llama3-8b", "replicas": 1} | settings)
+        return memory.must_go_solo(config, replica, torch.device("cpu"), 1)
+
+    assert not solo(192)
+    assert solo(140)
+    for case in ({"replicas": 2}, {"replica": 1}, {"sync": "diloco"}):
+        with pytest.raises(memory.TooLarge):
+            solo(140, **case)
+    with pytest.raises(memory.TooLarge, match=r"119\.7 GiB"):
+        solo(80)
 
 
 def test_a_job_that_cannot_fit_is_told_so_and_not_restarted(train):

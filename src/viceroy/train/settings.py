@@ -34,7 +34,7 @@ _FLAGS = [
     ("hosts_per_replica", "N", "the hosts over which each replica's ranks are spread"),
     ("tensor_parallel", "N", "split attention and the MLP over this many of a replica's ranks"),
     ("recompute", None, "keep only each layer's input, and compute the rest again in the backward pass"),
-    ("compile", None, "run the layers through torch.compile"),
+    ("compile", None, "run the layers and the loss through torch.compile"),
     ("steps", "N", "optimizer steps"),
     ("eval_every", "STEPS", "steps between evaluations on held-out data (default: only at the end)"),
     ("sync", None, "average gradients at every step, or weights every few steps"),
