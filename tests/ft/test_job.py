@@ -56,9 +56,11 @@ def test_a_solo_job_is_only_for_the_first_replica_in_lockstep(replica, diloco):
 
 def test_no_replica_can_join_a_solo_one():
     lighthouse, (seat,) = lighthouse_and_seats(1)
-    with ft.Job(*make()[:2], seat=seat, steps=3, **BATCH, solo=True) as job:
+    model = nn.Linear(2, 2)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    with ft.Job(model, optimizer, seat=seat, steps=3, **BATCH, solo=True) as job:
         next(job.steps())
-        other = ft.Job(*make()[:2], seat=ft.Seat(lighthouse.address, "job", 1), steps=3, **BATCH)
+        other = ft.Job(model, optimizer, seat=ft.Seat(lighthouse.address, "job", 1), steps=3, **BATCH)
         with other, pytest.raises(ft.Excluded):
             next(other.steps())
 

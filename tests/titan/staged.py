@@ -3,6 +3,7 @@
 staged.py FOLDER PLAN SCRIPT [FLAG...], where PLAN is JSON with any of these:
 kills   [replica, incarnation, step]: its last rank dies in that step's backward pass, or else the next one's
 gates   [step, replica, incarnation]: nobody takes that step until that one has joined
+leaves  [replica, step]: it resigns in that step
 late    the replacements start only when a replica has finished
 """
 
@@ -49,6 +50,8 @@ def watched(trainer, *, labels, **inputs):
         ):
             weight = trainer.model_parts[0].layers["2"].feed_forward.w1
             weight.register_full_backward_hook(lambda *_: os.kill(os.getpid(), signal.SIGKILL))
+    if plan.get("leaves") == [seat.replica, trainer.step]:
+        trainer.job.resign()
     if seat.rank == 0:
         rate = trainer.optimizers.optimizers[0].param_groups[0]["lr"]
         line = {"step": trainer.step, "rate": rate, "data": zlib.crc32(labels.numpy().tobytes())}

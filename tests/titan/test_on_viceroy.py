@@ -81,6 +81,13 @@ def test_in_diloco_the_schedule_and_the_data_follow_the_commits(start, plain):
     assert not {record["data"] for record in run.work("1-1")} & set(stream[: 3 * 6])
 
 
+def test_a_replica_that_leaves_does_not_go_on_as_if_it_had_finished(start):
+    run = start(EXAMPLE, ["--replicas", 2], BATCH, {"leaves": [1, 3]})
+    run.finish()
+    assert [event["replica"] for event in run.all("left")] == [1]
+    assert [path.name for path in run.folder.glob("weights-*")] == ["weights-0.pt"]
+
+
 def test_a_run_resumes_from_a_checkpoint_at_its_place_in_the_data(start, plain):
     fleet = ["--replicas", 1, "--checkpoint-every", 4, "--max-restarts", 0]
     flags = [*BATCH, "--validator.enable", "--validator.freq", 4, "--validator.steps", 1]

@@ -99,6 +99,17 @@ def adapt(config: Any) -> None:
         spec.parallelize_fn = partial(_parallelize_for_gloo, spec.parallelize_fn)
 
 
+def unrecorded(train: Any) -> Any:
+    """A trainer's `train` without torchrun's `record`, which would swallow `ft.Stopped` as if all were done."""
+    return train.__wrapped__
+
+
+def unshuffle(loader: Any) -> None:
+    """Before a state is loaded. Given one from its first pass, a dataset keeps a later pass's order."""
+    if hasattr(dataset := getattr(loader, "dataset", None), "_original_data"):
+        dataset._data = dataset._original_data
+
+
 def _parallelize_for_gloo(
     parallelize: Callable[..., nn.Module], model: nn.Module, **options: Any
 ) -> nn.Module:

@@ -7,6 +7,8 @@ from typing import Any
 from torch import Tensor
 from torchdata.stateful_dataloader import StatefulDataLoader
 
+from viceroy.titan.overrides import unshuffle
+
 MicroBatch = tuple[dict[str, Any], Tensor]  # The model's inputs, and the labels.
 
 
@@ -62,6 +64,7 @@ class Stream:
         if number < self._first or position > self._next:
             if number < position:
                 raise RuntimeError(f"micro-batch {number} is wanted, and the loader's state is of {position}")
+            unshuffle(self._loader)
             self._kind.load_state_dict(self._loader, copy.deepcopy(state))
             self._batches = iter(self._loader)
             self._kept, self._marks = {}, {position: state}

@@ -19,7 +19,7 @@ from viceroy import ft
 from viceroy._torchft_lighthouse import TorchFTLighthouse, quiet_torchft
 from viceroy.actor import get_or_spawn_controller
 from viceroy.ft.tensors import local, sum_over_ranks
-from viceroy.titan.overrides import adapt
+from viceroy.titan.overrides import adapt, unrecorded
 from viceroy.train import routes, sharding
 
 with quiet_torchft():
@@ -74,6 +74,8 @@ def _check(config: Any, seat: ft.Seat | None) -> ft.Seat:
 
 class Trainer(FaultTolerantTrainer):
     """Its replica's number, the number of replicas and the lighthouse come from `viceroy run`."""
+
+    train = unrecorded(FaultTolerantTrainer.train)
 
     def __init__(self, config: Any) -> None:
         self._seat = seat = _check(config, ft.launcher.seat)

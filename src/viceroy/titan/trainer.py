@@ -16,7 +16,7 @@ from torchtitan.distributed import utils as collectives
 
 from viceroy import ft
 from viceroy.ft.tensors import local, sum_over_ranks
-from viceroy.titan.overrides import adapt
+from viceroy.titan.overrides import adapt, unrecorded
 from viceroy.titan.stream import MicroBatch, Stream
 
 
@@ -65,6 +65,8 @@ class Trainer(torchtitan.trainer.Trainer):
     `samples(first, end)` gives the tokens at those positions, as [end - first, seq_len + 1], in place of the
     config's loader. The other options are those of `ft.Job`, such as `diloco`.
     """
+
+    train = unrecorded(torchtitan.trainer.Trainer.train)
 
     def __init__(self, config: Any, samples: Callable[[int, int], Any] | None = None, **options: Any) -> None:
         _check(config)
