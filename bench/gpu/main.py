@@ -29,7 +29,7 @@ NO_TELEMETRY = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "WANDB_M
 BATCH = [
     *((name, False) for name in ("one", "kills", "several", "steady")),
     *((name, True) for name in ("one", "kills")),
-    *((name, False) for name in ("titan", "torchft_kills", "torchft_steady")),
+    *((name, False) for name in ("titan", "titan_ft", "torchft_kills", "torchft_steady")),
     *((name, True) for name in ("titan", "torchft_kills")),
 ]
 

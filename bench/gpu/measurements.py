@@ -17,7 +17,7 @@ from viceroy.train.settings import make_config
 
 COUNTS = Counts(warm_up=3, ordinary=8, between_kills=2)
 PEER_COUNTS = Counts(warm_up=2, ordinary=4, between_kills=1)  # Its steps take seconds.
-SPEED_COUNTS = Counts(warm_up=5, ordinary=20)
+SPEED_COUNTS = Counts(warm_up=4, ordinary=10)
 
 
 @dataclass(frozen=True)
@@ -65,8 +65,7 @@ def several(setup: Setup, workdir: Path) -> dict[str, float]:
     return _own_and_plain(setup, workdir, setup.replicas)
 
 
-def titan(setup: Setup, workdir: Path) -> dict[str, float]:
-    """A step of TorchTitan, alone and with viceroy.ft."""
+def _titan(setup: Setup, workdir: Path, engine: str) -> dict[str, float]:
     if not importlib.util.find_spec("torchtitan"):
         raise RuntimeError("TorchTitan is not installed")
     flags = [
@@ -77,15 +76,21 @@ def titan(setup: Setup, workdir: Path) -> dict[str, float]:
         *(["--compile.enable"] if setup.compile else []),
     ]
     command = ["run", "--replicas", 1, "--max-restarts", 0, "--preload", "viceroy.titan"]
-    steps = {}
-    for engine in ("plain", "ft"):
-        path, flavor = workdir / f"titan-{engine}", "1B" if setup.device == "gpu" else "debugmodel"
-        script = [Path(__file__).with_name("titan_steps.py"), path, engine, flavor, *flags]
-        with contextlib.closing(own_runs.Run(workdir, command, list(map(str, script)), {})) as run:
-            run.wait_for("run_finished", 0)
-        times = map(float, path.read_text().split()[SPEED_COUNTS.warm_up :])
-        steps[f"{engine}_s"] = statistics.median(gaps(times))
-    return steps
+    path, flavor = workdir / "times", "1B" if setup.device == "gpu" else "debugmodel"
+    script = [Path(__file__).with_name("titan_steps.py"), path, engine, flavor, *flags]
+    with contextlib.closing(own_runs.Run(workdir, command, list(map(str, script)), {})) as run:
+        run.wait_for("run_finished", 0)
+    return {"step_s": statistics.median(gaps(map(float, path.read_text().split()[SPEED_COUNTS.warm_up :])))}
+
+
+def titan(setup: Setup, workdir: Path) -> dict[str, float]:
+    """A step of TorchTitan."""
+    return _titan(setup, workdir, "plain")
+
+
+def titan_ft(setup: Setup, workdir: Path) -> dict[str, float]:
+    """The same with viceroy.ft."""
+    return _titan(setup, workdir, "ft")
 
 
 def _medians(kills: list[dict[str, float]]) -> dict[str, float]:
@@ -124,4 +129,5 @@ def torchft_steady(setup: Setup, workdir: Path) -> dict[str, float]:
     )
 
 
-ALL = {each.__name__: each for each in (one, titan, several, kills, torchft_kills, steady, torchft_steady)}
+_ALL = one, titan, titan_ft, several, kills, torchft_kills, steady, torchft_steady
+ALL = {each.__name__: each for each in _ALL}

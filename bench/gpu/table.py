@@ -26,12 +26,12 @@ def _speed(found: dict[str, dict[str, float]], setup: dict[str, Any]) -> Iterato
 
     titan = found.get("titan")
     if one := found.get("one"):
-        name, peer = ("TorchTitan", titan["plain_s"]) if titan else ("A plain loop", one["plain_s"])
+        name, peer = ("TorchTitan", titan["step_s"]) if titan else ("A plain loop", one["plain_s"])
         shown = speed(one["own_s"]), f"{name} {speed(peer)}"
         yield "Tokens a second of one replica", *shown, "the peer's", one["own_s"] <= peer
         yield cost("one replica", one["own_s"], "A plain loop", one["plain_s"])
-    if titan:
-        yield cost("TorchTitan with `viceroy.ft`", titan["ft_s"], "TorchTitan", titan["plain_s"])
+    if titan and (ours := found.get("titan_ft")):
+        yield cost("TorchTitan with `viceroy.ft`", ours["step_s"], "TorchTitan", titan["step_s"])
     if several := found.get("several"):
         yield cost(
             f"{setup['replicas']} replicas", several["own_s"], "As many plain loops", several["plain_s"]

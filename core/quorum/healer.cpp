@@ -18,6 +18,8 @@ using Status = memory::Completion::Status;
 using ReadKind = memory::Read::Kind;
 
 constexpr std::size_t kReadsPerDonor = 32;
+// A copy between GPUs takes less time than the wait for it, which on a shared card is a time slice.
+constexpr std::size_t kReadsPerNearDonor = 256;
 constexpr std::size_t kHugePage = 2 << 20;
 constexpr int kMostMismatches = 8;
 constexpr auto kRetryAfter = 10ms;
@@ -175,7 +177,7 @@ void Healer::post_reads(Clock::time_point now) {
   if (!local_phase_ && now < *first_offer_ + kGatherDonors && !std::ranges::all_of(donors_, &Donor::offers))
     return;
   for (; !tasks_.empty(); donor = least_busy(), tasks_.pop_front()) {
-    if (donor->in_flight >= kReadsPerDonor) return;
+    if (donor->in_flight >= (donor->near ? kReadsPerNearDonor : kReadsPerDonor)) return;
     if (const Task& task = tasks_.front(); rate_ > 0 && task.kind == Task::Kind::kCopy) {
       if (now < next_copy_) return;
       const std::chrono::duration<double> cost(static_cast<double>(task.chunk->span.size) / rate_);
@@ -254,6 +256,7 @@ bool Healer::complete(const Flight& flight, const memory::Completion& completion
       local_stamp_ = completion.value;
       break;
     case Task::Kind::kCopy:
+      donor->near = completion.path == memory::Path::kGpuIpc;
       bytes_ += task.chunk->span.size;
       donors_used_.insert(donor->peer.replica);
       finish_chunk(*task.part);

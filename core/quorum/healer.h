@@ -65,6 +65,7 @@ class Healer {
     Peer peer;
     SnapshotHeader header{};
     bool offers = false;
+    bool near = false;  // Its GPU's memory is mapped here.
     std::size_t in_flight = 0;
     memory::Clock::time_point next_greeting;
   };

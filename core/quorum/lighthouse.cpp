@@ -273,6 +273,7 @@ void Lighthouse::greet(Replica& replica) {
 void Lighthouse::ready(Replica& replica, Rank& rank, const Ready& ready) {
   if (!replica.follows() || replica.admitted() || ready.heal != replica.heal) return;
   rank.ready = ready;
+  replica.cold = ready.cold;
   if (!replica.ready_at(head())) return;
   replica.advanced = now_;
   unsettled_ = true;

@@ -95,6 +95,7 @@ class Lighthouse {
     std::optional<Head> kept;  // A state that it holds without a donor's help, and may have yet to report.
     bool founder = false;
     bool newcomer = false;
+    bool cold = false;
     bool rejoins = false;
     bool standby = false;
     bool resigns = false;

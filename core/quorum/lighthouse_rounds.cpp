@@ -9,7 +9,8 @@ namespace {
 
 constexpr int kStrikes = 3;
 constexpr std::uint64_t kForgiveEvery = 64;  // Rounds.
-// It has had to apply the last commit after the others, and its caches are cold.
+// It has had to apply the last commit after the others, and its caches are cold. A GPU that has yet to load
+// its kernels is taken to be a whole share late.
 constexpr double kNewcomerIsLate = 0.5;
 
 }  // namespace
@@ -109,8 +110,8 @@ void Lighthouse::deal(const std::vector<Replica*>& members) {
   std::vector<Share> shares;
   shares.reserve(members.size());
   for (const Replica* member : members) {
-    shares.push_back({count_of(member->batches), member->pace.slowdown(),
-                      member->newcomer ? kNewcomerIsLate : 0,
+    const double late = member->cold ? std::max(usual, kNewcomerIsLate) : kNewcomerIsLate;
+    shares.push_back({count_of(member->batches), member->pace.slowdown(), member->newcomer ? late : 0,
                       member->newcomer || member->pace.due_for_sample(usual)});
   }
   share_out(shares, course_->micro_batches);

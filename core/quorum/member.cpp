@@ -101,6 +101,7 @@ std::optional<Member::Action> Member::heal(Lock& lock, void* stream, memory::Clo
     if (auto ready = voter_.ready()) {
       ready->donors = healer_->donors();
       ready->bytes = healer_->bytes();
+      ready->cold = !ever_held_ && reducer_.sum().device != memory::kHost;
       delegate_.send(*ready);
     }
     return {};

@@ -160,7 +160,8 @@ struct Ready {
   std::uint64_t heal = 0;
   std::vector<ReplicaId> donors;
   std::uint64_t bytes = 0;
-  VICEROY_FIELDS(head, heal, donors, bytes)
+  bool cold = false;  // Its GPU has yet to load the kernels of a step.
+  VICEROY_FIELDS(head, heal, donors, bytes, cold)
 };
 
 // A checkpoint is written, and may be published.

@@ -13,7 +13,6 @@ namespace {
 
 using Status = memory::Completion::Status;
 
-constexpr std::size_t kGathersInFlight = 32;
 constexpr std::size_t kSegments = 16;  // Tiles do not straddle them, so up to twice as many may be used.
 constexpr int kTries = 3;
 constexpr auto kNever = memory::Clock::time_point::max();
@@ -27,6 +26,11 @@ std::size_t tile_bytes_for(memory::Span whole, const memory::Transport& transpor
   const std::size_t most = whole.device == memory::kHost ? transport.best_read_bytes() : 8 << 20;
   const std::size_t share = std::max(whole.size / 64, std::min<std::size_t>(whole.size / 16, 128 << 10));
   return std::clamp<std::size_t>(round_up(share, 256), 256, most);
+}
+
+// On a GPU that replicas share, each wait costs a time slice, so more is done between two.
+std::size_t scratch_tiles(memory::Span whole, std::size_t tile_bytes) {
+  return whole.device == memory::kHost ? 6 : std::clamp<std::size_t>(whole.size / 8 / tile_bytes, 12, 64);
 }
 
 Buckets checked(Buckets buckets) {
@@ -199,8 +203,7 @@ class Reducer::Reduction {
     }
     const std::size_t bench_bytes = std::max<std::size_t>(peers_.size() - 1, 1) * reducer_.tile_bytes_;
     if (reducer_.scratch_.size < bench_bytes) {
-      // On a GPU that replicas share, each wait costs a time slice, so more is done between two.
-      const std::size_t tiles = whole.device == memory::kHost ? 6 : 12;
+      const std::size_t tiles = scratch_tiles(whole, reducer_.tile_bytes_);
       reducer_.scratch_ =
           reducer_.processor_->scratch(std::max(2 * bench_bytes, tiles * reducer_.tile_bytes_));
       reducer_.reader_->pin(reducer_.scratch_);
@@ -240,7 +243,9 @@ class Reducer::Reduction {
   }
 
   void read_others_tiles() {
-    for (; next_other_ < tiles_.size() && gathering_ < kGathersInFlight; ++next_other_) {
+    const std::size_t most =
+        std::max<std::size_t>(32, 2 * scratch_tiles(reducer_.sum_, reducer_.tile_bytes_));
+    for (; next_other_ < tiles_.size() && gathering_ < most; ++next_other_) {
       if (owner(next_other_) == self_) continue;
       const auto& [offset, size, bucket] = tiles_[next_other_];
       const std::size_t place = places_[next_other_];

@@ -134,6 +134,20 @@ TEST_F(Story, AHealerJoinsAtABoundaryAndWorksOnlyOnceItHasCaughtUp) {
   EXPECT_EQ(all<Healed>().at(0).bytes, 200U);
 }
 
+TEST_F(Story, AColdNewcomerGetsOneMicroBatchAndThenItsShare) {
+  course.micro_batches = 9;
+  begin();
+  kill(2);
+  vote({0, 1});
+  join(2, 1);
+  both_say(2, Ready{.head = head(), .cold = true});
+  vote({0, 1});
+  both_say(2, Ready{.head = head(), .cold = true});
+  EXPECT_EQ(count_of(last<Attempt>(2).work), 1U);
+  vote({0, 1, 2});
+  EXPECT_EQ(count_of(last<Attempt>(2).work), 3U);
+}
+
 TEST_F(Story, OneRanksMissedGradientRestartsTheWholeHeal) {
   begin();
   kill(2);

@@ -2,6 +2,8 @@
 
 import json
 import os
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -143,6 +145,16 @@ def test_a_lone_replica_gives_up_its_copies_only_where_it_must(monkeypatch):
         solo(80)
 
 
+def test_the_compiler_is_preloaded_without_asking_the_gpus_driver():
+    code = """
+import torch, viceroy.train.warm, viceroy.train.driver
+viceroy.train.driver.has_gpu = lambda: False
+torch.cuda.is_available = None
+import viceroy.train.warm_compiler
+"""
+    subprocess.run([sys.executable, "-c", code], check=True, timeout=120)
+
+
 def test_a_job_that_cannot_fit_is_told_so_and_not_restarted(train):
     run = train("--model", "llama3-8b", "--replicas", 2, toml="[shape]\nlayers = 400")
     run.finish(1)
@@ -169,6 +181,7 @@ def test_a_restarted_replica_compiles_nothing_anew(train, tmp_path, monkeypatch,
     os.kill(run.pid("trainer", replica=1), 9)
     run.finish()
     assert compiled
+    assert not run.all("suspended")
     assert set((tmp_path / "kernels/fxgraph").glob("*/*/*")) == compiled
     check_against_plain_loop(run, 20)
     print("Rejoined after", run.all("rejoined")[0]["seconds"], "s")

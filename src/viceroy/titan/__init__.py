@@ -4,11 +4,13 @@ Import this before anything of TorchTitan's, and name it in `--preload`.
 """
 
 from viceroy.titan import overrides
+from viceroy.train import driver
 
-overrides.import_torchtitan()
+with driver.left_closed():
+    overrides.import_torchtitan()
 
-from viceroy.titan.configs import parse, sample_data  # noqa: E402
-from viceroy.titan.trainer import Trainer  # noqa: E402
-from viceroy.titan.weights import digest  # noqa: E402
+    from viceroy.titan.configs import parse, sample_data
+    from viceroy.titan.trainer import Trainer
+    from viceroy.titan.weights import digest
 
 __all__ = ["Trainer", "digest", "parse", "sample_data"]

@@ -16,7 +16,7 @@ import torch.distributed as dist
 import torch.distributed.fsdp as fsdp
 from torch import nn
 
-from viceroy._vendors import VENDORS
+from viceroy.train import driver
 
 _RELEASE = "0.3."
 _TRITON_KERNELS = "torchtitan.distributed.minimal_async_ep.kernels"
@@ -42,14 +42,6 @@ _HOST = SimpleNamespace(
 )
 
 
-def _has_gpu() -> bool:
-    """Asking torch would open the driver, after which a process cannot serve forks."""
-    for vendor in VENDORS.values():
-        if getattr(torch.version, vendor.torch_version) and os.path.exists(vendor.driver_files[0]):
-            return not any(os.environ.get(name) in ("", "-1") for name in vendor.pickers)
-    return torch.cuda.is_available()
-
-
 def import_torchtitan() -> None:
     try:
         release = importlib.metadata.version("torchtitan")
@@ -57,7 +49,7 @@ def import_torchtitan() -> None:
         raise ImportError("viceroy.titan needs TorchTitan: pip install torchtitan==0.3.0") from None
     if not release.startswith(_RELEASE):
         raise ImportError(f"viceroy.titan needs TorchTitan {_RELEASE}x, and {release} is installed")
-    on_gpu = _has_gpu()
+    on_gpu = driver.has_gpu()
     if not on_gpu and "torchtitan.tools.utils" in sys.modules:
         raise ImportError("import viceroy.titan before TorchTitan, which has taken this machine for a GPU's")
 

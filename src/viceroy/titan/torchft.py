@@ -20,9 +20,9 @@ from viceroy._torchft_lighthouse import TorchFTLighthouse, quiet_torchft
 from viceroy.actor import get_or_spawn_controller
 from viceroy.ft.tensors import local, sum_over_ranks
 from viceroy.titan.overrides import adapt, unrecorded
-from viceroy.train import routes, sharding
+from viceroy.train import driver, routes, sharding
 
-with quiet_torchft():
+with quiet_torchft(), driver.left_closed():
     import torchft
     import torchtitan.experiments.torchft.llama3.config_registry  # noqa: F401  For the fork server.
     from torchft.checkpointing import HTTPTransport

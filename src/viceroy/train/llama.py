@@ -27,7 +27,7 @@ class Llama:
     gpus: int
     hosts: int
     shared_out: bool  # Whether the trainers see the controller's `--out`.
-    preload: list[str] = dataclasses.field(default_factory=PRELOAD.copy)
+    preload: list[str]
     _training: Training = dataclasses.field(init=False, repr=False)
 
     def on_this_host(self) -> Self:

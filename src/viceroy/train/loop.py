@@ -43,6 +43,8 @@ class Training:
         on_host = max(1, config.replicas // hosts) * place.local_ranks
         solo = memory.must_go_solo(config, seat.replica, self._device, max(1, on_host // (gpus or 1)))
         self._model = self._build(seat, place)
+        if config.compile:
+            self._warm_up(seat)
         self._optimizer = build_optimizer(self._model, config)
         self._schedule = torch.optim.lr_scheduler.LambdaLR(
             self._optimizer, lambda step: config.lr_factor(step)
@@ -88,6 +90,14 @@ class Training:
         else:
             fill(model, self._device, random_rows(config.shape, config.seed))
         return model
+
+    def _warm_up(self, seat: ft.Seat) -> None:
+        """Compiles before the replica joins, so that no other waits for it."""
+        shape = self._config.micro_batch // seat.ranks, self._config.seq_len + 1
+        with self._autocast():
+            loss = next_token_loss(self._model, torch.zeros(shape, dtype=torch.int64))
+        loss.backward()
+        self._model.zero_grad()
 
     def _autocast(self) -> torch.autocast:
         enabled = self._config.precision == "bf16"

@@ -53,6 +53,12 @@ def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     return torch.addcmul(x * cos, x.roll(x.shape[-1] // 2, -1), sin).to(x.dtype)
 
 
+def _narrow(x: Tensor) -> Tensor:
+    """Autocast would make, and keep for the backward pass, a copy for each projection."""
+    kind = x.device.type
+    return x.to(torch.get_autocast_dtype(kind)) if torch.is_autocast_enabled(kind) else x
+
+
 class Attention(nn.Module):
     def __init__(self, shape: Shape) -> None:
         super().__init__()
@@ -97,8 +103,8 @@ class Layer(nn.Module):
         self.mlp = SwiGLU(shape)
 
     def forward(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-        x = x + self.self_attn(self.input_layernorm(x), cos, sin)
-        out: Tensor = x + self.mlp(self.post_attention_layernorm(x))
+        x = x + self.self_attn(_narrow(self.input_layernorm(x)), cos, sin)
+        out: Tensor = x + self.mlp(_narrow(self.post_attention_layernorm(x)))
         return out
 
 
@@ -167,7 +173,10 @@ def build_optimizer(model: nn.Module, config: Config) -> torch.optim.AdamW:
 
 def next_token_loss(model: nn.Module, samples: Tensor | NDArray[np.int64]) -> Tensor:
     """Mean cross-entropy, in fp32, over samples [batch, seq_len + 1] held on any device."""
-    tokens = torch.as_tensor(samples, device=next(model.parameters()).device)
+    tokens, device = torch.as_tensor(samples), next(model.parameters()).device
+    if tokens.is_cpu and device.type != "cpu":  # A copy from ordinary memory would wait for the GPU.
+        tokens = tokens.pin_memory().to(device, non_blocking=True)
+    tokens = tokens.to(device)
     loss: Tensor = model(tokens[:, :-1], tokens[:, 1:])
     return loss
 

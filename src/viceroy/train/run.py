@@ -79,7 +79,8 @@ def conduct(program: Program, supply: Supply | None, again: bool = False, will: 
 
 
 def _llama(config: Config, cluster: hosts.Cluster, groups: int) -> llama.Llama:
-    with contextlib.closing(hosts.Survey(cluster, config, llama.PRELOAD, config.device != "cpu")) as survey:
+    preload = llama.PRELOAD + ["viceroy.train.warm_compiler"] * config.compile
+    with contextlib.closing(hosts.Survey(cluster, config, preload, config.device != "cpu")) as survey:
         corpus = prepare(config)
         if config.pretrained and not config.resume:
             hub.weight_files(config.model, config.shape)
@@ -91,7 +92,7 @@ def _llama(config: Config, cluster: hosts.Cluster, groups: int) -> llama.Llama:
     data = corpus.fingerprint()
     if config.resume:
         resuming.check_same_job(config, data)
-    return llama.Llama(config, corpus, data, cluster.gpus, groups, cluster.shared_out)
+    return llama.Llama(config, corpus, data, cluster.gpus, groups, cluster.shared_out, preload)
 
 
 def _orchestrate(
