@@ -92,7 +92,7 @@ def adapt(config: Any) -> None:
 
 
 def unrecorded(train: Any) -> Any:
-    """A trainer's `train` without torchrun's `record`, which would swallow `ft.Stopped` as if all were done."""
+    """A trainer's `train` without torchrun's `record`, which would swallow `ft.Stopped`."""
     return train.__wrapped__
 
 

@@ -21,5 +21,4 @@ def left_closed() -> AbstractContextManager[object]:
     """Torch's compiler asks whether there is a GPU while it is imported."""
     import torch._dynamo  # It keeps the function that it finds.
 
-    on_gpu = has_gpu()
-    return mock.patch.object(torch.cuda, "is_available", lambda: on_gpu)
+    return mock.patch.object(torch.cuda, "is_available", return_value=has_gpu())
