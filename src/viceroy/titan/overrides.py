@@ -98,7 +98,8 @@ def unrecorded(train: Any) -> Any:
 
 def unshuffle(loader: Any) -> None:
     """Before a state is loaded. Given one from its first pass, a dataset keeps a later pass's order."""
-    if hasattr(dataset := getattr(loader, "dataset", None), "_original_data"):
+    dataset: Any = getattr(loader, "dataset", None)
+    if hasattr(dataset, "_original_data"):
         dataset._data = dataset._original_data
 
 
