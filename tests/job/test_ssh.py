@@ -1,11 +1,15 @@
+import contextlib
 import itertools
 import os
 import signal
+import subprocess
+import sys
 import textwrap
 from pathlib import Path
 
 import pytest
 from cluster import (
+    AS_USER,
     AWKWARD,
     FOR_EVER,
     NODE,
@@ -109,6 +113,41 @@ def test_a_host_takes_over_a_detached_run_from_this_machine(start, home, flags):
     run.finish(130)
     run.check_each_step_was_made_once()
     assert not run.all("lighthouse_failed")
+
+
+def test_one_of_the_users_own_workers_takes_over_too(start, home):
+    viceroy(home, "credentials", "keys")
+    addresses = [f"tcp://10.77.0.{node}:26600" for node in (1, 2)]
+    with contextlib.ExitStack() as stack:
+        for node, address in enumerate(addresses, 1):
+            worker = [sys.executable, "-m", "viceroy", "worker", address, "--credentials", home / "keys"]
+            stack.enter_context(subprocess.Popen([NODE, "run", str(node), *AS_USER, *worker]))
+            stack.callback(sh, NODE, "run", node, "pkill", "--euid", "tester", "--full", address, status=None)
+        workers = "--workers", ",".join(addresses), "--credentials", "keys"
+        run = start(*workers, "--replicas", 2, "--detach", *FOR_EVER)
+        run.wait_for_replicas(2)
+        assert "No host sees" not in viceroy(home, "status", run.out).stdout
+        lose_this_machine(run)
+        replaced = run.wait_for("manager_replaced")
+        assert run.wait_for("proc_started", lambda event: event["role"] == "controller")["host"] != "login"
+        run.wait_for("commit", lambda event: event["time"] > replaced["time"])
+        assert viceroy(home, "stop", run.out).stdout.startswith("Stopped. The newest checkpoint")
+        run.finish(130)
+        run.check_each_step_was_made_once()
+        assert not run.all("failure")
+        until(lambda: "resident" not in users_processes(), 30)
+
+
+def test_status_says_when_no_host_could_take_over():
+    (folder := Path("/run/login-only/alone")).mkdir()
+    os.chown(folder, 4242, 4242)
+    run = Training(folder, "--launcher", "ssh", "--hosts", "alpha", "--replicas", 1, "--detach", *FOR_EVER)
+    try:
+        run.wait_for("commit")
+        assert "No host sees this folder" in viceroy(folder, "status", run.out).stdout
+    finally:
+        viceroy(folder, "stop", run.out)
+    run.finish(130)
 
 
 def test_a_deposed_controller_takes_no_commit_with_it(start, home):

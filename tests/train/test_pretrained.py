@@ -136,9 +136,10 @@ def test_a_lone_replica_gives_up_its_copies_only_where_it_must(monkeypatch):
         config = make_config(**{"model": "llama3-8b", "replicas": 1} | settings)
         return memory.must_go_solo(config, replica, torch.device("cpu"), 1)
 
-    assert not solo(192)
+    assert not solo(256)
+    assert solo(192)  # The copies would fit, and nothing else.
     assert solo(140)
-    for case in ({"replicas": 2}, {"replica": 1}, {"sync": "diloco"}):
+    for case in ({"replicas": 2}, {"spares": 1}, {"replica": 1}, {"sync": "diloco"}):
         with pytest.raises(memory.TooLarge):
             solo(140, **case)
     with pytest.raises(memory.TooLarge, match=r"119\.7 GiB"):

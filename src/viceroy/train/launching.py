@@ -111,6 +111,8 @@ def _submit(program: Program, job: WorkerJob | None, lock: int) -> int:
     print(f"Started {job if isinstance(job, SlurmJob) else 'in the background'}. From any terminal:")
     for command in ("status", "attach", "stop"):
         print(f"  viceroy {command} {printable(shlex.quote(str(out)))}")
+    if program.fleet.remote and not isinstance(job, SlurmJob):
+        print("If this machine is lost, only a host that sees that folder can take over.")
     return 0
 
 

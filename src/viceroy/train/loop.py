@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from viceroy import ft
+from viceroy.ft.exact import pin_kernels
 from viceroy.train import hub, memory, parallel, sharding
 from viceroy.train.config import Config
 from viceroy.train.data import Corpus
@@ -94,6 +95,8 @@ class Training:
     def _warm_up(self, seat: ft.Seat) -> None:
         """Compiles before the replica joins, so that no other waits for it."""
         shape = self._config.micro_batch // seat.ranks, self._config.seq_len + 1
+        if self._config.exact:
+            pin_kernels(self._device)  # As the job will, which would call for other code.
         with self._autocast():
             loss = next_token_loss(self._model, torch.zeros(shape, dtype=torch.int64))
         loss.backward()

@@ -9,6 +9,7 @@ import torch
 from viceroy.train.config import Config
 
 _GIB = 2**30
+_FOR_ACTIVATIONS = 0.25
 
 
 class TooLarge(Exception):
@@ -38,11 +39,10 @@ def state_bytes(config: Config, solo: bool) -> int:
 
 
 def must_go_solo(config: Config, replica: int, device: torch.device, sharers: int) -> bool:
-    """Whether the one replica fits only without the copies that let others join. Raises if nothing fits."""
+    """Whether a lone replica needs the room of the copies that let others join. Raises if nothing fits."""
     capacity = _capacity(device)
-    if sharers * state_bytes(config, solo=False) <= capacity:
-        return False
-    solo = config.replicas == 1 and replica == 0 and config.sync != "diloco"
+    alone = config.replicas + config.spares == 1 and replica == 0 and config.sync != "diloco"
+    solo = alone and sharers * state_bytes(config, solo=False) > (1 - _FOR_ACTIVATIONS) * capacity
     if (needed := sharers * state_bytes(config, solo)) > capacity:
         cure = "Use fewer --replicas or more hosts" if sharers > config.procs_per_replica else ""
         cure = cure or "Spread a replica over more devices with --procs-per-replica"
@@ -51,7 +51,7 @@ def must_go_solo(config: Config, replica: int, device: torch.device, sharers: in
             f" {'this host' if device.type == 'cpu' else 'the GPU'} has {capacity / _GIB:,.1f} GiB."
             f" {cure}, or choose a smaller --model."
         )
-    return True
+    return solo
 
 
 def explain(error: Exception, config: Config) -> str | None:

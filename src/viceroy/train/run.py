@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from viceroy import actor, inspection
 from viceroy.actor import ActorError, SupervisionError, this_proc
 from viceroy.config import configure
-from viceroy.train import events, hosts, hub, llama, resuming
+from viceroy.train import events, hosts, hub, llama, resuming, standby
 from viceroy.train.config import Config
 from viceroy.train.data import prepare
 from viceroy.train.fleet import Fleet
@@ -58,6 +58,8 @@ def conduct(program: Program, supply: Supply | None, again: bool = False, will: 
     if will:
         cluster.shared_out, cluster.network = will.shared_out, will.network
         return _orchestrate(fleet, will.workload, cluster, {}, True, will)
+    if fleet.detach and fleet.workers:
+        standby.start(cluster.hosts, fleet)
     groups = len(cluster.hosts) // fleet.hosts_per_replica
     if isinstance(fleet, Config):
         workload = _llama(fleet, cluster, groups)

@@ -4,6 +4,7 @@ import contextlib
 import fcntl
 import json
 import os
+import shutil
 import socket
 import time
 from collections.abc import Callable, Iterator
@@ -25,6 +26,7 @@ from viceroy.train.view import Bulletin, View
 _POLL_SECONDS = 0.2
 _ASK_SECONDS = 2.0
 _STOP_SECONDS = 1800.0
+_RELEASE_SECONDS = 60.0
 MALFORMED = (LookupError, TypeError, ValueError, AttributeError, ArithmeticError)  # From a damaged event.
 _parse = json.JSONDecoder(parse_constant=lambda _: None).decode  # As the writer has NaN and infinity.
 UNSAID = "Ended without a word"
@@ -65,9 +67,14 @@ def _is_locked(path: Path) -> bool:
     return False
 
 
+def _has_slurm() -> bool:
+    return bool(shutil.which("squeue"))
+
+
 def _batch_job(out: Path) -> SlurmJob | None:
+    """None where SLURM cannot be asked, and only the locks tell."""
     job = saved_job(out)
-    return job if isinstance(job, SlurmJob) and job.companion else None
+    return job if isinstance(job, SlurmJob) and job.companion and _has_slurm() else None
 
 
 @contextlib.contextmanager
@@ -176,9 +183,11 @@ class Review:
 def review(out: Path, listener: Callable[[Event], None]) -> Review:
     with _visiting(out):
         going, job, standing, step = is_going(out), saved_job(out), None, 0
-        last = None
+        last, elsewhere = None, False
         for event in Reader(out):
             last, step = event["event"], event.get("step", step) if event["event"] == "commit" else step
+            if last == "run_started":
+                elsewhere = event.get("launcher") not in ("local", "slurm") or event["config"].get("workers")
             if last == "run_started" and "model" in event["config"]:
                 standing = Status(make_config(**event["config"]))
             if standing:
@@ -195,7 +204,11 @@ def review(out: Path, listener: Callable[[Event], None]) -> Review:
             each = ", ".join(f"{number} {word}" for number, word in replicas.items())
             lines = [wording.progress(standing), f"replicas: {each}"]
         if job:
-            lines.append(printable((isinstance(job, SlurmJob) and job.describe()) or f"on {job}"))
+            lines.append(
+                printable((isinstance(job, SlurmJob) and _has_slurm() and job.describe()) or f"on {job}")
+            )
+        if elsewhere and state == "Running" and program_path(out).exists() and not has_standbys(out):
+            lines.append("No host sees this folder, so the run depends on the machine that started it.")
         if job and not going:
             lines.append("`viceroy stop` releases what is left of it.")
     return Review(state, going, step, replicas, lines)
@@ -232,6 +245,9 @@ def stop(out: Path) -> int:
                 raise RuntimeError(f"the run has not stopped within {_STOP_SECONDS:g} s")
             asked = True
             time.sleep(_ASK_SECONDS if _batch_job(out) else _POLL_SECONDS)
+        deadline = time.monotonic() + _RELEASE_SECONDS * (asked and not _has_slurm())
+        while isinstance(saved_job(out), SlurmJob) and time.monotonic() < deadline:
+            time.sleep(_POLL_SECONDS)  # Only the run itself can release its nodes.
         _release_leftovers(out)
         checkpoint = last_event(out, "checkpoint")
         print(

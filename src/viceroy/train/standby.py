@@ -1,0 +1,52 @@
+"""Wardens on workers that the user started. A launcher's workers start their own, as companions."""
+
+import ctypes
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+from viceroy.actor import Actor, HostMesh, endpoint
+from viceroy.job._workers import COMPANION
+from viceroy.train import visits
+from viceroy.train.fleet import MAX_SECONDS, Fleet
+from viceroy.train.hosts import TRUST_ALL
+from viceroy.train.supply import job_folder
+
+_PR_SET_PDEATHSIG = 1
+
+
+def _is_own(path: Path) -> bool:
+    try:
+        return path.stat().st_uid == os.geteuid()
+    except OSError:
+        return False
+
+
+class Standby(Actor):
+    @endpoint
+    def keep_warden(self, out: Path, needs: list[Path]) -> None:
+        """Its proc ends with the warden, which ends with the run."""
+        try:
+            if all(map(_is_own, needs)):
+                with (job_folder(out) / "controller.log").open("ab") as log:
+                    subprocess.call(
+                        [sys.executable, "-m", "viceroy.train.resident", "warden", out],
+                        stdout=log,
+                        stderr=log,
+                        env=os.environ | {COMPANION: "1"},
+                        preexec_fn=lambda: ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL),
+                    )
+        finally:
+            os.kill(os.getpid(), signal.SIGKILL)
+
+
+def start(hosts: list[HostMesh], fleet: Fleet) -> None:
+    """On those that see the run's folder and the credentials, as their owner. They outlive this process."""
+    needs = [visits.program_path(fleet.out)]
+    if fleet.credentials != TRUST_ALL:
+        needs.append(Path(fleet.credentials).absolute())
+    for host in hosts:
+        procs = host.spawn_procs(name="standby", lease=MAX_SECONDS)
+        procs.spawn("standby", Standby).keep_warden.broadcast(fleet.out, needs)
