@@ -27,7 +27,7 @@ def speed(seconds: float) -> str:
 
 # The key, its meaning, how to show it, the peers that it is held against, and by what factor.
 ROWS: list[tuple[str, str, Callable[[float], str], tuple[str, ...], float]] = [
-    ("round_trip", "Round trip of one small call", duration, BOTH, 10),
+    ("round_trip", "Round trip of one small call", duration, BOTH, 25),
     ("in_flight", "Small calls a second, 1,000 in flight", lambda cost: f"{1 / cost:,.0f}", BOTH, 15),
     ("cast", "Call to 64 procs", duration, BOTH, 10),
     ("tensor", "64 MiB tensor as an argument", speed, BOTH, 15),
@@ -35,6 +35,7 @@ ROWS: list[tuple[str, str, Callable[[float], str], tuple[str, ...], float]] = [
     ("start", "Start 16 procs and get their replies", duration, BOTH, 15),
     ("first_step", "New proc to its first optimizer step", duration, BOTH, 20),
     ("death", "SIGKILL until the caller knows", duration, ("ray",), 1),
+    ("imports", "Import of the actor API", duration, ("monarch",), 5),
     ("memory", "PSS of an idle proc", lambda size: f"{size / 2**20:.1f} MiB", BOTH, 5),
     ("cpu", "CPU of an idle proc", lambda share: f"{share:.3%}", ("monarch",), 1),
 ]

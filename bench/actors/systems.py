@@ -29,6 +29,7 @@ class Meshes:
     """Viceroy or Monarch: only the import differs."""
 
     def __init__(self, package: str) -> None:
+        self.package = package
         self.api: Any = importlib.import_module(f"{package}.actor")
         self.api.unhandled_fault_hook = lambda failure: None
         self.warm = {"preload": ["torch", "torch._dynamo"]} if package == "viceroy" else {}

@@ -5,6 +5,7 @@ import json
 import os
 import signal
 import statistics
+import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -141,11 +142,19 @@ def scale(system: Any) -> Costs:
     }
 
 
+def imports(system: Any) -> Costs:
+    timed = (
+        f"import time; t = time.perf_counter(); import {system.package}.actor; print(time.perf_counter() - t)"
+    )
+    times = [float(subprocess.check_output([sys.executable, "-c", timed], timeout=120)) for _ in range(9)]
+    return {"imports": statistics.median(times)}
+
+
 # Those that import torch come last, so that no system's light procs are made heavier by it.
 ACTORS = [round_trip, in_flight, cast, start, idle, death, first_step, bulk]
 PLANS = {
-    "viceroy": [*ACTORS[:-2], scale, *ACTORS[-2:]],
-    "monarch": ACTORS,
+    "viceroy": [imports, *ACTORS[:-2], scale, *ACTORS[-2:]],
+    "monarch": [imports, *ACTORS],
     "ray": ACTORS,
     "floor": [round_trip, cast, copy],
 }

@@ -7,11 +7,14 @@ import random
 import statistics
 import tempfile
 import threading
+import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 from unittest import mock
 
+import numpy as np
 import own_runs
 import paced
 import paced_runs
@@ -97,9 +100,10 @@ def exact(workdir: Path, flags: argparse.Namespace) -> Iterator[Row]:
 
 def faults(workdir: Path, _flags: argparse.Namespace) -> Iterator[Row]:
     own = paced_runs.faults(workdir, 15, random.Random(0))
-    kept = own["calm"] / own["kills"]
-    shown = f"{milliseconds(own['kills'])} a step", f"Fault-free {milliseconds(own['calm'])}", f"{kept:.1%}"
-    yield "Speed with a kill every 10 steps, paced", *shown, "90%", kept >= 0.9
+    for every, target in [(10, 0.9), (5, 0.85)]:
+        kept = own["calm"] / (step := own[f"kills_{every}"])
+        shown = f"{milliseconds(step)} a step", f"Fault-free {milliseconds(own['calm'])}", f"{kept:.1%}"
+        yield f"Speed with a kill every {every} steps, paced", *shown, f"{target:.0%}", kept >= target
     peer = peer_runs.torchft_frozen_seconds(make_config(**TINY, steps=10**6), workdir)
     yield faster("Wait for a frozen replica, paced", own["frozen"], "TorchFT", peer, 3)
     wait = own["lighthouse"] / own["calm"]
@@ -140,17 +144,32 @@ def script_paced(workdir: Path, flags: argparse.Namespace) -> Iterator[Row]:
     yield script_row("heal of 1 GiB", *on_both(peer_runs.torchft_heal_seconds, workdir, 1024, flags.repeats))
 
 
+def copy_seconds(size: int, ranks: int) -> float:
+    """The least that an all-reduce must move: each rank's input is read once, and its result written once."""
+    pairs = [(np.ones(size, np.uint8), np.ones(size, np.uint8)) for _ in range(ranks)]
+    times = []
+    with ThreadPoolExecutor(ranks) as pool:
+        for _ in range(21):
+            start = time.perf_counter()
+            list(pool.map(lambda pair: np.copyto(*pair), pairs))
+            times.append(time.perf_counter() - start)
+    return statistics.median(times)
+
+
 def reduce(workdir: Path, flags: argparse.Namespace) -> Iterator[Row]:
     networks = [None, *(ft.Network(make_credentials(), bulk, transport="tcp") for bulk in ("plain", "tls"))]
     turns = [
         (
             *(collectives.our_seconds(64 << 20, 4, False, 21, network) for network in networks),
             peer_runs.gloo_all_reduce_seconds(workdir),
+            copy_seconds(64 << 20, 4),
         )
         for _ in range(flags.repeats)
     ]
-    shared, plain, tls, gloo = map(statistics.median, zip(*turns, strict=True))
+    shared, plain, tls, gloo, copies = map(statistics.median, zip(*turns, strict=True))
     yield faster("All-reduce of 64 MiB among 4", shared, "Gloo", gloo, 3)
+    shown = milliseconds(shared), f"Four copies {milliseconds(copies)}", f"{copies / shared:.0%}"
+    yield "The same, against the memory's bandwidth", *shown, "70%", copies >= 0.7 * shared
     yield faster("The same over TCP, `--bulk plain`", plain, "Gloo", gloo, 1)
     yield (
         "The same over TLS",

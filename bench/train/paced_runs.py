@@ -35,7 +35,7 @@ def _until_all_take_part(run: Run, replicas: int) -> None:
 
 
 def faults(workdir: Path, kills: int, rng: random.Random) -> dict[str, float]:
-    """Seconds: the mean step, calm and with a kill in every ten, and the longest gap around other faults."""
+    """Seconds: the mean step, calm and with a kill every 10 and 5, and the longest gap around other faults."""
     with _start(workdir, 4) as run:
         run.reach(WARM_UP_STEPS)
         step = statistics.mean(gaps(_steps(run, 20)))
@@ -51,9 +51,10 @@ def faults(workdir: Path, kills: int, rng: random.Random) -> dict[str, float]:
             return rng.choice(list(run.trainers().values()))
 
         results = {"calm": step}
-        results["kills"] = statistics.mean(
-            gap for _ in range(kills) for gap in strike(victim(), signal.SIGKILL, 10)
-        )
+        for every in (10, 5):
+            results[f"kills_{every}"] = statistics.mean(
+                gap for _ in range(kills) for gap in strike(victim(), signal.SIGKILL, every)
+            )
         frozen, lighthouse = [], []
         for _ in range(5):
             _until_all_take_part(run, 4)
