@@ -35,7 +35,7 @@ def _until_all_take_part(run: Run, replicas: int) -> None:
 
 
 def faults(workdir: Path, kills: int, rng: random.Random) -> dict[str, float]:
-    """Seconds: the mean step, calm and with a kill every 10 and 5, and the longest gap around other faults."""
+    """Seconds: the mean step, calm and with kills, and the longest gap around other faults."""
     with _start(workdir, 4) as run:
         run.reach(WARM_UP_STEPS)
         step = statistics.mean(gaps(_steps(run, 20)))

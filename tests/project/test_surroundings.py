@@ -1,4 +1,4 @@
-"""The main job and the examples, with no privileges, few descriptors, and spaces and accents in every path."""
+"""The main job and the examples, with no privileges, few descriptors, and spaces and accents in paths."""
 
 import os
 import shutil
