@@ -192,6 +192,30 @@ def test_a_controller_in_a_pod_dials_the_workers_and_has_checkpoints(home):
     kubectl("delete", "pod", "me")
 
 
+def test_a_script_runs_in_the_shared_directory_and_its_workers_go_with_the_controllers_pod(home):
+    (shared := home.parent / "shared").mkdir()
+    pod = template()
+    pod["spec"]["volumes"].append({"name": "out", "hostPath": {"path": str(shared)}})
+    pod["spec"]["containers"][0]["volumeMounts"].append({"name": "out", "mountPath": "/out"})
+    (shared / "pod.yaml").write_text(json.dumps(pod))
+    (shared / "main.py").write_text(
+        "import threading; open('started', 'w').close(); threading.Event().wait()"
+    )
+    flags = f"--launcher kubernetes --namespace lab --pod-template pod.yaml --python {sys.executable}"
+    flags += " --replicas 1 --out run main.py"
+    api = ["env", "KUBERNETES_SERVICE_HOST=10.77.0.254", "KUBERNETES_SERVICE_PORT=6443"]  # No kube-proxy.
+    command = [*api, sys.executable, "-m", "viceroy", "run", *flags.split()]
+    pod["spec"]["containers"][0] |= {"command": command, "workingDir": "/out"}
+    pod["spec"] |= {"restartPolicy": "Never", "hostname": "another-name"}
+    pod |= {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "me"}}
+    kubectl("create", "-f", "-", input=json.dumps(pod))
+    until((shared / "started").exists, 300)
+    owners = "--output=jsonpath={.items[*].metadata.ownerReferences[*].name}"
+    assert kubectl("get", "statefulsets,secrets", owners) == "me me"
+    kubectl("delete", "pod", "me", "--force", "--grace-period=0")
+    until(lambda: not kubectl("get", "pods,statefulsets,secrets", "--output=name"))
+
+
 def test_a_pod_takes_over_a_detached_run_from_this_machine(start, home):
     pod = template()
     pod["spec"]["securityContext"] = {"runAsUser": 4242, "runAsGroup": 4242}

@@ -136,11 +136,15 @@ def test_training_resumes_on_a_new_cluster_after_a_preemption(cloud, tmp_path):
 
     flags = "train --config small.toml --launcher skypilot --resource infra=kubernetes --gpus-per-node 1"
     flags += " --gpu-type H100 --replicas 2 --min-replicas 2 --steps 600 --checkpoint-every 50 --out run"
+    flags += f" --mount {tmp_path}=gs://my-bucket"  # These nodes see that folder anyway.
     with ThreadPoolExecutor() as pool:
         preempted = pool.submit(preempt)
         assert main([*flags.split(), "--python", sys.executable]) == 0
         preempted.result()
     assert len(cloud.tasks) == 2
+    for task in cloud.tasks:
+        bucket = task.storage_mounts[str(tmp_path)]
+        assert (bucket.source, bucket.mode) == ("gs://my-bucket", sky.StorageMode.MOUNT)
     assert last_event(out, "restored")["step"] >= 50
     assert list(last_event(out)["digests"].values()) == [calm_digest(tmp_path, 600)] * 2
 

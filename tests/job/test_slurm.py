@@ -177,6 +177,43 @@ def test_a_replica_spans_the_nodes_of_an_enclosing_allocation(start, home):
     run.check_each_step_was_made_once()
 
 
+def test_a_replacement_is_like_the_enclosing_jobs_nodes_and_shares_one_only_if_it_must(home):
+    text = """
+        import subprocess
+        job = SlurmJob({"w": 2}, sys.executable, exclusive=False, slurm_args=["--comment=my run"])
+        job.apply()
+        _, second = job.workers()
+        apart = job.replace(second, ["n2"])
+        assert apart.host == "n3"
+        code = "os.getenv('CUDA_VISIBLE_DEVICES'), os.getenv('SLURM_CPUS_ON_NODE')"
+        assert ask(job.attach([apart]), code) == [("0", "2")]
+        print(subprocess.getoutput(f"squeue --noheader --jobs={apart.key[0]} --format='%a %l %k'"))
+        assert job.replace(second, ["n2"]).host in ("n1", "n3")  # The other is taken.
+        job.kill()
+    """
+    sh(*AS_USER, "sbatch", "--nodelist=n4", "--exclusive", "--output=/dev/null", "--wrap=sleep 600")
+    flags = "--nodelist=n1,n2", "--nodes=2", "--gpus-per-node=1", "--mincpus=2", "--time=9", "--account=lab"
+    try:
+        assert "lab 9:00 my run" in script(home, text, "salloc", *flags).stdout
+    finally:
+        sh("scancel", "--user=tester", "--name=wrap")
+
+
+def test_replicas_whose_gpus_fit_on_one_node_get_two_with_cores_for_their_trainers(start, home):
+    flags = "--slurm-option", "comment=my run", "--slurm-option", "nodelist=n2,n3"
+    run = start("--launcher", "slurm", "--gpus-per-node", 2, "--replicas", 2, *flags, *FOR_EVER)
+    run.wait_for_replicas(2)
+    assert sh("squeue", "--noheader", "--format=%N %C %k").stdout == "n[2-3] 4 my run\n"
+    sh("scontrol", "update", "nodename=n3", "state=down", "reason=test")
+    try:
+        assert run.wait_for("host_replaced")["by"] in ("n1", "n4")
+        run.wait_for("rejoined")
+    finally:
+        sh("scontrol", "update", "nodename=n3", "state=resume", status=None)
+    run.process.send_signal(signal.SIGINT)
+    run.finish(130)
+
+
 def test_a_host_that_keeps_failing_is_set_aside_and_no_node_is_special(start, home):
     (home / "loop.py").write_text(
         "import socket, time, torch\nfrom viceroy import ft\n"

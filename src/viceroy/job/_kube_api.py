@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import base64
 import contextlib
-import copy
+import dataclasses
 import functools
 import json
 import os
@@ -12,12 +13,14 @@ import select
 import socket
 import threading
 from dataclasses import dataclass
-from typing import Any
+from pathlib import Path
+from typing import Any, NamedTuple
 
 from ._workers import tcp
 
 _SECONDS = 30
-_FIELDS = ["host", "api_key", "api_key_prefix", "verify_ssl", "ssl_ca_cert", "cert_file", "key_file", "proxy"]
+_FIELDS = ["host", "api_key", "api_key_prefix", "verify_ssl", "proxy", "tls_server_name"]
+_FILES = ["ssl_ca_cert", "cert_file", "key_file"]
 
 
 def _package() -> Any:
@@ -28,12 +31,19 @@ def _package() -> Any:
     return kubernetes
 
 
+class _Origin(NamedTuple):
+    files: str
+    context: str
+    server: str
+
+
 @dataclass(frozen=True)
 class KubeConfig:
     """By default the pod's own service account, and outside a pod the user's kubeconfig."""
 
     path: str | None = None
     fields: str | None = None  # Of a client's Configuration, as JSON.
+    _origin: _Origin | None = dataclasses.field(default=None, init=False, repr=False)
 
     @staticmethod
     def from_path(path: str | os.PathLike[str]) -> KubeConfig:
@@ -41,11 +51,71 @@ class KubeConfig:
 
     @staticmethod
     def from_config(config: Any) -> KubeConfig:
-        return KubeConfig(fields=json.dumps({name: getattr(config, name) for name in _FIELDS}))
+        fields = {name: getattr(config, name, None) for name in _FIELDS}
+        for name in _FILES:  # The client puts inline certificates in files that it removes at exit.
+            if path := getattr(config, name):
+                fields[name] = {"base64": base64.b64encode(Path(path).read_bytes()).decode()}
+        return KubeConfig(fields=json.dumps(fields))
 
     @property
     def inside(self) -> bool:
         return not self.path and not self.fields and "KUBERNETES_SERVICE_HOST" in os.environ
+
+
+def _files(kubeconfig: KubeConfig) -> str:
+    paths = kubeconfig.path or os.environ.get("KUBECONFIG") or "~/.kube/config"
+    return ":".join(os.path.abspath(os.path.expanduser(each)) for each in paths.split(":") if each)
+
+
+def _load(files: str, context: str | None) -> Any:
+    configuration = _package().client.Configuration()
+    _package().config.load_kube_config(files, context, client_configuration=configuration)
+    return configuration
+
+
+def pinned(kubeconfig: KubeConfig) -> KubeConfig:
+    """One that leads to the server that this one does now, whichever context is current later."""
+    kubeconfig = KubeConfig(kubeconfig.path, kubeconfig.fields)
+    if kubeconfig.fields or kubeconfig.inside:
+        return kubeconfig
+    package, files = _package(), _files(kubeconfig)
+    try:
+        context = package.config.list_kube_config_contexts(files)[1]["name"]
+        object.__setattr__(kubeconfig, "_origin", _Origin(files, context, _load(files, context).host))
+    except Exception as error:
+        raise RuntimeError(f"cannot read {files}: {error}") from None
+    return kubeconfig
+
+
+def server(kubeconfig: KubeConfig) -> str | None:
+    """Its address, if that has been recorded."""
+    if kubeconfig.fields:
+        return str(json.loads(kubeconfig.fields)["host"])
+    return kubeconfig._origin.server if kubeconfig._origin and not kubeconfig.inside else None
+
+
+def _find_again(origin: _Origin, files_now: str) -> Any:
+    """The context may have been renamed, or be in other files on this machine."""
+    causes = []
+    for files in dict.fromkeys([origin.files, files_now]):
+        for context in (origin.context, None):
+            try:
+                if (configuration := _load(files, context)).host == origin.server:
+                    return configuration
+                causes.append(f"it leads to {configuration.host}")
+            except Exception as error:
+                causes.append(str(error).rstrip("."))
+    raise RuntimeError(
+        f"the job was made on {origin.server} through the context {origin.context} of {origin.files}, but "
+        f"now {causes[0]}. Use a context for that server, or if it has gone, delete the job's saved state"
+    )
+
+
+def _in_memory(data: bytes) -> str:
+    """The path of a file that lasts as long as this process."""
+    descriptor = os.memfd_create("certificate")
+    os.write(descriptor, data)
+    return f"/proc/self/fd/{descriptor}"
 
 
 @functools.lru_cache(16)
@@ -55,26 +125,31 @@ def _configuration(kubeconfig: KubeConfig) -> Any:
     try:
         if kubeconfig.fields:
             for name, value in json.loads(kubeconfig.fields).items():
-                setattr(configuration, name, value)
+                held = name in _FILES and isinstance(value, dict)
+                setattr(configuration, name, _in_memory(base64.b64decode(value["base64"])) if held else value)
         elif kubeconfig.inside:
             package.config.load_incluster_config(configuration)
+        elif kubeconfig._origin:
+            configuration = _find_again(kubeconfig._origin, _files(kubeconfig))
         else:
-            package.config.load_kube_config(kubeconfig.path, client_configuration=configuration)
+            configuration = _load(_files(kubeconfig), None)
     except Exception as error:
         raise RuntimeError(
-            f"cannot read {kubeconfig.path or 'the Kubernetes configuration'}: {error}"
+            f"cannot use {kubeconfig.path or 'the Kubernetes configuration'}: {error}"
         ) from None
     configuration.retries = 1
     return configuration
 
 
 def plain(value: Any) -> Any:
-    """One of the client's models, as JSON values."""
-    return (
-        copy.deepcopy(value)
-        if isinstance(value, dict)
-        else _package().client.ApiClient().sanitize_for_serialization(value)
-    )
+    """A copy of one of the client's models, as JSON values. To Kubernetes a null field is an absent one."""
+    if isinstance(value, dict):
+        return {key: plain(each) for key, each in value.items() if each is not None}
+    if isinstance(value, list):
+        return [plain(each) for each in value]
+    if value is None or isinstance(value, str | int | float):
+        return value
+    return _package().client.ApiClient().sanitize_for_serialization(value)
 
 
 class ApiError(RuntimeError):
@@ -91,6 +166,21 @@ class Api:
 
     def client(self) -> Any:
         return _package().client.ApiClient(_configuration(self.kubeconfig))
+
+    def own_pod(self) -> dict[str, str] | None:
+        """A reference to the pod that this process is in, if that is in the namespace.
+
+        The service account's token names it, which a host name need not.
+        """
+        if "KUBERNETES_SERVICE_HOST" not in os.environ:
+            return None
+        for token in _configuration(self.kubeconfig).api_key.values():
+            with contextlib.suppress(LookupError, ValueError, TypeError):
+                claims = json.loads(base64.urlsafe_b64decode(token.split(".")[1] + "=="))["kubernetes.io"]
+                name, uid = claims["pod"]["name"], claims["pod"]["uid"]
+                if claims["namespace"] == self.namespace:
+                    return {"apiVersion": "v1", "kind": "Pod", "name": name, "uid": uid}
+        return None
 
     def call(self, verb: str, kind: str, name: str = "", body: object = None, **query: str) -> Any:
         action = {"POST": "create", "GET": "read" if name else "list"}.get(verb, verb.lower())

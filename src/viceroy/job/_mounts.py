@@ -90,7 +90,8 @@ class GatherMount:
                 for point in (Point(rank, mesh.extent) for rank in range(len(mesh))):
                     key = point_name(point)
                     source = _sync.there(folders.slice(**point), self._remote.replace("$SUBDIR", key))
-                    pairs.append((source, _sync.here(self._local / (name if len(meshes) > 1 else "") / key)))
+                    local = self._local / (name if len(meshes) > 1 else "") / key
+                    pairs.append((source, _sync.here(local, gathering=True)))
             told, last = set(), False
             while not last:
                 last = ending.wait(_GATHER_SECONDS)

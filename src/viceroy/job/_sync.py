@@ -56,9 +56,9 @@ def list_files(root: Path, skip: Callable[[Path], bool] = lambda _: False) -> Li
 
 
 class Folder:
-    """One end of a copy."""
+    """One end of a copy. One that is `gathering` keeps the copies that it finds from earlier sources."""
 
-    def __init__(self, path: str | os.PathLike[str]) -> None:
+    def __init__(self, path: str | os.PathLike[str], gathering: bool = False) -> None:
         text = os.fspath(path)
         self._root = Path(
             os.path.expandvars(text[:14]) + text[14:] if text.startswith("$WORKSPACE_DIR") else text
@@ -67,6 +67,8 @@ class Folder:
             raise ValueError("this host's worker has no WORKSPACE_DIR")
         self._draft = _DRAFT + secrets.token_hex(8)  # Hosts may share the folder.
         self._wanted: Listing = {}
+        self._gathering = gathering
+        self._seen: set[str] = set()  # At the source, last time.
 
     def files(self) -> Listing:
         return list_files(self._root)
@@ -101,17 +103,18 @@ class Folder:
         copied = set(json.loads(record.read_text())["files"]) if record.exists() else set()
         if theirs := [name for name in needed if name in here and name not in copied]:
             raise FileExistsError(f"{self._root / theirs[0]} differs, and is not a copy that Viceroy made")
-        for name in copied - source.keys():
+        gone = (copied & self._seen if self._gathering else copied) - source.keys()
+        for name in gone:
             path = self._inside(name)
             path.unlink(missing_ok=True)
             with contextlib.suppress(OSError):
                 for parent in path.relative_to(self._root).parents[:-1]:
                     (self._root / parent).rmdir()
-        if (now := copied & source.keys() | set(needed)) != copied:
+        if (now := (copied - gone) | set(needed)) != copied:
             self._root.mkdir(parents=True, exist_ok=True)
             (self._root / self._draft).write_text(json.dumps({"format": _FORMAT, "files": sorted(now)}))
             (self._root / self._draft).replace(record)
-        self._wanted = {name: source[name] for name in needed}
+        self._wanted, self._seen = {name: source[name] for name in needed}, set(source)
         return needed
 
     def write(self, pieces: list[Piece]) -> None:
@@ -144,8 +147,8 @@ class Folders(Actor):
         return getattr(self._open.setdefault(path, Folder(path)), method)(*arguments)
 
 
-def here(path: str | os.PathLike[str]) -> Call:
-    folder = Folder(path)
+def here(path: str | os.PathLike[str], gathering: bool = False) -> Call:
+    folder = Folder(path, gathering)
 
     async def call(method: str, *arguments: object) -> list[Any]:
         return [getattr(folder, method)(*arguments)]  # No thread can be started for the copy at exit.

@@ -95,6 +95,7 @@ class JobTrait(ABC):
     """A description of host meshes, and once applied, a handle on their allocation."""
 
     _dashboard: tuple[str | None, int] | None = None  # The address that was asked for, and the usual port.
+    _transient = False  # Whether the allocation is of no use once the process that applies it has gone.
 
     def __init__(self) -> None:
         self._apply_id: str | None = None
@@ -144,7 +145,11 @@ class JobTrait(ABC):
         elif not self.active and cached_path is not None:
             with _locked(Path(cached_path).parent):
                 self._use_cache(os.path.realpath(cached_path))
-        self.apply()
+        self._transient = cached_path is None
+        try:
+            self.apply()
+        finally:
+            self._transient = False
         state = self._state()
         if cached_path is not None:
             inspection.serve(Path(cached_path).parent)

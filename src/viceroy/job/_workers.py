@@ -89,6 +89,8 @@ def beside_worker() -> bool:
 class WorkerJob(JobTrait):
     """Each allocation has credentials of its own, which reach the workers on a pipe or in a private file."""
 
+    _start_in: str | None = None  # For pods and clouds' nodes that see it, in place of their usual directory.
+
     def __init__(self, meshes: Mapping[str, int]) -> None:
         super().__init__()
         self._meshes: dict[str, int] = {}

@@ -13,8 +13,8 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from ._kube_api import Api, ApiError, KubeConfig, forward, plain
-from ._trait import say
+from ._kube_api import Api, ApiError, KubeConfig, forward, pinned, plain, server
+from ._trait import JobTrait, say
 from ._workers import Start, Worker, WorkerJob, beside_worker, changing, tcp
 
 __all__ = ["ImageSpec", "KubeConfig", "KubernetesJob"]
@@ -128,14 +128,22 @@ class KubernetesJob(WorkerJob):
             raise ValueError("label_selector and pod_rank_label are only for pods that are there already")
         if not template and (labels or annotations):
             raise ValueError("labels and annotations need image_spec or pod_template")
-        if template is not None and not template.get("spec", {}).get("containers"):
+        if template is not None and not (
+            isinstance(pod := template.get("spec"), dict) and pod.get("containers")
+        ):
             raise ValueError("a pod template needs spec.containers, the first of which runs the worker")
         if not 0 < port < 65536:
             raise ValueError(f"{port} is not a port")
+        spec = _Mesh(port, label_selector, pod_rank_label, template, labels or {}, annotations or {})
+        try:
+            if template:
+                self._pod_template(name, spec, {}, ())
+        except (AttributeError, LookupError, TypeError) as error:
+            raise ValueError(
+                f"the pod template has a field that is missing or of the wrong kind: {error}"
+            ) from None
         self._add(name, num_replicas)
-        self._specs[name] = _Mesh(
-            port, label_selector, pod_rank_label, template, labels or {}, annotations or {}
-        )
+        self._specs[name] = spec
 
     @property
     def _api(self) -> Api:
@@ -152,10 +160,26 @@ class KubernetesJob(WorkerJob):
         return [name for name, spec in self._specs.items() if spec.template]
 
     def _wishes(self) -> object:
-        return self._namespace, self._kubeconfig, self._how, self._specs, self._secret
+        return self._namespace, self._how, self._specs, self._secret
 
-    def _pod_template(self, mesh: str, labels: Json, avoid: Collection[str]) -> Json:
-        wanted = self._specs[mesh]
+    def can_run(self, spec: JobTrait) -> bool:
+        if not isinstance(spec, KubernetesJob):
+            return False
+        mine, theirs = self._kubeconfig, pinned(spec._kubeconfig)
+        if server(mine) and server(theirs):
+            if server(mine) != server(theirs):
+                return False
+            self._kubeconfig = theirs  # The saved credentials may have expired.
+        elif (mine.path, mine.fields) != (theirs.path, theirs.fields):
+            return False
+        return super().can_run(spec)
+
+    def _adopt(self, other: JobTrait) -> None:
+        mine = self._timeout, self._attach_to
+        super()._adopt(other)
+        self._timeout, self._attach_to = mine
+
+    def _pod_template(self, mesh: str, wanted: _Mesh, labels: Json, avoid: Collection[str]) -> Json:
         template = copy.deepcopy(wanted.template or {})
         metadata, pod = template.setdefault("metadata", {}), template["spec"]
         metadata["labels"] = {**metadata.get("labels", {}), **wanted.labels, **labels}
@@ -223,12 +247,12 @@ class KubernetesJob(WorkerJob):
                 "podManagementPolicy": "Parallel",
                 "updateStrategy": {"type": "OnDelete"},
                 "selector": {"matchLabels": labels},
-                "template": self._pod_template(mesh, labels, avoid),
+                "template": self._pod_template(mesh, wanted, labels, avoid),
             },
         }
 
     def _manifests(self) -> list[Json]:
-        common = {"fixed_port": True, "interface": self._how.interface, "directory": None}
+        common = {"fixed_port": True, "interface": self._how.interface, "directory": self._start_in}
         settings = {
             f"{m}.json": self._settings(port=self._specs[m].port, **common).decode() for m in self._own()
         }
@@ -248,6 +272,7 @@ class KubernetesJob(WorkerJob):
     def _create(self, client_script: str | None) -> None:
         if client_script is not None:
             raise RuntimeError("a KubernetesJob has no batch mode")
+        self._kubeconfig = pinned(self._kubeconfig)
         api = self._api
         if self._secret:
             data = api.call("GET", "secrets", self._secret).get("data", {})
@@ -260,8 +285,11 @@ class KubernetesJob(WorkerJob):
             raise ValueError(
                 "a job with both its own pods and others needs `secret`, the others' credentials"
             )
+        # Whatever would release the job from this pod ends with the pod.
+        owner = api.own_pod() if self._transient else None
         try:
             for manifest in self._manifests():
+                manifest["metadata"] |= {"ownerReferences": [owner]} if owner else {}
                 api.call("POST", manifest["kind"].lower() + "s", body=manifest)
         except BaseException:
             with contextlib.suppress(RuntimeError):
@@ -389,20 +417,25 @@ class KubernetesJob(WorkerJob):
             return False
         return True
 
-    def _delete(self, kind: str, name: str, uid: str | None = None, **options: object) -> None:
+    def _delete(self, kind: str, name: str, uid: str | None = None, **options: object) -> bool:
+        """Whether it was there."""
         try:
             body = {"propagationPolicy": "Background", "preconditions": {"uid": uid}, **options}
             self._api.call("DELETE", kind, name, body)
         except ApiError as error:
             if error.status not in (404, 409):  # It has gone already.
                 raise
+            return False
+        return True
 
     def _kill(self) -> None:
         if not self._own():
             raise NotImplementedError("this job only attached to its pods, and does not remove them")
-        self._delete("secrets", self._name)  # First, since this process may be in one of the pods.
+        found = self._delete("secrets", self._name)  # First, since this process may be in one of the pods.
         for mesh in self._own():
-            self._delete("statefulsets", self._set_name(mesh))
+            found |= self._delete("statefulsets", self._set_name(mesh))
+        if not found and not server(self._kubeconfig):
+            say(f"{self} are not in this cluster; if they are in another, they still run")
         deadline = time.monotonic() + _LEAVE_SECONDS
         while pods := self._api.call("GET", "pods", labelSelector=f"{_JOB}={self._name}")["items"]:
             late = time.monotonic() > deadline

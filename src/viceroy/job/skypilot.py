@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import json
 import os
 import shlex
@@ -12,7 +13,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from ._trait import say, write_private
+from ._trait import JobTrait, say, write_private
 from ._workers import Start, Worker, WorkerJob, beside_worker, tcp
 
 _relaunching = threading.Lock()
@@ -47,7 +48,7 @@ class SkyPilotJob(WorkerJob):
         python_exe: str = "python",
         setup_commands: str | None = None,
         workdir: str | None = None,
-        file_mounts: Mapping[str, str] | None = None,
+        file_mounts: Mapping[str, str | Mapping[str, Any]] | None = None,
         *,
         setup: Sequence[str] = (),
         wrapper: Sequence[str] = (),
@@ -83,6 +84,11 @@ class SkyPilotJob(WorkerJob):
             self._files,
         )
 
+    def _adopt(self, other: JobTrait) -> None:
+        outside = self._outside
+        super()._adopt(other)
+        self._outside = outside
+
     def _task_config(self, settings: str) -> dict[str, Any]:
         there = f".viceroy/{(self.apply_id or 'new')[:8]}.json"
         worker = shlex.join(self._how.with_setup())
@@ -91,7 +97,7 @@ class SkyPilotJob(WorkerJob):
             "num_nodes": self.size,
             "resources": dict(self._resources),
             **{key: value for key, value in self._fields.items() if value},
-            "file_mounts": {**self._files, f"~/{there}": settings},
+            "file_mounts": {**copy.deepcopy(self._files), f"~/{there}": settings},
             # If one node's command failed, SkyPilot would end the others'.
             "run": f"for try in 1 2 3 4 5; do {worker} <~/{there} && break; sleep 1; done; true",
         }
@@ -102,7 +108,7 @@ class SkyPilotJob(WorkerJob):
     def _launch(self) -> None:
         with tempfile.TemporaryDirectory(prefix="viceroy-") as folder, _sky() as sky:
             settings = self._settings(
-                port=self._port, fixed_port=True, interface=self._how.interface, directory=None
+                port=self._port, fixed_port=True, interface=self._how.interface, directory=self._start_in
             )
             write_private(path := Path(folder, "worker.json"), settings)
             task = sky.Task.from_yaml_config(self._task_config(str(path)))

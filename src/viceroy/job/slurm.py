@@ -10,10 +10,12 @@ import secrets
 import shlex
 import subprocess
 import time
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeVar
 
+from . import _sbatch
 from ._system import MARK, Log, Process, end
 from ._trait import BATCH, BATCH_STATE, say, write_private
 from ._workers import START_SECONDS, Start, Worker, WorkerJob, beside_worker, changing
@@ -21,11 +23,18 @@ from ._workers import START_SECONDS, Start, Worker, WorkerJob, beside_worker, ch
 _QUERY_SECONDS = 2.0
 _COMMAND_SECONDS = 120.0
 _STEP_SECONDS = 30.0  # For another worker on a node that is still the job's.
+_APART_SECONDS = 20.0  # For a replacement on a node that the job does not have yet.
 _UNANSWERED_SECONDS = 3600.0
 _FINAL = {
     "BOOT_FAIL", "CANCELLED", "COMPLETED", "DEADLINE", "FAILED", "GONE", "NODE_FAIL", "OUT_OF_MEMORY",
     "PREEMPTED", "REVOKED", "TIMEOUT",
 }  # fmt: skip
+
+T = TypeVar("T")
+
+
+class _NoCommand(RuntimeError):
+    """Asking again would not help."""
 
 
 def _environment() -> dict[str, str]:
@@ -51,6 +60,10 @@ def _run(*command: str, input: str = "") -> str:
             start_new_session=True,  # Ctrl-C must not lose the id of a job that has been accepted.
             check=False,
         )
+    except (FileNotFoundError, NotADirectoryError, PermissionError) as error:
+        raise _NoCommand(
+            f"cannot run {command[0]}: {error.strerror}; SLURM's commands must be on this machine's PATH"
+        ) from None
     except (OSError, subprocess.TimeoutExpired) as error:
         raise RuntimeError(f"cannot run {command[0]}: {getattr(error, 'strerror', error)}") from None
     if done.returncode:
@@ -58,13 +71,23 @@ def _run(*command: str, input: str = "") -> str:
     return done.stdout
 
 
-def _directive(option: str, value: object) -> str:
-    text = str(value)
-    if not text.isprintable():
-        raise ValueError(f"sbatch cannot take {text!r} for --{option}")
-    if not re.fullmatch(r"[\w@%+=:,./-]+", text):
-        text = '"' + re.sub(r'(["\\])', r"\\\1", text) + '"'
-    return f"#SBATCH --{option}={text}"
+def _patiently(ask: Callable[[], T]) -> T:
+    """A controller that is busy or restarting says nothing about the job."""
+    deadline, told = time.monotonic() + _UNANSWERED_SECONDS, False
+    while True:
+        try:
+            return ask()
+        except RuntimeError as error:
+            if isinstance(error, _NoCommand) or "Invalid job id" in str(error) or time.monotonic() > deadline:
+                raise
+            if not told:
+                say(f"{error}; asking again")
+            told = True
+        time.sleep(_QUERY_SECONDS)
+
+
+def _host_names(nodes: str) -> list[str]:
+    return _run("scontrol", "show", "hostnames", nodes).split()
 
 
 @dataclass(frozen=True)
@@ -101,18 +124,7 @@ class _Allocation:
         return _Status(found[1], int(found[2]), found[3].strip(), found[4].strip(), requeueable)
 
     def status(self) -> _Status:
-        """A controller that is busy or restarting says nothing about the job."""
-        deadline, told = time.monotonic() + _UNANSWERED_SECONDS, False
-        while True:
-            try:
-                return self.query()
-            except RuntimeError as error:
-                if time.monotonic() > deadline:
-                    raise
-                if not told:
-                    say(f"{error}; asking again")
-                told = True
-            time.sleep(_QUERY_SECONDS)
+        return _patiently(self.query)
 
     def began(self) -> int | None:
         """Which of the job's starts the log is about."""
@@ -130,6 +142,8 @@ class SlurmJob(WorkerJob):
     With `warning_seconds`, workers outlive the SIGTERM that SLURM then sends that long before the time limit,
     and at the start of a pre-emption's grace time. `warned` tells of it, and `requeue` gets new time.
     """
+
+    _inherited: Sequence[_sbatch.Option] = ()  # From the enclosing job, for the replacements of its nodes.
 
     def __init__(
         self,
@@ -226,31 +240,51 @@ class SlurmJob(WorkerJob):
             *([f"--cpus-per-task={cpus}"] if cpus else []),
         ]
 
-    def _script(self, nodes: int, client: Sequence[str] = (), avoid: Collection[str] = ()) -> str:
-        if "\\" in str(self.folder) or not all(argument.isprintable() for argument in self._arguments):
-            raise ValueError(
-                "sbatch cannot take a backslash in the log folder, or a line break in an argument"
-            )
+    def _directives(
+        self, nodes: int, alone: bool = False, avoid: Collection[str] = ()
+    ) -> list[_sbatch.Option]:
+        """`alone` is for one of the nodes, in a job of its own. Of two with one name, the last counts."""
+        if "\\" in str(self.folder):
+            raise ValueError("sbatch cannot take a backslash in the log folder")
         output = os.path.join(str(self.folder).replace("%", "%%"), "slurm-%j.log")
-        options = {
+        values = {
             "nodes": nodes,
             **self._options,
             "chdir": self._directory,
             "output": output,
             "open-mode": "append",
         }
+        options = [_sbatch.option(name, value) for name, value in values.items() if value]
+        options += _sbatch.parse(["--no-kill", "--requeue", *["--exclusive"] * self._exclusive])
+        theirs = _sbatch.parse(self._arguments)
+        options += _sbatch.for_one_node(theirs, self.size) if alone else theirs
+        options = _sbatch.filled(options, self._inherited)
+        names = {each.name for each in options}
+        if "mincpus" in names and "gpus-per-task" not in names:
+            # With GPUs, a count of tasks caps the cores below that floor. One task is the default anyway.
+            options = [each for each in options if each.text != "--ntasks-per-node=1"]
+        excluded = [each.value for each in options if each.name == "exclude"][-1:] + sorted(avoid)
+        options = [each for each in options if each.name != "exclude"]
+        return options + ([_sbatch.option("exclude", ",".join(excluded))] if excluded else [])
+
+    def _first_jobs(self) -> list[list[_sbatch.Option]]:
+        """With a job for each node, the user's list of nodes is dealt out among them."""
+        if not self._job_per_node:
+            return [self._directives(self.size)]
+        given = [
+            each.value for each in _sbatch.parse(self._arguments) if each.name in ("nodelist", "nodefile")
+        ]
+        names = given[-1].split(",") if given else []
+        if given and re.search(r"[\[/]", given[-1]):
+            names = _host_names(given[-1])
+        return [
+            self._directives(1, True) + [_sbatch.option("nodelist", name) for name in names[rank : rank + 1]]
+            for rank in range(self.size)
+        ]
+
+    def _script(self, nodes: int, options: Sequence[_sbatch.Option], client: Sequence[str] = ()) -> str:
         lines = ["#!/bin/bash -l" if self._how.setup else "#!/bin/bash"]
-        lines += [_directive(option, value) for option, value in options.items() if value]
-        lines += ["#SBATCH --no-kill", "#SBATCH --requeue", *["#SBATCH --exclusive"] * self._exclusive]
-        theirs: list[str] = []
-        for argument in self._arguments:  # A value may follow its option as an entry of its own.
-            theirs += [argument] if argument.startswith("-") or not theirs else [f"{theirs.pop()} {argument}"]
-        lines += [f"#SBATCH {argument}" for argument in theirs]
-        if avoid:  # The last one counts, so it repeats the user's.
-            given = [
-                found[1] for each in theirs if (found := re.fullmatch(r"(?:--exclude|-x)[= ]?(\S+)", each))
-            ]
-            lines.append(_directive("exclude", ",".join([*given[-1:], *sorted(avoid)])))
+        lines += [f"#SBATCH {each.text}" for each in options]
         lines.append(f"""echo '{MARK}{{"began": '"${{SLURM_RESTART_COUNT:-0}}"'}}'""")
         lines += self._how.setup_lines()
         settings = shlex.quote(str(self._private("json")))
@@ -266,8 +300,10 @@ class SlurmJob(WorkerJob):
         lines += ["status=$?", f"[ $status -gt 128 ] || rm -f {settings} {state}", "exit $status"]
         return "\n".join([*lines, ""])
 
-    def _submit(self, nodes: int, client: Sequence[str] = (), avoid: Collection[str] = ()) -> _Allocation:
-        script = self._script(nodes, client, avoid)
+    def _submit(
+        self, nodes: int, options: Sequence[_sbatch.Option], client: Sequence[str] = ()
+    ) -> _Allocation:
+        script = self._script(nodes, options, client)
         write_private(self._private("json"), self._worker_settings())
         answer = _run("sbatch", "--parsable", input=script)
         if not (found := re.search(r"^(\d+)(;.*)?$", answer, re.MULTILINE)):
@@ -293,13 +329,14 @@ class SlurmJob(WorkerJob):
         enough = int(os.environ.get("SLURM_JOB_NUM_NODES", 0)) >= self.size
         return os.environ.get("SLURM_JOB_ID") if enough and not self.companion else None
 
-    def _sizes(self) -> list[int]:
-        return [1] * self.size if self._job_per_node else [self.size]
+    @property
+    def _nodes_per_job(self) -> int:
+        return 1 if self._job_per_node else self.size
 
     def dry_run(self) -> str:
         if id := self._enclosing():
             return shlex.join(self._step(id, self.size))
-        return "\n".join(self._script(size) for size in self._sizes()).rstrip()
+        return "\n".join(self._script(self._nodes_per_job, each) for each in self._first_jobs()).rstrip()
 
     def _create(self, client_script: str | None) -> None:
         client = [client_script] if client_script else []
@@ -308,14 +345,17 @@ class SlurmJob(WorkerJob):
         self._new_credentials()
         self._batch = bool(client)
         self._allocations, self._replacements, self._directory = [], [], os.getcwd()
+        self._inherited = ()
         try:
             if client:
                 self.dump(self._private("pkl"))
             if not client and (id := self._enclosing()):
+                description = _patiently(lambda: _run("scontrol", "show", "job", id))
+                self._inherited = _sbatch.like_a_node_of(description)
                 self._allocations.append(self._start_step(id, self.size))
                 return
-            for size in self._sizes():
-                self._allocations.append(self._submit(size, client))
+            for options in self._first_jobs():
+                self._allocations.append(self._submit(self._nodes_per_job, options, client))
         except BaseException:
             self._kill()
             raise
@@ -374,7 +414,10 @@ class SlurmJob(WorkerJob):
                 w for each in self._own_allocations() for w in self._await(each, self._timeout, START_SECONDS)
             ]
         except RuntimeError:
-            self.kill()
+            try:
+                self.kill()
+            except RuntimeError as error:
+                say(f"{self} could not be released: {error}")
             raise
 
     def gateway(self, worker: Worker) -> str | None:
@@ -408,7 +451,7 @@ class SlurmJob(WorkerJob):
                 return self._await(allocation, None, START_SECONDS)[int(rank)]
             if not may_stay or status.state != "RUNNING":
                 break
-            if lost.host not in _run("scontrol", "show", "hostnames", status.nodes).split():
+            if lost.host not in _host_names(status.nodes):
                 break
             with changing:
                 self._check_active()
@@ -416,16 +459,47 @@ class SlurmJob(WorkerJob):
             with contextlib.suppress(RuntimeError):
                 return dataclasses.replace(self._await(step, 0, _STEP_SECONDS)[0], key=lost.key)
             self._release([step])
-        with changing:
-            self._check_active()
-            if allocation.submitted and allocation.size == 1:
+        if allocation.submitted and allocation.size == 1:
+            with changing:
+                self._check_active()
                 self._release([allocation])
-            fresh = self._add_replacement(self._submit(1, avoid=avoid))
+        fresh = self._submit_apart(avoid) or self._submit_one(avoid)
         try:
             return self._await(fresh, None, START_SECONDS)[0]
         except RuntimeError:
             self._release([fresh])
             raise
+
+    def _submit_one(self, avoid: Collection[str]) -> _Allocation:
+        with changing:
+            self._check_active()
+            return self._add_replacement(self._submit(1, self._directives(1, True, avoid)))
+
+    def _submit_apart(self, avoid: Collection[str]) -> _Allocation | None:
+        """A job that keeps off this one's nodes, unless that makes it wait. None if there can be no such."""
+        options = self._directives(1, True, avoid)
+        if any(each.text == "--exclusive" for each in options):
+            return None
+        held = {each.id: each for each in self._own_allocations() + self._replacements if not each.released}
+        taken = {status.nodes for each in held.values() if (status := each.status()).state == "RUNNING"}
+        if not taken:
+            return None
+        try:
+            fresh = self._submit_one({*avoid, *taken})
+        except RuntimeError:  # No other node would ever do.
+            return None
+        deadline = time.monotonic() + _APART_SECONDS
+        while fresh.status().state == "PENDING":
+            if time.monotonic() >= deadline:
+                excluded = "".join(each.value for each in options if each.name == "exclude")
+                try:  # It keeps its place in the queue.
+                    _run("scontrol", "update", f"JobId={fresh.id}", f"ExcNodeList={excluded}")
+                except RuntimeError:
+                    self._release([fresh])
+                    return None
+                break
+            self._pause(_QUERY_SECONDS / 2)
+        return fresh
 
     def warned(self) -> bool:
         """Whether SLURM has said that it is about to take back most of the nodes."""
@@ -454,7 +528,8 @@ class SlurmJob(WorkerJob):
             replacements, self._replacements = self._replacements, []
             for index, state in enumerate(states):
                 if state in _FINAL:
-                    allocations[index] = self._submit(allocations[index].size)
+                    size = allocations[index].size
+                    allocations[index] = self._submit(size, self._directives(size, self._job_per_node))
             self._save()
             running = [each for each, state in zip(allocations, states, strict=True) if state == "RUNNING"]
             for each in _ours_last(running + replacements):

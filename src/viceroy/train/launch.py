@@ -20,10 +20,15 @@ OPTIONS = [
         "nodes",
         "N",
         _SCHEDULERS,
-        "how many; any beyond the need are spares (default: as many as the replicas need)",
+        "how many; any beyond the need are spares (default: what the replicas need, but not all on one)",
     ),
     ("gpus_per_node", "N", _SCHEDULERS, "GPUs to ask for (default: none)"),
-    ("cpus_per_node", "N", _SCHEDULERS, "cores to ask for (default: the scheduler's)"),
+    (
+        "cpus_per_node",
+        "N",
+        _SCHEDULERS,
+        "cores to ask for (default: the scheduler's; in SLURM at least 1 a trainer and 2 a GPU)",
+    ),
     ("gpu_type", "NAME", _SCHEDULERS, "such as mi300x or H100; in Kubernetes amd or nvidia (default: none)"),
     (
         "python",
@@ -62,6 +67,7 @@ OPTIONS = [
         "kubernetes skypilot",
         "such as rdma/hca=1, or for SkyPilot use_spot=true (default: none)",
     ),
+    ("mount", "PATH=URL", "skypilot", "a bucket to mount on each node; may be repeated (default: none)"),
 ]
 
 
@@ -95,6 +101,7 @@ class Launch:
     namespace: str = "default"
     pod_template: str = ""
     resource: tuple[str, ...] = ()
+    mount: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         for name, _, launchers, _ in OPTIONS:
@@ -109,6 +116,8 @@ class Launch:
             raise UsageError(f"--wrapper is not a command: {error}.") from None
         if not all(re.fullmatch(r"[^=]+=.+", each) for each in self.resource):
             raise UsageError("--resource takes NAME=VALUE.")
+        if not all(re.fullmatch(r"/[^=]*=\w+://.+", each) for each in self.mount):
+            raise UsageError("--mount takes an absolute path and a bucket, such as /runs=gs://my-bucket.")
         if self.launcher == "ssh" and (not self.hosts or len(set(self.hosts)) < len(self.hosts)):
             raise UsageError("--launcher ssh needs --hosts, with each named once.")
         if self.launcher == "kubernetes" and not (self.image or self.pod_template):

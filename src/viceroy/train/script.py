@@ -23,6 +23,12 @@ class Script:
     def on_this_host(self) -> Self:
         return self
 
+    def _starts_there(self) -> bool:
+        """A worker that the user started may have the script only in a directory of its own."""
+        first = self.arguments[0]
+        there = first == "-m" or os.path.exists(os.path.join(self.directory, first))
+        return there and os.access(self.directory, os.X_OK)
+
     def train(self, seat: ft.Seat, place: Place) -> None:
         from viceroy.train import sharding
 
@@ -31,6 +37,9 @@ class Script:
         if os.path.exists(os.path.join(workspace := os.environ.get("WORKSPACE_DIR", os.devnull), COPIED)):
             os.chdir(workspace)
             first = os.path.relpath(first, self.directory) if os.path.isabs(first) else first
+        elif self._starts_there():
+            os.chdir(self.directory)
+            sys.path.insert(0, self.directory)
         try:
             run_as_main([first, *rest])
         except ft.Stopped:

@@ -14,7 +14,9 @@ from typing import Any
 
 from viceroy.actor import Actor, HostMesh, endpoint
 from viceroy.actor._future import in_background
-from viceroy.job import ProcessJob, SkyPilotJob, SlurmJob, SSHJob, _sync
+from viceroy.job import ProcessJob, SkyPilotJob, SlurmJob, SSHJob, _sbatch, _sync
+from viceroy.job._kube_api import plain
+from viceroy.job._trait import say
 from viceroy.job._workers import Worker, WorkerJob
 from viceroy.job.kubernetes import KubernetesJob
 from viceroy.train.config import Config
@@ -31,13 +33,44 @@ def job_folder(out: Path) -> Path:
     return out / "job"
 
 
-def _nodes(fleet: Fleet) -> int:
+def _trainers_per_node(fleet: Fleet, nodes: int) -> int:
+    groups = max(1, nodes // fleet.hosts_per_replica)
+    return math.ceil((fleet.replicas + fleet.spares) / groups) * fleet.procs_per_host
+
+
+def _size(fleet: Fleet) -> tuple[int, int]:
+    """How many nodes to ask for, and how many GPUs on each."""
+    gpus = fleet.gpus_per_node
     if fleet.nodes:
-        return fleet.nodes
+        return fleet.nodes, gpus
     if fleet.launcher == "slurm" and not fleet.detach and "SLURM_JOB_NUM_NODES" in os.environ:
-        return int(os.environ["SLURM_JOB_NUM_NODES"])
-    together = max(1, fleet.gpus_per_node // fleet.procs_per_host)
-    return math.ceil((fleet.replicas + fleet.spares) / together) * fleet.hosts_per_replica
+        nodes = int(os.environ["SLURM_JOB_NUM_NODES"])
+        if nodes == 1 < fleet.replicas:
+            say(
+                "all replicas share this job's one node, and are lost with it; give the job --nodes 2 or more"
+            )
+        return nodes, gpus
+    groups = math.ceil((fleet.replicas + fleet.spares) / max(1, gpus // fleet.procs_per_host))
+    # A SkyPilot cluster is lost with any of its nodes, so a second one would only cost more.
+    if groups > 1 or fleet.replicas == 1 or fleet.launcher == "skypilot":
+        return groups * fleet.hosts_per_replica, gpus
+    nodes = 2 * fleet.hosts_per_replica
+    gpus = _trainers_per_node(fleet, nodes)
+    say(
+        f"asking for {nodes} nodes with {gpus} of their GPUs each, so that the run outlives one; "
+        f"--nodes {fleet.hosts_per_replica} keeps the replicas together"
+    )
+    return nodes, gpus
+
+
+def _slurm_arguments(fleet: Fleet, nodes: int, gpus: int) -> list[str]:
+    # SLURM's default is one core for the whole node. A floor leaves a site's larger default as it is.
+    cores = max(_trainers_per_node(fleet, nodes), 2 * gpus)
+    arguments = [f"--mincpus={cores}"] if cores > 1 and not fleet.cpus_per_node else []
+    for each in fleet.slurm_option:
+        name, equals, value = each.partition("=")
+        arguments.append(each if each.startswith("-") else f"--{name}{equals}{_sbatch.one_word(value)}")
+    return arguments
 
 
 def _yaml(text: str, what: str) -> Any:
@@ -51,15 +84,15 @@ def _yaml(text: str, what: str) -> Any:
         raise UsageError(f"{what} is not valid YAML: {' '.join(str(error).split())}.") from None
 
 
-def _pod_template(fleet: Fleet) -> Any:
+def _pod_template(fleet: Fleet, gpus: int) -> Any:
     template: Any = {"spec": {"containers": [{}]}}
     limits: dict[str, Any] = dict(each.split("=", 1) for each in fleet.resource)
-    if fleet.gpus_per_node:
-        limits[fleet.gpu_type if "/" in fleet.gpu_type else f"{fleet.gpu_type}.com/gpu"] = fleet.gpus_per_node
+    if gpus:
+        limits[fleet.gpu_type if "/" in fleet.gpu_type else f"{fleet.gpu_type}.com/gpu"] = gpus
     if fleet.cpus_per_node:
         limits["cpu"] = fleet.cpus_per_node
     if fleet.pod_template:
-        template = _yaml(Path(fleet.pod_template).read_text(), fleet.pod_template)
+        template = plain(_yaml(Path(fleet.pod_template).read_text(), fleet.pod_template))
     try:
         worker = template["spec"]["containers"][0]
         worker.setdefault("resources", {}).setdefault("limits", {}).update(limits)
@@ -71,7 +104,8 @@ def _pod_template(fleet: Fleet) -> Any:
 
 def make_job(fleet: Fleet) -> WorkerJob | None:
     """None if the run's hosts are this process's own agent, or workers that the user started."""
-    meshes = {"hosts": _nodes(fleet)}
+    nodes, gpus = _size(fleet)
+    meshes = {"hosts": nodes}
     python = fleet.python or (sys.executable if fleet.launcher in ("ssh", "slurm") else "python")
     common: dict[str, Any] = {
         "python_exe": python,
@@ -93,14 +127,12 @@ def make_job(fleet: Fleet) -> WorkerJob | None:
         case "slurm":
             job = SlurmJob(
                 meshes,
-                slurm_args=[each if each.startswith("-") else f"--{each}" for each in fleet.slurm_option],
+                slurm_args=_slurm_arguments(fleet, nodes, gpus),
                 job_name="viceroy",
                 time_limit=fleet.time_limit,
                 partition=fleet.partition,
                 exclusive=False,
-                gpus_per_node=f"{fleet.gpu_type}:{fleet.gpus_per_node}"
-                if fleet.gpu_type
-                else fleet.gpus_per_node,
+                gpus_per_node=f"{fleet.gpu_type}:{gpus}" if fleet.gpu_type else gpus,
                 cpus_per_task=fleet.cpus_per_node or None,
                 out_of_cluster=fleet.tunnel,
                 job_per_node=fleet.job_per_node,
@@ -109,10 +141,10 @@ def make_job(fleet: Fleet) -> WorkerJob | None:
             )
         case "kubernetes":
             job = KubernetesJob(fleet.namespace, **common)
-            job.add_mesh("hosts", meshes["hosts"], pod_template=_pod_template(fleet))
+            job.add_mesh("hosts", nodes, pod_template=_pod_template(fleet, gpus))
         case "skypilot":
             resources = {
-                "accelerators": fleet.gpus_per_node and f"{fleet.gpu_type}:{fleet.gpus_per_node}",
+                "accelerators": gpus and f"{fleet.gpu_type}:{gpus}",
                 "cpus": fleet.cpus_per_node and f"{fleet.cpus_per_node}+",
                 "image_id": fleet.image and f"docker:{fleet.image}",
             }
@@ -120,8 +152,11 @@ def make_job(fleet: Fleet) -> WorkerJob | None:
             resources |= {
                 name: _yaml(text, "--resource") for name, text in (r.split("=", 1) for r in fleet.resource)
             }
-            job = SkyPilotJob(meshes, resources, out_of_cluster=True, **common)
-    job.folder = job_folder(fleet.out)
+            mounts = {
+                path: {"source": url, "mode": "MOUNT"} for path, url in (m.split("=", 1) for m in fleet.mount)
+            }
+            job = SkyPilotJob(meshes, resources, file_mounts=mounts, out_of_cluster=True, **common)
+    job.folder, job._start_in, job._transient = job_folder(fleet.out), os.getcwd(), not fleet.detach
     if job.size < fleet.hosts_per_replica:
         raise UsageError(
             f"--hosts-per-replica {fleet.hosts_per_replica} needs that many hosts, not {job.size}."

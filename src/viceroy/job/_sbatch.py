@@ -1,0 +1,118 @@
+"""The options of a batch script: the user's own, and those of a job that SLURM describes."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Sequence
+from typing import NamedTuple
+
+_QUOTED = r""""(?:\\.|[^"\\])*"|'[^']*'"""
+_OPTION = re.compile(rf"(--[\w-]+|-\w)(=|\s+(?![\s-])|)((?:{_QUOTED})(?!\S)|(?:(?!\s+-).)*)\s*")
+_SHORT = {"-c": "cpus-per-task", "-F": "nodefile", "-G": "gpus", "-N": "nodes", "-n": "ntasks"}
+_SHORT |= {"-w": "nodelist", "-x": "exclude"}
+_INHERITED = {
+    "Partition": "partition", "Account": "account", "QOS": "qos", "TimeLimit": "time",
+    "Reservation": "reservation", "Features": "constraint", "ExcNodeList": "exclude",
+    "MinMemoryNode": "mem", "MinMemoryCPU": "mem-per-cpu",
+}  # fmt: skip
+
+
+def _quote(text: str) -> str:
+    return text if re.fullmatch(r"[\w@%+=:,./-]*", text) else '"' + re.sub(r'(["\\])', r"\\\1", text) + '"'
+
+
+def one_word(text: str) -> str:
+    """Quoted, unless it is already or has no need."""
+    return text if re.fullmatch(_QUOTED, text) else _quote(text)
+
+
+class Option(NamedTuple):
+    name: str
+    value: str
+    text: str  # What follows #SBATCH.
+
+
+def option(name: str, value: object) -> Option:
+    if not str(value).isprintable():
+        raise ValueError(f"sbatch cannot take {str(value)!r} for --{name}")
+    return Option(name, str(value), f"--{name}={_quote(str(value))}")
+
+
+def parse(arguments: Sequence[str]) -> list[Option]:
+    """An entry may hold several options, and a value may follow its option as an entry of its own."""
+    entries: list[str] = []
+    for each in arguments:
+        if not each.isprintable():
+            raise ValueError(f"sbatch cannot take {each!r}")
+        entries += [each] if each.startswith("-") or not entries else [f"{entries.pop()} {one_word(each)}"]
+    options = []
+    for entry in entries:
+        rest = entry.strip()
+        while rest:
+            if not (found := _OPTION.match(rest)):
+                raise ValueError(f"sbatch cannot take {entry!r}")
+            (flag, joint, value), rest = found.groups(), rest[found.end() :]
+            bare = value[1:-1] if re.fullmatch(_QUOTED, value) else value
+            options.append(Option(_SHORT.get(flag, flag.lstrip("-")), bare, flag + joint + one_word(value)))
+    return options
+
+
+def for_one_node(options: Sequence[Option], nodes: int) -> list[Option]:
+    """One node's share of what these ask for that many."""
+    kept = []
+    for each in options:
+        if each.name in ("gpus", "ntasks") and (found := re.fullmatch(r"(.*:)?(\d+)", each.value)):
+            kept.append(option(each.name, f"{found[1] or ''}{math.ceil(int(found[2]) / nodes)}"))
+        elif each.name not in ("nodes", "nodelist", "nodefile"):
+            kept.append(each)
+    return kept
+
+
+def _family(name: str) -> str:
+    """Options of one family ask for the same thing, and sbatch refuses most pairs of them."""
+    if name == "gres" or name.startswith("gpus"):
+        return "gpus"
+    if name.startswith("cpus-per-"):
+        return "mincpus"
+    return {"mem-per-cpu": "mem", "mem-per-gpu": "mem", "oversubscribe": "exclusive"}.get(name, name)
+
+
+def filled(given: Sequence[Option], defaults: Sequence[Option]) -> list[Option]:
+    """With the defaults for what they leave unset. Of two floors on cores, the higher stays."""
+    floor = max((int(each.value) for each in defaults if each.name == "mincpus"), default=0)
+    kept = [o for o in given if not (o.name == "mincpus" and o.value.isdecimal() and int(o.value) < floor)]
+    taken = {_family(each.name) for each in kept}
+    return [each for each in defaults if _family(each.name) not in taken] + kept
+
+
+def like_a_node_of(description: str) -> list[Option]:
+    """What asks for one more node of the job that `scontrol show job` describes so."""
+    records = re.split(r"\n(?=JobId=)", description)  # The id of an array's task may be the array's too.
+    description = next((each for each in records if "JobState=RUNNING" in each), description)
+    free_text = r"(?m)^\s*(JobId|Command|WorkDir|\w*Comment|Std\w+|Extra|SubmitLine)=.*"
+    fields = {
+        name: value
+        for name, value in re.findall(r"(\S+?)=(\S*)", re.sub(free_text, "", description))
+        if value not in ("", "0", "(null)", "N/A", "Partition_Limit")
+    }
+    options = [option(name, fields[field]) for field, name in _INHERITED.items() if field in fields]
+    nodes, cores, tasks = (
+        int(text) if (text := fields.get(name, "")).isdecimal() else 1
+        for name in ("NumNodes", "NumCPUs", "NumTasks")
+    )
+    whole = fields.get("OverSubscribe") == "NO"
+    options.append(
+        Option("exclusive", "", "--exclusive") if whole else option("mincpus", cores // nodes or 1)
+    )
+    # Versions differ: gpu:2, gres:gpu:2, gres/gpu:2, gres/gpu=2.
+    per_node = re.sub(r"\bgres[:/]", "", fields.get("TresPerNode", "")).replace("=", ":")
+    gres = [per_node] if per_node else []
+    totals = [("TresPerJob", 1), ("TresPerTask", tasks), ("AllocTRES", 1), ("TRES", 1)]
+    for field, times in [] if re.search(r"\bgpu\b", per_node) else totals:
+        if found := re.search(r"\b(gpu(?::[^:=,]+)?)[:=](\d+)(,|$)", fields.get(field, "")):
+            gres.append(f"{found[1]}:{math.ceil(int(found[2]) * times / nodes)}")
+            break
+    if found := re.search(r"gpu[:=](\d+)", fields.get("MemPerTres", "")):
+        options = filled(options, [option("mem-per-gpu", found[1])])
+    return options + ([option("gres", ",".join(gres))] if gres else [])

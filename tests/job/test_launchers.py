@@ -1,0 +1,400 @@
+"""What the launchers ask of their schedulers, seen by stub commands and by API servers on loopback."""
+
+import asyncio
+import base64
+import http.server
+import json
+import os
+import shlex
+import subprocess
+import sys
+import threading
+from pathlib import Path
+
+import pytest
+from cluster import AWKWARD
+
+from viceroy.actor import this_host
+from viceroy.cli import main
+from viceroy.job import SlurmJob, _kube_api, _sync, job_load, job_loads, slurm
+from viceroy.job._mounts import GatherMount
+from viceroy.job._workers import Worker
+from viceroy.job.kubernetes import ImageSpec, KubeConfig, KubernetesJob
+from viceroy.train import sharding
+from viceroy.train.fleet import Fleet
+from viceroy.train.script import Script
+from viceroy.train.supply import make_job
+
+
+@pytest.fixture(autouse=True)
+def _alone(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name in [name for name in os.environ if name.startswith(("SLURM_", "KUBERNETES_"))]:
+        monkeypatch.delenv(name)
+    monkeypatch.setenv("KUBECONFIG", str(tmp_path / "kubeconfig"))
+    _kube_api._configuration.cache_clear()
+
+
+@pytest.fixture
+def dry_run(capsys):
+    def run(flags, *more):
+        assert main(["train", "--dry-run", *shlex.split(flags), *more]) == 0
+        return capsys.readouterr()
+
+    return run
+
+
+def directives(script):
+    """As sbatch reads them."""
+    lines = [line for line in script.splitlines() if line.startswith("#SBATCH ")]
+    words = [word for line in lines for word in shlex.split(line.removeprefix("#SBATCH "))]
+    return dict(word.lstrip("-").partition("=")[::2] for word in words)
+
+
+def test_gathering_keeps_an_earlier_allocations_results(tmp_path):
+    remote = tmp_path / "remote"
+    for name in ("first", "second"):
+        remote.mkdir()
+        (remote / name).touch()
+        (remote / "latest").write_text(name)
+        mount = GatherMount(remote, "results", None)
+        mount.attach({"w": this_host()})
+        mount.detach()
+        remote.rename(name)
+    assert sorted(path.name for path in tmp_path.glob("results/**/[a-z]*") if path.is_file()) == [
+        "first",
+        "latest",
+        "second",
+    ]
+    assert next(tmp_path.glob("results/**/latest")).read_text() == "second"
+
+
+def test_gathering_removes_what_it_has_seen_go(tmp_path):
+    (remote := tmp_path / "remote").mkdir()
+    source, target = _sync.here(remote), _sync.here(tmp_path / "results", gathering=True)
+    (remote / "old").touch()
+    asyncio.run(_sync.copy(source, target))
+    (remote / "old").rename(remote / "new")
+    asyncio.run(_sync.copy(source, target))
+    assert list(_sync.list_files(tmp_path / "results")) == ["new"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "folder"), [(["main.py"], "code"), (["-m", "main"], "code"), (["theirs.py"], "elsewhere")]
+)
+def test_a_script_starts_in_the_controllers_directory(tmp_path, monkeypatch, arguments, folder):
+    for path in (tmp_path / "code/main.py", tmp_path / "elsewhere/theirs.py"):
+        path.parent.mkdir()
+        path.write_text("open('ran', 'w').close()")
+    monkeypatch.chdir("elsewhere")
+    monkeypatch.setattr(sharding, "stand_in_for_torchrun", lambda *_: None)
+    monkeypatch.setattr("multiprocessing.set_start_method", lambda *_, **__: None)
+    for name in ("path", "argv"):
+        monkeypatch.setattr(sys, name, list(getattr(sys, name)))
+    Script(arguments, [], 1, 1, str(tmp_path / "code")).train(None, None)
+    assert (tmp_path / folder / "ran").exists()
+
+
+@pytest.mark.parametrize(
+    ("flags", "nodes", "gpus", "cores"),
+    [
+        ("--replicas 4 --gpus-per-node 8", "2", "2", "4"),
+        ("--replicas 2 --spares 1 --gpus-per-node 8", "2", "2", "4"),
+        ("--replicas 2 --procs-per-replica 4 --hosts-per-replica 2 --gpus-per-node 8", "4", "2", "4"),
+        ("--replicas 4 --procs-per-replica 4 --gpus-per-node 8", "2", "8", "16"),
+        ("--replicas 4 --gpus-per-node 8 --nodes 1", "1", "8", "16"),
+        ("--replicas 1 --gpus-per-node 8 --cpus-per-node 6", "1", "8", None),
+        ("--replicas 2 --procs-per-replica 4", "2", None, "4"),
+    ],
+)
+def test_replicas_get_two_nodes_and_cores(dry_run, flags, nodes, gpus, cores):
+    said = dry_run(f"--launcher slurm {flags}")
+    assert [directives(said.out).get(name) for name in ("nodes", "gpus-per-node", "mincpus")] == [
+        nodes,
+        gpus,
+        cores,
+    ]
+    assert ("keeps the replicas together" in said.err) == (gpus == "2")
+
+
+def test_pods_are_parted_and_a_clouds_nodes_are_not(dry_run, monkeypatch):
+    flags = "--replicas 4 --gpus-per-node 8 --image i --gpu-type"
+    spec = json.loads(dry_run(f"--launcher kubernetes {flags} amd").out)["items"][1]["spec"]
+    assert spec["replicas"] == 2
+    assert spec["template"]["spec"]["containers"][0]["resources"]["limits"] == {"amd.com/gpu": "2"}
+    task = json.loads(dry_run(f"--launcher skypilot {flags} H100").out)
+    assert (task["num_nodes"], task["resources"]["accelerators"]) == (1, "H100:8")
+    monkeypatch.setenv("SLURM_JOB_ID", "5")
+    monkeypatch.setenv("SLURM_JOB_NUM_NODES", "1")
+    assert "--nodes 2 or more" in dry_run("--launcher slurm").err
+
+
+def test_a_bucket_is_mounted(dry_run, capsys):
+    task = json.loads(dry_run("--launcher skypilot --mount /runs=gs://my-bucket").out)
+    assert task["file_mounts"]["/runs"] == {"source": "gs://my-bucket", "mode": "MOUNT"}
+    assert main(["train", "--dry-run", "--launcher", "skypilot", "--mount", "/runs=folder"]) == 2
+    assert "--mount takes" in capsys.readouterr().err
+
+
+def test_the_values_of_sbatch_options_stay_text(dry_run):
+    for value in ("my run", "a -b", AWKWARD):
+        assert (
+            directives(dry_run("--launcher slurm --slurm-option", f"comment={value}").out)["comment"] == value
+        )
+    for arguments in (["--comment=a b"], ["--comment", "a b"], ["--hold --comment='a b' --nice=-1"]):
+        assert "a b" in shlex.split(
+            next(
+                line.replace("=", " ")[1:]
+                for line in SlurmJob({"w": 1}, slurm_args=arguments).dry_run().splitlines()
+                if "--comment" in line
+            )
+        )
+
+
+def test_a_job_for_each_node_gets_its_share():
+    job = SlurmJob({"w": 3}, slurm_args=["-w", "a,b", "--gpus=x:6"], job_per_node=True)
+    scripts = list(map(directives, job.dry_run().split("#!/bin/bash")[1:]))
+    assert [(each.get("nodelist"), each["gpus"], "w" in each) for each in scripts] == [
+        (name, "x:2", False) for name in ("a", "b", None)
+    ]
+
+
+@pytest.fixture
+def stubs(tmp_path, monkeypatch):
+    """The only commands there are."""
+
+    def write(**tools):
+        for name, text in tools.items():
+            (tmp_path / name).write_text(f"#!/bin/sh\nPATH=/usr/bin:/bin\n{text}\n")
+            (tmp_path / name).chmod(0o755)
+
+    monkeypatch.setenv("PATH", str(tmp_path))
+    write(sbatch="cat >submitted; echo 7", scancel="echo $* >>cancelled")
+    return write
+
+
+@pytest.mark.timeout(60)
+def test_a_missing_command_is_named_at_once(stubs, tmp_path):
+    with pytest.raises(RuntimeError, match=r"cannot run squeue: .* PATH"):
+        SlurmJob({"w": 1}).state(None)
+    assert (tmp_path / "cancelled").read_text() == "7\n"
+
+
+ENCLOSING = """JobId=5 JobName=a Partition=no
+   Priority=1 Nice=0 Account=lab QOS=(null)
+   JobState=RUNNING Reason=None
+   RunTime=00:00:00 TimeLimit=1-00:00:00 TimeMin=N/A
+   Partition=gpu AllocNode:Sid=login:0
+   ReqNodeList=n1 ExcNodeList=n9
+   NumNodes=2 NumCPUs=32 NumTasks=4 CPUs/Task=8
+   MinCPUsNode=2 MinMemoryNode=64G MinTmpDiskNode=0
+   OverSubscribe=OK Contiguous=0
+   Command=/home/run Account=no
+"""
+
+
+@pytest.fixture
+def replace_a_node(stubs, tmp_path, monkeypatch):
+    """Sets n2 aside in an enclosing job, and gives the directives of the job that takes its place."""
+    monkeypatch.setenv("SLURM_JOB_ID", "5")
+    monkeypatch.setenv("SLURM_JOB_NUM_NODES", "2")
+    monkeypatch.setattr(SlurmJob, "_await", lambda *_: [None])
+    stubs(srun="", squeue="echo 'RUNNING|0|n[1-2]|None|'", scontrol="echo $* >>controlled; cat described")
+
+    def replace(gpus="", **options):
+        (tmp_path / "described").write_text(ENCLOSING + gpus)
+        (job := SlurmJob({"w": 2}, exclusive=False, **options)).apply()
+        job.replace(Worker("", "n2", ("5", 0, 1)), ["n2"])
+        job.kill()
+        return directives((tmp_path / "submitted").read_text())
+
+    return replace
+
+
+@pytest.mark.parametrize(
+    ("gpus", "gres"),
+    [
+        ("TresPerNode=gres:gpu:4", "gpu:4"),
+        ("TresPerNode=gres/gpu:mi300x=4,gres/nic:1", "gpu:mi300x:4,nic:1"),
+        ("TresPerJob=gres:gpu:7", "gpu:4"),
+        ("TresPerTask=cpu=8,gres/gpu=2", "gpu:4"),
+        ("AllocTRES=cpu=32,node=2,gres/gpu=8", "gpu:4"),
+        ("", None),
+    ],
+)
+def test_a_replacement_is_like_the_enclosing_jobs_nodes(replace_a_node, gpus, gres):
+    asked = replace_a_node(gpus, slurm_args=["--mincpus=2"])
+    expected = {"nodes": "1", "partition": "gpu", "account": "lab", "time": "1-00:00:00", "mem": "64G"}
+    expected |= {
+        "gres": gres,
+        "mincpus": "16",
+        "qos": None,
+        "ntasks-per-node": None,
+        "exclude": "n9,n2,n[1-2]",
+    }
+    assert {name: asked.get(name) for name in expected} == expected
+
+
+def test_the_users_options_win_but_for_their_list_of_nodes(replace_a_node):
+    arguments = ["--mem-per-cpu=1G", "--nodelist=n1,n2"]
+    asked = replace_a_node("TresPerNode=gres:gpu:4", gpus_per_node=1, partition="mine", slurm_args=arguments)
+    assert (asked["partition"], asked["gpus-per-node"]) == ("mine", "1")
+    assert not {"gres", "mem", "nodelist"} & asked.keys()
+
+
+def test_a_replacement_shares_a_node_if_it_must(replace_a_node, stubs, tmp_path, monkeypatch):
+    monkeypatch.setattr(slurm, "_APART_SECONDS", 0)
+    stubs(squeue="case $* in *=7*) echo 'PENDING|0||Resources|';; *) echo 'RUNNING|0|n[1-2]|None|';; esac")
+    replace_a_node()
+    assert "update JobId=7 ExcNodeList=n9,n2\n" in (tmp_path / "controlled").read_text()
+    stubs(sbatch="cat >submitted; ! grep -qF 'n[1-2]' submitted && echo 7")
+    assert replace_a_node()["exclude"] == "n9,n2"
+
+
+class ApiServer(http.server.BaseHTTPRequestHandler):
+    def log_message(self, *_):
+        pass
+
+    def answer(self):
+        objects, name = self.server.objects, self.path.partition("?")[0].rpartition("/")[2]
+        body = json.loads(self.rfile.read(int(self.headers.get("Content-Length", 0))) or "{}")
+        if self.command == "POST":
+            objects[name := body["metadata"]["name"]] = body
+        self.send_response(200 if name in objects or name == "pods" else 404)
+        if self.command == "DELETE":
+            objects.pop(name, None)
+        self.send_header("Content-Length", str(len(data := b'{"items": []}')))
+        self.end_headers()
+        self.wfile.write(data)
+
+    do_GET = do_POST = do_DELETE = answer
+
+
+@pytest.fixture
+def clusters(monkeypatch):
+    pytest.importorskip("kubernetes")
+    monkeypatch.setattr(KubernetesJob, "workers", lambda _: [])
+    monkeypatch.setattr(KubernetesJob, "_state", lambda _: None)
+    monkeypatch.setattr("viceroy.inspection.serve", lambda _: None)
+    servers = [http.server.HTTPServer(("127.0.0.1", 0), ApiServer) for _ in range(2)]
+    for each in servers:
+        each.objects, each.url = {}, f"http://127.0.0.1:{each.server_port}"
+        threading.Thread(target=each.serve_forever, args=[0.01], daemon=True).start()
+    yield servers
+    for each in servers:
+        each.shutdown()
+        each.server_close()
+
+
+def use_context(current, path="kubeconfig", **servers):
+    config = {
+        "current-context": current,
+        "clusters": [{"name": name, "cluster": {"server": each.url}} for name, each in servers.items()],
+        "contexts": [{"name": name, "context": {"cluster": name}} for name in servers],
+    }
+    Path(path).write_text(json.dumps(config))
+    _kube_api._configuration.cache_clear()  # As in the next process.
+
+
+def pods(namespace="lab", **options):
+    job = KubernetesJob(namespace, **options)
+    job.add_mesh("w", 1, image_spec=ImageSpec("image"))
+    return job
+
+
+def test_pods_are_removed_from_the_cluster_that_has_them(clusters, monkeypatch):
+    a, b = clusters
+    use_context("a", a=a, b=b)
+    pods().state("job.pkl")
+    use_context("a", a=b)
+    with pytest.raises(RuntimeError, match=f"was made on {a.url}"):
+        job_load("job.pkl").kill()
+    use_context("b", a=a, b=b)
+    use_context("b", "other", b=b)
+    monkeypatch.setenv("KUBECONFIG", "other")
+    assert len(a.objects) == 2
+    job_load("job.pkl").kill()
+    assert not a.objects
+
+
+def test_a_saved_job_is_adopted_only_in_its_cluster_and_takes_the_new_options(clusters, capsys):
+    a, b = clusters
+    use_context("a", a=a, b=b)
+    (first := pods(attach_to="tcp://127.0.0.1:1")).state("job.pkl")
+    use_context("renamed", renamed=a, b=b)
+    (second := pods(attach_to="tcp://127.0.0.1:2", timeout=5)).state("job.pkl")
+    assert (second.apply_id, second.gateway(None), second._timeout) == (
+        first.apply_id,
+        "tcp://127.0.0.1:2",
+        5,
+    )
+    use_context("b", a=a, b=b)
+    pods().state("job.pkl")
+    assert "releasing the job" in capsys.readouterr().err
+    assert (len(a.objects), len(b.objects)) == (0, 2)
+
+
+def test_a_stored_job_that_names_no_cluster_says_when_its_pods_are_not_found(clusters, capsys):
+    use_context("a", a=clusters[0])
+    job = job_loads((Path(__file__).parent / "stored/kubernetes.job").read_bytes())
+    assert job._kubeconfig == KubeConfig()
+    job._kill()
+    assert "are not in this cluster" in capsys.readouterr().err
+
+
+def test_a_clients_certificates_outlive_its_process():
+    pytest.importorskip("kubernetes")
+    cluster = {
+        "server": "https://127.0.0.1:1",
+        "certificate-authority-data": base64.b64encode(b"ca").decode(),
+    }
+    config = {"current-context": "a", "clusters": [{"name": "a", "cluster": cluster}]}
+    config["contexts"] = [{"name": "a", "context": {"cluster": "a"}}]
+    code = f"""if True:
+        import kubernetes
+        from viceroy.job.kubernetes import *
+        kubernetes.config.load_kube_config_from_dict({config}, None, c := kubernetes.client.Configuration())
+        KubernetesJob("lab", kubeconfig=KubeConfig.from_config(c)).dump("job.pkl")
+    """
+    subprocess.run([sys.executable, "-c", code], check=True)
+    assert Path(job_load("job.pkl")._api.client().configuration.ssl_ca_cert).read_bytes() == b"ca"
+
+
+def test_a_controllers_pod_owns_what_is_not_to_outlive_it(clusters, monkeypatch):
+    claims = {"kubernetes.io": {"namespace": "lab", "pod": {"name": "me", "uid": "1"}}}
+    token = base64.urlsafe_b64encode(json.dumps(claims).encode()).decode().rstrip("=")
+
+    def load(configuration):
+        configuration.host, configuration.api_key = clusters[0].url, {"BearerToken": f"bearer a.{token}.c"}
+
+    def owners(_):
+        made, clusters[0].objects = clusters[0].objects, {}
+        return [each["metadata"].get("ownerReferences") for each in made.values()]
+
+    def run(**options):
+        return make_job(Fleet(launcher="kubernetes", image="i", namespace="lab", **options)).apply()
+
+    monkeypatch.setenv("KUBERNETES_SERVICE_HOST", "127.0.0.1")
+    monkeypatch.setattr("kubernetes.config.load_incluster_config", load)
+    me = [{"apiVersion": "v1", "kind": "Pod", "name": "me", "uid": "1"}]
+    assert owners(run()) == owners(pods().state(None)) == [me, me]
+    assert owners(run(detach=True)) == owners(pods().state("job.pkl")) == [None, None]
+    assert owners(pods().apply()) == owners(pods("another").state(None)) == [None, None]
+
+
+def test_a_templates_empty_fields_are_absent_and_wrong_ones_are_named(dry_run, tmp_path, capsys):
+    pytest.importorskip("yaml")
+    flags, template = "--launcher kubernetes --pod-template pod.yaml", tmp_path / "pod.yaml"
+    spec = "spec:\n  volumes:\n  affinity:\n  containers:\n  - image: x\n    resources:\n"
+    for metadata in ("metadata:\n", "metadata:\n  labels:\n"):
+        template.write_text(metadata + spec)
+        secret, _ = json.loads(dry_run(flags).out)["items"]
+        assert json.loads(secret["stringData"]["hosts.json"])["directory"] == str(tmp_path)
+    template.write_text("metadata: text\n" + spec)
+    assert main(["train", "--dry-run", *flags.split()]) == 2
+    assert "of the wrong kind" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("kind", ["cuda", "rocm"])
+def test_an_image_has_the_kubernetes_client(kind):
+    assert "viceroy[kubernetes]" in (Path(__file__).parents[2] / f"deploy/Containerfile.{kind}").read_text()
