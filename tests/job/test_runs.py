@@ -180,7 +180,7 @@ def test_dry_runs_keep_text_as_text_and_start_nothing(tmp_path, monkeypatch, cap
         == 0
     )
     (pod,) = json.loads(capsys.readouterr().out)["items"][1]["spec"]["template"]["spec"]["containers"]
-    assert (pod["image"], pod["resources"]) == ("i", {"limits": {"amd.com/gpu": "8"}})
+    assert (pod["image"], pod["resources"]) == ("i", {"limits": {"amd.com/gpu": "2"}})
     assert sorted(os.listdir()) == ["script.py", "where.toml"]
 
 

@@ -159,6 +159,15 @@ def test_a_detached_run_outlives_its_manager_and_its_time_limit(start, home):
     run.check_each_step_was_made_once()
 
 
+def test_a_detached_run_is_seen_and_stopped_from_a_machine_with_no_slurm(start):
+    run = start(*SLURM, "--replicas", 1, "--detach", *FOR_EVER)
+    run.wait_for("commit")
+    bare = *AS_USER, "env", "PATH=/none", sys.executable, "-m", "viceroy"
+    assert sh(*bare, "status", run.out).stdout.startswith("Running")
+    assert sh(*bare, "stop", run.out).stdout.startswith("Stopped. The newest checkpoint")
+    run.finish(130)
+
+
 def test_a_replica_spans_the_nodes_of_an_enclosing_allocation(start, home):
     flags = ["--replicas", 2, "--procs-per-replica", 2, "--hosts-per-replica", 2, "--interface", "eth0"]
     run = start(
