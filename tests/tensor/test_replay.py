@@ -1,10 +1,15 @@
 """Blocks that are recorded once."""
 
+import copy
+import dataclasses
+import weakref
+
 import pytest
 import torch
 from torch import nn
+from torch.testing import assert_close
 
-from viceroy.tensor import RemoteException, Stream, inspect, replayed
+from viceroy.tensor import RemoteException, Stream, inspect, replayed, shard
 
 
 def test_python_runs_twice_for_each_signature_and_results_stay_apart(active):
@@ -107,3 +112,81 @@ def test_what_cannot_be_replayed_is_refused(procs):
         with pytest.raises(TypeError, match="requires grad"):
             replayed(torch.neg)(layer.weight)
         assert inspect(x + 1).item() == 2
+
+
+def descend(optimizer, wrap, place=torch.clone, rate=None, **options):
+    """Gives the weights after six steps at a falling rate, and how often Python ran."""
+    weight, runs = place(torch.arange(4.0)).requires_grad_(), []
+    optimizer = optimizer([weight], torch.tensor(0.1) if rate is None else rate, **options)
+    schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 0.5**step)
+
+    @wrap
+    def step():
+        runs.append(1)
+        weight.square().sum().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+    for _ in range(6):
+        step()
+        schedule.step()
+    return inspect(weight.detach()), len(runs)
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "place"),
+    [
+        ("SGD", {}, torch.clone),
+        ("SGD", {"momentum": 0.9}, torch.clone),
+        ("Adam", {}, torch.clone),
+        ("AdamW", {}, torch.clone),
+        ("Adagrad", {}, torch.clone),
+        ("AdamW", {}, lambda weight: shard(weight, a=0)),
+    ],
+)
+def test_a_learning_rate_in_a_tensor_changes_later_replays(procs, name, options, place):
+    optimizer = getattr(torch.optim, name)
+    expected, _ = descend(optimizer, lambda step: step, fused=True, **options)
+    with procs.activate():
+        found, runs = descend(optimizer, replayed, place, fused=True, **options)
+    assert_close(found, expected)
+    assert runs == 2
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_a_local_tensor_that_changes_is_not_frozen(procs, fused):
+    expected, _ = descend(torch.optim.SGD, lambda step: step, fused=fused)
+    rate = torch.tensor(0.1)
+    with procs.activate():
+        found, _ = descend(torch.optim.SGD, replayed, rate=rate, fused=fused)
+    assert_close(found, expected)
+
+
+def test_an_unfused_optimizer_cannot_read_its_learning_rate(active):
+    with pytest.raises(NotImplementedError, match="fused=True"):
+        descend(torch.optim.SGD, replayed)
+
+
+def test_a_method_is_recorded_for_each_instance(active):
+    @dataclasses.dataclass
+    class Counter:
+        """All are equal, and none is hashable."""
+
+        def __post_init__(self):
+            self.total, self.runs = torch.zeros(()), 0
+
+        @replayed
+        def add(self, x):
+            self.runs += 1
+            return self.total.add_(x) * 1
+
+    first, second = Counter(), Counter()
+    for _ in range(4):
+        first.add(torch.tensor(1.0))
+        Counter.add(second, torch.tensor(10.0))
+    third = copy.deepcopy(first)
+    totals = [counter.add(torch.tensor(2.0)).item() for counter in (first, second, third)]
+    assert (totals, first.runs, second.runs, third.runs) == ([6, 42, 6], 2, 2, 3)
+    gone = weakref.ref(first), weakref.ref(first.total._ref)
+    del first
+    assert [weak() for weak in gone] == [None, None]

@@ -168,14 +168,39 @@ def _binder(line: str) -> Callable[..., Callable[[Op], None]]:
 
 
 @dataclasses.dataclass(kw_only=True, eq=False)
+class RandomOperator(Operator):
+    """An op's last two values are its ticket, and whether checkpoint is recomputing it."""
+
+    @functools.cached_property
+    def described(self) -> str:
+        return f"{self.name}{self.parts[1:]}"
+
+    def compute(self, inputs: list[Any], values: Op) -> Any:
+        return self._drawing(inputs, values, lambda: Operator.compute(self, inputs, values))
+
+    def compile(self) -> Callable[[Op], None]:
+        run, read = super().compile(), self.executor.read
+        return lambda op: self._drawing(read(self.inputs(op)), op, lambda: run(op))
+
+    def _drawing(self, inputs: list[Any], values: Op, function: Callable[[], Any]) -> Any:
+        device = self.parts[2].get("device") or (inputs[0].device if inputs else torch.device("cpu"))
+        what = self.described, *[tensor.shape for tensor in inputs]
+        with self.executor.generators.drawing(device.type, *self.executor.ticket(*values[-2:]), what):
+            return function()
+
+
+@dataclasses.dataclass(kw_only=True, eq=False)
 class Function(Call):
     """An op's values are the pickles of the function and of its arguments."""
 
     has_groups: bool = False
     ignores_result: bool = False
+    recomputing: bool = False
 
     def compute(self, inputs: list[Any], values: Op) -> Any:
-        result = call_function(self.executor, self.grid, inputs, *values)
+        again = self.recomputing or self.executor.recomputing
+        with self.executor.generators.forbidden(self.name) if again else contextlib.nullcontext():
+            result = call_function(self.executor, self.grid, inputs, *values)
         return None if self.ignores_result else result
 
     def observe(self, op: Op, values: Op) -> tuple[Outcome, list[Any]]:
@@ -200,7 +225,9 @@ def call_function(
         return executor.groups.get(_purpose(executor, grid), grid.along(key, executor.rank))
 
     target, (args, kwargs) = unpack(function, resolve), unpack(arguments, resolve)
-    return (pkgutil.resolve_name(target) if isinstance(target, str) else target)(*args, **kwargs)
+    target = pkgutil.resolve_name(target) if isinstance(target, str) else target
+    executor.generators.note_call(target)
+    return target(*args, **kwargs)
 
 
 def together(executor: Executor, grid: Grid, name: str, site: int, attempt: Callable[[], Any]) -> Any:

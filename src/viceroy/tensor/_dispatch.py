@@ -10,12 +10,13 @@ from torch._library import custom_ops
 from torch._subclasses import fake_tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from ._calls import Operator, Value
-from ._dtensors import ShardedOperator
+from ._calls import Operator, RandomOperator, Value
+from ._dtensors import ShardedOperator, ShardedRandomOperator
 from ._engine import BYTES_PER_OP
 from ._fetch import check_may_wait, common_value
 from ._meta import Meta, Outcome, Slot, walk
 from ._plans import Plan, check_writes, like, place_of, plans, predict, remember, state_of
+from ._random import draw, is_recomputing
 from ._scope import misuse, scope
 from ._tensor import KNOWN, MIXED, VARIES, Tensor
 
@@ -37,6 +38,10 @@ class _Schema:
         self.names = [argument.name for argument in arguments]
         self.written = {a.name for a in arguments if a.alias_info and a.alias_info.is_write}
         self.random = torch.Tag.nondeterministic_seeded in func.tags
+        # With no result and no `out` to resize, an operator has no shape to predict.
+        self.only_updates = (
+            bool(self.written) and not func._schema.returns and not any(a.is_out for a in arguments)
+        )
         # A number that is an operand, or sets an update such as an optimizer's, changes no shape. Such
         # numbers travel with each op, so that a new learning rate needs no new plan.
         kinds = {"Tensor", "number", "Optional[number]", "List[number]"}
@@ -100,20 +105,43 @@ def dispatch(func: Any, args: Any, kwargs: Any) -> Any:
         return result
     call = _Call(schema, args, kwargs)
     if not call.inputs and (call.has_local or scope.mesh is None or func.namespace == "profiler"):
-        if schema.written and scope.recording and scope.mesh:
-            raise RuntimeError(f"{func} changes a local tensor, which a replay would not do again")
+        if scope.recording:
+            if schema.written and scope.mesh:
+                raise RuntimeError(f"{func} changes a local tensor, which a replay would not do again")
+            scope.recording.add_local(call.values)
         return func(*args, **kwargs or {})
     return _issue(func, schema, call, args, kwargs or {})
 
 
 def _issue(func: Any, schema: _Schema, call: _Call, args: Any, kwargs: Any) -> Any:
     if call.has_local:
+        if scope.recording:
+            scope.recording.add_local(call.values)
         call.values = [_snapshot(v) if isinstance(v, torch.Tensor) else v for v in call.values]
-    plan = plans.get(key := tuple(call.key)) or _plan(func, schema, call, args, kwargs, key)
+    if (plan := plans.get(key := tuple(call.key))) is None:
+        plan = _plan(func, schema, call, args, kwargs, key)
+    elif plan.draws:
+        call.values += _ticket()
     result = plan.issue(call.inputs, call.values)
     if plan.folds and not scope.recording:
         _fold(func, call, args, kwargs)
     return result
+
+
+def _ticket() -> tuple[int, bool]:
+    (ticket,) = draw(1)
+    if scope.recording:
+        scope.recording.tickets[ticket] = None
+    return ticket, is_recomputing()
+
+
+def _draws(func: Any, schema: _Schema, args: Any, kwargs: Any) -> bool:
+    """Attention and its like are tagged as random even with their dropout off."""
+    if not schema.random or func.namespace != "aten":
+        return schema.random
+    given = {a.name: a.default_value for a in func._schema.arguments if a.has_default_value()}
+    given |= dict(zip(schema.names, args, strict=False)) | kwargs
+    return all(given.get(name) != 0 for name in ("dropout_p", "train", "training"))
 
 
 def _snapshot(tensor: torch.Tensor) -> torch.Tensor:
@@ -175,20 +203,25 @@ def _plan(func: Any, schema: _Schema, call: _Call, args: Any, kwargs: Any, key: 
             )
         return func(*walk(fill, args), **walk(fill, kwargs))
 
+    outcome: Outcome | None
     try:
         outcome = predict(on_fakes, inputs, exact=True)
     except _UNPREDICTABLE:
+        outcome = Outcome() if schema.only_updates else None
+    if outcome is None:
         check_may_wait(name)
-        outcome = None
     if outcome and "dtype" in schema.names[len(args) :] and not inputs and len(outcome.outputs) == 1:
         # The procs do not share this process's default dtype.
         kwargs["dtype"] = outcome.outputs[0].meta.dtype  # type: ignore[union-attr]
-    state = state_of(inputs) | (VARIES if schema.random else 0)
+    if draws := _draws(func, schema, args, kwargs):
+        call.values += _ticket()
+    state = state_of(inputs) | (VARIES if draws else 0)
     sharded = any(tensor._ref.meta.placements is not None for tensor in inputs)
     if sharded:
         _check_sharded(name, inputs, writes)
         state = MIXED
-    step = (ShardedOperator if sharded else Operator)(
+    plain, random = (ShardedOperator, ShardedRandomOperator) if sharded else (Operator, RandomOperator)
+    step = (random if draws else plain)(
         name=name,
         grid=place.mesh.grid,
         count=len(inputs),
@@ -197,6 +230,7 @@ def _plan(func: Any, schema: _Schema, call: _Call, args: Any, kwargs: Any, key: 
         module=_defining_module(func),
     )
     plan = Plan(place, step, state)
+    plan.draws = draws
     if sharded or not outcome:
         plan.try_out(inputs, tuple(call.values))
     elif writes and not (outcome.outputs or schema.random):

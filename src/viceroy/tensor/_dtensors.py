@@ -2,16 +2,22 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
+import threading
+from collections.abc import Iterator
 from typing import Any
 
 import torch
+import torch.distributed as dist
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from ._calls import Call, Operator
 from ._executor import Executor, Op
 from ._failures import Tainted
-from ._meta import Grid, Meta, Outcome, Placements, walk
+from ._meta import Grid, Meta, Outcome, Placements, Unsupported, walk
+from ._random import FORGOTTEN, Forgotten, Generators, draw, seed_of
 
 
 @functools.cache
@@ -35,6 +41,10 @@ def _device_mesh(executor: Executor, grid: Grid, device: str) -> Any:
 
 def _placements(axes: Placements) -> list[Any]:
     return [_api().Replicate() if axis is None else _api().Shard(axis) for axis in axes]
+
+
+def _without_sums(tensor: Any) -> list[Any]:
+    return [_api().Replicate() if p.is_partial() else p for p in tensor.placements]
 
 
 @dataclasses.dataclass(kw_only=True, eq=False)
@@ -86,6 +96,11 @@ class ShardedOperator(Collective, Operator):
             """A masked partial sum carries state that can be used only once."""
             if not isinstance(value, api.DTensor):
                 return value
+            if self.name == "aten.empty_like.default" and any(p.is_partial() for p in value.placements):
+                self.simple = False  # Dropout fills one as its mask, which must not be summed.
+                return api.DTensor.from_local(
+                    value.to_local(), mesh, _without_sums(value), shape=value.shape, stride=value.stride()
+                )
             usual = [api.Replicate() if hasattr(p, "mask_buffer") else p for p in value.placements]
             if usual == list(value.placements):
                 return value
@@ -97,6 +112,105 @@ class ShardedOperator(Collective, Operator):
     def run(self, op: Op) -> None:
         if self.run_checked(op) and self.simple and not self.outcome.reshaped:
             vars(self)["run"] = self.compile()
+
+
+class _NoTracker:
+    """Stands in for DTensor's own seeding, which is only for GPUs and needs every proc of the spawn."""
+
+    distribute_region_enabled = False
+
+    def __init__(self) -> None:
+        self._lock, self._users, self._replaced = threading.Lock(), 0, None
+
+    @contextlib.contextmanager
+    def installed(self) -> Iterator[None]:
+        module = _api()._random
+        with self._lock:
+            if not self._users:
+                self._replaced, module._rng_tracker = module._rng_tracker, self
+            self._users += 1
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._users -= 1
+                if not self._users:
+                    module._rng_tracker = self._replaced
+
+
+_no_tracker = _NoTracker()
+
+
+class _Seeded(TorchDispatchMode):
+    """Seeds only the local operators. A stream that held the generator in a collective could deadlock."""
+
+    def __init__(self, generators: Generators, device: str, seed: int) -> None:
+        super().__init__()
+        self._generators, self._device, self._seed = generators, device, seed
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if _api().DTensor in types:
+            return NotImplemented
+        # DTensor also runs an operator on fake tensors, and only on its first use.
+        if torch.Tag.nondeterministic_seeded not in func.tags or torch._guards.active_fake_mode():
+            return func(*args, **kwargs or {})
+        with self._generators.aside(self._device, self._seed):
+            self._seed = seed_of(self._seed, 1 << 24)  # For the next, if DTensor has decomposed the operator.
+            return func(*args, **kwargs or {})
+
+
+@dataclasses.dataclass(kw_only=True, eq=False)
+class ShardedRandomOperator(ShardedOperator):
+    """Procs that hold the same shard of the result draw the same numbers. Its ops carry a ticket too."""
+
+    simple: bool = False
+    splits: list[bool] | None = None  # Whether the result is split, for each dimension of the mesh.
+
+    def compute(self, inputs: list[Any], values: Op) -> Any:
+        written = [inputs[index] for index in self.outcome.writes]
+        if any(p.is_partial() for tensor in written for p in tensor.placements):
+            raise Unsupported(f"{self.name} cannot fill a tensor with a pending sum; reshard() it first")
+        inputs = [_summed(tensor) for tensor in inputs]
+        first = next(t for t in written + inputs if isinstance(t, _api().DTensor))
+        seed, splits = self._shared_seed(values), self.splits or _splits(first)
+        result = self._compute(inputs, values, first.device.type, seed, splits)
+        if self.splits is None and not written:
+            self.splits = _splits(result[0] if isinstance(result, tuple | list) else result)
+            if self.splits != splits:  # DTensor has resharded the inputs, as only a run shows.
+                result = self._compute(inputs, values, first.device.type, seed, self.splits)
+        return result
+
+    def _shared_seed(self, values: Op) -> int:
+        """The first proc's, since the program may have seeded each differently."""
+        executor, ranks, seed = self.executor, self.grid.ranks, torch.tensor([-1])
+        if executor.rank == ranks[0]:
+            ticket = executor.ticket(*values[-2:])
+            with contextlib.suppress(Forgotten), executor.generators.drawing("cpu", *ticket):
+                seed = torch.tensor(draw(1))
+        if len(ranks) > 1:
+            dist.broadcast(seed, ranks[0], group=executor.group(ranks))
+        if seed < 0:  # On all procs, so that none waits for another.
+            raise Forgotten(FORGOTTEN)
+        return int(seed)
+
+    def _compute(self, inputs: list[Any], values: Op, device: str, seed: int, splits: list[bool]) -> Any:
+        shard, position = 0, self.grid.ranks.index(self.executor.rank)
+        for size, is_split in zip(reversed(self.grid.sizes), reversed(splits), strict=True):
+            position, index = divmod(position, size)
+            shard = shard * size + index * is_split
+        with _no_tracker.installed(), _Seeded(self.executor.generators, device, seed_of(seed, shard)):
+            return super().compute(inputs, values)
+
+
+def _summed(tensor: Any) -> Any:
+    """Few random operators are linear."""
+    if not any(p.is_partial() for p in getattr(tensor, "placements", ())):
+        return tensor
+    return tensor.redistribute(placements=_without_sums(tensor))
+
+
+def _splits(tensor: Any) -> list[bool]:
+    return [not (p.is_replicate() or p.is_partial()) for p in tensor.placements]
 
 
 @dataclasses.dataclass(kw_only=True, eq=False)

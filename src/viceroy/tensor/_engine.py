@@ -31,6 +31,7 @@ WINDOW = 32 * BATCH  # How many may be unfinished before the controller waits.
 BYTES_PER_OP = 4096  # What data counts for, in both.
 _LEAST_WEIGHT = 64
 _LINGER = 0.005  # Seconds after which a batch goes out, full or not.
+_BRISK = 32  # Ops and frees in that time, at which a batch is filling.
 _STREAMS = 64
 
 new_id = itertools.count(FIRST_ID).__next__
@@ -198,11 +199,20 @@ class Engine:
             with contextlib.suppress(SupervisionError):
                 wait_for_call()
 
+    def _queued(self) -> int:
+        return sum(len(lane.ops) for lane in list(self._lanes.values()))
+
+    def _is_behind(self) -> bool:
+        with self._lock:
+            return bool(self._unfinished) and not self._unfinished[-1][0].wait(0)
+
     def _send_leftovers(self) -> None:
         while self._bell.get():
-            sent = self.batches
+            sent, queued = self.batches, self._queued()
             time.sleep(_LINGER)
-            if self.batches != sent:  # A busy controller fills its batches.
+            # A busy controller fills its batches. Each costs a reply from every proc, and procs that are
+            # still at work gain nothing from an early one.
+            if self.batches != sent or (self._queued() >= queued + _BRISK and self._is_behind()):
                 self.arm()
                 continue
             self.armed = False

@@ -22,10 +22,12 @@ from ._meta import Grid, Outcome, storage_of
 if TYPE_CHECKING:
     from ._exchange import Exchange
     from ._groups import Groups
+    from ._random import Generators
 
 Op = tuple[Any, ...]
 
-# Steps that every stream has. Their ops are (DEFINE, id, step), (RECORD, id or None) and (REPLAY, id).
+# Steps that every stream has. Their ops are (DEFINE, id, step), (RECORD, id or None) and
+# (REPLAY, id, what the last run left behind, new tickets by recorded ones, whether it is a recomputation).
 DEFINE, RECORD, REPLAY = 0, 1, 2
 FIRST_ID = 3
 
@@ -65,8 +67,13 @@ class Step:
 
 
 class Executor:
-    def __init__(self, stream: int, rank: int, groups: Groups, exchange: Exchange) -> None:
+    def __init__(
+        self, stream: int, rank: int, groups: Groups, exchange: Exchange, generators: Generators
+    ) -> None:
         self.stream, self.rank, self.groups, self.exchange = stream, rank, groups, exchange
+        self.generators = generators
+        self.tickets: dict[int, int] = {}  # Both hold for the replay in progress.
+        self.recomputing = False
         # A tainted tensor is in `failures` alone, so reading it raises and a healthy op checks nothing.
         self.values: dict[int, Any] = {}
         self.failures: dict[int, Failure] = {}
@@ -112,8 +119,13 @@ class Executor:
             tape, perform = self.values[op[1]], self._perform
             for id in op[2]:  # They outlived the last run, and are about to be made again.
                 self.failures.pop(id, None)
+            self.tickets, self.recomputing = op[3:]
             for step, recorded in tape:
                 perform(step, recorded)
+            self.tickets, self.recomputing = {}, False
+
+    def ticket(self, ticket: int, recomputing: bool) -> tuple[int, bool]:
+        return self.tickets.get(ticket, ticket), recomputing or self.recomputing
 
     def failure_of(self, ids: Iterable[int]) -> Failure | None:
         return first_failure(map(self.failures.get, ids)) if self.failures else None

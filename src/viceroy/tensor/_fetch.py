@@ -30,7 +30,8 @@ def check_may_wait(name: str) -> None:
     if scope.recording:
         raise NotImplementedError(
             f"{name} needs a tensor's value, which a replay could not act on. "
-            "If an optimizer asked for it, give that fused=True"
+            "If an optimizer asked for it, give that fused=True, or if it has no such option, "
+            "step it outside the replayed function"
         )
 
 

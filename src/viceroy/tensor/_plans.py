@@ -112,6 +112,7 @@ def predict(function: Callable[[list[Any]], Any], inputs: Sequence[Handle], exac
 
 class Plan:
     folds = False  # Whether the controller also applies it to its copies of known scalars.
+    draws = False  # Whether its ops carry a ticket for random numbers.
 
     def __init__(self, place: Place, step: Step, state: int = 0, target: Place | None = None) -> None:
         """The outputs are at `target`, and have `state`."""

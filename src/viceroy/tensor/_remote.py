@@ -21,6 +21,7 @@ from ._fetch import check_may_wait, position_of
 from ._meta import Grid, Outcome, walk
 from ._packing import Packer, RemoteProcessGroup
 from ._plans import Plan, check_writes, place_of, plans, predict, remember, signature, state_of
+from ._random import is_recomputing
 from ._scope import scope
 from ._tensor import KNOWN, MIXED, VARIES, Tensor
 
@@ -76,7 +77,8 @@ class _Call(Packer):
         detail = (
             hashlib.blake2b(b"".join(self.pickles)).digest() if tried else (outcome.outputs, *outcome[2:])
         )
-        key = self.name, rule == "inspect", self.place, bool(self.groups), detail, signature(self.handles)
+        options = rule == "inspect", bool(self.groups), (recomputing := is_recomputing())
+        key = self.name, options, self.place, detail, signature(self.handles)
         if (plan := plans.get(key)) is None:
             step = Function(
                 name=self.name,
@@ -86,6 +88,7 @@ class _Call(Packer):
                 agrees=self.agrees,
                 has_groups=bool(self.groups),
                 ignores_result=rule == "inspect",
+                recomputing=recomputing,
             )
             plan = Plan(self.place, step, VARIES | (MIXED if self.sharded else 0))
             if tried:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import gc
+import types
 import warnings
 import weakref
 from collections.abc import Callable, Sequence
@@ -17,6 +18,7 @@ from ._engine import Lane, Mesh, new_id
 from ._executor import RECORD, REPLAY
 from ._meta import Outcome, Output
 from ._plans import Plan, place_of, plans, remember, signature
+from ._random import draw, is_recomputing
 from ._scope import active_mesh, on_mesh, scope
 from ._tensor import INHERITED, Ref, Storage, Tensor, placeholder
 
@@ -47,6 +49,9 @@ class Recording:
         self._made: dict[int, weakref.ref[Ref]] = {}
         # The tensors that it uses or leaves behind, apart from arguments and results, and their states.
         self._outside: dict[int, tuple[weakref.ref[Ref], int]] = {}
+        # The local tensors whose values it has taken in, and their versions.
+        self._local: dict[int, tuple[weakref.ref[torch.Tensor], int]] = {}
+        self.tickets: dict[int, None] = {}  # In order. One that checkpoint draws again is here once.
         self._length = 0
 
     def __del__(self) -> None:
@@ -60,6 +65,11 @@ class Recording:
             if ref.id not in self._made and ref.id not in self._outside:
                 self._outside[ref.id] = weakref.ref(ref), ref.storage.state
         self._made.update((ref.id, weakref.ref(ref)) for ref in outputs)
+
+    def add_local(self, values: Sequence[Any]) -> None:
+        for value in values:
+            if isinstance(value, torch.Tensor) and not value.is_inference():
+                self._local[id(value)] = weakref.ref(value), value._version
 
     def record(self, call: Callable[[list[Tensor]], Any], arguments: list[Tensor]) -> Any:
         """Runs the function on aliases of its arguments, and returns aliases of its results."""
@@ -89,6 +99,7 @@ class Recording:
         self._left_behind = tuple(alive)
         self._outside |= alive
         self._made.clear()
+        self._local = {key: entry for key, entry in self._local.items() if entry[0]() is not None}
         return self._result([_copy(ref) for ref in kept])
 
     def _classify(self, results: list[Ref], arguments: list[Ref]) -> None:
@@ -109,14 +120,19 @@ class Recording:
         )
 
     def still_holds(self) -> bool:
-        return not self._keeps_argument and all(
-            (ref := weak()) and ref.storage.state == state for weak, state in self._outside.values()
+        return (
+            not self._keeps_argument
+            and all((ref := weak()) and ref.storage.state == state for weak, state in self._outside.values())
+            and all(
+                (t := weak()) is not None and t._version == version for weak, version in self._local.values()
+            )
         )
 
     def replay(self, arguments: list[Tensor]) -> Any:
         lane, storages = self._lane, dict(enumerate(tensor._ref.storage for tensor in arguments))
         _alias(self._mesh, [tensor._ref.id for tensor in arguments], self._parameters)
-        lane.ops.append((REPLAY, self._id, self._left_behind))
+        tickets = dict(zip(self.tickets, draw(len(self.tickets)), strict=True)) if self.tickets else {}
+        lane.ops.append((REPLAY, self._id, self._left_behind, tickets, is_recomputing()))
         for index, state in enumerate(self._states):
             storages[index].state = state
         refs = [
@@ -149,6 +165,27 @@ class Replayed(Generic[P, R]):
         functools.update_wrapper(self, function)
         self._function = function
         self._histories: dict[Any, _History] = {}
+        # By id, since instances may be equal or unhashable. In an instance, they would be copied with it.
+        self._instances: dict[int, dict[Any, _History]] = {}
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Callable[..., R]:
+        """A method has its own recordings for each instance, which go when that does."""
+        if instance is None:
+
+            @functools.wraps(self._function)
+            def unbound(instance: Any, /, *args: Any, **kwargs: Any) -> R:
+                return self.__get__(instance)(*args, **kwargs)
+
+            return unbound
+        if (key := id(instance)) not in self._instances:
+            try:
+                weakref.finalize(instance, self._instances.pop, key, None)
+            except TypeError:
+                name = type(instance).__name__
+                raise TypeError(f"{name} has a replayed method, so its __slots__ need __weakref__") from None
+        bound: Replayed[..., R] = Replayed(types.MethodType(self._function, instance))
+        bound._histories = self._instances.setdefault(key, {})
+        return bound
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
         if scope.recording:
@@ -176,7 +213,8 @@ class Replayed(Generic[P, R]):
             if history.wasted == _TRIES:
                 warnings.warn(
                     "this function cannot be replayed, and runs as ordinary code: between calls, "
-                    "a tensor that it uses is replaced. Update that in place, or pass it in and return it",
+                    "a tensor that it uses is replaced, or a local one changes. "
+                    "Update a distributed tensor in place, or pass it in and return it",
                     stacklevel=2,
                 )
         with on_mesh(mesh):

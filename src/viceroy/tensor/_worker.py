@@ -19,6 +19,7 @@ from ._exchange import Exchange, exchanges
 from ._executor import Executor, Op
 from ._failures import Failure
 from ._groups import Groups
+from ._random import Generators
 
 
 class Worker(Actor):
@@ -28,6 +29,7 @@ class Worker(Actor):
         self._threads = max(1, len(os.sched_getaffinity(0)) * hosts // size)
         self._groups = Groups(f"{engine:x}", self._rank, size, hosts)
         self._exchange = exchanges[engine] = Exchange()
+        self._generators = Generators(self._rank)
         # The controller's window bounds these queues.
         self._streams: dict[int, tuple[queue.SimpleQueue[Any], threading.Thread, Executor]] = {}
 
@@ -81,7 +83,7 @@ class Worker(Actor):
     def _queue(self, stream: int) -> queue.SimpleQueue[Any]:
         if stream not in self._streams:
             jobs: queue.SimpleQueue[Any] = queue.SimpleQueue()
-            executor = Executor(stream, self._rank, self._groups, self._exchange)
+            executor = Executor(stream, self._rank, self._groups, self._exchange, self._generators)
             arguments = self._serve, executor, jobs
             thread = threading.Thread(
                 target=contextvars.copy_context().run, args=arguments, name=f"stream-{stream}", daemon=True
