@@ -122,6 +122,9 @@ class _NoTracker:
     def __init__(self) -> None:
         self._lock, self._users, self._replaced = threading.Lock(), 0, None
 
+    def _distribute_region(self, *_: object, **__: object) -> contextlib.nullcontext[None]:
+        return contextlib.nullcontext()  # Torch 2.11 does not look at the flag.
+
     @contextlib.contextmanager
     def installed(self) -> Iterator[None]:
         module = _api()._random

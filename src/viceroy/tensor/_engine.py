@@ -18,7 +18,7 @@ from viceroy.actor import Future, ProcMesh, SupervisionError, ValueMesh, select
 
 from ._executor import FIRST_ID, Executor, Op
 from ._failures import RemoteException, first_failure, site
-from ._meta import Grid
+from ._meta import Grid, anchor_fake_device
 from ._worker import Worker
 
 if TYPE_CHECKING:
@@ -106,6 +106,7 @@ def _unless_failed(answers: ValueMesh[Any]) -> ValueMesh[Any]:
 
 class Engine:
     def __init__(self, procs: ProcMesh) -> None:
+        anchor_fake_device()
         wait(procs.initialized)  # Spawning on a dead proc would report its death a second time.
         self.procs, self.id = procs, secrets.randbits(62)
         self.workers = procs.spawn("tensor_engine", Worker, self.id, len(procs.host_mesh))

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+import functools
 import itertools
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -13,6 +15,24 @@ import torch
 # For each dimension of the mesh: the axis that is split along it, None for a copy on each proc, or torch's
 # name for another placement.
 Placements = tuple[int | str | None, ...]
+
+
+@functools.cache
+def anchor_fake_device() -> None:
+    """With no GPU, older torch's stand-in for one dies with the first thread to use fake tensors."""
+    if torch.__version__ >= "2.13":
+        return
+    made = threading.Event()
+
+    def keep() -> None:
+        try:
+            torch._C._ensureCUDADeviceGuardSet()
+        finally:
+            made.set()
+        threading.Event().wait()
+
+    threading.Thread(target=keep, name="viceroy-fake-device", daemon=True).start()
+    made.wait()
 
 
 class Unsupported(NotImplementedError):

@@ -19,11 +19,13 @@ from ._exchange import Exchange, exchanges
 from ._executor import Executor, Op
 from ._failures import Failure
 from ._groups import Groups
+from ._meta import anchor_fake_device
 from ._random import Generators
 
 
 class Worker(Actor):
     def __init__(self, engine: int, hosts: int) -> None:
+        anchor_fake_device()
         point = context().actor_instance.rank
         self._engine, self._rank, size = engine, point.rank, point.extent.nelements
         self._threads = max(1, len(os.sched_getaffinity(0)) * hosts // size)
