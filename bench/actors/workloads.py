@@ -7,6 +7,7 @@ import signal
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -146,8 +147,12 @@ def imports(system: Any) -> Costs:
     timed = (
         f"import time; t = time.perf_counter(); import {system.package}.actor; print(time.perf_counter() - t)"
     )
-    times = [float(subprocess.check_output([sys.executable, "-c", timed], timeout=120)) for _ in range(9)]
-    return {"imports": statistics.median(times)}
+    with tempfile.TemporaryDirectory() as cache:  # So both have bytecode, however they were installed.
+        env = os.environ | {"PYTHONPYCACHEPREFIX": cache, "PYTHONDONTWRITEBYTECODE": ""}
+        times = [
+            subprocess.check_output([sys.executable, "-c", timed], env=env, timeout=120) for _ in range(10)
+        ]
+    return {"imports": statistics.median(map(float, times[1:]))}
 
 
 # Those that import torch come last, so that no system's light procs are made heavier by it.
