@@ -59,6 +59,6 @@ def viceroy(start):
 
 @pytest.fixture
 def workers(start):
-    """The addresses of two."""
+    """The addresses of two, in the order in which hosts are listed."""
     both = [start("-m", "viceroy", "worker", "tcp://127.0.0.1:0", "--trust-all-connections") for _ in "ab"]
-    return [worker.stdout.readline().split()[-1] for worker in both]
+    return sorted(worker.stdout.readline().split()[-1] for worker in both)
