@@ -15,7 +15,7 @@ from pathlib import Path
 
 import pytest
 
-from viceroy import configured
+from viceroy import _linux, configured
 from viceroy.actor import Actor, ActorError, SupervisionError, default_bootstrap_cmd, endpoint, this_host
 
 
@@ -39,7 +39,7 @@ def children(pid):
 
 def wait_until_gone(pid):
     try:
-        watched = os.pidfd_open(pid)
+        watched = _linux.pidfd_open(pid)
     except ProcessLookupError:
         return
     assert select.select([watched], [], [], 30)[0], f"process {pid} lives on"

@@ -15,6 +15,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from viceroy import _linux
 from viceroy.train.data import prepare
 from viceroy.train.model import build_model, build_optimizer, next_token_loss
 from viceroy.train.settings import make_config
@@ -142,7 +143,7 @@ class Run:
 
 @contextlib.contextmanager
 def all_end(pids, seconds=20):
-    handles = {pid: os.pidfd_open(pid) for pid in pids}
+    handles = {pid: _linux.pidfd_open(pid) for pid in pids}
     yield
     left = [pid for pid, handle in handles.items() if not select.select([handle], [], [], seconds)[0]]
     for handle in handles.values():

@@ -16,6 +16,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from viceroy import _linux
+
 from ._workers import tcp
 
 _SECONDS = 30
@@ -113,7 +115,7 @@ def _find_again(origin: _Origin, files_now: str) -> Any:
 
 def _in_memory(data: bytes) -> str:
     """The path of a file that lasts as long as this process."""
-    descriptor = os.memfd_create("certificate")
+    descriptor = _linux.memfd_create("certificate")
     os.write(descriptor, data)
     return f"/proc/self/fd/{descriptor}"
 

@@ -7,6 +7,7 @@ import fcntl
 import json
 import os
 import re
+import shutil
 import signal
 import socket
 import threading
@@ -15,6 +16,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+
+from viceroy import _linux
 
 MARK = "viceroy-worker "  # Starts a line of JSON for the client, among a worker's other output.
 _NEWS = re.compile(rb"%b(\{.*\})|^srun: error: (.*: tasks? .*)" % MARK.encode())
@@ -57,7 +60,7 @@ class Process:
         command: Sequence[str], output: Path, input: bytes | int = b"", env: Mapping[str, str] | None = None
     ) -> Process:
         """In a session of its own. `input` is what it reads, or a descriptor."""
-        with open(os.memfd_create("input"), "w+b", buffering=0) as text:
+        with open(_linux.memfd_create("input"), "w+b", buffering=0) as text:
             if isinstance(input, bytes):
                 os.pwrite(text.fileno(), input, 0)
             actions: Any = [
@@ -65,15 +68,22 @@ class Process:
                 (os.POSIX_SPAWN_OPEN, 1, os.fspath(output), os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666),
                 (os.POSIX_SPAWN_DUP2, 1, 2),
             ]
-            try:
-                pid = os.posix_spawnp(
-                    command[0],
-                    list(command),
+
+            def spawn(*arguments: str, setsid: bool) -> int:
+                return os.posix_spawnp(
+                    arguments[0],
+                    arguments,
                     os.environ if env is None else env,
                     file_actions=actions,
-                    setsid=True,
+                    setsid=setsid,
                     setsigdef=(signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGPIPE),
                 )
+
+            try:
+                try:
+                    pid = spawn(*command, setsid=True)
+                except NotImplementedError:  # A Python built against an old C library, as conda's is.
+                    pid = spawn(shutil.which("setsid", path=os.defpath) or "setsid", *command, setsid=False)
             except OSError as error:
                 raise RuntimeError(f"cannot run {command[0]}: {error.strerror}") from None
         return Process.of(pid)

@@ -19,7 +19,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from viceroy import ft
+from viceroy import _linux, ft
 from viceroy.actor import Actor, ProcMesh, endpoint
 from viceroy.train.fleet import Fault, Fleet
 
@@ -45,11 +45,11 @@ async def strike(procs: ProcMesh, rank: int, kind: Fault, fleet: Fleet) -> None:
     """From the replica's supervisor, which shares its host."""
     saboteur = (procs if kind == "partition" else procs.slice(ranks=rank)).spawn("saboteur", Saboteur)
     if kind == "freeze":
-        victim = os.pidfd_open(await saboteur.pid.call_one())
+        victim = _linux.pidfd_open(await saboteur.pid.call_one())
         with contextlib.suppress(ProcessLookupError), contextlib.closing(open(victim, "rb", 0)):
-            signal.pidfd_send_signal(victim, signal.SIGSTOP)
+            _linux.pidfd_send_signal(victim, signal.SIGSTOP)
             await asyncio.sleep(outage_seconds(fleet))
-            signal.pidfd_send_signal(victim, signal.SIGCONT)
+            _linux.pidfd_send_signal(victim, signal.SIGCONT)
     else:
         await saboteur.strike.call(kind, outage_seconds(fleet))
     saboteur.stop()

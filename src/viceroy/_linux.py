@@ -1,0 +1,26 @@
+"""System calls that `os` lacks in a Python built against an old C library, as conda's is."""
+
+import ctypes
+import os
+
+_libc = ctypes.CDLL(None, use_errno=True)
+_MFD_CLOEXEC = 1
+_PIDFD_SEND_SIGNAL, _PIDFD_OPEN = 424, 434  # The same on every architecture.
+
+
+def _checked(result: int) -> int:
+    if result < 0:
+        raise OSError(number := ctypes.get_errno(), os.strerror(number))
+    return result
+
+
+def memfd_create(name: str) -> int:
+    return _checked(_libc.memfd_create(name.encode(), _MFD_CLOEXEC))
+
+
+def pidfd_open(pid: int) -> int:
+    return _checked(_libc.syscall(*map(ctypes.c_long, (_PIDFD_OPEN, pid, 0))))
+
+
+def pidfd_send_signal(pidfd: int, number: int) -> None:
+    _checked(_libc.syscall(*map(ctypes.c_long, (_PIDFD_SEND_SIGNAL, pidfd, number, 0, 0))))
