@@ -124,3 +124,14 @@ def lose_this_machine(run):
     doomed = set(sh("pgrep", "--euid", "tester", *here).stdout.split()) - {str(run.process.pid)}
     for signal in ("-STOP", "-KILL"):
         sh("kill", signal, *doomed, status=None)
+
+
+def check_that_a_host_takes_over(run, home):
+    """This machine is lost, the run goes on from another, and it is then stopped."""
+    lose_this_machine(run)
+    replaced = run.wait_for("manager_replaced")
+    assert run.wait_for("proc_started", lambda event: event["role"] == "controller")["host"] != "login"
+    run.wait_for("commit", lambda event: event["time"] > replaced["time"])
+    assert viceroy(home, "stop", run.out).stdout.startswith("Stopped. The newest checkpoint")
+    run.finish(130)
+    run.check_each_step_was_made_once()

@@ -13,7 +13,7 @@ from cluster import (
     NODE,
     SMALL,
     calm_digest,
-    lose_this_machine,
+    check_that_a_host_takes_over,
     needs,
     script,
     sh,
@@ -23,6 +23,7 @@ from cluster import (
 
 pytestmark = needs("kubernetes")
 IMPORTS = "\n        from viceroy.job.kubernetes import *"
+IN_A_POD = ["env", "KUBERNETES_SERVICE_HOST=10.77.0.254", "KUBERNETES_SERVICE_PORT=6443"]  # No kube-proxy.
 
 
 def kubectl(*arguments, **options):
@@ -52,6 +53,16 @@ def template():
         "volumeMounts": mounts,
     }
     return {"spec": {"containers": [container], "volumes": volumes}}
+
+
+def shared_volume(home):
+    """A folder, and a pod template that mounts it at /out. The folder has that template as pod.yaml."""
+    (shared := home.parent / "shared").mkdir()
+    pod = template()
+    pod["spec"]["volumes"].append({"name": "out", "hostPath": {"path": str(shared)}})
+    pod["spec"]["containers"][0]["volumeMounts"].append({"name": "out", "mountPath": "/out"})
+    (shared / "pod.yaml").write_text(json.dumps(pod))
+    return shared, pod
 
 
 @pytest.fixture(autouse=True)
@@ -165,16 +176,18 @@ def test_each_pod_is_deleted_in_turn_and_the_digest_is_the_fault_free_one(start,
 
 
 def test_a_controller_in_a_pod_dials_the_workers_and_has_checkpoints(home):
-    (shared := home.parent / "shared").mkdir()
-    pod = template()
-    pod["spec"]["volumes"].append({"name": "out", "hostPath": {"path": str(shared)}})
-    pod["spec"]["containers"][0]["volumeMounts"].append({"name": "out", "mountPath": "/out"})
-    (shared / "pod.yaml").write_text(json.dumps(pod))
+    shared, pod = shared_volume(home)
     (shared / "small.toml").write_text(SMALL)
     flags = "--launcher kubernetes --namespace lab --pod-template /out/pod.yaml --config /out/small.toml"
     flags += f" --python {sys.executable} --replicas 2 --steps 20 --checkpoint-every 10 --out /out/run"
-    api = ["env", "KUBERNETES_SERVICE_HOST=10.77.0.254", "KUBERNETES_SERVICE_PORT=6443"]  # No kube-proxy.
-    pod["spec"]["containers"][0]["command"] = [*api, sys.executable, "-m", "viceroy", "train", *flags.split()]
+    pod["spec"]["containers"][0]["command"] = [
+        *IN_A_POD,
+        sys.executable,
+        "-m",
+        "viceroy",
+        "train",
+        *flags.split(),
+    ]
     pod["spec"]["restartPolicy"] = "Never"
     kubectl(
         "create",
@@ -193,18 +206,13 @@ def test_a_controller_in_a_pod_dials_the_workers_and_has_checkpoints(home):
 
 
 def test_a_script_runs_in_the_shared_directory_and_its_workers_go_with_the_controllers_pod(home):
-    (shared := home.parent / "shared").mkdir()
-    pod = template()
-    pod["spec"]["volumes"].append({"name": "out", "hostPath": {"path": str(shared)}})
-    pod["spec"]["containers"][0]["volumeMounts"].append({"name": "out", "mountPath": "/out"})
-    (shared / "pod.yaml").write_text(json.dumps(pod))
+    shared, pod = shared_volume(home)
     (shared / "main.py").write_text(
         "import threading; open('started', 'w').close(); threading.Event().wait()"
     )
     flags = f"--launcher kubernetes --namespace lab --pod-template pod.yaml --python {sys.executable}"
     flags += " --replicas 1 --out run main.py"
-    api = ["env", "KUBERNETES_SERVICE_HOST=10.77.0.254", "KUBERNETES_SERVICE_PORT=6443"]  # No kube-proxy.
-    command = [*api, sys.executable, "-m", "viceroy", "run", *flags.split()]
+    command = [*IN_A_POD, sys.executable, "-m", "viceroy", "run", *flags.split()]
     pod["spec"]["containers"][0] |= {"command": command, "workingDir": "/out"}
     pod["spec"] |= {"restartPolicy": "Never", "hostname": "another-name"}
     pod |= {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "me"}}
@@ -230,13 +238,7 @@ def test_a_pod_takes_over_a_detached_run_from_this_machine(start, home):
     flags = "--launcher kubernetes --namespace lab --pod-template pod.yaml --replicas 2 --detach"
     run = start(*flags.split(), "--python", sys.executable, *FOR_EVER)
     run.wait_for_replicas(2)
-    lose_this_machine(run)
-    replaced = run.wait_for("manager_replaced")
-    assert run.wait_for("proc_started", lambda event: event["role"] == "controller")["host"] != "login"
-    run.wait_for("commit", lambda event: event["time"] > replaced["time"])
-    assert viceroy(home, "stop", run.out).stdout.startswith("Stopped. The newest checkpoint")
-    run.finish(130)
-    run.check_each_step_was_made_once()
+    check_that_a_host_takes_over(run, home)
     assert not run.all("failure") + run.all("lighthouse_failed")
 
 

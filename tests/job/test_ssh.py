@@ -15,6 +15,7 @@ from cluster import (
     NODE,
     PRELUDE,
     Training,
+    check_that_a_host_takes_over,
     lose_this_machine,
     needs,
     script,
@@ -127,13 +128,7 @@ def test_one_of_the_users_own_workers_takes_over_too(start, home):
         run = start(*workers, "--replicas", 2, "--detach", *FOR_EVER)
         run.wait_for_replicas(2)
         assert "No host sees" not in viceroy(home, "status", run.out).stdout
-        lose_this_machine(run)
-        replaced = run.wait_for("manager_replaced")
-        assert run.wait_for("proc_started", lambda event: event["role"] == "controller")["host"] != "login"
-        run.wait_for("commit", lambda event: event["time"] > replaced["time"])
-        assert viceroy(home, "stop", run.out).stdout.startswith("Stopped. The newest checkpoint")
-        run.finish(130)
-        run.check_each_step_was_made_once()
+        check_that_a_host_takes_over(run, home)
         assert not run.all("failure")
         until(lambda: "resident" not in users_processes(), 30)
 

@@ -5,6 +5,8 @@ from __future__ import annotations
 import json
 import os
 import shlex
+import subprocess
+import sys
 import threading
 import time
 from abc import abstractmethod
@@ -79,6 +81,19 @@ class Companion(NamedTuple):
     arguments: list[str]
     output: str
     needs: str | None = None  # A file. A worker that does not see it, as its owner, has no companion.
+
+    def run(self, **options: Any) -> int:
+        """Returns its exit status. The options are those of `Popen`."""
+        with open(self.output, "ab") as log:
+            command, env = [sys.executable, *self.arguments], os.environ | {COMPANION: "1"}
+            return subprocess.call(command, stdout=log, stderr=log, env=env, **options)
+
+
+def is_own(path: str | Path) -> bool:
+    try:
+        return os.stat(path).st_uid == os.geteuid()
+    except OSError:
+        return False
 
 
 def beside_worker() -> bool:

@@ -10,7 +10,6 @@ import os
 import select
 import signal
 import socket
-import subprocess
 import sys
 import tempfile
 import threading
@@ -20,7 +19,7 @@ from typing import Any, NoReturn
 
 from viceroy.actor._workers import TRUST_ALL, start_worker
 from viceroy.job._system import MARK, interface_addresses
-from viceroy.job._workers import COMPANION, SETTINGS_FORMAT, Companion, tcp
+from viceroy.job._workers import SETTINGS_FORMAT, Companion, is_own, tcp
 
 
 def _announce(output: int = 1, **fields: object) -> None:
@@ -36,18 +35,14 @@ def _pass_on_warning(logs: str) -> None:
 
 
 def _companion(settings: dict[str, Any]) -> Companion | None:
-    with contextlib.suppress(OSError):
-        companion = Companion(*settings["companion"]) if settings.get("companion") else None
-        if companion and (not companion.needs or os.stat(companion.needs).st_uid == os.geteuid()):
-            return companion
-    return None
+    companion = Companion(*settings["companion"]) if settings.get("companion") else None
+    return companion if companion and (not companion.needs or is_own(companion.needs)) else None
 
 
 def _keep_company(companion: Companion, must_stay: bool) -> None:
     """The worker ends when its companion has. If that was killed, only one that nothing else would end."""
-    with contextlib.suppress(OSError), open(companion.output, "ab") as log:
-        command, env = [sys.executable, *companion.arguments], os.environ | {COMPANION: "1"}
-        if subprocess.call(command, stdout=log, stderr=log, env=env) < 0 and not must_stay:
+    with contextlib.suppress(OSError):
+        if companion.run() < 0 and not must_stay:
             return
     signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGHUP)
 

@@ -20,7 +20,7 @@ from viceroy.ft import shelf
 from viceroy.job import SlurmJob
 from viceroy.job._system import MARK, Process, end
 from viceroy.job._trait import say, write_private
-from viceroy.job._workers import Companion, WorkerJob
+from viceroy.job._workers import WorkerJob
 from viceroy.train import events, reign, resuming, run, visits
 from viceroy.train.config import Config
 from viceroy.train.data import prepare
@@ -35,10 +35,6 @@ __all__ = ["Program", "launch"]
 PROGRAM_FORMAT = b"viceroy program 1\n"
 _POLL_SECONDS = 0.25
 _REQUEUE_SECONDS = 600.0
-
-
-def resident_arguments(role: str, out: Path) -> list[str]:
-    return ["-m", "viceroy.train.resident", role, str(out)]
 
 
 @contextlib.contextmanager
@@ -56,8 +52,7 @@ def launch(program: Program) -> int:
         job = make_job(fleet)
         if job and fleet.detach and fleet.launcher != "local":
             needs = None if isinstance(job, SlurmJob) else str(visits.program_path(out))
-            log = str(job_folder(out) / "controller.log")
-            job.companion = Companion(resident_arguments("warden", out), log, needs)
+            job.companion = reign.warden(out, needs)
         if fleet.dry_run:
             print(job.dry_run() if job else "Nothing would be submitted: the run needs no new workers.")
             return 0
@@ -105,7 +100,7 @@ def _submit(program: Program, job: WorkerJob | None, lock: int) -> int:
         visits.program_path(out).unlink()
         raise
     if not isinstance(job, SlurmJob):
-        warden = resident_arguments("warden", out)
+        warden = reign.resident_arguments("warden", out)
         # It reads nothing from the lock, and holds it from now on.
         Process.start([sys.executable, *warden], job_folder(out) / "controller.log", lock)
     print(f"Started {job if isinstance(job, SlurmJob) else 'in the background'}. From any terminal:")
@@ -126,7 +121,7 @@ def undertaker(out: Path) -> Iterator[int]:
         'read -r _; exec "$@"',
         "sh",
         sys.executable,
-        *resident_arguments("undertaker", out),
+        *reign.resident_arguments("undertaker", out),
     ]
     process = Process.start(command, job_folder(out) / "controller.log", theirs)
     os.close(theirs)

@@ -11,11 +11,20 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
+from viceroy.job._workers import Companion
 from viceroy.train.supply import job_folder
 
 VARIABLE = "VICEROY_REIGN"
 PULSE_SECONDS = 1.0
 _SILENT_PULSES = 20
+
+
+def resident_arguments(role: str, out: Path) -> list[str]:
+    return ["-m", "viceroy.train.resident", role, str(out)]
+
+
+def warden(out: Path, needs: str | None = None) -> Companion:
+    return Companion(resident_arguments("warden", out), str(job_folder(out) / "controller.log"), needs)
 
 
 def _path(out: Path, number: int) -> Path:

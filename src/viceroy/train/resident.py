@@ -68,7 +68,7 @@ def controller(out: Path) -> int:
 def _keep_controller(out: Path, number: int, held: list[int]) -> int | None:
     """Returns the run's exit status, or None if another warden has taken over."""
     began, tries, step, most = time.time(), 0, None, _program(out).fleet.max_restarts
-    command = [sys.executable, *launching.resident_arguments("controller", out)]
+    command = [sys.executable, *reign.resident_arguments("controller", out)]
     while True:
         with subprocess.Popen(
             command, pass_fds=held, env=os.environ | {reign.VARIABLE: str(number)}

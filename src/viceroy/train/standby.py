@@ -3,25 +3,15 @@
 import ctypes
 import os
 import signal
-import subprocess
-import sys
 from pathlib import Path
 
 from viceroy.actor import Actor, HostMesh, endpoint
-from viceroy.job._workers import COMPANION
-from viceroy.train import visits
+from viceroy.job._workers import is_own
+from viceroy.train import reign, visits
 from viceroy.train.fleet import MAX_SECONDS, Fleet
 from viceroy.train.hosts import TRUST_ALL
-from viceroy.train.supply import job_folder
 
 _PR_SET_PDEATHSIG = 1
-
-
-def _is_own(path: Path) -> bool:
-    try:
-        return path.stat().st_uid == os.geteuid()
-    except OSError:
-        return False
 
 
 class Standby(Actor):
@@ -29,15 +19,10 @@ class Standby(Actor):
     def keep_warden(self, out: Path, needs: list[Path]) -> None:
         """Its proc ends with the warden, which ends with the run."""
         try:
-            if all(map(_is_own, needs)):
-                with (job_folder(out) / "controller.log").open("ab") as log:
-                    subprocess.call(
-                        [sys.executable, "-m", "viceroy.train.resident", "warden", out],
-                        stdout=log,
-                        stderr=log,
-                        env=os.environ | {COMPANION: "1"},
-                        preexec_fn=lambda: ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL),
-                    )
+            if all(map(is_own, needs)):
+                reign.warden(out).run(
+                    preexec_fn=lambda: ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+                )
         finally:
             os.kill(os.getpid(), signal.SIGKILL)
 
