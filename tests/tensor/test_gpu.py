@@ -5,9 +5,12 @@ import copy
 import pytest
 import torch
 from torch import nn
+from torch.nn.functional import dropout
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 from viceroy.actor import Actor, endpoint, this_host
+from viceroy.builtins.random import set_manual_seed_remote
 from viceroy.tensor import RemoteException, Stream, inspect, remote, replayed, shard, shard_module, to_mesh
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
@@ -104,3 +107,59 @@ def test_a_replayed_step_matches_one_process(gpus, sharded):
             there, batch = shard_module(there, {"0.*": {"gpus": 0}, "2.weight": {"gpus": 1}}), shard(batch)
         losses = train(there, batch, replayed)
     assert_close(inspect(losses), train(here, x, lambda step: step), rtol=1e-4, atol=1e-5)
+
+
+@pytest.fixture(scope="module", params=["unseeded", "seeded"])
+def drawing(request):
+    """Procs of their own, because seeding lasts."""
+    procs = this_host().spawn_procs({"gpus": 2}, preload=["viceroy.tensor"])
+    if request.param == "seeded":
+        with procs.activate():
+            set_manual_seed_remote(3, procs.rank_tensor(()))
+    yield procs
+    procs.stop().get(60)
+
+
+@remote
+def held(x):
+    return tuple((x.to_local() if hasattr(x, "to_local") else x).flatten().tolist())
+
+
+def everywhere(x):
+    return held.call(x).get().values()
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+@pytest.mark.parametrize("place", [torch.clone, lambda x: shard(x, gpus=0)], ids=["plain", "sharded"])
+def test_dropout_has_the_same_gradients_under_checkpoint(drawing, place, reentrant):
+    def masked(x):
+        return dropout(dropout(x, 0.5), 0.5) * x
+
+    def step(function):
+        x = place(torch.ones(256, device="cuda")).detach().requires_grad_()
+        y = function(x)
+        torch.rand(3, device="cuda")
+        y.sum().backward()
+        result, gradient = everywhere(y.detach()), everywhere(x.grad / 2)
+        assert result == gradient  # At ones, this holds only if both passes have one mask.
+        return gradient
+
+    with drawing.activate():
+        with torch.random.fork_rng(devices=[]):
+            expected = step(masked)
+        first, second = (step(lambda x: checkpoint(masked, x, use_reentrant=reentrant)) for _ in range(2))
+    assert first == expected
+    assert (len({*first, *second}), set(first[0])) == (4, {0, 4})
+
+
+@pytest.mark.parametrize(("axes", "distinct"), [({}, 1), ({"gpus": 0}, 2)], ids=["copies", "shards"])
+@pytest.mark.parametrize(
+    "function",
+    [dropout, torch.randn_like, torch.bernoulli, lambda x: x.clone().uniform_()],
+    ids=["dropout", "randn_like", "bernoulli", "uniform_"],
+)
+def test_copies_of_a_shard_draw_alike_and_other_shards_do_not(drawing, function, axes, distinct):
+    with drawing.activate():
+        x = shard(torch.full((16, 16), 0.5, device="cuda"), **axes)
+        first, second = everywhere(function(x)), everywhere(function(x))
+    assert (len(set(first)), len({*first, *second})) == (distinct, 2 * distinct)
