@@ -1,14 +1,17 @@
 """The public loop, in real processes, against plain PyTorch."""
 
 import copy
+import functools
 import os
 import pickle
+import signal
 import sys
 
 import cloudpickle
 import pytest
 import torch
 from loops import BATCH, events, lighthouse_and_seats, loop, loss_of, make, plain_loop, rows
+from runs import needs_gpu
 from torch import nn
 
 from viceroy import ft
@@ -35,6 +38,45 @@ def test_the_gradient_is_the_mean_over_unequal_tokens_through_a_death(start):
         assert len(set(computed)) == len(computed)
         assert counters == (8, 8)
     assert [commit["loss"] for commit in events(lighthouse, "commit")] == pytest.approx(losses, rel=1e-3)
+
+
+def graphed_loop(seat, device, die_at=None, **options):
+    """A row for each sample, so that every micro-batch has one shape."""
+    model = make()[0].to(device)
+    optimizer = torch.optim.Adam(model.parameters(), 1e-3, eps=1e-4)
+    job = ft.Job(model, optimizer, seat=seat, steps=8, **BATCH, **options)
+    inputs, graph, passes = torch.zeros(2, 5, device=device), None, 0
+
+    def backward():
+        (model(inputs)[:, 0] - inputs.sum(1)).square().mean().backward()
+
+    if device == "cuda":
+        torch.cuda.synchronize()
+        torch.cuda.set_stream(stream := torch.cuda.Stream())
+    for step in job.steps():
+        for batch in step:
+            if step.number == die_at:
+                os.kill(os.getpid(), signal.SIGKILL)
+            inputs.copy_(torch.arange(5.0).add(torch.tensor(batch.samples)[:, None]).cos())
+            if (passes := passes + 1) == 2 and device == "cuda" and options.get("graphed"):
+                graph = torch.cuda.CUDAGraph()
+                with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):
+                    backward()
+            graph.replay() if graph else backward()
+        optimizer.step()
+    return model.state_dict()
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpu)])
+def test_a_graphed_job_trains_as_any_other_through_a_death(start, device):
+    lighthouse, seats = lighthouse_and_seats(2, min_replicas=2)
+    graphed = functools.partial(graphed_loop, graphed=True)
+    expected, survivor = start(graphed_loop, None, device), start(graphed, seats[0], device)
+    with pytest.raises(SupervisionError):
+        start(graphed, seats[1], device, 4).get(120)
+    replacement = start(graphed, ft.Seat(lighthouse.address, "job", 1, 1), device)
+    torch.testing.assert_close(replacement.get(120), survivor.get(120), atol=0, rtol=0)
+    torch.testing.assert_close(survivor.get(), expected.get(120), atol=1e-5, rtol=0)
 
 
 def spoil_step_two(step, batch, model, loss):

@@ -38,7 +38,12 @@ def join():
     (folder / f"joined-{seat.replica}-{seat.incarnation}").touch()
 
 
+def die(*_):
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
 def watched(trainer, *, labels, **inputs):
+    doomed = False
     for step, replica, incarnation in plan.get("gates", ()):
         if trainer.step == step and seat.replica != replica:
             wait_for(f"joined-{replica}-{incarnation}")
@@ -49,15 +54,16 @@ def watched(trainer, *, labels, **inputs):
             and seat.rank == seat.ranks - 1
         ):
             weight = trainer.model_parts[0].layers["2"].feed_forward.w1
-            weight.register_full_backward_hook(lambda *_: os.kill(os.getpid(), signal.SIGKILL))
+            doomed = weight.register_full_backward_hook(die)
     if plan.get("leaves") == [seat.replica, trainer.step]:
         trainer.job.resign()
     if seat.rank == 0:
         rate = trainer.optimizers.optimizers[0].param_groups[0]["lr"]
-        line = {"step": trainer.step, "rate": rate, "data": zlib.crc32(labels.numpy().tobytes())}
+        line = {"step": trainer.step, "rate": rate, "data": zlib.crc32(labels.cpu().numpy().tobytes())}
         with (folder / f"work-{seat.replica}-{seat.incarnation}.jsonl").open("a") as log:
             print(json.dumps(line), file=log)
-    return forward_backward(trainer, labels=labels, **inputs)
+    loss = forward_backward(trainer, labels=labels, **inputs)
+    return die() if doomed else loss  # A CUDA graph's replay runs no hook.
 
 
 base.forward_backward_step, ft.launcher.on_join = watched, join

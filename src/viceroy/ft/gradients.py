@@ -147,3 +147,24 @@ class Gradients:
     def close(self) -> None:
         for hook in self._hooks:
             hook.remove()
+
+
+class GraphedGradients(Gradients):
+    """For a backward pass that a CUDA graph replays, which repeats the hooks' kernels but not their Python.
+
+    So the hooks always add, to a sum that starts as zero, and no bucket leaves before the last pass ends.
+    """
+
+    def begin_batch(self, last: bool) -> None:
+        super().begin_batch(last=False)
+        if not self._in_sum:
+            self._total.zero_()
+            self._in_sum.update(range(len(self._sums)))
+
+    def end_batch(self) -> None:
+        if self._regular is not None:  # The first pass ran the hooks, or there is nothing to replay.
+            self._in_batch.update(self._in_sum)
+        super().end_batch()
+
+    def _follow_stream(self, bucket: int) -> None:
+        """A capture may not wait for other work, and the pass as a whole is ordered on its stream."""

@@ -20,7 +20,7 @@ from viceroy.ft.courier import courier_for
 from viceroy.ft.diloco import Rounds
 from viceroy.ft.exact import ExactGradients, pin_kernels
 from viceroy.ft.flat import Layout
-from viceroy.ft.gradients import Gradients
+from viceroy.ft.gradients import Gradients, GraphedGradients
 from viceroy.ft.lighthouse import Lighthouse
 from viceroy.ft.lockstep import Lockstep
 from viceroy.ft.options import DiLoCo
@@ -44,6 +44,7 @@ class Job:
     all replicas must agree on. Pass `initialised=False` if the weights are blank and must come from peers.
     `reduce` is "nccl" or "gloo" for PyTorch's all-reduce between replicas, and by default the seat's.
     `solo` is for replica 0 of a job that no other will join. It then keeps no copies of the gradient.
+    `graphed` lets the loop capture a micro-batch's passes in a CUDA graph, and replay it.
     """
 
     def __init__(
@@ -66,6 +67,7 @@ class Job:
         settings: object = None,
         initialised: bool = True,
         solo: bool = False,
+        graphed: bool = False,
     ) -> None:
         self._own_lighthouse: Lighthouse | None = None
         self.seat = seat = seat or Seat.current() or self._sit_alone()
@@ -92,6 +94,8 @@ class Job:
             raise ValueError("an exact job can have neither diloco nor a reduce_dtype")
         if solo and (seat.replica or diloco):
             raise ValueError("a solo job has only replica 0, and no diloco")
+        if graphed and (exact or diloco or replicated):
+            raise ValueError("a graphed job cannot be exact, and has no diloco or DistributedDataParallel")
         solo = solo or bool(self._own_lighthouse and not diloco)
         if exact and replicated and seat.ranks > 2:
             raise ValueError(
@@ -161,7 +165,7 @@ class Job:
         if outer:
             self._mode = Rounds(self._session, outer, parameters, steps)
         else:
-            gradients = (ExactGradients if exact else Gradients)(
+            gradients = (ExactGradients if exact else GraphedGradients if graphed else Gradients)(
                 parameters, layout, self._member, result, micro_batch / global_batch, not replicated
             )
             self._mode = Lockstep(self._session, gradients, global_batch * tokens_per_sample)

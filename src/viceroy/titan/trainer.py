@@ -71,7 +71,8 @@ class Trainer(torchtitan.trainer.Trainer):
     def __init__(self, config: Any, samples: Callable[[int, int], Any] | None = None, **options: Any) -> None:
         _check(config)
         adapt(config)
-        config.training.disable_cuda_graphs = True  # A replay would pass over the job's gradient hooks.
+        if options.get("exact") or options.get("diloco"):  # A replay would pass over their gradient hooks.
+            config.training.disable_cuda_graphs = True
         config.dump_folder = os.path.join(
             config.dump_folder, f"replica-{os.environ.get('VICEROY_REPLICA', 0)}"
         )
@@ -116,6 +117,7 @@ class Trainer(torchtitan.trainer.Trainer):
             global_batch=self._global_batch,
             micro_batch=self._micro_batch,
             tokens_per_sample=config.training.seq_len,
+            graphed=self.fwd_bwd_fn != self._forward_backward_body,
             state=state | self._options.pop("state", {}),
             **self._options,
         )
