@@ -73,6 +73,23 @@ def test_a_hang_that_ends_in_a_kill_is_one_fault_and_a_failed_recovery_is_two(tm
     assert (crash["outcome"], silence["outcome"], silence["seconds"]) == ("recovered", "recovered", 3)
 
 
+def test_a_run_that_was_taken_for_killed_and_writes_on_loses_nothing(tmp_path):
+    diary = Diary(tmp_path)
+    diary.commits(3)
+    diary.add("suspended", replica=3, kind="silent", cause="no heartbeat")
+    history = History(diary.write())
+    history.look_for_the_run()
+    history.read()
+    view = history.view()
+    assert (view["phase"], view["states"], view["end"]) == ("Ended without a word", {}, 3)
+    assert view["incidents"][0]["outcome"] == "the run ended"
+    diary.commits(2)
+    diary.add("run_finished", step=diary.step)
+    whole = view_of(diary)
+    history.read()
+    assert json.loads(json.dumps(history.view())) == whole
+
+
 def test_a_long_run_is_thinned_without_changing_its_sums(tmp_path, monkeypatch):
     monkeypatch.setattr(curves, "MOST_ROWS", 4096)
     diary = Diary(tmp_path)

@@ -7,7 +7,6 @@ from tensorboard.compat.proto.event_pb2 import SessionLog
 from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.summary.writer.event_file_writer import EventFileWriter
 
-from viceroy.dashboard.incidents import Incidents
 from viceroy.train.events import Event
 from viceroy.train.limits import UsageError
 
@@ -24,12 +23,11 @@ class Board:
         for earlier in folder.glob(f"events.out.tfevents.*{_SUFFIX}"):
             earlier.unlink()
         self._writer = EventFileWriter(str(folder), 1000, flush_secs=1, filename_suffix=_SUFFIX)
-        self._step, self._incidents = 0, Incidents()
+        self._step = 0
         self._committed: float | None = None
 
-    def add(self, event: Event) -> None:
+    def add(self, event: Event, faults: int) -> None:
         time, values = event["time"], {}
-        self._incidents.add(time, self._step, event)
         match event["event"]:
             case "run_started":
                 self._committed = None
@@ -39,9 +37,7 @@ class Board:
             case "evaluated":
                 values = {"loss/held_out": event["loss"]}
             case "commit":
-                values = {"loss/train": event["loss"], "replicas": len(event["replicas"])}
-                values["faults"] = self._incidents.counts.total()
-                self._incidents.commit(time, event["replicas"])
+                values = {"loss/train": event["loss"], "replicas": len(event["replicas"]), "faults": faults}
                 if self._committed is not None and time > self._committed:
                     values["tokens_per_second"] = event["tokens"] / (time - self._committed)
                 self._step, self._committed = event["step"], time

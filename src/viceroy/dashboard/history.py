@@ -20,11 +20,13 @@ from viceroy.train.visits import ENDINGS, MALFORMED, UNSAID, Reader, is_going
 
 _QUIET_SECONDS = 10.0  # Or five usual steps, if that is longer, with no commit is a stall.
 
+Listener = Callable[[Event, int], None]  # Takes each event, and the number of faults so far.
+
 
 class History:
     """Times are in seconds from the first event."""
 
-    def __init__(self, folder: Path, listener: Callable[[Event], None] | None = None) -> None:
+    def __init__(self, folder: Path, listener: Listener | None = None) -> None:
         self.folder, self._listener = folder, listener
         self._reader = Reader(folder)
         self.curves, self.lanes, self.incidents = Curves(), Lanes(), incidents.Incidents()
@@ -54,6 +56,11 @@ class History:
     def _ended(self) -> bool:
         return self._phase in [word for word, _ in ENDINGS.values()]
 
+    @property
+    def _cut_off(self) -> bool:
+        """It is no ending, which would close the lanes: a run whose locks are not seen here may write on."""
+        return not self.going and not self._ended and self._start is not None
+
     def look_for_the_run(self) -> None:
         """To be called before `read`, since a run may end between the two."""
         with contextlib.suppress(UsageError, RuntimeError, OSError):  # Its scheduler cannot be asked.
@@ -66,7 +73,7 @@ class History:
         with contextlib.suppress(*MALFORMED):
             self._add(event)
             if self._listener:
-                self._listener(event)
+                self._listener(event, self.incidents.counts.total())
 
     def _add(self, event: Event) -> None:
         numbers = [event["time"], event.get("step", 0), event.get("tokens", 0)]
@@ -114,20 +121,20 @@ class History:
 
     def standing(self) -> dict[str, Any]:
         """Where the run is now. `end` is where the time axis ends."""
-        cut_off = not self.going and not self._ended and self._start is not None
-        over = cut_off or self._ended
-        now = self._latest if over or self._start is None else max(self._latest, time.time() - self._start)
+        now = self._latest
+        if self.going and not self._ended and self._start is not None:
+            now = max(now, time.time() - self._start)
         quiet = None if self._committed is None else now - self._committed
         patience = max(_QUIET_SECONDS, 5 * self.curves.usual_seconds)
         stalled = self._phase == "Training" and (quiet or 0) > patience
-        states = [] if cut_off else [state for _, state, _ in self.lanes.now.values()]
+        states = [] if self._cut_off else [state for _, state, _ in self.lanes.now.values()]
         recoveries = self.incidents.recoveries
         return self.curves.totals() | {
             "name": self.folder.name,
             "model": self._config.get("model"),
             "started": self._start,
             "end": min(now, self._latest + 6 * patience),
-            "phase": UNSAID if cut_off else "Stalled" if stalled else self._phase,
+            "phase": UNSAID if self._cut_off else "Stalled" if stalled else self._phase,
             "quiet": quiet,
             "step": self._step,
             "steps": self._config.get("steps"),
@@ -145,13 +152,10 @@ class History:
     ) -> dict[str, Any]:
         """Its size does not grow with the run's length."""
         standing = self.standing()
-        found = self.incidents.between(first, last, standing["end"], most)
-        for incident in found["incidents"] if standing["phase"] == UNSAID else ():
-            incident["outcome"] = "the run ended" if incident["outcome"] is None else incident["outcome"]
         return {
             **standing,
             **self.lanes.between(first, last, standing["end"]),
-            **found,
+            **self.incidents.between(first, last, standing["end"], most, self._cut_off),
             "curves": self.curves.points(first, last),
             "held_out": list(self._held_out),
             "news": [each for each in self._news if first <= each[0] <= last][-500:],

@@ -10,6 +10,7 @@ from viceroy.train.events import Event
 _MOST_KEPT = 5000
 MOST_SHOWN = 200
 _MOST_TEXT = 16_000
+_UNCURED = "the run ended"
 # The stage of recovery that each event begins, in their order.
 _STAGES = {
     "fault_injected": "detection",
@@ -49,7 +50,7 @@ class Incident:
     ended: float | None = None
     marks: dict[str, float] = field(default_factory=dict)
 
-    def shown(self, now: float) -> dict[str, Any]:
+    def shown(self, now: float, over: bool) -> dict[str, Any]:
         names = [name for name in _STAGES if name in self.marks]
         end = now if self.ended is None else self.ended
         times = [min(self.marks[name], end) for name in names] + [end]
@@ -57,7 +58,8 @@ class Incident:
             times[index] = max(times[index - 1 : index + 1])
         stages = [(_STAGES[name], times[i + 1] - times[i]) for i, name in enumerate(names)]
         facts = {name: value for name, value in vars(self).items() if name not in ("marks", "ended")}
-        return facts | {"stages": stages, "seconds": end - times[0]}
+        outcome = _UNCURED if over and self.outcome is None else self.outcome
+        return facts | {"outcome": outcome, "stages": stages, "seconds": end - times[0]}
 
 
 class Incidents:
@@ -159,11 +161,11 @@ class Incidents:
     def close_all(self, time: float) -> None:
         self._injected.clear()
         for replica in list(self.open):
-            self.close(replica, time, "the run ended")
+            self.close(replica, time, _UNCURED)
 
-    def between(self, first: float, last: float, now: float, most: int) -> dict[str, Any]:
+    def between(self, first: float, last: float, now: float, most: int, over: bool) -> dict[str, Any]:
         inside = [each for each in self._all if each.time <= last and (each.ended or now) >= first]
         return {
-            "incidents": [each.shown(now) for each in inside[-most:]],
+            "incidents": [each.shown(now, over) for each in inside[-most:]],
             "faults": [(each.time, each.step, each.kind, each.replica) for each in inside],
         }

@@ -6,7 +6,6 @@ import json
 import math
 import socket
 import threading
-from collections.abc import Callable
 from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler
 from pathlib import Path
@@ -15,9 +14,9 @@ from typing import Any
 from urllib.parse import parse_qsl, urlsplit
 
 from viceroy.dashboard import metrics, page
+from viceroy.dashboard.history import Listener
 from viceroy.dashboard.watcher import Watcher
 from viceroy.inspection import Unavailable
-from viceroy.train.events import Event
 
 MOST_VISITORS = 32
 _JSON = "application/json"
@@ -107,9 +106,7 @@ class _Visit(BaseHTTPRequestHandler):
         pass  # The token is in the request's line.
 
 
-def serve(
-    folder: Path, listener: socket.socket, token: str, on_event: Callable[[Event], None] | None = None
-) -> None:
+def serve(folder: Path, listener: socket.socket, token: str, on_event: Listener | None = None) -> None:
     """Returns only by an exception, such as Ctrl-C's."""
     watcher = Watcher(folder, on_event)
     threading.Thread(target=watcher.follow, daemon=True).start()

@@ -3,14 +3,12 @@
 import contextlib
 import threading
 import time
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from viceroy.dashboard.history import History
+from viceroy.dashboard.history import History, Listener
 from viceroy.inspection import Inspector, Unavailable
 from viceroy.train import events
-from viceroy.train.events import Event
 from viceroy.train.limits import UsageError
 
 _POLL_SECONDS = 0.5
@@ -21,7 +19,7 @@ _SECONDS_A_NODE = 0.002  # A large tree is looked at less often.
 
 
 class Watcher:
-    def __init__(self, folder: Path, listener: Callable[[Event], None] | None = None) -> None:
+    def __init__(self, folder: Path, listener: Listener | None = None) -> None:
         self.inspector = Inspector(folder)
         self._folder, self._listener = folder, listener
         self._history, self._identity = History(folder, listener), b""
