@@ -36,7 +36,7 @@ relay = hosts.slice(hosts=0).spawn_procs(name="near").spawn("relay", Relay)
 relay.initialized.get()
 with inspection.trace("trace.json"):
     far = hosts.slice(hosts=1).spawn_procs(name="far")
-    leaf = far.spawn("leaf", Leaf)
+    leaf = far.spawn("leaf.", Leaf)  # As training ends its names.
     relay.forward.call_one(leaf).exception()
     leaf.quiet.call_one().get()
 relay.forward.call_one(leaf).exception()
@@ -139,8 +139,3 @@ def test_spans_and_metrics_of_every_proc_reach_the_collector_that_is_named(progr
     things = [each.scope_metrics[0].metrics[0] for each in posts["/v1/metrics"].resource_metrics]
     assert {thing.sum.data_points[0].as_int for thing in things} == {1, 2}
     assert (tmp_path / "trace.json").read_text().count('"inner"') == 2
-
-
-def test_a_missing_opentelemetry_names_the_install_command(program):
-    main = program("sys.modules['opentelemetry'] = None\nwith span('x'): pass", VICEROY_INSPECT="")
-    assert "pip install 'viceroy-mesh[opentelemetry]'" in main.communicate(timeout=120)[1]

@@ -51,7 +51,7 @@ class Endpoint(Generic[P, R]):
         context()  # A handle that was unpickled may be this process's first use of the runtime.
         self._mesh, self._method, self._parameters, self._takes_port = mesh, method, parameters, takes_port
         self._propagate, self._timeout, self._backpressure = propagate, timeout, backpressure
-        self._name = f"{mesh._name}.{method}()"
+        self._name = f"{mesh._name.rstrip('.')}.{method}()"
         self._count = len(mesh)
         self._all = self._route(None)
         self._where: Callable[..., ProcMesh] = mesh._where

@@ -100,6 +100,9 @@ class Runner:
         except BaseException as error:
             raise End.of("__init__", error) from None
 
+    def _title(self, handler: Handler) -> str:
+        return f"{self._name.rstrip('.')}.{handler.name}"
+
     def _handler(self, message: Message) -> Handler:
         key = message.selector, message.rank
         if (handler := self._handlers.get(key)) is None:
@@ -121,7 +124,7 @@ class Runner:
             )
         current.set(handler.context)
         if _trace.sink is not None and handler.instrument:
-            timed = _trace.around(handler.function, f"{self._name}.{handler.name}()", message)
+            timed = _trace.around(handler.function, f"{self._title(handler)}()", message)
             return dataclasses.replace(handler, function=timed)
         return handler
 
@@ -144,7 +147,7 @@ class Runner:
             from ._breakpoint import post_mortem
 
             post_mortem(self, message, error)
-        what = f"{self._name}.{handler.name}()"
+        what = f"{self._title(handler)}()"
         answerable = (isinstance(error, Exception) or handler.concurrent) and not (
             started and handler.takes_port
         )
@@ -152,7 +155,7 @@ class Runner:
             raise End.of(what, error) from None
         # The first frame is this module's.
         error.__traceback__ = error.__traceback__ and (error.__traceback__.tb_next or error.__traceback__)
-        wrapped = ActorError(error, f"Actor call {self._name}.{handler.name} failed.")
+        wrapped = ActorError(error, f"Actor call {self._title(handler)} failed.")
         if port is not None:
             self._reply_port(message, port).exception(wrapped)
         else:

@@ -58,7 +58,7 @@ class Inspector:
     ) -> list[dict[str, Any]]:
         """The last lines that have `text`, from procs that have `name` in theirs. The newest is last."""
         wanted = _journal.Filter(name, rank, text)
-        lines = _journal.read(self._folder, wanted, limit)
+        lines = _journal.Follower(self._folder, wanted).read(limit)
         try:
             lines += self._ask("unwritten", name, rank, text, limit)
         except Unavailable:

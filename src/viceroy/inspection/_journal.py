@@ -72,10 +72,6 @@ def _last(file: int, size: int, wanted: Filter, limit: int) -> list[Line]:
     return wanted.last(os.pread(file, size, 0), limit)
 
 
-def read(folder: Path, wanted: Filter, limit: int) -> list[Line]:
-    return Follower(folder, wanted).read(limit)
-
-
 class Follower:
     def __init__(self, folder: Path, wanted: Filter) -> None:
         self._folder, self._wanted = folder, wanted

@@ -51,8 +51,7 @@ def _events(slices: list[Slice]) -> Iterator[Event]:
             calls.append((call, start))
             details["caller"] = names.get(call[:2], "unknown")
         length = (each.end - each.start) / 1000
-        name = each.name.replace("..", ".") if each.kind in ("send", "call") else each.name
-        yield {"ph": "X", "cat": each.kind, "name": name, **start, "dur": length, "args": details}
+        yield {"ph": "X", "cat": each.kind, "name": each.name, **start, "dur": length, "args": details}
     for number, (call, start) in enumerate(calls):
         if call in sends:
             arrow = {"cat": "call", "name": "call", "id": number}

@@ -28,9 +28,8 @@ def start(name: str, logs: Path) -> None:
         with contextlib.suppress(OSError):  # The agents then keep the last lines in memory.
             _journal.prepare(logs)
         _runtime.journal = os.fsencode(logs)
-    with contextlib.suppress(
-        OSError
-    ):  # This program has the name already, or an earlier one that still runs.
+    # This program may have the name already, or an earlier one that still runs.
+    with contextlib.suppress(OSError):
         listener = _private.listen(name)
         threading.Thread(target=_accept, args=[listener], name="viceroy-inspection", daemon=True).start()
 
