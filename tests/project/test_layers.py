@@ -7,7 +7,7 @@ from pathlib import Path
 ROOT = Path(__file__).parents[2]
 CORE = ["base shape", "net gpu", "host verbs", "actor memory", "quorum"]
 PYTHON = [
-    "__init__ _activity _core _private _linux _vendors compat config",
+    "__init__ _activity _core _extras _private _linux _vendors compat config",
     "gpu ft _rust_bindings _src tools",
     "actor",
     "inspection rdma spmd tensor actor_mesh proc_mesh",
@@ -23,6 +23,15 @@ LATE = {("actor", "tensor"), ("actor", "job"), ("actor", "inspection"), ("gpu", 
 
 def heights(layers):
     return {name: height for height, layer in enumerate(layers) for name in layer.split()}
+
+
+def test_the_page_draws_each_folder_in_its_layer():
+    picture = (ROOT / "docs/architecture.md").read_text().split("```")[1]
+    python, core = re.split(r"\n ─.*\n", picture)
+    for drawn, layers, home in [(python, PYTHON, ROOT / "src/viceroy"), (core, CORE, ROOT / "core")]:
+        rows = [set(re.findall(r"(\w+):", row)) for row in drawn.strip().splitlines()]
+        folders = [{name for name in layer.split() if (home / name).is_dir()} for layer in layers]
+        assert rows[::-1] == [layer for layer in folders if layer]
 
 
 def test_the_core():
