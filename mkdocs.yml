@@ -28,6 +28,7 @@ plugins:
             show_source: false
 nav:
   - index.md
+  - install.md
   - tutorial.md
   - concepts.md
   - Training:

@@ -22,7 +22,7 @@ def test_two_runs_as_a_page_two_figures_and_tensorboard_files(tmp_path):
         log.write('{"time": 17')
     targets = [tmp_path / "new" / f"r.{form}" for form in ("html", "png", "svg")]
     done = command(
-        "report", *folders, *(f"--to={each}" for each in targets), "--tensorboard", tmp_path / "tb"
+        "report", *folders, *(f"--out={each}" for each in targets), "--tensorboard", tmp_path / "tb"
     )
     assert done.returncode == 0, done.stderr
 
@@ -36,19 +36,18 @@ def test_two_runs_as_a_page_two_figures_and_tensorboard_files(tmp_path):
     assert [(each.step, each.value) for each in board.Scalars("loss/train")] == [
         (n, 2.5) for n in range(1, 21)
     ]
+    board = EventAccumulator(str(tmp_path / "tb/stormy/run")).Reload()
+    assert [each.value for each in board.Scalars("faults")] == [0] * 5 + [1] * 9
 
 
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [
         (["report", "nowhere"], "no run in"),
-        (["report", ".", "--to", "r.pdf"], "must end in"),
-        (["report", ".", "--to", "events.jsonl/r.html"], "Cannot write"),
-        (["report", ".", "--to", "r.png"], "pip install 'viceroy-mesh[figures]'"),
-        (
-            ["dashboard", ".", "--tensorboard", "tb", "--listen", "0"],
-            "pip install 'viceroy-mesh[tensorboard]'",
-        ),
+        (["report", ".", "--out", "r.pdf"], "must end in"),
+        (["report", ".", "--out", "events.jsonl/r.html"], "Cannot write"),
+        (["report", ".", "--out", "r.png"], "pip install 'matplotlib>="),
+        (["dashboard", ".", "--tensorboard", "tb", "--listen", "0"], "pip install 'tensorboard>="),
         (["dashboard", "nowhere"], "no folder"),
         (["dashboard", ".", "--listen", "127.0.0.1:99999"], "HOST:PORT"),
         (["train", "--dashboard", "--detach"], "viceroy dashboard"),

@@ -66,7 +66,7 @@ def test_a_run_that_was_killed_is_over_and_its_hang_counts_once(tmp_path):
     assert status["state"] == "Ended without a word"
     assert [(each["outcome"], each["seconds"]) for each in status["faults"]] == [("the run ended", 3)]
 
-    assert command("report", diary.folder, "--to", tmp_path / "r.html", "--tensorboard", tmp_path).stdout
+    assert command("report", diary.folder, "--out", tmp_path / "r.html", "--tensorboard", tmp_path).stdout
     assert '"Ended without a word","quiet"' in (tmp_path / "r.html").read_text().replace(", ", ",")
     assert EventAccumulator(str(diary.folder)).Reload().Scalars("faults")[-1].value == 1
     refused = command("report", diary.folder, "--tensorboard", tmp_path / os.fsdecode(b"\xff"))

@@ -13,6 +13,8 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar, overload
 
+from viceroy._extras import install_command
+
 from . import _runtime, _trace
 from ._context import context
 
@@ -39,7 +41,7 @@ def _setting_up() -> Iterator[None]:
         with _lock:
             yield
     except ModuleNotFoundError as error:
-        advice = "span, traced and get_meter need OpenTelemetry: pip install 'viceroy-mesh[opentelemetry]'"
+        advice = f"span, traced and get_meter need OpenTelemetry: {install_command('opentelemetry')}"
         raise ModuleNotFoundError(advice, name=error.name) from error
 
 

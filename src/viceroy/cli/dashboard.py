@@ -6,6 +6,7 @@ import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+from viceroy._extras import install_command
 from viceroy.train.fleet import Fleet
 from viceroy.train.limits import UsageError
 from viceroy.train.text import printable
@@ -22,7 +23,7 @@ def _naming_extras() -> Iterator[None]:
         package = (error.name or "").partition(".")[0]
         if package not in _EXTRAS:
             raise
-        raise UsageError(f"That needs {package}: pip install 'viceroy-mesh[{_EXTRAS[package]}]'") from None
+        raise UsageError(f"That needs {package}: {install_command(_EXTRAS[package])}") from None
 
 
 @_naming_extras()
@@ -51,7 +52,7 @@ def _dashboard(flags: argparse.Namespace) -> int:
 def _report(flags: argparse.Namespace) -> int:
     from viceroy.dashboard import report
 
-    targets = flags.to or ([] if flags.tensorboard else [flags.runs[0] / "report.html"])
+    targets = flags.out or ([] if flags.tensorboard else [flags.runs[0] / "report.html"])
     report.write(flags.runs, targets, flags.tensorboard)
     for target in targets:
         print("Report:", printable(str(target)))
@@ -94,7 +95,7 @@ def add_dashboard_commands(add: Callable[[str, str, object], argparse.ArgumentPa
     report = add("report", "Write runs as one self-contained page, or as a figure.", _report)
     report.add_argument("runs", type=Path, nargs="+", metavar="DIR", help="each run's --out")
     report.add_argument(
-        "--to",
+        "--out",
         type=Path,
         action="append",
         metavar="FILE",

@@ -7,7 +7,7 @@ EXAMPLES = {
     "credentials": "credentials job-keys",
     "doctor": "doctor --self-test",
     "dashboard": "dashboard runs/first --listen 8265",
-    "report": "report runs/first runs/second --to compared.html --to compared.png",
+    "report": "report runs/first runs/second --out compared.html --out compared.png",
     "status": "status runs/first --faults",
     "logs": "logs runs/first --replica 2 --rank 0 --follow",
     "stack": "stack runs/first",

@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from viceroy import _linux
+from viceroy._extras import install_command
 
 from ._workers import tcp
 
@@ -29,7 +30,7 @@ def _package() -> Any:
     try:
         import kubernetes
     except ImportError:
-        raise RuntimeError("Kubernetes needs its client: pip install kubernetes") from None
+        raise RuntimeError(f"Kubernetes needs its client: {install_command('kubernetes')}") from None
     return kubernetes
 
 

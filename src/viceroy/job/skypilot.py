@@ -13,6 +13,8 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from viceroy._extras import install_command
+
 from ._trait import JobTrait, say, write_private
 from ._workers import Start, Worker, WorkerJob, beside_worker, tcp
 
@@ -24,7 +26,7 @@ def _sky() -> Iterator[Any]:
     try:
         import sky
     except ImportError:
-        raise RuntimeError("SkyPilot is not installed: pip install skypilot") from None
+        raise RuntimeError(f"SkyPilot is not installed: {install_command('skypilot')}") from None
     try:
         yield sky
     except Exception as error:

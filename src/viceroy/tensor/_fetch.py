@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import functools
-import importlib
 from collections.abc import Sequence
 from typing import Any, TypeVar
 
 import torch
 
+from viceroy._extras import install_command
 from viceroy.actor import Future, returns_future
 
 from ._calls import unpack
@@ -92,7 +92,10 @@ def inspect(obj: T, shard: dict[str, int] | None = None, **coordinates: int) -> 
 
 def show(obj: T, shard: dict[str, int] | None = None, **coordinates: int) -> Any:
     """Draws what `inspect` gives, with the package torchshow."""
-    torchshow = importlib.import_module("torchshow")
+    try:
+        import torchshow
+    except ImportError as error:
+        raise ModuleNotFoundError(f"show needs torchshow: {install_command('show')}") from error
     value = inspect(obj, shard, **coordinates)
     with no_mesh.activate():
         return torchshow.show(value)

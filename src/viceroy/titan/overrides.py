@@ -16,6 +16,7 @@ import torch.distributed as dist
 import torch.distributed.fsdp as fsdp
 from torch import nn
 
+from viceroy._extras import install_command
 from viceroy.train import driver
 
 _RELEASE = "0.3."
@@ -46,7 +47,7 @@ def import_torchtitan() -> None:
     try:
         release = importlib.metadata.version("torchtitan")
     except importlib.metadata.PackageNotFoundError:
-        raise ImportError("viceroy.titan needs TorchTitan: pip install torchtitan==0.3.0") from None
+        raise ImportError(f"viceroy.titan needs TorchTitan: {install_command('titan')}") from None
     if not release.startswith(_RELEASE):
         raise ImportError(f"viceroy.titan needs TorchTitan {_RELEASE}x, and {release} is installed")
     on_gpu = driver.has_gpu()

@@ -12,6 +12,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+from viceroy._extras import install_command
 from viceroy.actor import Actor, HostMesh, endpoint
 from viceroy.actor._future import in_background
 from viceroy.job import ProcessJob, SkyPilotJob, SlurmJob, SSHJob, _sbatch, _sync
@@ -73,11 +74,11 @@ def _slurm_arguments(fleet: Fleet, nodes: int, gpus: int) -> list[str]:
     return arguments
 
 
-def _yaml(text: str, what: str) -> Any:
+def _yaml(text: str, what: str, launcher: str) -> Any:
     try:
         import yaml
     except ImportError:
-        raise UsageError("This launcher needs its package: pip install kubernetes, or skypilot.") from None
+        raise UsageError(f"This launcher needs its package: {install_command(launcher)}") from None
     try:
         return yaml.safe_load(text)
     except yaml.YAMLError as error:
@@ -92,7 +93,7 @@ def _pod_template(fleet: Fleet, gpus: int) -> Any:
     if fleet.cpus_per_node:
         limits["cpu"] = fleet.cpus_per_node
     if fleet.pod_template:
-        template = plain(_yaml(Path(fleet.pod_template).read_text(), fleet.pod_template))
+        template = plain(_yaml(Path(fleet.pod_template).read_text(), fleet.pod_template, "kubernetes"))
     try:
         worker = template["spec"]["containers"][0]
         worker.setdefault("resources", {}).setdefault("limits", {}).update(limits)
@@ -150,7 +151,8 @@ def make_job(fleet: Fleet) -> WorkerJob | None:
             }
             resources = {name: value for name, value in resources.items() if value}
             resources |= {
-                name: _yaml(text, "--resource") for name, text in (r.split("=", 1) for r in fleet.resource)
+                name: _yaml(text, "--resource", "skypilot")
+                for name, text in (r.split("=", 1) for r in fleet.resource)
             }
             mounts = {
                 path: {"source": url, "mode": "MOUNT"} for path, url in (m.split("=", 1) for m in fleet.mount)

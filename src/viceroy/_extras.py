@@ -1,0 +1,19 @@
+"""The optional parts, as pyproject.toml has them, and the command that installs each."""
+
+import shlex
+import sys
+
+EXTRAS = {
+    "figures": ["matplotlib>=3.10"],
+    "kubernetes": ["kubernetes>=31"],
+    "opentelemetry": ["opentelemetry-sdk>=1.27", "opentelemetry-exporter-otlp-proto-http>=1.27"],
+    "show": ["torchshow>=0.5"],
+    "skypilot": ["skypilot>=0.14"],
+    "tensorboard": ["tensorboard>=2.16"],
+    "titan": ["torchtitan==0.3.0"],
+}
+
+
+def install_command(extra: str) -> str:
+    """It names the packages, since no index has Viceroy, and this Python, since `pip` may be another's."""
+    return shlex.join([sys.executable, "-m", "pip", "install", *EXTRAS[extra]])
