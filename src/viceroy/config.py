@@ -24,6 +24,8 @@ __all__ = [
 
 
 class ChannelTransport(enum.Enum):
+    """Monarch's names for its transports."""
+
     Unix = "ipc"
     TcpWithLocalhost = "tcp-localhost"
     TcpWithHostname = "tcp"
@@ -37,6 +39,8 @@ class ChannelTransport(enum.Enum):
 
 
 class Encoding(enum.Enum):
+    """Monarch's names for its encodings. They steer nothing here."""
+
     Bincode = "bincode"
     Json = "json"
     Multipart = "multipart"
@@ -169,14 +173,17 @@ def configure(**settings: Any) -> None:
 
 
 def get_global_config() -> dict[str, Any]:
+    """The value in force of every setting."""
     return {key: get(key) for key in _DEFAULTS} | _overrides
 
 
 def get_runtime_config() -> dict[str, Any]:
+    """Only what `configure` has set."""
     return dict(_overrides)
 
 
 def clear_runtime_config() -> None:
+    """Forgets what `configure` has set."""
     _overrides.clear()
 
 

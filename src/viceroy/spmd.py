@@ -15,6 +15,8 @@ __all__ = ["AddrType", "SPMDActor", "setup_torch_elastic_env", "setup_torch_elas
 
 
 class AddrType(enum.Enum):
+    """The kind of address for `MASTER_ADDR`."""
+
     Default = "default"  # IPv6 if the host has it.
     IPv4 = "ipv4"
     IPv6 = "ipv6"
@@ -120,4 +122,5 @@ def setup_torch_elastic_env(
     master_port: int | None = None,
     use_ipaddr: AddrType | None = None,
 ) -> None:
+    """Sets torchrun's variables in every proc, and waits for that."""
     returns_future(setup_torch_elastic_env_async)(proc_mesh, master_addr, master_port, use_ipaddr).get()

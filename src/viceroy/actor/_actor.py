@@ -40,6 +40,7 @@ class Actor:
 
     @functools.cached_property
     def logger(self) -> logging.Logger:
+        """A logger with the name of the actor's class."""
         logger = logging.getLogger(type(self).__name__)
         logger.setLevel(logging.DEBUG)
         return logger

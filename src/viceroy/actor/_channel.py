@@ -31,6 +31,7 @@ class Port(Generic[R]):
         self._routes: dict[Kind, Route] = {}
 
     def send(self, obj: R) -> None:
+        """Sends a value, and does not wait for it to be received."""
         self._send(Kind.VALUE, obj)
 
     def exception(self, obj: Exception) -> None:
@@ -91,16 +92,20 @@ class _Next(Future[Any]):
 
 
 class PortReceiver(Generic[R]):
+    """The receiving end of a `Channel`."""
+
     def __init__(self, queue: Queue, once: bool, with_ranks: bool = False) -> None:
         self._queue, self._once, self._with_ranks = queue, once, with_ranks
         self._spent = False
 
     def recv(self) -> Future[R]:
+        """The next message."""
         if self._spent:
             raise ValueError("this channel was opened for one message, which has been received")
         return _Next(self)
 
     def ranked(self) -> PortReceiver[tuple[int, R]]:
+        """A receiver of the same messages, each as (rank, value)."""
         return PortReceiver(self._queue, self._once, with_ranks=True)
 
     def _read(self, message: Message) -> Any:
@@ -116,14 +121,18 @@ class PortReceiver(Generic[R]):
 
 
 class Channel(Generic[R]):
+    """Opens a port and the receiver of what is sent to it."""
+
     @staticmethod
     def open(once: bool = False) -> tuple[Port[R], PortReceiver[R]]:
+        """With `once`, the receiver takes only one message."""
         proc = context().actor_instance.proc
         queue = Queue.open()
         return Port(proc._address(), queue.id), PortReceiver(queue, once)
 
     @staticmethod
     def open_ranked(once: bool = False) -> tuple[Port[R], PortReceiver[tuple[int, R]]]:
+        """As `open`, but each message comes as (rank, value)."""
         port, receiver = Channel[R].open(once)
         return port, receiver.ranked()
 

@@ -87,6 +87,8 @@ class Instance:
 
 @dataclasses.dataclass(frozen=True, slots=True)
 class Context:
+    """The running actor, and its place in the slice that was called."""
+
     actor_instance: Instance
     message_rank: Point
 
@@ -105,18 +107,22 @@ def current_rank() -> Point:
 
 
 def current_size() -> dict[str, int]:
+    """The dimensions of the slice that was called."""
     return dict(context().message_rank.extent)
 
 
 def current_actor_name() -> str:
+    """The running actor's id, as text."""
     return str(context().actor_instance.actor_id)
 
 
 def this_proc() -> ProcMesh:
+    """The caller's own process, as a mesh of one."""
     return context().actor_instance.proc
 
 
 def this_host() -> HostMesh:
+    """The caller's own host, as a mesh of one."""
     return this_proc().host_mesh
 
 

@@ -79,6 +79,7 @@ class Endpoint(Generic[P, R]):
         return Replies(self._call(None, args, kwargs, settle=True), self._count, self._all_outcomes)
 
     def call_one(self, /, *args: P.args, **kwargs: P.kwargs) -> Future[R]:
+        """Calls a mesh of one actor, and gives its value."""
         if self._count != 1:
             raise ValueError(
                 f"call_one needs a mesh of one actor, and this has the shape {self._mesh.extent}"
@@ -257,6 +258,7 @@ class Accumulator(Generic[A]):
         self._endpoint, self._identity, self._combine = endpoint, identity, combine
 
     def accumulate(self, /, *args: Any, **kwargs: Any) -> Future[A]:
+        """Calls every member, and combines the values in order of arrival."""
         return self._fold(self._endpoint.stream(*args, **kwargs))
 
     @returns_future

@@ -79,6 +79,7 @@ class MeshFailure:
         return MeshFailure(mesh_name, ranks, cause.text, *details, log, path)
 
     def report(self) -> str:
+        """The cause, traceback and last output, as text."""
         lines = [f"{self.path} has ended: {self.cause}"]
         if self.traceback:
             lines.append(self.traceback.rstrip())

@@ -92,6 +92,7 @@ class Future(Generic[R]):
         return True
 
     def get(self, timeout: float | None = None) -> R:
+        """Waits for the value, or raises its error. After `timeout` seconds it raises TimeoutError."""
         if timeout is not None:
             _check_timeout(timeout)
         if self._outcome is None and _running_loop() is not None:
@@ -109,6 +110,7 @@ class Future(Generic[R]):
         return self._block(timeout)
 
     def exception(self, timeout: float | None = None) -> Exception | None:
+        """Waits, and returns what `get` would raise, or None."""
         try:
             self.get(timeout)
         except Exception as error:
@@ -125,6 +127,7 @@ class Future(Generic[R]):
         return _Mapped(self, function)
 
     def as_asyncio(self) -> asyncio.Future[R]:
+        """The same result, as a future of the running loop."""
         return asyncio.ensure_future(self, loop=asyncio.get_running_loop())
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -40,6 +40,8 @@ def _start_limit() -> float:
 
 
 class HostMesh(Shaped):
+    """Machines on which procs can be spawned."""
+
     is_fake_in_process = False
     _whole = False  # True for the handle that attach_to_workers returned.
 
@@ -190,6 +192,7 @@ class HostMesh(Shaped):
 
     @property
     def initialized(self) -> Future[bool]:
+        """Ready once every host has answered."""
         return Joined([self.agent_pids()], lambda: True)
 
     def stop(self) -> Future[None]:

@@ -57,6 +57,8 @@ class Uid:
 
 @dataclasses.dataclass(frozen=True)
 class ProcId:
+    """The name that a scheduler gives a worker."""
+
     uid: Uid
 
     @staticmethod

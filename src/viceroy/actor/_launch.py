@@ -32,10 +32,12 @@ class BootstrapCommand:
     env: dict[str, str]
 
     def with_env(self, env: Mapping[str, str]) -> BootstrapCommand:
+        """A copy that also sets these variables."""
         return dataclasses.replace(self, env={**self.env, **env})
 
 
 def default_bootstrap_cmd() -> BootstrapCommand:
+    """The command that starts a proc with this interpreter."""
     return BootstrapCommand(sys.executable, None, list(ARGUMENTS), {})
 
 

@@ -29,6 +29,8 @@ T = TypeVar("T")
 
 
 class ProcMesh(Shaped):
+    """Processes in which actors can be spawned."""
+
     _owned: Owned | None = None
     _whole = False  # True for the handle that spawn_procs returned.
     _captured = False
@@ -136,6 +138,7 @@ class ProcMesh(Shaped):
         return rank_tensor(self, dim)
 
     def rank_tensors(self) -> dict[str, Tensor]:
+        """`rank_tensor` of each dimension."""
         return {dim: self.rank_tensor(dim) for dim in self.extent}
 
     def process_group(self, dims: str | Sequence[str] = ()) -> RemoteProcessGroup:

@@ -137,6 +137,7 @@ class Shaped:
         return self._view(Shape(labels, ranks))
 
     def flatten(self, name: str) -> Self:
+        """The same members, along one dimension of that name."""
         return self._view(Shape([name], self._shape.ndslice.flatten()))
 
     def split(self, /, **dims: Any) -> Self:
@@ -159,20 +160,24 @@ class Shaped:
         return self._view(Shape(labels, ranks))
 
     def rename(self, /, **names: str) -> Self:
+        """The same members, with dimensions renamed as old="new"."""
         self._known(names, ValueError)
         return self._view(Shape([names.get(name, name) for name in self._shape.labels], self._shape.ndslice))
 
     def size(self, dim: str | Sequence[str] | None = None) -> int:
+        """The product of those dimensions' sizes, by default of all."""
         names = self._shape.labels if dim is None else [dim] if isinstance(dim, str) else dim
         self._known(names, KeyError)
         return math.prod(self._shape.extent[name] for name in names)
 
     @property
     def sizes(self) -> dict[str, int]:
+        """Each dimension's size, by its name."""
         return dict(self._shape.extent)
 
     @property
     def extent(self) -> Extent:
+        """The dimensions' names and sizes."""
         return self._shape.extent
 
     def __len__(self) -> int:

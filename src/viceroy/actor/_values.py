@@ -13,6 +13,8 @@ R = TypeVar("R")
 
 
 class ValueMesh(Shaped, Generic[R]):
+    """A value for each member of a mesh."""
+
     def __init__(self, shape: Shape, values: Iterable[R]) -> None:
         self._shape = shape
         # A reply stays a Message until it is first read.
@@ -22,6 +24,7 @@ class ValueMesh(Shaped, Generic[R]):
 
     @staticmethod
     def from_indexed(shape: Shape, pairs: Iterable[tuple[int, R]]) -> ValueMesh[R]:
+        """Makes one from (rank, value) pairs, in any order."""
         by_rank = dict(pairs)
         if sorted(by_rank) != list(range(len(shape))):
             raise ValueError(f"expected a value for each of {len(shape)} ranks")
@@ -32,12 +35,14 @@ class ValueMesh(Shaped, Generic[R]):
         return ValueMesh(shape, [self._values[position[rank]] for rank in shape.ranks()])
 
     def get(self, rank: int) -> R:
+        """The value of that rank."""
         if type(self._values[rank]) is Message:
             self._values[rank] = self._values[rank].load()
         value: R = self._values[rank]
         return value
 
     def item(self, /, **coordinates: int) -> R:
+        """The value at these coordinates, which must name every dimension."""
         if set(coordinates) != set(self._shape.labels):
             raise KeyError(
                 f"item() needs exactly the dimensions {self._shape.labels}, not {list(coordinates)}"
@@ -48,9 +53,11 @@ class ValueMesh(Shaped, Generic[R]):
         return self.get(positions.offset)
 
     def values(self) -> list[R]:
+        """All the values, in order of rank."""
         return [self.get(rank) for rank in range(len(self._values))]
 
     def items(self) -> Iterator[tuple[Point, R]]:
+        """Each value with its point, in order of rank."""
         return ((Point(rank, self.extent), self.get(rank)) for rank in range(len(self._values)))
 
     __iter__ = items

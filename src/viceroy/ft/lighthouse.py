@@ -76,6 +76,7 @@ class Lighthouse:
         self.address = self._native.address
 
     def seat(self, replica: int, incarnation: int = 0, rank: int = 0, ranks: int = 1) -> Seat:
+        """What that rank passes to `Job` to join this lighthouse."""
         return Seat(self.address, self._job, replica, incarnation, rank, ranks, self._network)
 
     def take_events(self, timeout: float) -> list[Event]:

@@ -125,6 +125,7 @@ class Manager:
     def register_state_dict_fn(
         self, key: str, load_state_dict: Callable[[T], object], state_dict: Callable[[], T]
     ) -> None:
+        """Adds state that a heal copies."""
         if key in self._states:
             raise ValueError(f"state is registered under {key!r} already")
         self._states[key] = load_state_dict, state_dict
@@ -292,6 +293,7 @@ class Manager:
             self._sums.native.spoil()
 
     def errored(self) -> ExceptionWithTraceback | None:
+        """The error that was reported in this step, if any."""
         return self._error
 
     def wrap_future(self, fut: Future[T], default: T, timeout: timedelta | None = None) -> Future[T]:
@@ -325,22 +327,28 @@ class Manager:
         return self._roles
 
     def num_participants(self) -> int:
+        """How many replicas contribute to this step."""
         return self._told_roles().count
 
     def participating_rank(self) -> int | None:
+        """This replica's place among the contributors, or None if it is not one."""
         roles = self._told_roles()
         return roles.active.index(roles.own) if roles.contributes else None
 
     def is_participating(self) -> bool:
+        """Whether this replica contributes to this step."""
         return self._roles.contributes
 
     def current_step(self) -> int:
+        """How many steps have been committed."""
         return self._step
 
     def batches_committed(self) -> int:
+        """The contributors, summed over all committed steps."""
         return self._batches_committed
 
     def state_dict(self) -> dict[str, int]:
+        """The step and the count of batches, for a checkpoint of your own."""
         return {"step": self._step, "batches_committed": self._batches_committed}
 
     def load_state_dict(self, state_dict: dict[str, int]) -> None:

@@ -66,6 +66,7 @@ def set_current_job(name: str) -> None:
 
 
 def load_current_job() -> JobTrait:
+    """The job that `viceroy apply` named in the current context."""
     try:
         name = (folder(current()) / "job").read_text()
     except FileNotFoundError:

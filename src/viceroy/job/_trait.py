@@ -59,6 +59,8 @@ def write_private(path: FilePath, data: bytes) -> None:
 
 @dataclass
 class TelemetryConfig:
+    """The options of `enable_telemetry`."""
+
     retention_secs: int = 3600
     include_dashboard: bool = False
     dashboard_port: int = 8265
@@ -67,6 +69,8 @@ class TelemetryConfig:
 
 @dataclass
 class MeshAdminConfig:
+    """The options of `enable_admin`."""
+
     admin_addr: str | None = None
 
 
@@ -120,6 +124,7 @@ class JobTrait(ABC):
 
     @property
     def active(self) -> bool:
+        """Whether it has been applied and not killed."""
         return self._apply_id is not None
 
     @property
@@ -191,6 +196,7 @@ class JobTrait(ABC):
                 os.unlink(self._cache)
 
     def dumps(self) -> bytes:
+        """The job as bytes, for `job_loads`. They hold its credentials."""
         # By name if it can be, so that a script's own class is the same class in its next run.
         try:
             return _HEADER % _FORMAT + pickle.dumps(self)
@@ -269,6 +275,7 @@ def _locked(folder: Path) -> Iterator[None]:
 
 
 def job_loads(data: bytes) -> JobTrait:
+    """Reads what `dumps` gave. It is a pickle, and so can run code."""
     header = re.match(rb"Vviceroy job (\d+)\n0", data)
     if header is None:
         raise ValueError("it is not a job that Viceroy saved")
@@ -282,6 +289,7 @@ def job_loads(data: bytes) -> JobTrait:
 
 
 def job_load(filename: FilePath = DEFAULT_JOB_PATH) -> JobTrait:
+    """Reads a saved job, unless another user could have written the file."""
     with open(filename, "rb") as file:
         status = os.fstat(file.fileno())
         if status.st_uid != os.geteuid() or status.st_mode & 0o022:  # Unpickling runs code.

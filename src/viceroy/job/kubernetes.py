@@ -35,6 +35,8 @@ Json = dict[str, Any]
 
 @dataclass(frozen=True)
 class ImageSpec:
+    """The image that a mesh's pods run."""
+
     image: str
     resources: Mapping[str, str | int] | None = None
     """For each pod, such as {"amd.com/gpu": 8, "rdma/hca": 1}."""

@@ -17,9 +17,11 @@ class RDMAAction:
         self._parts: list[Part] = []
 
     def read_remote(self, dst: Any, src: RDMABuffer, *, offset: int | None = None) -> Self:
+        """Adds `src.read_into(dst)` to the batch."""
         return self._with(_checked(src)._read(dst, offset))
 
     def write_remote(self, dst: RDMABuffer, src: Any, *, offset: int = 0) -> Self:
+        """Adds `dst.write_from(src)` to the batch."""
         return self._with(_checked(dst)._write(src, offset))
 
     def fetch_add(self, src: RDMABuffer, dst: Any, add: int, *, offset: int = 0) -> Self:

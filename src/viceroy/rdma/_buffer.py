@@ -46,10 +46,12 @@ class RDMABuffer:
         _engine.tie_to_actor(actor, endpoint, self._key, self._stamp)
 
     def size(self) -> int:
+        """In bytes."""
         return self._size
 
     @property
     def owner(self) -> str:
+        """The id of the actor that made it."""
         return self._owner
 
     @property

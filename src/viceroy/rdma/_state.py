@@ -102,6 +102,7 @@ class RDMAStateDict:
         return engine().submit(parts, timeout, lambda: state)
 
     def drop(self, *, timeout: float = 60) -> Transfer[None]:
+        """Ends the registration of every tensor."""
         parts = [part for entry in self._entries.values() if entry.buffer for part in entry.buffer._drop()]
         return engine().submit(parts, timeout, nothing)
 

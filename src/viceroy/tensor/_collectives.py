@@ -163,6 +163,7 @@ def reduce_(
     scatter: bool = False,
     mesh: ProcMesh | None = None,
 ) -> T:
+    """As `reduce`, in place."""
     return _each(tensors, lambda t: _distributed("reduce_", t).reduce_(dims, reduction, scatter, mesh))
 
 
@@ -189,10 +190,12 @@ class Slicing(Generic[T]):
 
 
 def slice_mesh(tensors: T, /, **dims: Any) -> Slicing[T]:
+    """Picks the procs that a following `to_mesh` sends from."""
     return Slicing(tensors, dims)
 
 
 def rank_tensor(procs: ProcMesh, dims: str | Sequence[str]) -> Tensor:
+    """Each proc's index along those dimensions, as a scalar."""
     place, names = mesh_of(procs).on(scope.stream), dimensions(dims, procs)
     if (plan := plans.get(key := ("rank", place, names))) is None:
         outcome = Outcome(Slot(0), (Output(Meta.dense((), torch.int64, torch.device("cpu"))),))

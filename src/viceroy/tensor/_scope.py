@@ -32,6 +32,7 @@ class Stream:
 
     @contextlib.contextmanager
     def activate(self) -> Iterator[None]:
+        """This thread's operations go to this stream for the length of the block."""
         outer, scope.stream = scope.stream, self
         try:
             yield
@@ -96,6 +97,7 @@ def on_mesh(mesh: Mesh | None) -> Iterator[None]:
 
 
 def activate(procs: ProcMesh) -> contextlib.AbstractContextManager[None]:
+    """This thread's torch operations run on those procs for the length of the block."""
     return on_mesh(mesh_of(procs))
 
 
@@ -115,10 +117,12 @@ def active_mesh() -> Mesh:
 
 
 def get_active_mesh() -> ProcMesh:
+    """The procs of this thread's innermost `activate`."""
     return active_mesh().procs
 
 
 def get_active_stream() -> Stream:
+    """The stream that this thread's operations go to."""
     return scope.stream
 
 
