@@ -22,7 +22,8 @@ def _create_state(optimizer: Optimizer, parameters: Sequence[Tensor]) -> None:
     fresh = [parameter for parameter in parameters if not optimizer.state.get(parameter)]
     if not fresh:
         return
-    if isinstance(optimizer, torch.optim.NAdam | torch.optim.ASGD | torch.optim.Rprop):
+    damped = any(group.get("momentum") and group.get("dampening") for group in optimizer.param_groups)
+    if damped or isinstance(optimizer, torch.optim.NAdam | torch.optim.ASGD | torch.optim.Rprop):
         name = type(optimizer).__name__
         raise ValueError(
             f"{name}'s state does not start from zero, so it must take a step before the job starts"
