@@ -91,6 +91,8 @@ def test_a_tokenizer_that_cannot_serve_is_named():
     for settings, cause in [
         ({"tokenizer": "bare"}, "no tokenizer.json"),
         ({"tokenizer": "nowhere"}, "neither a folder nor"),
+        ({"tokenizer": "n" * 300}, "neither a folder nor"),
+        ({"tokenizer": "~nobody-at-all"}, "neither a folder nor"),
         ({"tokenizer": "bare/other.json"}, "is not a tokenizer"),
         ({"tokenizer": "bare/endless.json"}, "--end-token"),
         ({"tokenizer": "words", "end_token": "<eod>"}, "no token '<eod>'"),

@@ -43,8 +43,8 @@ def could_be(name: str) -> bool:
 
 def folder(name: str, patterns: list[str]) -> Path:
     """A folder of the user's, or else the hub's, with those of its files that match."""
-    if (path := Path(name).expanduser()).is_dir():
-        return path
+    if os.path.isdir(path := os.path.expanduser(name)):
+        return Path(path)
     if not could_be(name):
         raise UsageError(f"{name} is neither a folder nor a name on Hugging Face's hub, such as owner/model.")
     from huggingface_hub import snapshot_download

@@ -3,6 +3,7 @@
 import functools
 import hashlib
 import json
+import os
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -14,10 +15,10 @@ class Tokenizer:
     def __init__(self, name: str, end_token: str) -> None:
         import tokenizers
 
-        path = Path(name).expanduser()
-        if not path.is_file():
+        path = Path(os.path.expanduser(name))
+        if not os.path.isfile(path):
             path = hub.folder(name, hub.TOKENIZER) / "tokenizer.json"
-        if not path.is_file():
+        if not os.path.isfile(path):
             raise UsageError(f"{name} has no tokenizer.json; name one with --tokenizer.")
         text = json.dumps(hub.read_json(path))
         try:
@@ -64,7 +65,7 @@ def load(name: str, end_token: str = "") -> Tokenizer | None:
     """None stands for bytes."""
     if name in ("", "bytes"):
         return None
-    files = [path for path in (Path(name), Path(name, "tokenizer.json")) if path.is_file()]
+    files = [path for path in (Path(name), Path(name, "tokenizer.json")) if os.path.isfile(path)]
     return _load(name, end_token, tuple((path.absolute(), path.stat().st_ctime_ns) for path in files))
 
 
