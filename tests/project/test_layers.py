@@ -7,7 +7,7 @@ from pathlib import Path
 ROOT = Path(__file__).parents[2]
 CORE = ["base shape", "net gpu", "host verbs", "actor memory", "quorum"]
 PYTHON = [
-    "__init__ _activity _core _extras _private _linux _vendors compat config",
+    "__init__ _activity _core _extras _private _linux _sockets _vendors compat config",
     "gpu ft _rust_bindings _src tools",
     "actor",
     "inspection rdma spmd tensor actor_mesh proc_mesh",

@@ -6,7 +6,6 @@ import contextlib
 import logging
 import os
 import queue
-import socket
 import threading
 import time
 from datetime import timedelta
@@ -16,7 +15,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from viceroy import _core
+from viceroy import _core, _sockets
 from viceroy.ft.seat import Seat
 
 _TIMEOUT = timedelta(seconds=120)  # A last resort: the lighthouse finds a lost peer long before.
@@ -41,11 +40,7 @@ def _own_host(seat: Seat) -> str:
         return "127.0.0.1"
     if seat.network and seat.network.host:
         return seat.network.host
-    host, _, port = seat.lighthouse.removeprefix("tcp://").rpartition(":")
-    family, kind, _, _, address = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_DGRAM)[0]
-    with socket.socket(family, kind) as probe:
-        probe.connect(address)  # It sends nothing.
-        return str(probe.getsockname()[0])
+    return _sockets.address_toward(seat.lighthouse.removeprefix("tcp://").rpartition(":")[0].strip("[]"))
 
 
 class Courier:
@@ -53,12 +48,8 @@ class Courier:
 
     def __init__(self, backend: str, host: str, device: torch.device) -> None:
         self.backend, self.host, self.device = backend, host, device
-        listener = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
-        port = listener.getsockname()[1]
-        self._store = dist.TCPStore(
-            host, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
-        )
-        self.native = _core.Courier(f"{host}:{port}")
+        self._store = _sockets.serve_store(host)
+        self.native = _core.Courier(f"{self._store.host}:{self._store.port}")
         self._thread = threading.Thread(target=self._dispatch, name="viceroy-courier", daemon=True)
 
     def start(self, total: Tensor) -> None:

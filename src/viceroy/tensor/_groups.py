@@ -14,7 +14,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
-from viceroy import gpu
+from viceroy import _sockets, gpu
 from viceroy.actor import context
 
 _JOIN_TIMEOUT = datetime.timedelta(minutes=2)
@@ -35,13 +35,8 @@ class Groups:
             address = context().actor_instance.actor_id.addr.split("@")[0]
             dialled = urlsplit(address).hostname if address.startswith("tcp://") else None
             host = os.environ.get("VICEROY_HOST") or dialled or socket.gethostname()
-        family, _, _, _, own = socket.getaddrinfo(host, 0, type=socket.SOCK_STREAM)[0]
-        listener = socket.create_server(own[:2], family=family, backlog=4096)
-        host, port = listener.getsockname()[:2]
-        self._server = dist.TCPStore(
-            host, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach()
-        )
-        return host, port
+        self._server = _sockets.serve_store(host)
+        return self._server.host, self._server.port
 
     def join(self, host: str, port: int) -> None:
         """Makes the default group, without which DTensor and much of torch.distributed do not work."""

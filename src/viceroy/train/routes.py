@@ -4,6 +4,8 @@ import os
 import socket
 from urllib.parse import urlsplit
 
+from viceroy import _sockets
+
 
 def host_of(address: str) -> str:
     return urlsplit(address.split("@")[0]).hostname or "127.0.0.1"
@@ -15,12 +17,7 @@ def is_here(name: str, address: str) -> bool:
 
 
 def own_address_toward(host: str) -> str:
-    if chosen := os.environ.get("VICEROY_HOST"):  # By its worker's --interface.
-        return chosen
-    family, kind, _, _, target = socket.getaddrinfo(host, 9, type=socket.SOCK_DGRAM)[0]
-    with socket.socket(family, kind) as probe:
-        probe.connect(target)  # It only chooses a route.
-        return str(probe.getsockname()[0])
+    return os.environ.get("VICEROY_HOST") or _sockets.address_toward(host)  # By its worker's --interface.
 
 
 def use_interface_toward(host: str) -> None:

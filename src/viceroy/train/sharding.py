@@ -2,14 +2,13 @@
 
 import contextlib
 import os
-import socket
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from viceroy import ft
+from viceroy import _sockets, ft
 from viceroy.actor._binding import cpu_numbers
 from viceroy.train.trainer import Place
 
@@ -20,13 +19,8 @@ _stores: list[dist.TCPStore] = []
 
 def open_store(host: str = _LOOPBACK) -> int:
     """On rank 0. Each incarnation has a store of its own, so it cannot see an earlier one's keys."""
-    # Left to itself, the store listens on every interface.
-    listener = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
-    port: int = listener.getsockname()[1]
-    _stores.append(
-        dist.TCPStore(host, port, is_master=True, wait_for_workers=False, master_listen_fd=listener.detach())
-    )
-    return port
+    _stores.append(store := _sockets.serve_store(host))
+    return store.port
 
 
 def share_cores(procs: int) -> None:
