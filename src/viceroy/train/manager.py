@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import dataclasses
 import secrets
 from collections.abc import Callable, Coroutine
 from typing import Any
@@ -25,15 +24,14 @@ from viceroy.train.hosts import Cluster
 from viceroy.train.injector import Injector
 from viceroy.train.keeper import Keeper, LighthouseFailed
 from viceroy.train.placement import Placement
+from viceroy.train.reactions import Reactions
 from viceroy.train.replica import backoff, cause_of
-from viceroy.train.roster import Roster, Standing
+from viceroy.train.roster import Roster
 from viceroy.train.succession import Will
 from viceroy.train.supervisors import Supervisors
 from viceroy.train.trainer import Run, Workload
 from viceroy.train.view import open_view
 
-_CONFIRM_EVERY = 32  # Commits, between telling the lighthouse what is logged.
-_WILL_EVERY = 1024  # Commits. A successor reads those since from the log.
 _WARNING_POLL_SECONDS = 0.25
 _REPORT_SECONDS = 3.0  # How long a run that has failed waits for the causes.
 
@@ -55,17 +53,21 @@ class OrchestrationManager(Actor):
         self._roster = (
             will.roster if will else Roster(fleet, fleet.steps if isinstance(fleet, Config) else None)
         )
-        self._placement = Placement(fleet, cluster, self._roster, self._handle)
+        self._placement = Placement(fleet, cluster, self._roster, lambda event: self._reactions.handle(event))
         self._port, receiver = Channel[Event].open()
         self._events: PortReceiver[Event] = receiver
         self._changed = asyncio.Event()
         self._keeper = Keeper(fleet, cluster, self._placement, self._job, self._term)
         self._keeper.tenure = will.lighthouse if will else None
-        self._supervisors: Supervisors | None = None
-        self._lighthouse_tries = 0
+        self._reactions: Reactions = Reactions(
+            fleet, cluster.supply, self._roster, self._placement, self._keeper, self._record, self._write_will
+        )
         self._lighthouse_is_up = False
-        self._stopping = False
         self._interruptions = int(bool(will and will.stopping))
+
+    @property
+    def _supervisors(self) -> Supervisors | None:
+        return self._reactions.supervisors
 
     @concurrent_endpoint
     async def run(self) -> int:
@@ -129,7 +131,7 @@ class OrchestrationManager(Actor):
                 cluster.shared_out,
                 cluster.network,
                 self._workload,
-                self._stopping,
+                self._reactions.stopping,
             )
             with contextlib.suppress(OSError):  # The disk is full. Training goes on.
                 will.write(self._fleet.out)
@@ -172,18 +174,19 @@ class OrchestrationManager(Actor):
             except LighthouseFailed as error:
                 raise RunFailed(f"The lighthouse did not start: {error}") from None
         run = Run(fleet, self._workload, self._keeper.seat(), self._port, self._term)
-        self._supervisors = Supervisors(run, roster, self._placement, self._handle, self._write_will)
+        supervisors = Supervisors(run, roster, self._placement, self._reactions.handle, self._write_will)
+        self._reactions.supervisors = supervisors
         for replica, standing in enumerate(roster.replicas):
             if not self._will:
-                self._supervisors.add(replica)
+                supervisors.add(replica)
             elif not standing.gone:
-                self._supervisors.adopt(replica, self._will.supervisors.get(replica), self._term)
+                supervisors.adopt(replica, self._will.supervisors.get(replica), self._term)
         self._write_will()
         return await self._first_of(
-            self._train(self._supervisors),
-            self._keep_lighthouse(),
+            self._train(supervisors),
+            self._keep_lighthouse(supervisors),
             self._heed_warning(),
-            control.serve(fleet.out, self._scale),
+            control.serve(fleet.out, self._reactions.scale),
             Injector(fleet, roster, self._until, self._strike).run(),
         )
 
@@ -210,7 +213,7 @@ class OrchestrationManager(Actor):
 
         # Too few is no failure if the others were told to leave.
         failure = roster.trouble or (any(s.retired for s in roster.replicas) and roster.too_few())
-        self._stopping = True
+        self._reactions.stopping = True
         if roster.commits and not roster.stopped:
             self._record({"event": "stopping"})
             self._write_will()
@@ -229,10 +232,10 @@ class OrchestrationManager(Actor):
         for replica, standing in enumerate(roster.replicas):
             if standing.incarnation:
                 keeper.tell("declare_dead", replica, standing.incarnation - 1)
-        if self._stopping:
+        if self._reactions.stopping:
             keeper.tell("stop")
         if self._supervisors:
-            self._tell_wanted()
+            self._reactions.tell_wanted()
         if started := await keeper.meet():
             self._record(started)
         self._lighthouse_is_up = True
@@ -240,9 +243,9 @@ class OrchestrationManager(Actor):
             self._supervisors.redirect(keeper.seat())
         self._write_will()
 
-    async def _keep_lighthouse(self) -> None:
-        fleet, keeper, supervisors = self._fleet, self._keeper, self._supervisors
-        assert supervisors
+    async def _keep_lighthouse(self, supervisors: Supervisors) -> None:
+        fleet, keeper, roster = self._fleet, self._keeper, self._roster
+        tries, commits = 0, roster.commits
         while keeper.tenure:
             try:
                 if self._will and keeper.tenure is self._will.lighthouse:
@@ -257,8 +260,8 @@ class OrchestrationManager(Actor):
                 cause, lost = str(failure), failure.lost_host
             self._lighthouse_is_up = False
             self._record({"event": "lighthouse_failed", "cause": cause})
-            self._lighthouse_tries += 1
-            if self._lighthouse_tries > fleet.max_restarts:
+            tries, commits = tries + 1 if roster.commits == commits else 1, roster.commits
+            if tries > fleet.max_restarts:
                 raise RunFailed(f"The lighthouse keeps failing: {cause}")
             # Two cannot listen at one address, so a successor is safe even if this wait times out.
             # One on a host that has fallen silent is deserted instead, for another at a new address.
@@ -266,41 +269,13 @@ class OrchestrationManager(Actor):
             await keeper.end(fleet.silence_timeout if not moves else 1 if lost is None else 0)
             if lost is not None:
                 supervisors.desert(lost)
-            await asyncio.sleep(backoff(self._lighthouse_tries))
-            await keeper.start(keeper.tenure.term + 1, self._roster.last)
+            await asyncio.sleep(backoff(tries))
+            await keeper.start(keeper.tenure.term + 1, roster.last)
             self._write_will()
-
-    def _tell_wanted(self) -> None:
-        self._keeper.scale(min(self._roster.wanted, len(self._roster.staying())))
-
-    def _scale(self, replicas: int) -> None:
-        roster, supervisors = self._roster, self._supervisors
-        assert supervisors
-        dataclasses.replace(self._fleet, replicas=replicas, fault=())  # It checks the number.
-        self._record({"event": "scaled", "replicas": replicas})
-        roster.wanted = replicas
-        while len(roster.staying()) < replicas + self._fleet.spares:
-            roster.replicas.append(Standing())
-            self._placement.assign(len(roster.replicas) - 1)
-            supervisors.add(len(roster.replicas) - 1)
-        # Those that hold the state are the last to be sent away.
-        staying = sorted(roster.staying(), key=lambda replica: not roster.replicas[replica].contributing)
-        for replica in staying[replicas + self._fleet.spares :]:
-            roster.replicas[replica].dismissed = True
-            if not supervisors.tell(replica, "dismiss"):
-                self._handle(
-                    {
-                        "event": "departed",
-                        "replica": replica,
-                        "incarnation": roster.replicas[replica].incarnation,
-                    }
-                )
-        self._tell_wanted()
-        self._write_will()
 
     def _strike(self, kind: Fault, replica: int) -> None:
         assert self._supervisors
-        if self._stopping:  # The victim might be the one that writes the last checkpoint.
+        if self._reactions.stopping:  # The victim might be the one that writes the last checkpoint.
             return
         if kind != "lighthouse":
             self._supervisors.tell(replica, "inject", kind)
@@ -311,126 +286,13 @@ class OrchestrationManager(Actor):
 
     async def _listen(self) -> None:
         while True:
-            self._handle(await self._events.recv())
+            self._reactions.handle(await self._events.recv())
             self._write_will()
             self._changed.set()
 
     def _hear_lighthouse(self, event: Event) -> None:
         self._changed.set()
-        if event["event"] != "commit":
-            self._hear_news(event)
-        elif not self._roster.has(event):  # An earlier manager may have logged it.
-            self._on_commit(self._record(event))
-        if event["event"] != "commit" or event["round"] % _WILL_EVERY == 0:
-            self._write_will()
-
-    def _hear_news(self, event: Event) -> None:
-        roster = self._roster
-        match event:
-            case {"event": "evicted" | "left", "replica": replica}:
-                roster.replicas[replica].out_of_epoch()
-                if event.get("alive") and self._supervisors:
-                    self._supervisors.tell(replica, "evicted", event["incarnation"], event["reason"])
-            case {"event": "suspended", "replica": replica}:
-                roster.replicas[replica].out_of_epoch()
-                self._record(event)
-                if event["kind"] in ("stalled", "silent") and self._supervisors:
-                    self._supervisors.tell(replica, "examine", "suspended")
-            case {"event": "straggler", "replica": replica}:
-                roster.replicas[replica].straggles = self._record(event)["slowdown"] > 1
-                if roster.replicas[replica].straggles and self._supervisors:
-                    self._supervisors.tell(replica, "examine", "straggler")
-            case {"event": "rebuilt", "replicas": members}:
-                self._record(event)
-                for replica, standing in enumerate(roster.replicas):
-                    standing.straggles = False
-                    if replica not in members:  # No lighthouse was there to see it go.
-                        standing.out_of_epoch()
-            case {"event": "lost", "checkpoint": checkpoint}:
-                roster.lost(checkpoint is not None)
-            case {"event": "restored"}:
-                roster.last = event.pop("commit")
-                self._record(event)
-            case {"event": "stopped"}:
-                roster.stopped = True
-            case _:
-                self._record(event)
-
-    def _handle(self, event: Event) -> None:
-        roster, supervisors = self._roster, self._supervisors
-        match event:
-            case {"event": "mesh_failed", "name": name, "cause": cause}:
-                if supervisors:  # The keeper hears of a lighthouse's end from its own calls.
-                    supervisors.failed(name, cause)
-            case {"event": "failure", "replica": replica, "incarnation": incarnation}:
-                self._keeper.tell("declare_dead", replica, incarnation)
-                roster.failure(self._record(event))
-            case {"event": "commit", "round": number}:  # Another library's, as each of its replicas tells it.
-                if number > roster.last.get("round", 0):
-                    self._on_commit(
-                        roster.of_the_living(self._record(event | {"epoch": 0, "skipped": False}))
-                    )
-            case {"event": "host_stuck", "replica": replica, "cause": cause} if supervisors:
-                self._record(event)
-                supervisors.move(replica, event["rank"], cause)
-            case {"event": "hopeless", "extent": "replica", "replica": replica} if roster.commits:
-                self._handle({"event": "retired", "replica": replica})
-            case {"event": "hopeless", "cause": cause}:
-                roster.advice = cause
-            case {"event": "exhausted", "replica": replica} if supervisors:
-                if not supervisors.move(replica, event["rank"], "it keeps failing"):
-                    self._handle({"event": "retired", "replica": replica})
-            case {"event": "departed", "replica": replica} if supervisors and self._was_evicted(replica):
-                supervisors.failed(supervisors.live[replica][0], "SLURM told it to leave")
-            case {"event": "retired" | "departed" as kind, "replica": replica} if supervisors:
-                standing = roster.replicas[replica]
-                standing.retired, standing.left = kind == "retired", kind == "departed"
-                supervisors.remove(replica)
-                self._tell_wanted()
-                self._record(
-                    event | {"cause": standing.cause}
-                    if standing.retired
-                    else {"event": "left", "replica": replica}
-                )
-            case {"event": "finished", "replica": replica, "digest": digest}:
-                roster.replicas[replica].finished = True
-                roster.replicas[replica].digest = digest
-            case {"event": "proc_started", "replica": replica, "rank": rank, "incarnation": incarnation}:
-                if roster.replicas[replica].started.get(rank) != incarnation:  # A successor is told again.
-                    roster.replicas[replica].started[rank] = incarnation
-                    self._record(event)
-            case {"event": "adopted", "replica": replica} if supervisors:
-                supervisors.adopting.discard(replica)
-                self._record(event)
-            case _:
-                self._record(event)
-
-    def _was_evicted(self, replica: int) -> bool:
-        """SLURM sends SIGTERM when it takes a node away, and that replica is wanted back."""
-        supply, leaving = self._cluster.supply, self._stopping or self._roster.replicas[replica].dismissed
-        supervised = self._supervisors and replica in self._supervisors.live
-        return bool(
-            self._fleet.launcher == "slurm" and supply and supervised and not leaving and not supply.warned()
-        )
-
-    def _on_commit(self, event: Event) -> None:
-        assert self._supervisors
-        self._lighthouse_tries = 0
-        if event["round"] == 1:
-            for replica in range(len(self._roster.replicas)):
-                self._supervisors.tell(replica, "job_advanced")
-        if event["round"] % _CONFIRM_EVERY == 0:
-            self._keeper.tell("logged", event["round"], event["epoch"])
-        for replica in self._roster.commit(event):
-            self._supervisors.tell(replica, "contributed")
-            standing = self._roster.replicas[replica]
-            standing.supervisor_tries = standing.allocations = 0
-            if standing.failed_at is not None:
-                seconds, standing.failed_at = max(0.0, event["time"] - standing.failed_at), None
-                self._record(
-                    {"event": "rejoined", "replica": replica, "step": event["step"], "seconds": seconds}
-                )
-            self._write_will()
+        self._reactions.hear_lighthouse(event)
 
     def __supervise__(self, failure: MeshFailure) -> bool:
         self._port.send({"event": "mesh_failed", "name": failure.mesh_name, "cause": cause_of(failure)})
