@@ -57,9 +57,30 @@ def test_a_script_that_always_fails_ends_the_run_with_its_traceback(train, tmp_p
     assert 'broken.py", line 1' in run.output
 
 
+@pytest.mark.skipif(sys.version_info >= (3, 14), reason="they are not forked, so `python` needs it too")
 def test_a_script_with_no_main_guard_can_have_data_loader_workers(train, tmp_path):
     loading = "print('Loaded', *torch.utils.data.DataLoader([7], None, num_workers=1, timeout=60))"
     (tmp_path / "loading.py").write_text(EXAMPLE.read_text().replace("steps=1000", "steps=2") + loading)
+    run = train("--replicas", 1, "--max-restarts", 0, script=["loading.py"])
+    run.finish()
+    assert run.output.count("Loaded 7") == 1
+
+
+def test_workers_from_a_fork_server_find_the_scripts_own_classes(train, tmp_path):
+    """From Python 3.14, that is how a data loader starts them."""
+    (tmp_path / "loading.py").write_text(
+        """
+import concurrent.futures, multiprocessing
+
+class Seven:
+    def __call__(self):
+        return 7
+
+if __name__ == "__main__":
+    with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("forkserver")) as pool:
+        print("Loaded", pool.submit(Seven()).result(60))
+"""
+    )
     run = train("--replicas", 1, "--max-restarts", 0, script=["loading.py"])
     run.finish()
     assert run.output.count("Loaded 7") == 1
