@@ -3,12 +3,10 @@
 import contextlib
 import importlib.util
 import os
-import queue
 import signal
 import subprocess
 import sys
 import textwrap
-import threading
 
 import cloudpickle
 import pytest
@@ -40,17 +38,8 @@ def _send_by_value(request):
 
 
 @pytest.fixture(autouse=True)
-def faults(monkeypatch):
-    """The failures that reach the client."""
-    seen = queue.Queue()
-    monkeypatch.setattr(monarch.actor, "unhandled_fault_hook", seen.put)
-    yield seen
-    if monarch.actor.__name__ == "viceroy.actor":
-        # A report that is still on its way would reach the next test, or the default hook.
-        monarch.actor.this_proc().initialized.get(60)
-        for thread in threading.enumerate():
-            if thread.name == "viceroy-fault":
-                thread.join()
+def _catch_faults(faults):
+    """The default hook would end the run."""
 
 
 @pytest.fixture

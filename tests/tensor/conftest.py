@@ -1,11 +1,7 @@
-import queue
-import threading
-
 import cloudpickle
 import pytest
 
-import viceroy.actor
-from viceroy.actor import this_host, this_proc
+from viceroy.actor import this_host
 
 # The examples' own list, so that all share one fork server.
 PRELOAD = ["viceroy.tensor", "torch._dynamo", "torch.distributed.tensor"]
@@ -29,19 +25,6 @@ def procs():
 def active(procs):
     with procs.activate():
         yield procs
-
-
-@pytest.fixture
-def faults(monkeypatch):
-    """The failures that reach the client."""
-    seen = queue.Queue()
-    monkeypatch.setattr(viceroy.actor, "unhandled_fault_hook", seen.put)
-    yield seen
-    # A report that is still on its way would reach the default hook.
-    this_proc().initialized.get(60)
-    for thread in threading.enumerate():
-        if thread.name == "viceroy-fault":
-            thread.join()
 
 
 @pytest.fixture

@@ -1,0 +1,21 @@
+import importlib.util
+import queue
+import threading
+
+import pytest
+
+
+@pytest.fixture
+def faults(monkeypatch):
+    """The failures that reach the client. Where there is no Viceroy, the tests are run on Monarch."""
+    ours = importlib.util.find_spec("viceroy")
+    actor = importlib.import_module("viceroy.actor" if ours else "monarch.actor")
+    seen = queue.Queue()
+    monkeypatch.setattr(actor, "unhandled_fault_hook", seen.put)
+    yield seen
+    if ours:
+        # A report that is still on its way would reach the next test, or the default hook.
+        actor.this_proc().initialized.get(60)
+        for thread in threading.enumerate():
+            if thread.name == "viceroy-fault":
+                thread.join()
