@@ -26,6 +26,16 @@ class Value:
     index: int
 
 
+def apply(operator: Any, args: Any, kwargs: Any, inputs: Sequence[Any], values: Sequence[Any]) -> Any:
+    """Calls it with an input for each Slot in the arguments, and a value for each Value."""
+
+    def fill(leaf: Any) -> Any:
+        kind = type(leaf)
+        return inputs[leaf.index] if kind is Slot else values[leaf.index] if kind is Value else leaf
+
+    return operator(*walk(fill, args), **walk(fill, kwargs))
+
+
 def unpack(data: bytes, resolve: Callable[[Any], Any]) -> Any:
     class Unpickler(pickle.Unpickler):
         def persistent_load(self, key: Any) -> Any:
@@ -118,12 +128,7 @@ class Operator(Call):
         return operator._op, args, kwargs
 
     def compute(self, inputs: list[Any], values: Op) -> Any:
-        def fill(leaf: Any) -> Any:
-            kind = type(leaf)
-            return inputs[leaf.index] if kind is Slot else values[leaf.index] if kind is Value else leaf
-
-        function, args, kwargs = self.parts
-        return function(*walk(fill, args), **walk(fill, kwargs))
+        return apply(*self.parts, inputs, values)
 
     def run(self, op: Op) -> None:
         if self.run_checked(op) and not self.outcome.reshaped:

@@ -139,10 +139,13 @@ def _each(tree: T, function: Callable[[Any], Any]) -> T:
     return mapped
 
 
-def _distributed(name: str, tensor: torch.Tensor) -> Tensor:
-    if not isinstance(tensor, Tensor):
-        raise TypeError(f"{name} was given a local tensor")
-    return tensor
+def _each_distributed(name: str, tree: T, function: Callable[..., Any], *arguments: Any) -> T:
+    def one(tensor: torch.Tensor) -> Any:
+        if not isinstance(tensor, Tensor):
+            raise TypeError(f"{name} was given a local tensor")
+        return function(tensor, *arguments)
+
+    return _each(tree, one)
 
 
 def reduce(
@@ -153,7 +156,7 @@ def reduce(
     mesh: ProcMesh | None = None,
 ) -> T:
     """`Tensor.reduce` on each tensor in nested containers."""
-    return _each(tensors, lambda t: _distributed("reduce", t).reduce(dims, reduction, scatter, mesh))
+    return _each_distributed("reduce", tensors, Tensor.reduce, dims, reduction, scatter, mesh)
 
 
 def reduce_(
@@ -164,7 +167,7 @@ def reduce_(
     mesh: ProcMesh | None = None,
 ) -> T:
     """As `reduce`, in place."""
-    return _each(tensors, lambda t: _distributed("reduce_", t).reduce_(dims, reduction, scatter, mesh))
+    return _each_distributed("reduce_", tensors, Tensor.reduce_, dims, reduction, scatter, mesh)
 
 
 def to_mesh(tensors: T, mesh: ProcMesh, stream: Stream | None = None) -> T:
@@ -183,7 +186,7 @@ def to_mesh(tensors: T, mesh: ProcMesh, stream: Stream | None = None) -> T:
 class Slicing(Generic[T]):
     def __init__(self, tensors: T, dims: dict[str, Any]) -> None:
         self._tensors, self._dims = tensors, dims
-        _each(tensors, lambda t: _distributed("slice_mesh", t).mesh.slice(**dims))
+        _each_distributed("slice_mesh", tensors, lambda t: t.mesh.slice(**dims))
 
     def to_mesh(self, mesh: ProcMesh, stream: Stream | None = None) -> T:
         return _each(self._tensors, lambda t: send(t, self._dims, mesh, stream))

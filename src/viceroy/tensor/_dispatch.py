@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import pickle
 from typing import Any
 
@@ -10,7 +11,7 @@ from torch._library import custom_ops
 from torch._subclasses import fake_tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from ._calls import Operator, RandomOperator, Value
+from ._calls import Operator, RandomOperator, Value, apply
 from ._dtensors import ShardedOperator, ShardedRandomOperator
 from ._engine import BYTES_PER_OP
 from ._fetch import check_may_wait, common_value
@@ -96,11 +97,11 @@ class _Call:
                 key.append(arg)
 
 
-_schemas: dict[Any, _Schema] = {}
+_schema_of = functools.cache(_Schema)
 
 
 def dispatch(func: Any, args: Any, kwargs: Any) -> Any:
-    schema = _schemas.get(func) or _schemas.setdefault(func, _Schema(func))
+    schema = _schema_of(func)
     if schema.special and (result := schema.special(*args)) is not NotImplemented:
         return result
     call = _Call(schema, args, kwargs)
@@ -193,15 +194,11 @@ def _plan(func: Any, schema: _Schema, call: _Call, args: Any, kwargs: Any, key: 
     check_writes(name, inputs, writes)
 
     def on_fakes(fakes: list[Any]) -> Any:
-        def fill(leaf: Any) -> Any:
-            kind = type(leaf)
-            return fakes[leaf.index] if kind is Slot else call.values[leaf.index] if kind is Value else leaf
-
         if func is aten.lift_fresh_copy.default:
             return torch.empty_strided(
                 call.values[0].shape, call.values[0].stride(), dtype=call.values[0].dtype
             )
-        return func(*walk(fill, args), **walk(fill, kwargs))
+        return apply(func, args, kwargs, fakes, call.values)
 
     outcome: Outcome | None
     try:
@@ -265,7 +262,7 @@ def _lift(tensor: Any) -> Any:
     if scope.mesh is None:
         return NotImplemented
     func = aten.lift_fresh_copy.default
-    schema = _schemas.get(func) or _schemas.setdefault(func, _Schema(func))
+    schema = _schema_of(func)
     call = _Call(schema, (tensor,), None)
     call.key.append(Meta.of(tensor))
     scope.mesh.on(scope.stream).lane.weigh(tensor.nbytes // BYTES_PER_OP)

@@ -16,7 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from ._calls import Call, Operator
 from ._executor import Executor, Op
 from ._failures import Tainted
-from ._meta import Grid, Meta, Outcome, Placements, Unsupported, walk
+from ._meta import Grid, Meta, Outcome, Placements, Unsupported, storage_of, walk
 from ._random import FORGOTTEN, Forgotten, Generators, draw, seed_of
 
 
@@ -236,12 +236,8 @@ class Place(Collective):
             placed = tensor.redistribute(mesh, _placements(self.axes or (None,) * mesh.ndim))
         local = placed._local_tensor
         local = local.wait() if hasattr(local, "wait") else local
-        shared = (
-            local.untyped_storage()._cdata
-            == getattr(tensor, "_local_tensor", tensor).untyped_storage()._cdata
-        )
         # The result is no view of the input, and must not keep a whole tensor alive for one piece.
-        if shared or local.untyped_storage().nbytes() > local.nbytes:
+        if storage_of(local) == storage_of(tensor) or local.untyped_storage().nbytes() > local.nbytes:
             local = local.clone()
         return local if self.axes is None else api.DTensor(local, placed._spec, requires_grad=False)
 

@@ -126,9 +126,8 @@ class Outcome(NamedTuple):
     result: Any = None  # With a Slot for each tensor.
     outputs: tuple[Output, ...] = ()
     writes: tuple[int, ...] = ()
-    reshaped: tuple[
-        tuple[int, int], ...
-    ] = ()  # An input whose layout changes, and the output that it becomes.
+    # Each input whose layout changes, and the output that it becomes.
+    reshaped: tuple[tuple[int, int], ...] = ()
 
 
 class Opaque:
