@@ -27,9 +27,8 @@ def _own_address(kind: AddrType) -> tuple[socket.AddressFamily, str]:
     found = socket.getaddrinfo(socket.gethostname(), None, type=socket.SOCK_STREAM)
     for wanted in families.get(kind, [socket.AF_INET6, socket.AF_INET]):
         for family, _, _, _, (address, *_) in found:
-            if family == wanted and not str(address).startswith(
-                "fe80:"
-            ):  # Link-local: no use to another host.
+            # A link-local address is of no use to another host.
+            if family == wanted and not str(address).startswith("fe80:"):
                 return family, str(address)
     raise RuntimeError(f"{socket.gethostname()} has no {kind.name} address")
 

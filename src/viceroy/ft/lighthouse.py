@@ -5,13 +5,10 @@ from __future__ import annotations
 import os
 import time
 from pathlib import Path
-from typing import Any
 
 from viceroy import _core
 from viceroy.ft.seat import Network, Seat
-from viceroy.ft.shelf import Shelf
-
-Event = dict[str, Any]
+from viceroy.ft.shelf import Event, Shelf
 
 _TERMS_BEGAN = 1_735_689_600
 

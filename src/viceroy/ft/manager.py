@@ -93,7 +93,6 @@ class Manager:
             raise NotImplementedError(f"Viceroy heals through its own transport, and cannot use a {name}")
         if not 0 <= min_replica_size < 2**32:
             raise ValueError(f"min_replica_size cannot be {min_replica_size}")
-        self._pg = pg
         self._targets = getattr(checkpoint_transport, "state_dict", None)
         self._min_replica_size = min_replica_size
         self._use_async_quorum = use_async_quorum

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass, replace
 from typing import Literal
 
+from viceroy import ft
 from viceroy.train.fleet import Fleet
 from viceroy.train.limits import UsageError, fraction, multiple, positive, within
 
@@ -108,14 +109,16 @@ class Schedule:
 
 @dataclass(frozen=True)
 class DiLoCo:
-    outer_lr: float = 0.7
-    outer_momentum: float = 0.9
-    nesterov: bool = True
-    fragments: int = 1
-    delay: int = 0
-    blend: float = 0.0
-    weighted: bool = True
-    quantise: bool = False
+    """The `[diloco]` table. `ft.DiLoCo` has the meanings and the defaults."""
+
+    outer_lr: float = ft.DiLoCo.outer_lr
+    outer_momentum: float = ft.DiLoCo.outer_momentum
+    nesterov: bool = ft.DiLoCo.nesterov
+    fragments: int = ft.DiLoCo.fragments
+    delay: int = ft.DiLoCo.delay
+    blend: float = ft.DiLoCo.blend
+    weighted: bool = ft.DiLoCo.weighted
+    quantise: bool = ft.DiLoCo.quantise
 
     def __post_init__(self) -> None:
         positive("diloco.outer_lr", self.outer_lr, 10)

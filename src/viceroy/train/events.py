@@ -2,7 +2,6 @@
 
 import contextlib
 import errno
-import fcntl
 import json
 import math
 import os
@@ -13,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from viceroy.train.limits import UsageError
+from viceroy.train.locks import lock_or_refuse
 
 FORMAT = 1
 _MOST_UNWRITTEN = 256 << 20
@@ -56,12 +56,7 @@ def claim(out: Path, resume: bool) -> Iterator[None]:
             check_free(out)
         raise UsageError(f"Cannot write to {out}: {error.strerror}.") from None
     with log:
-        try:
-            fcntl.flock(log, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise UsageError(f"The run in {out} is still going.") from None
-        except OSError:
-            pass  # The file system has no locks.
+        lock_or_refuse(log, f"The run in {out} is still going.")
         yield
 
 

@@ -55,10 +55,8 @@ def is_over(out: Path, number: int) -> bool:
 
 
 def pulse(out: Path, number: int) -> None:
-    with (
-        contextlib.suppress(OSError),
-        _path(out, number).open("r+b") as file,
-    ):  # In place: the disk may be full.
+    """In place, since the disk may be full."""
+    with contextlib.suppress(OSError), _path(out, number).open("r+b") as file:
         file.write(secrets.token_bytes(8))
 
 

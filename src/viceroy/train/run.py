@@ -121,10 +121,7 @@ def _orchestrate(
                 manager.interrupt.broadcast()
             ending.exception(_STOP_SECONDS)
             return 130
-        except (
-            SupervisionError,
-            ActorError,
-        ) as error:  # The manager has lost its host, or cannot write its log.
+        except (SupervisionError, ActorError) as error:  # It has lost its host, or cannot write its log.
             cause = str(
                 error.failure.cause if isinstance(error, SupervisionError) and error.failure else error
             )

@@ -1,11 +1,9 @@
 """Where a run stands, worked out from its events."""
 
 from collections import deque
-from typing import Any
 
 from viceroy.train.config import Config
-
-Event = dict[str, Any]
+from viceroy.train.events import Event
 
 RATE_WINDOW_SECONDS = 10.0
 

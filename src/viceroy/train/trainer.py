@@ -108,9 +108,8 @@ class Trainer(Actor):
         self._owner, self._fleet, self._joined = owner, run.fleet, False
         if seat.network and "VICEROY_HOST" in os.environ:  # From its worker's --interface.
             self._seat = replace(self._seat, network=replace(seat.network, host=os.environ["VICEROY_HOST"]))
-        if (
-            signal.getsignal(signal.SIGTERM) == signal.SIG_IGN
-        ):  # Its host ignores it, but a trainer leaves on it.
+        # Its host ignores SIGTERM, but a trainer leaves on it.
+        if signal.getsignal(signal.SIGTERM) == signal.SIG_IGN:
             ctypes.CDLL(None).signal(signal.SIGTERM, None)
         event = proc_started(
             "trainer", replica=seat.replica, rank=self._seat.rank, incarnation=seat.incarnation

@@ -15,8 +15,9 @@ from typing import IO, TYPE_CHECKING, TextIO, cast
 
 from viceroy.train import wording
 from viceroy.train.config import Config
+from viceroy.train.events import Event
 from viceroy.train.fleet import Fleet
-from viceroy.train.status import Event, Status
+from viceroy.train.status import Status
 
 if TYPE_CHECKING:
     from rich.console import RenderableType

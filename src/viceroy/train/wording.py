@@ -4,7 +4,8 @@ import os
 import statistics
 
 from viceroy.train.config import Config
-from viceroy.train.status import Event, Status
+from viceroy.train.events import Event, log_path
+from viceroy.train.status import Status
 from viceroy.train.text import printable
 
 
@@ -122,7 +123,7 @@ def summary(status: Status) -> list[str]:
         rows["Model"] = _path(ending["model"])
     elif status.checkpoint:
         rows["Checkpoint"] = f"{_path(status.checkpoint)}; go on with --resume"
-    rows["Events"] = _path(status.config.out / "events.jsonl")
+    rows["Events"] = _path(log_path(status.config.out))
 
     lines = [f"{verb} {status.step} of {_count(status.config.steps, 'step')} in {_duration(status.seconds)}."]
     lines += [f"  {name:<15}{value}" for name, value in rows.items()]

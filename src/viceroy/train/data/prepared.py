@@ -1,7 +1,6 @@
 """`viceroy prepare`: a folder of token shards, made side by side, each of which is kept once it is whole."""
 
 import contextlib
-import fcntl
 import io
 import json
 import os
@@ -21,6 +20,7 @@ from viceroy.train.data.sources import Source
 from viceroy.train.data.tokenizer import Tokenizer
 from viceroy.train.data.writers import open_writer
 from viceroy.train.limits import UsageError
+from viceroy.train.locks import lock_or_refuse
 
 FORMAT = 1
 MANIFEST = "viceroy-tokens.json"
@@ -42,7 +42,7 @@ def _manifest(folder: Path) -> dict[str, Any]:
 
 def tokenizer_of(patterns: Sequence[str]) -> dict[str, str]:
     """The settings with which the first such folder was made, unless its tokens are bytes."""
-    for folder in (Path(pattern).expanduser() for pattern in patterns):
+    for folder in (Path(os.path.expanduser(pattern)) for pattern in patterns):
         if os.path.isfile(folder / MANIFEST) and (manifest := _manifest(folder)).get("tokenizer"):
             given = {"end_token": manifest["end_token"]} if manifest.get("end_token") else {}
             return {"tokenizer": str(folder), **given}
@@ -129,12 +129,7 @@ def write_folder(
             out.mkdir(parents=True, exist_ok=True)
             lock = os.open(out, os.O_RDONLY)
             stack.callback(os.close, lock)
-            try:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise UsageError(f"Another `viceroy prepare` is writing to {out}.") from None
-            except OSError:
-                pass  # This file system has no locks.
+            lock_or_refuse(lock, f"Another `viceroy prepare` is writing to {out}.")
             _begin(
                 out,
                 manifest | {"tokenizer": tokenizer and tokenizer.digest, "end_token": end_token},
