@@ -412,6 +412,20 @@ def test_the_wait_for_a_quorum_ends(alone, monkeypatch):
         manager_for(alone.seat(0), fewest=2).start_quorum()
 
 
+@pytest.mark.filterwarnings("ignore:.*is deprecated:FutureWarning")
+def test_torchs_collectives_are_refused_by_name_whatever_this_torch_calls_them():
+    group, x, dist = ft.ProcessGroupGloo(), torch.ones(1), torch.distributed
+    for attempt in (
+        lambda: dist.all_gather_into_tensor(x, x, group),
+        lambda: dist.reduce_scatter_tensor(x, x, group=group),
+        lambda: dist.all_to_all_single(x, x, group=group),
+        lambda: dist.all_to_all([x], [x], group),
+        lambda: dist.reduce(x, group=group, group_dst=0),
+    ):
+        with pytest.raises(NotImplementedError, match="Viceroy's ProcessGroupGloo has no"):
+            attempt()
+
+
 def test_what_is_left_out_is_named(alone):
     class Mine(ft.checkpointing.CheckpointTransport):
         pass

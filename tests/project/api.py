@@ -30,7 +30,7 @@ def names():
             ours = {}
             for base in reversed(value.__mro__) if inspect.isclass(value) else ():
                 if base.__module__.startswith("viceroy"):
-                    ours |= dict.fromkeys(vars(base).get("__annotations__", ())) | vars(base)
+                    ours |= dict.fromkeys(inspect.get_annotations(base)) | vars(base)
             yield f"{short}.{name}{parameters(value)}"
             for member, part in ours.items():
                 function = getattr(part, "__func__", part)

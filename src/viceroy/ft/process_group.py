@@ -12,10 +12,13 @@ from torch._C._distributed_c10d import _register_process_group, _unregister_proc
 if TYPE_CHECKING:
     from viceroy.ft.manager import Manager
 
+# Under the names of each torch that we run on, and TorchFT's own.
 _COLLECTIVES = (
-    "allgather", "allgather_into_tensor_coalesced", "_allgather_base", "allreduce", "allreduce_coalesced",
-    "alltoall_base", "barrier", "broadcast", "broadcast_one", "configure", "recv", "reduce_scatter",
-    "reduce_scatter_tensor_coalesced", "_reduce_scatter_base", "send",
+    "all_gather_single", "all_gather_single_coalesced", "allgather", "allgather_coalesced", "_allgather_base",
+    "allgather_into_tensor_coalesced", "allreduce", "allreduce_coalesced", "all_to_all_single", "alltoall",
+    "alltoall_base", "barrier", "broadcast", "broadcast_one", "configure", "gather", "gather_single", "recv",
+    "recv_anysource", "reduce", "reduce_scatter", "reduce_scatter_single", "reduce_scatter_single_coalesced",
+    "reduce_scatter_tensor_coalesced", "_reduce_scatter_base", "scatter", "send",
 )  # fmt: skip
 
 
