@@ -209,6 +209,8 @@ def test_snapshots_carry_plain_data_and_nothing_else():
     value = {
         "scale": torch.tensor(2.0, dtype=torch.bfloat16),
         "none": torch.empty(0, 3),
+        "views": [torch.arange(6.0)[::2], torch.ones(1).expand(3), torch.ones(1, 3)[:, 0]],
+        "conjugate": torch.tensor([1j]).conj(),
         "list": [1, (2.5, None)],
     }
     decoded = snapshot.decode(snapshot.encode(value))

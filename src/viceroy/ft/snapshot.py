@@ -52,7 +52,10 @@ def _tensor(data: bytes, dtype: str, shape: tuple[int, ...]) -> Tensor:
 class _Pickler(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, Tensor):
-            data = value.detach().cpu().reshape(-1).view(torch.uint8).numpy().tobytes()
+            flat = value.detach().cpu().resolve_conj().resolve_neg().reshape(-1)
+            if flat.stride() != (1,):  # Torch views it as bytes only then, even if it has one element.
+                flat = flat.clone(memory_format=torch.contiguous_format)
+            data = flat.view(torch.uint8).numpy().tobytes()
             return _tensor, (data, str(value.dtype).removeprefix("torch."), tuple(value.shape))
         if isinstance(value, np.floating | np.integer):
             return type(value.item()), (value.item(),)
