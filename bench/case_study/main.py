@@ -1,8 +1,6 @@
 """Trains the published layout on the CPU, without faults and with them. A missed target gives status 1."""
 
 import argparse
-import ctypes
-import signal
 import subprocess
 import sys
 import time
@@ -10,15 +8,16 @@ from pathlib import Path
 
 import results
 
+from viceroy import _linux
+
 ROUNDS_BETWEEN_FAULTS = 2
-_PR_SET_PDEATHSIG = 1
 
 
 def train(out: Path, flags: list[str]) -> results.Log:
     config = Path(__file__).with_name("cpu.toml")
     status = subprocess.call(
         [sys.executable, "-m", "viceroy", "train", "--config", config, "--out", out, *flags],
-        preexec_fn=lambda: ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL),
+        preexec_fn=_linux.die_with_parent,
     )
     if status:
         sys.exit(f"The run in {out} ended with status {status}.")

@@ -1,10 +1,11 @@
-"""System calls that `os` lacks in a Python built against an old C library, as conda's is."""
+"""System calls that `os` lacks, always or in a Python built against an old C library, as conda's is."""
 
 import ctypes
 import os
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _MFD_CLOEXEC = 1
+_PR_SET_PDEATHSIG, _SIGKILL = 1, 9
 _PIDFD_SEND_SIGNAL, _PIDFD_OPEN = 424, 434  # The same on every architecture.
 
 
@@ -12,6 +13,11 @@ def _checked(result: int) -> int:
     if result < 0:
         raise OSError(number := ctypes.get_errno(), os.strerror(number))
     return result
+
+
+def die_with_parent() -> None:
+    """For `preexec_fn`. The parent is the thread that started this process."""
+    _checked(_libc.prctl(_PR_SET_PDEATHSIG, *map(ctypes.c_ulong, (_SIGKILL, 0, 0, 0))))
 
 
 def memfd_create(name: str) -> int:

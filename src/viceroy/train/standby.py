@@ -1,17 +1,15 @@
 """Wardens on workers that the user started. A launcher's workers start their own, as companions."""
 
-import ctypes
 import os
 import signal
 from pathlib import Path
 
+from viceroy import _linux
 from viceroy.actor import Actor, HostMesh, endpoint
 from viceroy.job._workers import is_own
 from viceroy.train import reign, visits
 from viceroy.train.fleet import MAX_SECONDS, Fleet
 from viceroy.train.hosts import TRUST_ALL
-
-_PR_SET_PDEATHSIG = 1
 
 
 class Standby(Actor):
@@ -20,9 +18,7 @@ class Standby(Actor):
         """Its proc ends with the warden, which ends with the run."""
         try:
             if all(map(is_own, needs)):
-                reign.warden(out).run(
-                    preexec_fn=lambda: ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-                )
+                reign.warden(out).run(preexec_fn=_linux.die_with_parent)
         finally:
             os.kill(os.getpid(), signal.SIGKILL)
 
