@@ -55,6 +55,13 @@ def template():
     return {"spec": {"containers": [container], "volumes": volumes}}
 
 
+def launcher(home, pod):
+    """The flags for workers with this template."""
+    (home / "pod.yaml").write_text(json.dumps(pod))
+    flags = "--launcher kubernetes --namespace lab --pod-template pod.yaml"
+    return [*flags.split(), "--python", sys.executable]
+
+
 def shared_volume(home):
     """A folder, and a pod template that mounts it at /out. The folder has that template as pod.yaml."""
     (shared := home.parent / "shared").mkdir()
@@ -146,17 +153,7 @@ def test_failed_starts_name_their_cause(home):
 
 
 def test_each_pod_is_deleted_in_turn_and_the_digest_is_the_fault_free_one(start, home):
-    (home / "pod.yaml").write_text(json.dumps(template()))
-    flags = [
-        "--launcher",
-        "kubernetes",
-        "--namespace",
-        "lab",
-        "--pod-template",
-        "pod.yaml",
-        "--python",
-        sys.executable,
-    ]
+    flags = launcher(home, template())
     flags += ["--gpus-per-node", 1, "--gpu-type", "amd", "--resource", "rdma/hca=1", "--replicas", 2]
     kubectl("create", "--dry-run=server", "-f", "-", input=viceroy(home, "train", *flags, "--dry-run").stdout)
     # With both needed, no step is made while one is away, so the run cannot end before its faults.
@@ -234,29 +231,14 @@ def test_a_pod_takes_over_a_detached_run_from_this_machine(start, home):
         {"name": "TMPDIR", "value": "/dev/shm"},
         {"name": "USER", "value": "tester"},
     ]
-    (home / "pod.yaml").write_text(json.dumps(pod))
-    flags = "--launcher kubernetes --namespace lab --pod-template pod.yaml --replicas 2 --detach"
-    run = start(*flags.split(), "--python", sys.executable, *FOR_EVER)
+    run = start(*launcher(home, pod), "--replicas", 2, "--detach", *FOR_EVER)
     run.wait_for_replicas(2)
     check_that_a_host_takes_over(run, home)
     assert not run.all("failure") + run.all("lighthouse_failed")
 
 
 def test_a_crashed_node_costs_only_its_replica(start, home):
-    (home / "pod.yaml").write_text(json.dumps(template()))
-    run = start(
-        "--launcher",
-        "kubernetes",
-        "--namespace",
-        "lab",
-        "--pod-template",
-        "pod.yaml",
-        "--python",
-        sys.executable,
-        "--replicas",
-        2,
-        *FOR_EVER,
-    )
+    run = start(*launcher(home, template()), "--replicas", 2, *FOR_EVER)
     run.wait_for_replicas(2)
     node = kubectl("get", "pod", run.host(1), "--output=jsonpath={.spec.nodeName}")
     sh(NODE, "crash", node[1:])

@@ -16,20 +16,20 @@ from cluster import AWKWARD
 
 from viceroy.actor import this_host
 from viceroy.cli import main
-from viceroy.job import SlurmJob, _kube_api, _sync, job_load, job_loads, slurm
+from viceroy.job import SlurmJob, _kube_api, _slurm, _sync, job_load, job_loads, kubernetes, slurm
 from viceroy.job._mounts import GatherMount
 from viceroy.job._workers import Worker
 from viceroy.job.kubernetes import ImageSpec, KubeConfig, KubernetesJob
 from viceroy.train import sharding
 from viceroy.train.fleet import Fleet
+from viceroy.train.schedulers import make_job
 from viceroy.train.script import Script
-from viceroy.train.supply import make_job
 
 
 @pytest.fixture(autouse=True)
 def _alone(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    for name in [name for name in os.environ if name.startswith(("SLURM_", "KUBERNETES_"))]:
+    for name in [name for name in os.environ if name.startswith(("SLURM_", "SBATCH_", "KUBERNETES_"))]:
         monkeypatch.delenv(name)
     monkeypatch.setenv("KUBECONFIG", str(tmp_path / "kubeconfig"))
     _kube_api._configuration.cache_clear()
@@ -180,6 +180,78 @@ def test_a_missing_command_is_named_at_once(stubs, tmp_path):
     assert (tmp_path / "cancelled").read_text() == "7\n"
 
 
+def test_the_users_variables_neither_hide_a_job_nor_beat_its_directives(stubs, tmp_path, monkeypatch):
+    names = "SQUEUE_PARTITION SCANCEL_STATE SBATCH_OUTPUT SBATCH_TIMELIMIT SBATCH_GRES SBATCH_WAIT SBATCH_QOS"
+    for name in names.split():
+        monkeypatch.setenv(name, "theirs")
+    note = "env | grep =theirs | sed s/^/${0##*/}:/ >>seen"
+    stubs(sbatch=f"{note}; echo 7", squeue=f"{note}; echo 'RUNNING|0|n1|None|'", scancel=note)
+    (job := SlurmJob({"w": 1}, gpus_per_node=1, slurm_args=["-t", "5"])).apply()
+    assert job.alive()
+    job.kill()
+    seen = (tmp_path / "seen").read_text().split()
+    assert [each for each in seen if each.startswith("sbatch") or "SBATCH" not in each] == [
+        "sbatch:SBATCH_QOS=theirs"
+    ]
+
+
+def test_a_job_is_followed_to_the_cluster_that_took_it(stubs, tmp_path):
+    squeue = """[ "$SLURM_CLUSTERS" != far ] || echo 'PENDING|0||Priority|'"""
+    stubs(sbatch="echo '7;far'", squeue=squeue, scancel="echo $SLURM_CLUSTERS $* >cancelled")
+    (job := SlurmJob({"w": 1}, slurm_args=["--clusters=near,far"])).apply()
+    job = job_loads(job.dumps())
+    assert job.alive()
+    job.kill()
+    assert (tmp_path / "cancelled").read_text() == "far 7\n"
+
+
+@pytest.mark.parametrize(
+    ("shown", "states", "queued"),
+    [
+        ("CONFIGURING", {"CONFIGURING"}, True),
+        ("REQUEUE_HOLD", {"REQUEUE_HOLD"}, True),
+        ("SIGNALING", {"RUNNING"}, False),
+        ("STAGE_OUT", set(), False),
+    ],
+)
+def test_a_flag_that_hides_a_jobs_state(stubs, monkeypatch, shown, states, queued):
+    monkeypatch.setattr(slurm, "QUERY_SECONDS", 0)
+    then = "CANCELLED" if shown == "STAGE_OUT" else shown
+    stubs(squeue=f"if mkdir asked; then echo '{shown}|0|n1|None|'; else echo '{then}|0|n1|None|'; fi")
+    (job := SlurmJob({"w": 1})).apply()
+    assert (job.states(), job.queued()) == (states, queued)
+
+
+def test_a_command_that_the_controller_missed_is_repeated_if_that_is_safe(stubs, tmp_path, monkeypatch):
+    def failing_once(words, then):
+        return f'if mkdir "$0.tried"; then echo "{words}" >&2; exit 1; fi; {then}'
+
+    monkeypatch.setattr(_slurm, "QUERY_SECONDS", 0)
+    timeout = "Socket timed out on send/recv operation"
+    stubs(
+        sbatch=failing_once("Unable to contact slurm controller (connect failure)", "echo 7"),
+        scancel=failing_once(timeout, "echo $* >>cancelled"),
+    )
+    (job := SlurmJob({"w": 1})).apply()
+    job.kill()
+    assert (tmp_path / "cancelled").read_text() == "7\n"
+    (tmp_path / "sbatch.tried").rmdir()
+    stubs(sbatch=failing_once(timeout, "echo 8"))
+    with pytest.raises(RuntimeError, match=timeout):
+        job.apply()
+
+
+def test_only_its_own_task_of_an_array_is_requeued(stubs, tmp_path, monkeypatch):
+    for name, value in {"JOB_ID": 5, "JOB_NUM_NODES": 1, "ARRAY_JOB_ID": 5, "ARRAY_TASK_ID": 0}.items():
+        monkeypatch.setenv(f"SLURM_{name}", str(value))
+    squeue = "case $* in *=5_0*) ;; *) echo 'FAILED|0|n2|None|1|1|';; esac; echo 'RUNNING|0|n1|None|1|1|'"
+    stubs(srun="", squeue=squeue, scontrol="echo $* >>controlled")
+    (job := SlurmJob({"w": 1})).apply()
+    assert job.requeue()
+    job.kill()
+    assert (tmp_path / "controlled").read_text() == "show job 5_0\nrequeue 5_0\n"
+
+
 ENCLOSING = """JobId=5 JobName=a Partition=no
    Priority=1 Nice=0 Account=lab QOS=(null)
    JobState=RUNNING Reason=None
@@ -235,6 +307,21 @@ def test_a_replacement_is_like_the_enclosing_jobs_nodes(replace_a_node, gpus, gr
     assert {name: asked.get(name) for name in expected} == expected
 
 
+@pytest.mark.parametrize(
+    ("described", "exclusive"),
+    [
+        ("OverSubscribe=NO", True),
+        ("OverSubscribe=NO Exclusive=NO", False),
+        ("OverSubscribe=NO Exclusive=NODE", True),
+    ],
+)
+def test_a_replacement_gets_a_whole_node_and_memory_as_sbatch_takes_them(
+    replace_a_node, described, exclusive
+):
+    asked = replace_a_node(f"{described} MinMemoryNode=62.50G")
+    assert ("exclusive" in asked, asked["mem"]) == (exclusive, "64000M")
+
+
 def test_the_users_options_win_but_for_their_list_of_nodes(replace_a_node):
     arguments = ["--mem-per-cpu=1G", "--nodelist=n1,n2"]
     asked = replace_a_node("TresPerNode=gres:gpu:4", gpus_per_node=1, partition="mine", slurm_args=arguments)
@@ -258,27 +345,33 @@ class ApiServer(http.server.BaseHTTPRequestHandler):
     def answer(self):
         objects, name = self.server.objects, self.path.partition("?")[0].rpartition("/")[2]
         body = json.loads(self.rfile.read(int(self.headers.get("Content-Length", 0))) or "{}")
-        if self.command == "POST":
+        fault = self.server.faults.pop(0) if self.server.faults else None
+        if self.server.authorization not in (None, self.headers.get("Authorization")):
+            fault = 401
+        if self.command == "POST" and fault in (None, 504):  # It is made though the answer is late.
+            fault = 409 if body["metadata"]["name"] in objects else fault
             objects[name := body["metadata"]["name"]] = body
-        self.send_response(200 if name in objects or name == "pods" else 404)
-        if self.command == "DELETE":
+        self.send_response(fault or (200 if name in objects or name == "pods" else 404))
+        self.send_header("Retry-After", "0")
+        if self.command == "DELETE" and not fault:
             objects.pop(name, None)
-        self.send_header("Content-Length", str(len(data := b'{"items": []}')))
+        items = self.server.listings.pop(0) if name == "pods" and self.server.listings else []
+        self.send_header("Content-Length", str(len(data := json.dumps({"items": items}).encode())))
         self.end_headers()
         self.wfile.write(data)
 
-    do_GET = do_POST = do_DELETE = answer
+    do_GET = do_POST = do_DELETE = do_PATCH = answer
 
 
 @pytest.fixture
 def clusters(monkeypatch):
     pytest.importorskip("kubernetes")
-    monkeypatch.setattr(KubernetesJob, "workers", lambda _: [])
     monkeypatch.setattr(KubernetesJob, "_state", lambda _: None)
     monkeypatch.setattr("viceroy.inspection.serve", lambda _: None)
     servers = [http.server.HTTPServer(("127.0.0.1", 0), ApiServer) for _ in range(2)]
     for each in servers:
         each.objects, each.url = {}, f"http://127.0.0.1:{each.server_port}"
+        each.faults, each.listings, each.authorization = [], [], None
         threading.Thread(target=each.serve_forever, args=[0.01], daemon=True).start()
     yield servers
     for each in servers:
@@ -340,6 +433,57 @@ def test_a_stored_job_that_names_no_cluster_says_when_its_pods_are_not_found(clu
     assert job._kubeconfig == KubeConfig()
     job._kill()
     assert "are not in this cluster" in capsys.readouterr().err
+
+
+def test_a_busy_api_server_is_asked_again(clusters):
+    use_context("a", a=(server := clusters[0]))
+    server.faults = [429, 503, 504]
+    (job := pods()).apply()
+    assert len(server.objects) == 2
+    server.faults = [429, 500]
+    job.kill()
+    assert not server.objects
+    server.faults = [403]
+    with pytest.raises(RuntimeError, match="would not create secrets"):
+        job.apply()
+
+
+def test_a_token_file_is_read_again_when_its_token_has_expired(clusters):
+    use_context("a", a=(server := clusters[0]))
+    config = json.loads(Path("kubeconfig").read_text())
+    config["users"] = [{"name": "me", "user": {"tokenFile": "token"}}]
+    config["contexts"][0]["context"]["user"] = "me"
+    Path("kubeconfig").write_text(json.dumps(config))
+    job = pods()
+    for token, act in [("first", job.apply), ("second", job.kill)]:
+        Path("token").write_text(token)
+        server.authorization = f"Bearer {token}"
+        act()
+    assert not server.objects
+
+
+def pod(uid, waiting=None, **metadata):
+    """A listing of one pod."""
+    status = {"podIP": "127.0.0.1", "conditions": [{"type": "Ready", "status": str(not waiting)}]}
+    status["containerStatuses"] = [{"state": {"waiting": {"reason": waiting}} if waiting else {}}]
+    metadata |= {"name": "p", "uid": uid, "labels": {"apps.kubernetes.io/pod-index": "0"}}
+    return [{"metadata": metadata, "spec": {"containers": [{}], "nodeName": uid}, "status": status}]
+
+
+def test_a_pull_may_fail_for_a_while_and_a_pod_that_is_leaving_may_crash(clusters, monkeypatch):
+    monkeypatch.setattr(kubernetes, "_POLL_SECONDS", 0)
+    use_context("a", a=(server := clusters[0]))
+    (job := pods()).apply()
+    server.listings = [pod("old", "ImagePullBackOff"), pod("old")]
+    (lost,) = job.workers()
+    leaving = pod("old", "CrashLoopBackOff", deletionTimestamp="2999-01-01T00:00:00Z")
+    server.listings = [leaving, leaving, pod("new")]
+    assert job.replace(lost).host == "new"
+    monkeypatch.setitem(kubernetes._PATIENCE, "ImagePullBackOff", 0)
+    server.listings = [pod("new", "ImagePullBackOff")]
+    with pytest.raises(RuntimeError, match="ImagePullBackOff"):
+        job.workers()
+    assert not server.objects
 
 
 def test_a_clients_certificates_outlive_its_process():

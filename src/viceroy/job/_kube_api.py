@@ -12,6 +12,7 @@ import re
 import select
 import socket
 import threading
+import time
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -22,8 +23,10 @@ from viceroy._extras import install_command
 from ._workers import tcp
 
 _SECONDS = 30
+_RETRY_SECONDS = 60.0
 _FIELDS = ["host", "api_key", "api_key_prefix", "verify_ssl", "proxy", "tls_server_name"]
 _FILES = ["ssl_ca_cert", "cert_file", "key_file"]
+_reached: set[KubeConfig] = set()  # A server that has never answered is more likely wrong than restarting.
 
 
 def _package() -> Any:
@@ -140,7 +143,7 @@ def _configuration(kubeconfig: KubeConfig) -> Any:
         raise RuntimeError(
             f"cannot use {kubeconfig.path or 'the Kubernetes configuration'}: {error}"
         ) from None
-    configuration.retries = 1
+    configuration.retries = 0  # `Api.call` does that, and knows which requests may have had an effect.
     return configuration
 
 
@@ -156,9 +159,10 @@ def plain(value: Any) -> Any:
 
 
 class ApiError(RuntimeError):
-    def __init__(self, text: str, status: int) -> None:
+    def __init__(self, text: str, status: int, retry_after: str = "") -> None:
         super().__init__(text)
-        self.status = status
+        self.status = status  # 0 if there was no answer.
+        self.wait = int(retry_after) if retry_after.isdecimal() else 1
         self.final = 400 <= status < 500 and status != 429  # Asking again would not help.
 
 
@@ -186,6 +190,28 @@ class Api:
         return None
 
     def call(self, verb: str, kind: str, name: str = "", body: object = None, **query: str) -> Any:
+        """Tries for a minute while the server is busy or restarting."""
+        deadline, in_doubt, renewed = time.monotonic() + _RETRY_SECONDS, False, False
+        while True:
+            try:
+                answer = self._call_once(verb, kind, name, body, query)
+                _reached.add(self.kubeconfig)
+                return answer
+            except ApiError as error:
+                if error.status:
+                    _reached.add(self.kubeconfig)
+                if error.status == 409 and verb == "POST" and in_doubt:
+                    return body  # An earlier try has made it.
+                if error.status == 401 and not renewed and not self.kubeconfig.fields:
+                    _configuration.cache_clear()  # The client reads a kubeconfig's `tokenFile` only once.
+                    renewed = True
+                    continue
+                if error.final or self.kubeconfig not in _reached or time.monotonic() + error.wait > deadline:
+                    raise
+                in_doubt |= error.status != 429
+                time.sleep(error.wait)
+
+    def _call_once(self, verb: str, kind: str, name: str, body: object, query: dict[str, str]) -> Any:
         action = {"POST": "create", "GET": "read" if name else "list"}.get(verb, verb.lower())
         options: dict[str, Any] = {
             re.sub("([A-Z])", r"_\1", key).lower(): value for key, value in query.items()
@@ -204,7 +230,8 @@ class Api:
                 words = error.reason
                 with contextlib.suppress(ValueError, TypeError, KeyError):
                     words = json.loads(error.body)["message"]
-                raise ApiError(f"Kubernetes would not {action} {kind}: {words}", error.status or 0) from None
+                text, headers = f"Kubernetes would not {action} {kind}: {words}", error.headers or {}
+                raise ApiError(text, error.status or 0, headers.get("Retry-After", "")) from None
             except ValueError as error:
                 raise ApiError(f"the {kind[:-1]} is not valid: {' '.join(str(error).split())}", 400) from None
             except Exception as error:
@@ -219,8 +246,8 @@ def forward(api: Api, pod: str, uid: str, port: int) -> str:
     def gone() -> bool:
         try:
             return bool(api.call("GET", "pods", pod)["metadata"]["uid"] != uid)
-        except ApiError as error:
-            return error.status == 404
+        except RuntimeError as error:
+            return isinstance(error, ApiError) and error.status == 404
 
     def relay(near: socket.socket) -> None:
         from kubernetes.stream import portforward

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 _QUOTED = r""""(?:\\.|[^"\\])*"|'[^']*'"""
 _OPTION = re.compile(rf"(--[\w-]+|-\w)(=|\s+(?![\s-])|)((?:{_QUOTED})(?!\S)|(?:(?!\s+-).)*)\s*")
 _SHORT = {"-c": "cpus-per-task", "-F": "nodefile", "-G": "gpus", "-N": "nodes", "-n": "ntasks"}
-_SHORT |= {"-w": "nodelist", "-x": "exclude"}
+_SHORT |= {"-w": "nodelist", "-x": "exclude", "-A": "account", "-C": "constraint", "-J": "job-name"}
+_SHORT |= {"-M": "clusters", "-p": "partition", "-q": "qos", "-t": "time"}
+_VARIABLES = {"TIMELIMIT": "time", "MEM_PER_NODE": "mem", "NO_REQUEUE": "requeue"}  # The rest are as named.
 _INHERITED = {
     "Partition": "partition", "Account": "account", "QOS": "qos", "TimeLimit": "time",
     "Reservation": "reservation", "Features": "constraint", "ExcNodeList": "exclude",
@@ -83,16 +85,43 @@ def filled(given: Sequence[Option], defaults: Sequence[Option]) -> list[Option]:
     floor = max((int(each.value) for each in defaults if each.name == "mincpus"), default=0)
     kept = [o for o in given if not (o.name == "mincpus" and o.value.isdecimal() and int(o.value) < floor)]
     taken = {_family(each.name) for each in kept}
-    return [each for each in defaults if _family(each.name) not in taken] + kept
+    options = [each for each in defaults if _family(each.name) not in taken] + kept
+    names = {each.name for each in options}
+    if "mincpus" in names and "gpus-per-task" not in names:
+        # With GPUs, a count of tasks caps the cores below that floor. One task is the default anyway.
+        return [each for each in options if each.text != "--ntasks-per-node=1"]
+    return options
+
+
+def excluding(options: Sequence[Option], nodes: Collection[str]) -> list[Option]:
+    """With these nodes added to the list that counts, which is the last."""
+    excluded = [each.value for each in options if each.name == "exclude"][-1:] + sorted(nodes)
+    others = [each for each in options if each.name != "exclude"]
+    return others + ([option("exclude", ",".join(excluded))] if excluded else [])
+
+
+def overrides(variable: str, options: Sequence[Option]) -> bool:
+    """Whether sbatch would let it win over these directives, or it would keep the job from being followed."""
+    if (key := variable.removeprefix("SBATCH_")) == variable:
+        return False
+    name = _VARIABLES.get(key, key.lower().replace("_", "-"))
+    taken = {_family(each.name) for each in options if each.name != "mincpus"}  # A floor contradicts nothing.
+    return name in ("array-inx", "error", "wait") or _family(name) in taken
+
+
+def _whole_amount(value: str) -> str:
+    """scontrol shows 1536M as 1.50G, which sbatch refuses."""
+    if found := re.fullmatch(r"(\d+\.\d+)([GTP])", value):
+        return f"{round(float(found[1]) * 1024 ** 'MGTP'.index(found[2]))}M"
+    return value
 
 
 def like_a_node_of(description: str) -> list[Option]:
     """What asks for one more node of the job that `scontrol show job` describes so."""
-    records = re.split(r"\n(?=JobId=)", description)  # The id of an array's task may be the array's too.
-    description = next((each for each in records if "JobState=RUNNING" in each), description)
+    description = description.partition("\nJobId=")[0]  # A heterogeneous job's other parts follow its first.
     free_text = r"(?m)^\s*(JobId|Command|WorkDir|\w*Comment|Std\w+|Extra|SubmitLine)=.*"
     fields = {
-        name: value
+        name: _whole_amount(value) if name.startswith("MinMemory") else value
         for name, value in re.findall(r"(\S+?)=(\S*)", re.sub(free_text, "", description))
         if value not in ("", "0", "(null)", "N/A", "Partition_Limit")
     }
@@ -101,7 +130,10 @@ def like_a_node_of(description: str) -> list[Option]:
         int(text) if (text := fields.get(name, "")).isdecimal() else 1
         for name in ("NumNodes", "NumCPUs", "NumTasks")
     )
-    whole = fields.get("OverSubscribe") == "NO"
+    if "Exclusive" in fields:  # Since 26.05.
+        whole = fields["Exclusive"] in ("NODE", "TOPO")
+    else:
+        whole = fields.get("OverSubscribe") == "NO"
     options.append(
         Option("exclusive", "", "--exclusive") if whole else option("mincpus", cores // nodes or 1)
     )

@@ -98,6 +98,7 @@ class JobState:
 class JobTrait(ABC):
     """A description of host meshes, and once applied, a handle on their allocation."""
 
+    _clients_own: tuple[str, ...] = ("_mounts", "_dashboard")  # Kept when a saved job is adopted.
     _dashboard: tuple[str | None, int] | None = None  # The address that was asked for, and the usual port.
     _transient = False  # Whether the allocation is of no use once the process that applies it has gone.
 
@@ -177,7 +178,7 @@ class JobTrait(ABC):
         self.apply()  # Saved before the wait in the queue, so that an interrupted client loses no allocation.
 
     def _adopt(self, other: JobTrait) -> None:
-        vars(self).update(vars(other) | {"_mounts": self._mounts, "_dashboard": self._dashboard})
+        vars(self).update(vars(other) | {name: getattr(self, name) for name in self._clients_own})
 
     def _save(self) -> None:
         if self._cache:

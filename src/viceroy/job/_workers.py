@@ -155,6 +155,14 @@ class WorkerJob(JobTrait):
         """The files on this machine that hold the workers' output."""
         return []
 
+    def dedicate(self, record: Path, transient: bool) -> None:
+        """Makes it one run's job, which is saved in `record` and has its logs beside that.
+
+        Workers start in this directory if they see it. A `transient` job is of no use without this process.
+        """
+        self._cache, self.folder = str(record), record.parent
+        self._start_in, self._transient = os.getcwd(), transient
+
     def can_run(self, spec: JobTrait) -> bool:
         if not isinstance(spec, WorkerJob) or type(spec).__qualname__ != type(self).__qualname__:
             return False

@@ -25,10 +25,12 @@ _PORT = 26600
 _INDEX = "apps.kubernetes.io/pod-index"
 _NAME, _MESH, _JOB = "app.kubernetes.io/name", "monarch.pytorch.org/mesh-name", "app.kubernetes.io/instance"
 _POLL_SECONDS = 0.5
-_RETURN_SECONDS = 10.0  # How long a lost worker may take to come back in its own pod.
+_RETURN_SECONDS = 10.0  # How long Kubernetes has to remove a lost worker's pod, or to make one.
 _LEAVE_SECONDS = 30.0
 _UNANSWERED_SECONDS = 3600.0
-_HOPELESS = {"InvalidImageName", "ErrImageNeverPull", "ImagePullBackOff", "CrashLoopBackOff"}
+# The seconds for which a pod may be held up so. The kubelet tries again, and a registry may only be busy.
+_PATIENCE = {"InvalidImageName": 0.0, "ErrImageNeverPull": 0.0, "CrashLoopBackOff": 0.0}
+_PATIENCE |= dict.fromkeys(["ImagePullBackOff", "CreateContainerConfigError", "CreateContainerError"], 120.0)
 
 Json = dict[str, Any]
 
@@ -61,7 +63,7 @@ def _holdup(pod: Json) -> tuple[str, str]:
     """Why it is not ready: a reason, and more words."""
     status = pod["status"]
     for container in status.get("initContainerStatuses", []) + status.get("containerStatuses", []):
-        if waiting := container["state"].get("waiting"):
+        if waiting := container.get("state", {}).get("waiting"):
             last = container.get("lastState", {}).get("terminated", {}).get("message")
             return waiting.get("reason", "waiting"), " ".join((last or waiting.get("message", "")).split())
     for condition in status.get("conditions", []):
@@ -81,6 +83,8 @@ class KubernetesJob(WorkerJob):
 
     `secret` names a Secret with the `ca.pem` and `key.pem` of pods that are there already.
     """
+
+    _clients_own = (*WorkerJob._clients_own, "_timeout", "_attach_to")
 
     def __init__(
         self,
@@ -176,11 +180,6 @@ class KubernetesJob(WorkerJob):
             return False
         return super().can_run(spec)
 
-    def _adopt(self, other: JobTrait) -> None:
-        mine = self._timeout, self._attach_to
-        super()._adopt(other)
-        self._timeout, self._attach_to = mine
-
     def _pod_template(self, mesh: str, wanted: _Mesh, labels: Json, avoid: Collection[str]) -> Json:
         template = copy.deepcopy(wanted.template or {})
         metadata, pod = template.setdefault("metadata", {}), template["spec"]
@@ -188,9 +187,7 @@ class KubernetesJob(WorkerJob):
         metadata["annotations"] = {**metadata.get("annotations", {}), **wanted.annotations}
         for container in pod["containers"] + pod.get("initContainers", []):
             for amounts in filter(None, map(container.get("resources", {}).get, ["limits", "requests"])):
-                amounts.update(
-                    {name: str(amount) for name, amount in amounts.items()}
-                )  # As the client insists.
+                amounts |= {name: str(amount) for name, amount in amounts.items()}  # As the client insists.
         worker = pod["containers"][0]
         # Kubernetes would expand $(NAME), and turn $$ into $.
         command = [word.replace("$", "$$") for word in self._how.with_setup(f"{_SETTINGS}/worker.json")]
@@ -205,9 +202,7 @@ class KubernetesJob(WorkerJob):
         items = [{"key": f"{mesh}.json", "path": "worker.json"}]
         mounts.append({"name": "viceroy", "mountPath": _SETTINGS, "readOnly": True})
         volumes.append({"name": "viceroy", "secret": {"secretName": self._name, "items": items}})
-        if all(
-            mount["mountPath"] != "/dev/shm" for mount in mounts
-        ):  # NCCL needs more than the usual 64 MiB.
+        if all(each["mountPath"] != "/dev/shm" for each in mounts):  # NCCL needs more than the usual 64 MiB.
             mounts.append({"name": "viceroy-shm", "mountPath": "/dev/shm"})
             volumes.append({"name": "viceroy-shm", "emptyDir": {"medium": "Memory"}})
         pod.setdefault("terminationGracePeriodSeconds", 5)
@@ -320,16 +315,14 @@ class KubernetesJob(WorkerJob):
 
     def _worker(self, mesh: str, rank: int, pod: Json) -> Worker:
         env = {each["name"]: each.get("value") for each in pod["spec"]["containers"][0].get("env", [])}
-        port = (
-            self._specs[mesh].port
-            if self._specs[mesh].template
-            else env.get("MONARCH_PORT") or self._specs[mesh].port
-        )
+        spec = self._specs[mesh]
+        port = spec.port if spec.template else env.get("MONARCH_PORT") or spec.port
         key = mesh, rank, pod["metadata"]["name"], pod["metadata"]["uid"], int(port)
         return Worker(tcp(pod["status"]["podIP"], port), pod["spec"]["nodeName"], key)
 
     def _await(self, mesh: str, ranks: Sequence[int], limit: float | None, not_uid: str = "") -> list[Worker]:
         started, told, own = time.monotonic(), "", self._specs[mesh].template
+        since: dict[tuple[str, str], float] = {}  # For a pod and a reason.
         while True:
             pods = self._pods(mesh)
             late = [
@@ -345,12 +338,13 @@ class KubernetesJob(WorkerJob):
             for pod in (pods[rank] for rank in reversed(late) if rank in pods):
                 reason, words = _holdup(pod)
                 news = f"pod {pod['metadata']['name']} is not ready: {reason}{words and f' ({words})'}"
-                if reason in _HOPELESS and own:
+                uid, now = pod["metadata"]["uid"], time.monotonic()
+                leaving = uid == not_uid or "deletionTimestamp" in pod["metadata"]
+                held = now - since.setdefault((uid, reason), now)
+                if own and not leaving and reason in _PATIENCE and held >= _PATIENCE[reason]:
                     raise RuntimeError(news)
                 if own and _overdue(pod):
-                    self._delete(
-                        "pods", pod["metadata"]["name"], pod["metadata"]["uid"], gracePeriodSeconds=0
-                    )
+                    self._delete("pods", pod["metadata"]["name"], uid, gracePeriodSeconds=0)
             if limit is not None and time.monotonic() - started > limit:
                 raise RuntimeError(f"{news}, after {limit:g} s")
             if time.monotonic() - started > 3 and told != (told := news):
@@ -396,13 +390,8 @@ class KubernetesJob(WorkerJob):
                 break
             if time.monotonic() >= deadline:
                 with changing:  # Its node may be dead, which the scheduler takes a while to believe.
-                    patch = [
-                        {
-                            "op": "replace",
-                            "path": "/spec/template",
-                            "value": self._stateful_set(mesh, avoid)["spec"]["template"],
-                        }
-                    ]
+                    template = self._stateful_set(mesh, avoid)["spec"]["template"]
+                    patch = [{"op": "replace", "path": "/spec/template", "value": template}]
                     self._api.call("PATCH", "statefulsets", self._set_name(mesh), patch)
                     self._delete("pods", name, uid)
                 break

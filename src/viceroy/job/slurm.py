@@ -8,123 +8,34 @@ import os
 import re
 import secrets
 import shlex
-import subprocess
 import time
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeVar
 
-from . import _sbatch
+from . import _sbatch, _slurm
+from ._slurm import FINAL, QUERY_SECONDS, Entry, Status
 from ._system import MARK, Log, Process, end
 from ._trait import BATCH, BATCH_STATE, say, write_private
 from ._workers import START_SECONDS, Start, Worker, WorkerJob, beside_worker, changing
 
-_QUERY_SECONDS = 2.0
-_COMMAND_SECONDS = 120.0
 _STEP_SECONDS = 30.0  # For another worker on a node that is still the job's.
 _APART_SECONDS = 20.0  # For a replacement on a node that the job does not have yet.
-_UNANSWERED_SECONDS = 3600.0
-_FINAL = {
-    "BOOT_FAIL", "CANCELLED", "COMPLETED", "DEADLINE", "FAILED", "GONE", "NODE_FAIL", "OUT_OF_MEMORY",
-    "PREEMPTED", "REVOKED", "TIMEOUT",
-}  # fmt: skip
-
-T = TypeVar("T")
-
-
-class _NoCommand(RuntimeError):
-    """Asking again would not help."""
-
-
-def _environment() -> dict[str, str]:
-    """An enclosing job's variables would be taken for options."""
-    return {
-        name: value
-        for name, value in os.environ.items()
-        if name not in (BATCH, BATCH_STATE)
-        and (not name.startswith("SLURM_") or name.startswith(("SLURM_CONF", "SLURM_JWT", "SLURM_CLUSTERS")))
-    }
-
-
-def _run(*command: str, input: str = "") -> str:
-    try:
-        done = subprocess.run(
-            command,
-            input=input,
-            capture_output=True,
-            text=True,
-            errors="surrogateescape",
-            env=_environment(),
-            timeout=_COMMAND_SECONDS,
-            start_new_session=True,  # Ctrl-C must not lose the id of a job that has been accepted.
-            check=False,
-        )
-    except (FileNotFoundError, NotADirectoryError, PermissionError) as error:
-        raise _NoCommand(
-            f"cannot run {command[0]}: {error.strerror}; SLURM's commands must be on this machine's PATH"
-        ) from None
-    except (OSError, subprocess.TimeoutExpired) as error:
-        raise RuntimeError(f"cannot run {command[0]}: {getattr(error, 'strerror', error)}") from None
-    if done.returncode:
-        raise RuntimeError(f"{command[0]} failed: {' '.join(done.stderr.split())}")
-    return done.stdout
-
-
-def _patiently(ask: Callable[[], T]) -> T:
-    """A controller that is busy or restarting says nothing about the job."""
-    deadline, told = time.monotonic() + _UNANSWERED_SECONDS, False
-    while True:
-        try:
-            return ask()
-        except RuntimeError as error:
-            if isinstance(error, _NoCommand) or "Invalid job id" in str(error) or time.monotonic() > deadline:
-                raise
-            if not told:
-                say(f"{error}; asking again")
-            told = True
-        time.sleep(_QUERY_SECONDS)
-
-
-def _host_names(nodes: str) -> list[str]:
-    return _run("scontrol", "show", "hostnames", nodes).split()
-
-
-@dataclass(frozen=True)
-class _Status:
-    state: str
-    restarts: int = 0
-    nodes: str = ""
-    reason: str = ""
-    requeueable: bool = False  # A running batch job, unless it has `--no-requeue`.
 
 
 @dataclass
-class _Allocation:
-    id: str
+class _Allocation(Entry):
+    """Workers in one of SLURM's jobs."""
+
     size: int
     log: Log
-    submitted: bool = True  # If not, this process was started inside it.
+    submitted: bool = True  # If not, they are a step in a job that was there already.
     step: Process | None = None
     released: bool = False
 
-    def query(self) -> _Status:
-        fields = "--Format=State:|,RestartCnt:|,NodeList:|,Reason:|,BatchFlag:|,Requeue:|"
-        try:
-            line = _run("squeue", "--noheader", "--states=all", f"--jobs={self.id}", fields)
-        except RuntimeError as error:
-            if "Invalid job id" not in str(error):
-                raise
-            line = ""
-        if not line.strip():
-            return _Status("GONE")
-        if not (found := re.match(r"\s*(\w+) *\| *(\d+) *\|(.*?)\|(.*?)\|", line)):
-            raise RuntimeError(f"squeue gave an answer of an unknown form: {line.strip()!r}")
-        requeueable = found[1] == "RUNNING" and re.findall(r"\d", line[found.end() :]) == ["1", "1"]
-        return _Status(found[1], int(found[2]), found[3].strip(), found[4].strip(), requeueable)
-
-    def status(self) -> _Status:
-        return _patiently(self.query)
+    @staticmethod
+    def within(job: Entry, size: int, log: Log, step: Process | None = None) -> _Allocation:
+        return _Allocation(job.id, size, log, step is None, step, cluster=job.cluster, task=job.task)
 
     def began(self) -> int | None:
         """Which of the job's starts the log is about."""
@@ -133,7 +44,7 @@ class _Allocation:
 
 def _ours_last(allocations: Sequence[_Allocation]) -> list[_Allocation]:
     """This process ends with the job that it is in."""
-    return sorted(allocations, key=lambda each: each.id == os.environ.get("SLURM_JOB_ID"))
+    return sorted(allocations, key=lambda each: each.holds_this_process)
 
 
 class SlurmJob(WorkerJob):
@@ -143,6 +54,7 @@ class SlurmJob(WorkerJob):
     and at the start of a pre-emption's grace time. `warned` tells of it, and `requeue` gets new time.
     """
 
+    _clients_own = (*WorkerJob._clients_own, "_timeout", "_outside", "_attach_to")
     _inherited: Sequence[_sbatch.Option] = ()  # From the enclosing job, for the replacements of its nodes.
 
     def __init__(
@@ -208,12 +120,6 @@ class SlurmJob(WorkerJob):
     def _wishes(self) -> object:
         return self._how, self._options, self._arguments, self._exclusive, self._job_per_node, self._worker
 
-    def _adopt(self, other: object) -> None:
-        assert isinstance(other, SlurmJob)
-        mine = self._timeout, self._outside, self._attach_to
-        super()._adopt(other)
-        self._timeout, self._outside, self._attach_to = mine
-
     def _path(self, name: str) -> Path:
         assert self.folder
         return self.folder / name
@@ -227,16 +133,10 @@ class SlurmJob(WorkerJob):
     def _srun(self, nodes: int) -> list[str]:
         cpus = int(str(self._options["cpus-per-task"] or 0)) * int(str(self._options["ntasks-per-node"]))
         return [
-            *(
-                "srun",
-                f"--nodes={nodes}",
-                f"--ntasks={nodes}",
-                "--ntasks-per-node=1",
-                "--overlap",
-                "--mpi=none",
-            ),
+            *("srun", f"--nodes={nodes}", f"--ntasks={nodes}", "--ntasks-per-node=1"),
+            *("--overlap", "--mpi=none", "--cpu-bind=none", "--export=ALL"),
             # The loss of one node or worker must not end the others.
-            *("--no-kill", "--kill-on-bad-exit=0", "--wait=0", "--cpu-bind=none", "--export=ALL"),
+            *("--no-kill", "--kill-on-bad-exit=0", "--wait=0"),
             *([f"--cpus-per-task={cpus}"] if cpus else []),
         ]
 
@@ -258,14 +158,7 @@ class SlurmJob(WorkerJob):
         options += _sbatch.parse(["--no-kill", "--requeue", *["--exclusive"] * self._exclusive])
         theirs = _sbatch.parse(self._arguments)
         options += _sbatch.for_one_node(theirs, self.size) if alone else theirs
-        options = _sbatch.filled(options, self._inherited)
-        names = {each.name for each in options}
-        if "mincpus" in names and "gpus-per-task" not in names:
-            # With GPUs, a count of tasks caps the cores below that floor. One task is the default anyway.
-            options = [each for each in options if each.text != "--ntasks-per-node=1"]
-        excluded = [each.value for each in options if each.name == "exclude"][-1:] + sorted(avoid)
-        options = [each for each in options if each.name != "exclude"]
-        return options + ([_sbatch.option("exclude", ",".join(excluded))] if excluded else [])
+        return _sbatch.excluding(_sbatch.filled(options, self._inherited), avoid)
 
     def _first_jobs(self) -> list[list[_sbatch.Option]]:
         """With a job for each node, the user's list of nodes is dealt out among them."""
@@ -276,7 +169,7 @@ class SlurmJob(WorkerJob):
         ]
         names = given[-1].split(",") if given else []
         if given and re.search(r"[\[/]", given[-1]):
-            names = _host_names(given[-1])
+            names = _slurm.host_names(given[-1])
         return [
             self._directives(1, True) + [_sbatch.option("nodelist", name) for name in names[rank : rank + 1]]
             for rank in range(self.size)
@@ -286,7 +179,7 @@ class SlurmJob(WorkerJob):
         lines = ["#!/bin/bash -l" if self._how.setup else "#!/bin/bash"]
         lines += [f"#SBATCH {each.text}" for each in options]
         lines.append(f"""echo '{MARK}{{"began": '"${{SLURM_RESTART_COUNT:-0}}"'}}'""")
-        lines += self._how.setup_lines()
+        lines += ["unset SLURM_JWT", *self._how.setup_lines()]  # srun does not work with a token.
         settings = shlex.quote(str(self._private("json")))
         workers = f"{shlex.join([*self._srun(nodes), *self._how.command()])} <{settings}"
         if not client:
@@ -305,37 +198,42 @@ class SlurmJob(WorkerJob):
     ) -> _Allocation:
         script = self._script(nodes, options, client)
         write_private(self._private("json"), self._worker_settings())
-        answer = _run("sbatch", "--parsable", input=script)
-        if not (found := re.search(r"^(\d+)(;.*)?$", answer, re.MULTILINE)):
-            raise RuntimeError(f"sbatch gave no job id: {answer.strip()!r}")
-        return _Allocation(found[1], nodes, Log(self._path(f"slurm-{found[1]}.log")))
+        return self._batch_allocation(Entry.submit(script, options), nodes)
 
-    def _step(self, id: str, nodes: int, *where: str) -> list[str]:
-        return [*self._srun(nodes), f"--jobid={id}", *where, *self._how.with_setup()]
+    def _batch_allocation(self, job: Entry, nodes: int) -> _Allocation:
+        return _Allocation.within(job, nodes, Log(self._path(f"slurm-{job.id}.log")))
 
-    def _start_step(self, id: str, nodes: int, *where: str) -> _Allocation:
-        log = Log(self._path(f"slurm-{id}.{secrets.token_hex(3)}.log"))
+    def _step(self, job: Entry, nodes: int, *where: str) -> list[str]:
+        return [*self._srun(nodes), f"--jobid={job.id}", *where, *self._how.with_setup()]
+
+    def _start_step(self, job: Entry, nodes: int, *where: str) -> _Allocation:
+        log = Log(self._path(f"slurm-{job.id}.{secrets.token_hex(3)}.log"))
         settings = self._worker_settings()
         log.path.parent.mkdir(parents=True, exist_ok=True)
-        step = Process.start(self._step(id, nodes, *where), log.path, settings, _environment())
-        return _Allocation(id, nodes, log, False, step)
+        step = Process.start(self._step(job, nodes, *where), log.path, settings, job.step_environment())
+        return _Allocation.within(job, nodes, log, step)
+
+    @property
+    def can_ask(self) -> bool:
+        """Whether this machine has SLURM's commands."""
+        return _slurm.is_installed()
 
     @property
     def holds_client(self) -> bool:
         """Whether this process is in one of its allocations, and so ends when that is requeued."""
-        return any(each.id == os.environ.get("SLURM_JOB_ID") for each in self._own_allocations())
+        return any(each.holds_this_process for each in self._own_allocations())
 
-    def _enclosing(self) -> str | None:
+    def _enclosing(self) -> Entry | None:
         enough = int(os.environ.get("SLURM_JOB_NUM_NODES", 0)) >= self.size
-        return os.environ.get("SLURM_JOB_ID") if enough and not self.companion else None
+        return Entry.enclosing() if enough and os.environ.get("SLURM_JOB_ID") and not self.companion else None
 
     @property
     def _nodes_per_job(self) -> int:
         return 1 if self._job_per_node else self.size
 
     def dry_run(self) -> str:
-        if id := self._enclosing():
-            return shlex.join(self._step(id, self.size))
+        if job := self._enclosing():
+            return shlex.join(self._step(job, self.size))
         return "\n".join(self._script(self._nodes_per_job, each) for each in self._first_jobs()).rstrip()
 
     def _create(self, client_script: str | None) -> None:
@@ -349,10 +247,9 @@ class SlurmJob(WorkerJob):
         try:
             if client:
                 self.dump(self._private("pkl"))
-            if not client and (id := self._enclosing()):
-                description = _patiently(lambda: _run("scontrol", "show", "job", id))
-                self._inherited = _sbatch.like_a_node_of(description)
-                self._allocations.append(self._start_step(id, self.size))
+            if not client and (job := self._enclosing()):
+                self._inherited = _sbatch.like_a_node_of(job.description())
+                self._allocations.append(self._start_step(job, self.size))
                 return
             for options in self._first_jobs():
                 self._allocations.append(self._submit(self._nodes_per_job, options, client))
@@ -361,12 +258,13 @@ class SlurmJob(WorkerJob):
             raise
 
     def _own_allocations(self) -> list[_Allocation]:
-        if (
-            not self._allocations and self._batch and os.environ.get(BATCH) == "1"
-        ):  # It was saved before it had an id.
-            id = os.environ["SLURM_JOB_ID"]
-            self._allocations = [_Allocation(id, self.size, Log(self._path(f"slurm-{id}.log")))]
+        if not self._allocations and self._batch and os.environ.get(BATCH) == "1":
+            # It was saved before it had an id.
+            self._allocations = [self._batch_allocation(Entry.enclosing(), self.size)]
         return self._allocations
+
+    def _all_allocations(self) -> list[_Allocation]:
+        return self._own_allocations() + self._replacements
 
     def _await(self, allocation: _Allocation, queue_limit: float | None, start_limit: float) -> list[Worker]:
         name, log = f"SLURM job {allocation.id}", allocation.log
@@ -374,7 +272,7 @@ class SlurmJob(WorkerJob):
         told, checked = "", None
         while True:
             status = allocation.status()
-            if status.state in _FINAL:
+            if status.state in FINAL:
                 shared = "" if log.path.exists() else f"; do the nodes see {self.folder}?"
                 raise RuntimeError(
                     f"{name} ended as {status.state} before its workers started: {log.tail()}{shared}"
@@ -402,7 +300,7 @@ class SlurmJob(WorkerJob):
                     f"the workers of {name} did not start within {start_limit:g} s: {log.tail()}"
                 )
             # The log is cheap to read, and the controller is asked again only when it has news or is due.
-            due = time.monotonic() + _QUERY_SECONDS
+            due = time.monotonic() + QUERY_SECONDS
             while time.monotonic() < due:
                 self._pause()
                 if len(said := log.news("address")) >= allocation.size and checked != (checked := said):
@@ -427,11 +325,11 @@ class SlurmJob(WorkerJob):
             min(self._own_allocations()[0].log.news("address"), key=lambda item: item["rank"])["address"]
         )
 
-    def _settled(self, allocation: _Allocation) -> _Status:
-        """A job that is completing does not say why."""
+    def _settled(self, allocation: _Allocation) -> Status:
+        """Waits until a job that is ending says why."""
         deadline = time.monotonic() + START_SECONDS
-        while (status := allocation.status()).state == "COMPLETING" and time.monotonic() < deadline:
-            self._pause(_QUERY_SECONDS)
+        while (status := allocation.status()).state in _slurm.ENDING and time.monotonic() < deadline:
+            self._pause(QUERY_SECONDS)
         return status
 
     def _add_replacement(self, allocation: _Allocation) -> _Allocation:
@@ -442,20 +340,20 @@ class SlurmJob(WorkerJob):
     def replace(self, lost: Worker, avoid: Collection[str] = ()) -> Worker:
         """From the job's next start if SLURM has requeued it; else on the same node; else from a new job."""
         id, restarts, rank = lost.key
-        allocation = next(each for each in self._own_allocations() + self._replacements if each.id == id)
+        allocation = next(each for each in self._all_allocations() if each.id == id)
         for may_stay in (lost.host not in avoid, False):
             status = self._settled(allocation)
             if status.state == "CANCELLED" and not allocation.released:
                 raise RuntimeError(f"SLURM job {id} was cancelled")
-            if allocation.submitted and status.state not in _FINAL and status.restarts != restarts:
+            if allocation.submitted and status.state not in FINAL and status.restarts != restarts:
                 return self._await(allocation, None, START_SECONDS)[int(rank)]
             if not may_stay or status.state != "RUNNING":
                 break
-            if lost.host not in _host_names(status.nodes):
+            if lost.host not in _slurm.host_names(status.nodes):
                 break
             with changing:
                 self._check_active()
-                step = self._add_replacement(self._start_step(id, 1, f"--nodelist={lost.host}"))
+                step = self._add_replacement(self._start_step(allocation, 1, f"--nodelist={lost.host}"))
             with contextlib.suppress(RuntimeError):
                 return dataclasses.replace(self._await(step, 0, _STEP_SECONDS)[0], key=lost.key)
             self._release([step])
@@ -480,7 +378,7 @@ class SlurmJob(WorkerJob):
         options = self._directives(1, True, avoid)
         if any(each.text == "--exclusive" for each in options):
             return None
-        held = {each.id: each for each in self._own_allocations() + self._replacements if not each.released}
+        held = {each.id: each for each in self._all_allocations() if not each.released}
         taken = {status.nodes for each in held.values() if (status := each.status()).state == "RUNNING"}
         if not taken:
             return None
@@ -491,23 +389,20 @@ class SlurmJob(WorkerJob):
         deadline = time.monotonic() + _APART_SECONDS
         while fresh.status().state == "PENDING":
             if time.monotonic() >= deadline:
-                excluded = "".join(each.value for each in options if each.name == "exclude")
-                try:  # It keeps its place in the queue.
-                    _run("scontrol", "update", f"JobId={fresh.id}", f"ExcNodeList={excluded}")
+                try:
+                    fresh.exclude("".join(each.value for each in options if each.name == "exclude"))
                 except RuntimeError:
                     self._release([fresh])
                     return None
                 break
-            self._pause(_QUERY_SECONDS / 2)
+            self._pause(QUERY_SECONDS / 2)
         return fresh
 
     def warned(self) -> bool:
         """Whether SLURM has said that it is about to take back most of the nodes."""
-        held = [each for each in self._own_allocations() + self._replacements if not each.released]
-        running = [each for each in held if each.log.news("address")]
-        return 2 * sum(each.size for each in running if each.log.news("warned")) > sum(
-            e.size for e in running
-        )
+        running = [each for each in self._all_allocations() if not each.released and each.log.news("address")]
+        warned = sum(each.size for each in running if each.log.news("warned"))
+        return 2 * warned > sum(each.size for each in running)
 
     def requeue(self) -> bool:
         """Gives the nodes back and queues again. False if the job was cancelled, or cannot be requeued.
@@ -527,56 +422,49 @@ class SlurmJob(WorkerJob):
             self._check_active()
             replacements, self._replacements = self._replacements, []
             for index, state in enumerate(states):
-                if state in _FINAL:
+                if state in FINAL:
                     size = allocations[index].size
                     allocations[index] = self._submit(size, self._directives(size, self._job_per_node))
             self._save()
             running = [each for each, state in zip(allocations, states, strict=True) if state == "RUNNING"]
             for each in _ours_last(running + replacements):
-                self._release([each]) if each in replacements else _run("scontrol", "requeue", each.id)
+                self._release([each]) if each in replacements else each.requeue()
         return True
 
     def alive(self) -> bool:
         return all(
-            self._settled(each).state not in _FINAL and (not each.step or each.step.alive())
+            self._settled(each).state not in FINAL and (not each.step or each.step.alive())
             for each in self._own_allocations()
         )
 
     def describe(self) -> str:
         """Where each allocation stands, in the scheduler's words."""
-        found = [
-            (each.id, each.query()) for each in self._own_allocations() + self._replacements if each.submitted
-        ]
+        found = [(each.id, each.query()) for each in self._all_allocations() if each.submitted]
         return "; ".join(f"SLURM job {id} is {s.state.lower()} ({s.nodes or s.reason})" for id, s in found)
 
     def logs(self) -> list[Path]:
-        return [each.log.path for each in self._own_allocations() + self._replacements]
+        return [each.log.path for each in self._all_allocations()]
 
     def _release(self, allocations: Sequence[_Allocation]) -> None:
         # On SIGTERM, srun kills its tasks. One on another machine ends with its job.
         end(each.step for each in allocations if each.step and each.step.is_here)
         for each in _ours_last(allocations):
             each.released = True
-            try:
-                # Such workers would sit out scancel's SIGTERM. One that has a companion leaves with that.
-                ours = each.id == os.environ.get("SLURM_JOB_ID")
-                with contextlib.suppress(RuntimeError):
-                    if (
-                        each.submitted
-                        and self._worker["warned"]
-                        and not ours
-                        and each.query().state == "RUNNING"
-                    ):
-                        _run("scancel", "--signal=HUP", each.id)
-                if each.submitted:
-                    _run("scancel", each.id)
-            except RuntimeError as error:
-                if "Invalid job id" not in str(error) and "already completing" not in str(error):
-                    raise
+            if not each.submitted:
+                continue
+            # Such workers would sit out scancel's SIGTERM. One that has a companion leaves with that.
+            with contextlib.suppress(RuntimeError):
+                if self._worker["warned"] and not each.holds_this_process and each.query().state == "RUNNING":
+                    each.cancel("--signal=HUP")
+            each.cancel()
 
     def states(self) -> set[str]:
         """Of those of its jobs that have not ended."""
-        return {self._settled(each).state for each in self._own_allocations() + self._replacements} - _FINAL
+        return {self._settled(each).state for each in self._all_allocations()} - FINAL
+
+    def queued(self) -> bool:
+        """Whether it has jobs left, and all of them are waiting to start."""
+        return bool(states := self.states()) and states <= _slurm.QUEUED
 
     def _kill(self) -> None:
         for suffix in ("json", "pkl"):  # First, since a batch client is about to end itself.

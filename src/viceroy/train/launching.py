@@ -26,8 +26,9 @@ from viceroy.train.config import Config
 from viceroy.train.data import prepare
 from viceroy.train.limits import UsageError
 from viceroy.train.run import Program
+from viceroy.train.schedulers import make_job
 from viceroy.train.succession import Will
-from viceroy.train.supply import Supply, job_folder, make_job
+from viceroy.train.supply import Supply, job_folder
 from viceroy.train.text import printable
 
 __all__ = ["Program", "launch"]
@@ -75,8 +76,6 @@ def launch(program: Program) -> int:
         if fleet.resume:
             resuming.check_same_job(fleet, data)
     with as_usage_error(), visits.occupy(out) as lock:
-        if job:
-            job._cache = str(visits.state_path(out))
         if fleet.detach:
             return _submit(program, job, lock)
         assert job
@@ -133,12 +132,8 @@ def undertaker(out: Path) -> Iterator[int]:
 
 
 def release(job: WorkerJob) -> None:
-    for number in (
-        signal.SIGINT,
-        signal.SIGTERM,
-        signal.SIGHUP,
-        signal.SIGUSR2,
-    ):  # Half a release would leave machines running.
+    # Half a release would leave machines running.
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR2):
         signal.signal(number, lambda *_: say("releasing the machines"))
     try:
         job.kill()

@@ -8,7 +8,8 @@ from viceroy.job import _local
 from viceroy.spmd import run_as_main
 from viceroy.train import hosts, launching, visits
 from viceroy.train.fleet import Fleet
-from viceroy.train.supply import Supply, make_job
+from viceroy.train.schedulers import make_job
+from viceroy.train.supply import Supply
 
 
 def run_with_hosts(fleet: Fleet, arguments: list[str]) -> int:
@@ -23,7 +24,6 @@ def run_with_hosts(fleet: Fleet, arguments: list[str]) -> int:
             stack.enter_context(launching.undertaker(fleet.out))
             stack.enter_context(launching.Watch(fleet.out, job))
             stack.callback(launching.release, job)
-            job._cache = str(visits.state_path(fleet.out))
             job.apply()
             hosts.take_up(Supply(job, fleet, arguments), workers := job.workers())
         _local.lent, _workers.launched = (job, workers), True

@@ -25,7 +25,7 @@ from viceroy.train.limits import UsageError
 from viceroy.train.replica import backoff
 from viceroy.train.run import Program
 from viceroy.train.succession import Will
-from viceroy.train.supply import job_folder
+from viceroy.train.supply import job_folder, state_path
 
 _RECORD_SECONDS = 120.0
 
@@ -115,7 +115,7 @@ def _release(out: Path) -> None:
 
 
 def _slurm_warden(out: Path) -> int:
-    wanted, deadline = visits.state_path(out).exists, time.monotonic() + _RECORD_SECONDS
+    wanted, deadline = state_path(out).exists, time.monotonic() + _RECORD_SECONDS
     while not wanted() and time.monotonic() < deadline:
         time.sleep(0.2)  # A job can start before its submitter has recorded it.
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # It is SLURM's warning, which the worker passes on.

@@ -4,7 +4,6 @@ import contextlib
 import fcntl
 import json
 import os
-import shutil
 import socket
 import time
 from collections.abc import Callable, Iterator
@@ -19,7 +18,7 @@ from viceroy.train.events import Event
 from viceroy.train.limits import UsageError
 from viceroy.train.settings import make_config
 from viceroy.train.status import Status
-from viceroy.train.supply import job_folder
+from viceroy.train.supply import job_folder, state_path
 from viceroy.train.text import printable
 from viceroy.train.view import Bulletin, View
 
@@ -31,10 +30,6 @@ MALFORMED = (LookupError, TypeError, ValueError, AttributeError, ArithmeticError
 _parse = json.JSONDecoder(parse_constant=lambda _: None).decode  # As the writer has NaN and infinity.
 UNSAID = "Ended without a word"
 ENDINGS = {"run_finished": ("Finished", 0), "run_failed": ("Failed", 1), "run_interrupted": ("Stopped", 130)}
-
-
-def state_path(out: Path) -> Path:
-    return job_folder(out) / "state.pkl"
 
 
 def program_path(out: Path) -> Path:
@@ -67,14 +62,14 @@ def _is_locked(path: Path) -> bool:
     return False
 
 
-def _has_slurm() -> bool:
-    return bool(shutil.which("squeue"))
-
-
 def _batch_job(out: Path) -> SlurmJob | None:
     """None where SLURM cannot be asked, and only the locks tell."""
     job = saved_job(out)
-    return job if isinstance(job, SlurmJob) and job.companion and _has_slurm() else None
+    return job if isinstance(job, SlurmJob) and job.companion and job.can_ask else None
+
+
+def _is_queued(out: Path) -> bool:
+    return bool((job := _batch_job(out)) and job.queued())
 
 
 @contextlib.contextmanager
@@ -194,9 +189,7 @@ def review(out: Path, listener: Callable[[Event], None]) -> Review:
                 with contextlib.suppress(*MALFORMED):
                     standing.add(event)
             listener(event)
-        waiting = last in (None, "requeued", *ENDINGS) or (
-            (batch := _batch_job(out)) and batch.states() == {"PENDING"}
-        )
+        waiting = last in (None, "requeued", *ENDINGS) or _is_queued(out)
         state = outcome(out)[0] if not going else "Waiting for machines" if waiting else "Running"
         replicas, lines = {}, [f"step {step}"]
         if standing and going and not waiting:
@@ -205,7 +198,7 @@ def review(out: Path, listener: Callable[[Event], None]) -> Review:
             lines = [wording.progress(standing), f"replicas: {each}"]
         if job:
             lines.append(
-                printable((isinstance(job, SlurmJob) and _has_slurm() and job.describe()) or f"on {job}")
+                printable((isinstance(job, SlurmJob) and job.can_ask and job.describe()) or f"on {job}")
             )
         if elsewhere and state == "Running" and program_path(out).exists() and not has_standbys(out):
             lines.append("No host sees this folder, so the run depends on the machine that started it.")
@@ -238,15 +231,15 @@ def attach(out: Path) -> int:
 def stop(out: Path) -> int:
     with _visiting(out):
         deadline, asked = time.monotonic() + _STOP_SECONDS, False
-        while is_going(out) and not ((job := _batch_job(out)) and job.states() == {"PENDING"}):
+        while is_going(out) and not _is_queued(out):
             if not asked:
                 stop_path(out).touch()
             if time.monotonic() > deadline:
                 raise RuntimeError(f"the run has not stopped within {_STOP_SECONDS:g} s")
             asked = True
             time.sleep(_ASK_SECONDS if _batch_job(out) else _POLL_SECONDS)
-        deadline = time.monotonic() + _RELEASE_SECONDS * (asked and not _has_slurm())
-        while isinstance(saved_job(out), SlurmJob) and time.monotonic() < deadline:
+        deadline = time.monotonic() + _RELEASE_SECONDS * asked
+        while isinstance(job := saved_job(out), SlurmJob) and not job.can_ask and time.monotonic() < deadline:
             time.sleep(_POLL_SECONDS)  # Only the run itself can release its nodes.
         _release_leftovers(out)
         checkpoint = last_event(out, "checkpoint")
