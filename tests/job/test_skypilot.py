@@ -14,7 +14,7 @@ import pytest
 from cluster import AWKWARD, SMALL, calm_digest, until
 
 from viceroy.cli import main
-from viceroy.job import SkyPilotJob, exec_command
+from viceroy.job import SkyPilotJob, exec_command, skypilot
 from viceroy.train.visits import last_event
 
 pytestmark = pytest.mark.heavy
@@ -26,6 +26,8 @@ class Cloud:
 
     def __init__(self, folder):
         self.folder, self.clusters, self.tasks, self.serial = folder, {}, [], 1
+        self.cancelled = []
+        self.task_states, self.pending_endpoints = [], 0  # What is answered first.
 
     def launch(self, task, cluster_name, idle_minutes_to_autostop, down):
         task.validate()
@@ -48,14 +50,29 @@ class Cloud:
                     start_new_session=True,
                 )
 
-    def status(self, names, refresh):
+        return 1, None
+
+    def status(self, names, refresh, all_users):
         if (nodes := self.clusters.get(names[0])) is None:
             return []
         whole = all(node.poll() is None for node in nodes.values())
         handle = types.SimpleNamespace(stable_internal_external_ips=[(address, None) for address in nodes])
-        return [{"status": sky.ClusterStatus.UP if whole else sky.ClusterStatus.INIT, "handle": handle}]
+        status = sky.ClusterStatus.UP if whole else sky.ClusterStatus.INIT
+        return [types.SimpleNamespace(status=status, handle=handle)]
+
+    def job_status(self, cluster_name, job_ids):
+        return {1: sky.JobStatus(self.task_states.pop(0) if self.task_states else "RUNNING")}
+
+    def tail_logs(self, cluster_name, job_id, follow, tail, output_stream):
+        output_stream.write("no such package\n")
+
+    def api_cancel(self, request_ids, silent):
+        self.cancelled.append(request_ids)
 
     def endpoints(self, cluster, port):
+        if self.pending_endpoints:
+            self.pending_endpoints -= 1
+            return {}
         return {port: f"{next(iter(self.clusters[cluster]))}:{port}"}
 
     def preempt(self, node):
@@ -87,10 +104,11 @@ def cloud(tmp_path, monkeypatch):
             signature.bind(*args, **options) and getattr(cloud, name)(*args, **options)
         )
 
-    for name in ("launch", "status", "endpoints", "down"):
+    for name in ("launch", "status", "job_status", "tail_logs", "api_cancel", "endpoints", "down"):
         monkeypatch.setattr(sky, name, fake(name))
     for name in ("get", "stream_and_get"):
         monkeypatch.setattr(sky, name, lambda answer: answer)
+    monkeypatch.setattr(skypilot, "_POLL_SECONDS", 0)
     yield cloud
     left = list(cloud.clusters)
     for name in left:
@@ -107,8 +125,10 @@ def test_launch_attach_replace_and_tear_down(cloud, capfd, outside):
             {"w": 2}, resources, python_exe=sys.executable, setup_commands="touch ready", **options
         )
 
+    cloud.task_states, cloud.pending_endpoints = ["PENDING", "SETTING_UP"], 2
     assert exec_command(make().state().w, ["sh", "-c", 'test -f ready && echo "$X"']).get() == 0
     assert capfd.readouterr().out == f"{AWKWARD}\n" * 2
+    assert not cloud.task_states
     (job := make()).state()
     (task,) = cloud.tasks
     assert [(each.accelerators, each.ports) for each in task.resources] == [
@@ -147,6 +167,24 @@ def test_training_resumes_on_a_new_cluster_after_a_preemption(cloud, tmp_path):
         assert (bucket.source, bucket.mode) == ("gs://my-bucket", sky.StorageMode.MOUNT)
     assert last_event(out, "restored")["step"] >= 50
     assert list(last_event(out)["digests"].values()) == [calm_digest(tmp_path, 600)] * 2
+
+
+def test_a_failed_setup_is_quoted_and_its_cluster_is_torn_down(cloud):
+    cloud.task_states = ["SETTING_UP", "FAILED_SETUP"]
+    with pytest.raises(RuntimeError, match="ended as FAILED_SETUP: no such package"):
+        SkyPilotJob({"w": 1}, python_exe=sys.executable).state()
+    assert not cloud.clusters
+
+
+def test_an_interrupted_launch_that_has_no_cluster_yet_is_cancelled(cloud, monkeypatch):
+    def interrupt(request):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(cloud, "launch", lambda *_, **__: "request-1")
+    monkeypatch.setattr(sky, "stream_and_get", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        SkyPilotJob({"w": 1}).state()
+    assert cloud.cancelled == ["request-1"]
 
 
 def test_bad_resources_and_a_strangers_cluster_are_refused(cloud):

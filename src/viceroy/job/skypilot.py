@@ -4,21 +4,29 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import io
 import json
 import os
 import shlex
 import tempfile
 import threading
+import time
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 from viceroy._extras import install_command
 
-from ._trait import JobTrait, say, write_private
-from ._workers import Start, Worker, WorkerJob, beside_worker, tcp
+from ._trait import say, write_private
+from ._workers import START_SECONDS, Start, Worker, WorkerJob, beside_worker, changing, tcp
 
+_POLL_SECONDS = 2.0
+_UNDER_WAY = {"INIT", "PENDING", "SETTING_UP", "RUNNING"}
 _relaunching = threading.Lock()
+
+
+class _Ended(RuntimeError):
+    """The cluster is up, and will have no workers."""
 
 
 @contextlib.contextmanager
@@ -38,6 +46,10 @@ class SkyPilotJob(WorkerJob):
 
     With `out_of_cluster`, the worker's port is opened, and all traffic goes through the head node.
     """
+
+    _clients_own = (*WorkerJob._clients_own, "_outside")
+    _request: str | None = None  # A launch goes on in SkyPilot's server even if this process is killed.
+    _job_id: int | None = None  # Of the workers' task. If it was never learned, that is the cluster's last.
 
     def __init__(
         self,
@@ -67,7 +79,8 @@ class SkyPilotJob(WorkerJob):
             self._resources["ports"] = [*(ports if isinstance(ports, list) else [ports]), str(monarch_port)]
         self._given_name, self._port, self._outside = cluster_name, monarch_port, out_of_cluster
         self._autostop = idle_minutes_to_autostop, down_on_autostop and idle_minutes_to_autostop is not None
-        self._fields = {"setup": setup_commands, "workdir": workdir and os.path.abspath(workdir)}
+        workdir = workdir and os.path.abspath(os.path.expanduser(workdir))
+        self._fields = {"setup": setup_commands, "workdir": workdir}
         self._files = dict(file_mounts or {})
         self._launches = 0
 
@@ -85,11 +98,6 @@ class SkyPilotJob(WorkerJob):
             self._fields,
             self._files,
         )
-
-    def _adopt(self, other: JobTrait) -> None:
-        outside = self._outside
-        super()._adopt(other)
-        self._outside = outside
 
     def _task_config(self, settings: str) -> dict[str, Any]:
         there = f".viceroy/{(self.apply_id or 'new')[:8]}.json"
@@ -115,13 +123,30 @@ class SkyPilotJob(WorkerJob):
             write_private(path := Path(folder, "worker.json"), settings)
             task = sky.Task.from_yaml_config(self._task_config(str(path)))
             idle, down = self._autostop
-            sky.stream_and_get(sky.launch(task, self.cluster_name, idle_minutes_to_autostop=idle, down=down))
-        self._launches += 1
+            with changing:
+                self._check_active()
+                request = sky.launch(task, self.cluster_name, idle_minutes_to_autostop=idle, down=down)
+                self._request, self._job_id = str(request), None
+                self._save()
+            self._job_id = sky.stream_and_get(request)[0]
+        with changing:
+            self._check_active()
+            self._request = None
+            self._launches += 1
+            self._save()
 
     def _record(self) -> Any:
+        """Another user of the same API server may have a cluster of this name."""
         with _sky() as sky:
-            records = sky.get(sky.status([self.cluster_name], refresh=sky.StatusRefreshMode.FORCE))
+            request = sky.status([self.cluster_name], refresh=sky.StatusRefreshMode.FORCE, all_users=True)
+            records = sky.get(request)
         return records[0] if records else None
+
+    def _task_state(self) -> str:
+        """Of the workers' task, on a cluster that is up."""
+        with _sky() as sky:
+            states = sky.get(sky.job_status(self.cluster_name, [self._job_id] if self._job_id else None))
+        return next((str(each.name) for each in states.values() if each), "GONE")
 
     def _create(self, client_script: str | None) -> None:
         if client_script is not None:
@@ -129,7 +154,6 @@ class SkyPilotJob(WorkerJob):
         if self._given_name and self._record():  # It would be torn down with this job.
             raise RuntimeError(f"a SkyPilot cluster named {self.cluster_name} exists, and is not this job's")
         self._new_credentials()
-        self._save()  # A launch goes on in SkyPilot's server even if this process is killed.
         try:
             self._launch()
         except BaseException:
@@ -138,44 +162,76 @@ class SkyPilotJob(WorkerJob):
             raise
 
     def alive(self) -> bool:
-        return (record := self._record()) is not None and record["status"].name == "UP"
+        record = self._record()
+        return record is not None and record.status.name == "UP" and self._task_state() in _UNDER_WAY
 
     def workers(self) -> list[Worker]:
-        if (record := self._record()) is None or record["status"].name != "UP":
+        try:
+            return self._await()
+        except _Ended:
+            with contextlib.suppress(RuntimeError):
+                self.kill()
+            raise
+
+    def _await(self) -> list[Worker]:
+        """A launch returns before its `setup_commands` have run, and those may take any time."""
+        if (record := self._record()) is None or record.status.name != "UP":
             raise RuntimeError(f"{self} is not up")
+        told = ""
+        while (state := self._task_state()) != "RUNNING":
+            if state not in _UNDER_WAY:
+                raise _Ended(f"the workers' task on {self} ended as {state}{self._last_words()}")
+            if told != (told := state):
+                say(f"the workers' task on {self} is {state}")
+            self._pause(_POLL_SECONDS)
         return [
             Worker(tcp(inner, self._port), inner, (self._launches, rank))
-            for rank, (inner, _) in enumerate(record["handle"].stable_internal_external_ips)
+            for rank, (inner, _) in enumerate(record.handle.stable_internal_external_ips)
         ]
+
+    def _last_words(self) -> str:
+        """The log goes with the cluster."""
+        output = io.StringIO()
+        with contextlib.suppress(RuntimeError), _sky() as sky:
+            sky.tail_logs(self.cluster_name, self._job_id, follow=False, tail=10, output_stream=output)
+        lines = [line.strip() for line in output.getvalue().splitlines() if line.strip()]
+        return ": " + " | ".join(lines[-10:]) if lines else ""
 
     def gateway(self, worker: Worker) -> str | None:
         if not self._outside or beside_worker():
             return None
-        with _sky() as sky:
-            endpoints = sky.get(sky.endpoints(self.cluster_name, self._port))
-        if not endpoints:
-            raise RuntimeError(f"SkyPilot has no endpoint for port {self._port} of {self.cluster_name}")
-        return "tcp://" + str(next(iter(endpoints.values()))).rpartition("//")[2]
+        deadline = time.monotonic() + START_SECONDS
+        while True:
+            with _sky() as sky:
+                endpoint: str | None = sky.get(sky.endpoints(self.cluster_name, self._port)).get(self._port)
+            if endpoint and "://" in endpoint:
+                raise RuntimeError(f"{self} has its port at {endpoint}, which carries only HTTP")
+            if endpoint:
+                return f"tcp://{endpoint}"
+            if time.monotonic() > deadline:
+                raise RuntimeError(f"SkyPilot has no endpoint for port {self._port} of {self.cluster_name}")
+            self._pause(_POLL_SECONDS)  # A load balancer gets its address some time after the launch.
 
     def replace(self, lost: Worker, avoid: Collection[str] = ()) -> Worker:
         """SkyPilot cannot replace one node, so a cluster that has lost any is launched anew."""
         launches, rank = lost.key
         with _relaunching:
             if launches == self._launches and not self.alive():
-                say(f"{self} was pre-empted; launching it again")
+                say(f"{self} was pre-empted, or has lost its workers; launching it again")
                 self._check_active()
                 self._kill()
                 self._launch()
-                if not self.active:
-                    raise RuntimeError("the job has been killed")
-                self._save()
             elif launches == self._launches and lost.host in avoid:
                 raise RuntimeError(f"SkyPilot cannot replace the single node {lost.host}")
-            return self.workers()[int(rank)]
+            return self._await()[int(rank)]
 
     def _kill(self) -> None:
+        if self._request:  # One that waits in the server's queue has no cluster yet, and would make one.
+            with contextlib.suppress(RuntimeError), _sky() as sky:
+                sky.get(sky.api_cancel(self._request, silent=True))
+            self._request = None
         if self._record() is not None:
-            with _sky() as sky:
+            with _sky() as sky, contextlib.suppress(sky.exceptions.ClusterDoesNotExist):
                 sky.get(sky.down(self.cluster_name))
 
     def __str__(self) -> str:
