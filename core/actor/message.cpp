@@ -15,6 +15,7 @@ using namespace std::chrono_literals;
 // Waking a sleeping core takes tens of microseconds, which is most of a round trip.
 constexpr auto kSpin = 100us;
 constexpr auto kShortWait = 250us;
+constexpr unsigned kMostMisses = 8;
 
 // How many bells this thread has rung.
 thread_local std::uint64_t rings = 0;
@@ -48,16 +49,20 @@ std::vector<std::uint64_t> Bell::take_tokens() {
   return std::exchange(tokens_, {});
 }
 
-void Bell::sleep(net::Loop* lend, int also, net::Clock::time_point deadline) {
+void Bell::sleep(net::Loop* lend, net::Link* likely, int also, net::Clock::time_point deadline) {
   const auto start = net::Clock::now();
-  const auto spin_until = busy_ && lend != nullptr ? start + kSpin : start;
+  const bool spins = busy_ && lend != nullptr && rests_ == 0;
+  const auto spin_until = spins ? start + kSpin : start;
+  if (!spins) likely = nullptr;
+  if (likely) likely->tend_hatch(true);
   bool borrowed = lend != nullptr && lend->borrow();
   auto now = start;
   for (bool readable = false; !rung_ && now < deadline; now = net::Clock::now()) {
     const std::uint64_t rings_before = rings;
-    if (borrowed && (readable || now < spin_until)) lend->poll();
-    if (rung_) break;
     const bool spinning = now < spin_until;
+    if (likely) (spinning ? likely : std::exchange(likely, nullptr))->tend_hatch(spinning);
+    if (!rung_ && borrowed && (readable || spinning)) lend->poll();
+    if (rung_) break;
     const bool served_another = rings != rings_before;
     if (spinning && !served_another) sched_yield();
     if (spinning && !served_another && also < 0) continue;
@@ -75,7 +80,11 @@ void Bell::sleep(net::Loop* lend, int also, net::Clock::time_point deadline) {
     // The traffic is for another thread, which does better to read it itself.
     if (served_another && std::exchange(borrowed, false)) lend->give_back();
   }
+  if (likely) likely->tend_hatch(false);
   if (borrowed) lend->give_back();
+  // A sender that shares this core may not get to run until the spin ends: a yield is only a hint.
+  if (spins) misses_ = now < spin_until ? 0 : std::min(misses_ + 1, kMostMisses);
+  rests_ = spins ? (1U << misses_) / 2 : rests_ - (rests_ > 0);
   busy_ = net::Clock::now() - start < kShortWait;
 }
 

@@ -25,6 +25,7 @@ enum class Kind : std::uint8_t {
   // About an actor; the payload is a Cause.
   ended,    // To its owner and all who ever called it.
   refused,  // To the sender of a message that came too late.
+  hatch,    // About the link itself; the payload is a Hatch::Key.
   credit,   // It has taken `port` bytes from its mailbox.
   // From the runtime to a local actor, ahead of its messages.
   verdict,
@@ -91,15 +92,17 @@ class Bell : public std::enable_shared_from_this<Bell> {
   std::vector<std::uint64_t> take_tokens();
 
   // Waits until rung or until `also` is readable, reading the loop's sockets meanwhile if `lend` is
-  // set. Also returns at the deadline and on a signal.
-  void sleep(net::Loop* lend, int also, net::Clock::time_point deadline);
+  // set, and the hatch of `likely`. Also returns at the deadline and on a signal.
+  void sleep(net::Loop* lend, net::Link* likely, int also, net::Clock::time_point deadline);
   void reset() { rung_ = false; }
 
  private:
   Fd fd_;
   std::atomic<bool> rung_ = false;
   std::atomic<bool> asleep_ = false;
-  bool busy_ = false;  // The last wait was short, so the next is worth a spin.
+  bool busy_ = false;    // The last wait was short, so the next is worth a spin.
+  unsigned misses_ = 0;  // Spins in a row that found nothing,
+  unsigned rests_ = 0;   // and so how many waits go without.
   std::mutex mutex_;
   std::vector<std::uint64_t> tokens_;
 };

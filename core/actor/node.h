@@ -100,6 +100,7 @@ class Node {
   bool cancel_locked(Call& call, const std::string& reason);
   void withdraw(const ProcRef& proc, MeshId actor, PortId port);
 
+  void note_arrival(net::Link& link);
   void on_probe(host::Probe probe);
   void receive(Message message);
   void receive_for_actor(Message message);
@@ -127,6 +128,10 @@ class Node {
   std::unordered_map<PortId, Call*> calls_;
   Supervisor supervisor_;
   Credits credits_;
+
+  // The direct link that brought the last messages, and how many in a row.
+  std::shared_ptr<net::Link> last_link_;
+  std::size_t in_a_row_ = 0;
 
   // Bursts.
   net::Clock::time_point last_send_;

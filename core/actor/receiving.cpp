@@ -13,6 +13,7 @@ using host::Envelope;
 
 constexpr auto kUnknownActorTimeout = 30s;
 constexpr std::size_t kMostProbes = 16;
+constexpr std::size_t kWorthAHatch = 32;  // Messages in a row.
 
 }  // namespace
 
@@ -51,6 +52,10 @@ void Node::on_frame(const PeerPtr& peer, net::Link& link, std::string_view frame
   Message message{wire::get<Header>(frame), peer, std::string(frame)};
   if (message.header.kind > Kind::credit) throw Malformed("unknown kind of message");
   if (message.header.kind == Kind::ended || message.header.kind == Kind::refused) wire::decode<Cause>(frame);
+  if (message.header.kind == Kind::hatch) {
+    if (!rank) link.use_hatch(wire::decode<net::Hatch::Key>(frame));
+    return;
+  }
   if (rank) message.header.rank = *rank;
   try {
     if (message.header.bulk) message.segment = pool_.open(link.take_fd().get());
@@ -59,7 +64,17 @@ void Node::on_frame(const PeerPtr& peer, net::Link& link, std::string_view frame
   }
   const std::scoped_lock lock(mutex_);
   if (message.segment) keep_pool();
+  if (!rank) note_arrival(link);
   receive(std::move(message));
+}
+
+void Node::note_arrival(net::Link& link) {
+  if (last_link_.get() != &link) {
+    last_link_ = link.shared_from_this();
+    in_a_row_ = 0;
+  }
+  if (++in_a_row_ != kWorthAHatch) return;
+  if (const auto key = link.make_hatch()) link.send({wire::encode(Header{Kind::hatch}), wire::encode(*key)});
 }
 
 void Node::receive(Message message) {

@@ -72,8 +72,9 @@ bool Node::wait(Waitable& waitable, std::size_t want, Duration timeout, bool rea
   const auto& bell = thread_bell();
   bell->reset();
   waitable.waiters.push_back({bell, 0, want});
+  const auto likely = last_link_;
   lock.unlock();
-  bell->sleep(read ? &loop_ : nullptr, -1, net::Clock::now() + timeout);
+  bell->sleep(read ? &loop_ : nullptr, likely.get(), -1, net::Clock::now() + timeout);
   lock.lock();
   std::erase_if(waitable.waiters, [&](const Waitable::Waiter& waiter) { return waiter.bell == bell; });
   return waitable.ready(want);
@@ -91,9 +92,10 @@ bool Node::wait_for_room(const Cast& cast, Duration timeout) {
 void Node::wait_readable(int fd, Duration timeout) {
   std::unique_lock lock(mutex_);
   release_held();
+  const auto likely = last_link_;
   lock.unlock();
   thread_bell()->reset();
-  thread_bell()->sleep(&loop_, fd, net::Clock::now() + timeout);
+  thread_bell()->sleep(&loop_, likely.get(), fd, net::Clock::now() + timeout);
 }
 
 bool Node::watch(Waitable& waitable, Waitable::Waiter waiter) {

@@ -102,6 +102,7 @@ bool Link::send(const Frame& frame) {
   } else {
     std::size_t sent = 0;
     if (queue_.empty() && !frame.hold) {
+      if (!frame.attached && outlet_.pass(bytes_sent_, parts)) return true;
       const int attached = frame.attached ? frame.attached->get() : -1;
       const ssize_t count = send_bytes(socket_.get(), parts, attached, MSG_DONTWAIT);
       if (count < 0 && errno != EAGAIN) {
@@ -109,6 +110,7 @@ bool Link::send(const Frame& frame) {
         return false;
       }
       sent = std::max<ssize_t>(0, count);
+      bytes_sent_ += sent;
       if (sent == sizeof prefix + size) return true;
     }
     if (frame.attached && sent == 0) queue_.push_back({.attached = frame.attached});
@@ -154,6 +156,7 @@ void Link::write_queue() {
     chunk.attached.reset();
     chunk.sent += count;
     queued_ -= count;
+    bytes_sent_ += count;
     if (chunk.sent == chunk.bytes.size()) queue_.pop_front();
   }
   update_interest();
@@ -194,12 +197,14 @@ void Link::drain() {
   }
 }
 
+bool Link::is_open() const {
+  const std::scoped_lock lock(mutex_);
+  return started_ && !closing_ && !finished_;
+}
+
 bool Link::read_some() {
-  const auto open = [this] {
-    const std::scoped_lock lock(mutex_);
-    return started_ && !closing_ && !finished_;
-  };
-  if (!open()) return false;
+  if (inlet_) deliver(inlet_->shut());
+  if (!is_open()) return false;
   std::array<char, kChunk> buffer;
   Fd attached;
   const ssize_t count = receive_bytes(socket_.get(), buffer, attached, MSG_DONTWAIT);
@@ -210,18 +215,43 @@ bool Link::read_some() {
                                        : "closed by the peer in the middle of a frame");
     return false;
   }
+  bytes_read_ += count;
+  if (attached) received_.push_back(std::move(attached));
+  return deliver({buffer.data(), static_cast<std::size_t>(count)});
+}
+
+bool Link::deliver(std::string_view bytes) {
   try {
-    if (attached) received_.push_back(std::move(attached));
     if (received_.size() > kMaxUnclaimedFds) throw Malformed("descriptors that no frame asked for");
-    const std::string_view bytes(buffer.data(), count);
     decoder_.feed(tls_ ? decrypt(bytes) : bytes, [&](std::string_view frame) {
-      if (open()) handlers_.on_frame(frame);
+      if (is_open()) handlers_.on_frame(frame);
     });
   } catch (const Malformed& error) {
     finish(std::string("malformed frame: ") + error.what());
     return false;
   }
   return true;
+}
+
+std::optional<Hatch::Key> Link::make_hatch() {
+  if (inlet_ || !inlet_.emplace(Hatch::create())) return std::nullopt;
+  return inlet_->key();
+}
+
+void Link::use_hatch(Hatch::Key key) {
+  const std::scoped_lock lock(mutex_);
+  outlet_ = Hatch::attach(key);
+}
+
+void Link::tend_hatch(bool more) {
+  loop_.run([&] {
+    if (!inlet_ || !*inlet_) return;
+    if (!more || inlet_->is_full()) {
+      deliver(inlet_->shut());
+    } else if (!inlet_->is_open()) {
+      inlet_->open(bytes_read_);
+    }
+  });
 }
 
 Fd Link::take_fd() {
@@ -243,7 +273,9 @@ void Link::finish(const std::string& reason) {
   socket_.reset();
   queue_.clear();
   queued_ = 0;
+  outlet_ = {};
   lock.unlock();
+  inlet_ = Hatch();
   received_.clear();
   if (tell && handlers.on_close) handlers.on_close(first_cause);
 }

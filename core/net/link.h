@@ -6,11 +6,13 @@
 #include <functional>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <string>
 #include <string_view>
 
 #include "base/fd.h"
 #include "net/frame.h"
+#include "net/hatch.h"
 #include "net/loop.h"
 #include "net/tls.h"
 
@@ -65,6 +67,13 @@ class Link : public std::enable_shared_from_this<Link> {
   // For handlers of other links only. Delivers all that has arrived, now.
   void drain();
 
+  // For handlers of a local link only. The receiver makes a hatch, once, and gets the key to the sender.
+  std::optional<Hatch::Key> make_hatch();
+  void use_hatch(Hatch::Key key);
+  // For a thread that spins, and never for a handler. Delivers what has come through the hatch, if there is
+  // one. After a call with `more`, nothing may sleep before one without.
+  void tend_hatch(bool more);
+
   Link(Loop& loop, Fd socket, Limits limits);  // Use adopt or connect.
 
  private:
@@ -78,7 +87,9 @@ class Link : public std::enable_shared_from_this<Link> {
   void secure(bool accepting);
   std::string decrypt(std::string_view bytes);
   void on_ready(std::uint32_t events);
+  bool is_open() const;
   bool read_some();
+  bool deliver(std::string_view bytes);
   void finish(const std::string& reason);
   // These need the mutex.
   void enqueue(std::string_view bytes);
@@ -93,6 +104,8 @@ class Link : public std::enable_shared_from_this<Link> {
   Handlers handlers_;
   FrameDecoder decoder_;
   std::deque<Fd> received_;
+  std::optional<Hatch> inlet_;
+  std::uint64_t bytes_read_ = 0;
 
   mutable std::mutex mutex_;
   Fd socket_;
@@ -100,6 +113,8 @@ class Link : public std::enable_shared_from_this<Link> {
   std::optional<TlsStream> tls_;
   std::deque<Chunk> queue_;
   std::size_t queued_ = 0;
+  Hatch outlet_;
+  std::uint64_t bytes_sent_ = 0;
   std::string broken_;  // Why nothing more can be written.
   bool started_ = false;
   bool blocked_ = false;

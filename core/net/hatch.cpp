@@ -1,0 +1,75 @@
+#include "net/hatch.h"
+
+#include <sys/shm.h>
+
+#include <algorithm>
+#include <atomic>
+#include <utility>
+
+#include "base/random.h"
+
+namespace viceroy::net {
+namespace {
+
+// Any other state is that of an open hatch: the bytes read, plus one.
+constexpr std::uint64_t kShut = 0;
+constexpr std::uint64_t kFull = UINT64_MAX;
+
+void* map(int id) {
+  void* address = shmat(id, nullptr, 0);
+  return reinterpret_cast<std::intptr_t>(address) == -1 ? nullptr : address;
+}
+
+}  // namespace
+
+struct Hatch::Page {
+  std::uint64_t token;
+  std::atomic<std::uint64_t> state;
+  std::uint64_t size;
+  char bytes[4072];
+};
+
+void Hatch::Detach::operator()(Page* page) const { shmdt(page); }
+
+Hatch Hatch::create() {
+  Hatch hatch;
+  hatch.key_ = {shmget(IPC_PRIVATE, sizeof(Page), 0600), random_id()};
+  hatch.page_.reset(static_cast<Page*>(map(hatch.key_.id)));
+  shmctl(hatch.key_.id, IPC_RMID, nullptr);  // Linux keeps it, and lets it be attached, while it is mapped.
+  if (hatch) hatch.page_->token = hatch.key_.token;
+  return hatch;
+}
+
+Hatch Hatch::attach(Key key) {
+  Hatch hatch;
+  hatch.page_.reset(static_cast<Page*>(map(key.id)));
+  // In another IPC namespace the number means something else.
+  if (hatch && hatch.page_->token != key.token) hatch.page_.reset();
+  return hatch;
+}
+
+bool Hatch::pass(std::uint64_t bytes_sent, std::span<const std::string_view> parts) {
+  std::uint64_t expected = bytes_sent + 1;
+  if (!page_ || page_->state != expected) return false;
+  std::size_t size = 0;
+  for (const std::string_view part : parts) {
+    if (part.size() > sizeof page_->bytes - size) return false;
+    size += part.copy(page_->bytes + size, part.size());
+  }
+  page_->size = size;
+  return page_->state.compare_exchange_strong(expected, kFull);
+}
+
+void Hatch::open(std::uint64_t bytes_read) {
+  page_->state.store(bytes_read + 1, std::memory_order_release);
+  open_ = true;
+}
+
+bool Hatch::is_full() const { return page_->state == kFull; }
+
+std::string Hatch::shut() {
+  if (!std::exchange(open_, false) || page_->state.exchange(kShut) != kFull) return {};
+  return {page_->bytes, std::min<std::size_t>(page_->size, sizeof page_->bytes)};
+}
+
+}  // namespace viceroy::net

@@ -1,0 +1,53 @@
+// A page that the two ends of a local link share. While the receiver spins, it holds the hatch open, and a
+// small frame passes with no system call. At all other times the socket carries it, and wakes the receiver.
+//
+// An open hatch says how many of the socket's bytes have been read, and takes a frame only if that is all
+// that were sent. The receiver shuts it before it reads any more. So the order is kept.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <string>
+#include <string_view>
+
+#include "base/wire.h"
+
+namespace viceroy::net {
+
+class Hatch {
+ public:
+  // Not a descriptor, so that a process which has run out of those loses nothing by being sent one.
+  struct Key {
+    std::int32_t id = 0;
+    std::uint64_t token = 0;
+    VICEROY_FIELDS(id, token)
+  };
+
+  // Both give a hatch that is false if the system refuses.
+  static Hatch create();
+  static Hatch attach(Key key);
+  explicit operator bool() const { return page_ != nullptr; }
+  Key key() const { return key_; }
+
+  // For the sender. False if the frame must take the socket.
+  bool pass(std::uint64_t bytes_sent, std::span<const std::string_view> parts);
+
+  // For the receiver.
+  void open(std::uint64_t bytes_read);
+  bool is_open() const { return open_; }
+  bool is_full() const;
+  std::string shut();  // What was passed, if anything.
+
+ private:
+  struct Page;
+  struct Detach {
+    void operator()(Page* page) const;
+  };
+
+  std::unique_ptr<Page, Detach> page_;
+  Key key_;
+  bool open_ = false;
+};
+
+}  // namespace viceroy::net
