@@ -46,3 +46,5 @@ options=(-DCMAKE_BUILD_TYPE=Release "-DPython_EXECUTABLE=$PWD/.venv/bin/python")
 [ -z "$tests" ] || options+=(-DVICEROY_TESTS=ON)
 cmake -S . -B build -G Ninja --log-level=WARNING "${options[@]}" >/dev/null
 cmake --build build --parallel "$(nproc)"
+# As pip would. Where Python may not write bytecode, each proc would otherwise compile all that it imports.
+.venv/bin/python -m compileall -q src

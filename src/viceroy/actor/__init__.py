@@ -10,7 +10,7 @@ from ._actor import Actor, concurrent_endpoint, endpoint
 from ._channel import Channel, Port, PortReceiver
 from ._context import Context, context, current_actor_name, current_rank, current_size, this_host, this_proc
 from ._controllers import get_or_spawn_controller
-from ._debugger import debug_controller
+from ._debugging import debug_controller
 from ._endpoint import Accumulator, Endpoint, as_endpoint, cancel, send
 from ._errors import ActorError, CallCancelled, MeshFailure, SupervisionError
 from ._future import Future, returns_future

@@ -14,6 +14,7 @@ from typing import (
     Concatenate,
     Generic,
     Literal,
+    NamedTuple,
     ParamSpec,
     Protocol,
     Self,
@@ -162,8 +163,7 @@ def _binding_problem(parameters: Parameters, count: int, names: tuple[str, ...])
     return None
 
 
-@dataclasses.dataclass(frozen=True)
-class Interface:
+class Interface(NamedTuple):
     """Travels in a mesh handle in place of the class, which the holder may be unable to import."""
 
     class_name: str

@@ -2,10 +2,7 @@
 
 from __future__ import annotations
 
-import ctypes
 import os
-import platform
-from pathlib import Path
 
 KEYS = {"cpunodebind", "physcpubind", "membind", "cpus"}
 
@@ -18,18 +15,22 @@ def cpu_numbers(text: str) -> set[int]:
     return {number for part in bounds for number in range(int(part[0]), int(part[-1]) + 1)}
 
 
+def _cpus_of(node: int) -> set[int]:
+    with open(f"/sys/devices/system/node/node{node}/cpulist") as file:
+        return cpu_numbers(file.read())
+
+
 def _bind_numa(bind: dict[str, str]) -> None:
     if "cpunodebind" in bind:
-        lists = [
-            Path(f"/sys/devices/system/node/node{node}/cpulist") for node in cpu_numbers(bind["cpunodebind"])
-        ]
-        os.sched_setaffinity(0, set().union(*(cpu_numbers(path.read_text()) for path in lists)))
+        os.sched_setaffinity(0, set().union(*map(_cpus_of, cpu_numbers(bind["cpunodebind"]))))
     if "physcpubind" in bind:
         os.sched_setaffinity(0, cpu_numbers(bind["physcpubind"]))
     if "membind" in bind:
+        import ctypes
+
         mask = sum(1 << node for node in cpu_numbers(bind["membind"])).to_bytes(128, "little")
         libc = ctypes.CDLL(None, use_errno=True)
-        if libc.syscall(_SET_MEMPOLICY.get(platform.machine(), -1), _MPOL_BIND, mask, ctypes.c_ulong(1024)):
+        if libc.syscall(_SET_MEMPOLICY.get(os.uname().machine, -1), _MPOL_BIND, mask, ctypes.c_ulong(1024)):
             raise OSError(ctypes.get_errno(), f"cannot bind memory to nodes {bind['membind']}")
 
 

@@ -17,7 +17,8 @@ from viceroy._core import Message
 
 from . import _async_runner, _runner, _trace
 from ._context import context
-from ._debugger import DebugSessionInfo, debug_controller
+from ._debugger import DebugSessionInfo
+from ._debugging import debug_controller
 from ._errors import ActorError, SupervisionError, format_error
 from ._future import Future
 from ._probe import HANDLERS, call_in, frames_under

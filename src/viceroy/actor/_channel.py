@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import threading
 from collections.abc import Callable
 from typing import Any, Generic, TypeVar
@@ -137,11 +136,9 @@ class Channel(Generic[R]):
         return port, receiver.ranked()
 
 
-@dataclasses.dataclass(frozen=True)
 class UndeliverableMessageEnvelope:
-    _sender: object
-    _dest: str
-    _error: str
+    def __init__(self, sender: object, dest: str, error: str) -> None:
+        self._sender, self._dest, self._error = sender, dest, error
 
     def sender(self) -> object:
         return self._sender

@@ -10,15 +10,13 @@ import os
 import shlex
 import socket
 import sys
-import threading
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from viceroy import _private
 
 from . import _runtime
 from ._actor import Actor, concurrent_endpoint, endpoint
-from ._controllers import get_or_spawn_controller
 from ._errors import SupervisionError
 
 if TYPE_CHECKING:
@@ -149,24 +147,3 @@ class DebugController(Actor):
             session.asks.set_result(command)
         await self._until(lambda: session.waits or session.over)
         return session.take_output()
-
-
-def debug_controller() -> DebugController:
-    """The program's one debug server. The first request, or the first breakpoint, starts it."""
-    found = get_or_spawn_controller("debug_controller", DebugController)
-    found.wait()
-    return found.get()
-
-
-def breakpoint_hook(*arguments: Any, **options: Any) -> Any:
-    from ._runner import runners
-
-    if os.environ.get("PYTHONBREAKPOINT"):  # It was set after the runtime had started.
-        return sys.__breakpointhook__(*arguments, **options)
-    if not _runtime.started() or (_runtime.is_client() and threading.get_ident() not in runners):
-        import pdb  # The client's own code has a terminal.
-
-        return pdb.Pdb().set_trace(sys._getframe(1))
-    from ._breakpoint import stop_at
-
-    return stop_at(sys._getframe(1), options.get("header"))

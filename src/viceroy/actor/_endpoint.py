@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import functools
 import marshal
+import os
 import pickle
-import random
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, Generic, Literal, NoReturn, ParamSpec, Protocol, TypeVar
 
@@ -31,8 +31,6 @@ R = TypeVar("R")
 A = TypeVar("A")
 
 _VALUE = Kind.VALUE
-# Not the module's own generator, which the program may have seeded.
-_chooser = random.SystemRandom()
 
 
 class Endpoint(Generic[P, R]):
@@ -130,7 +128,7 @@ class Endpoint(Generic[P, R]):
         return Route(mesh._list(rank), Kind.CALL, mesh._id, selector, rank or 0, 0, limit)
 
     def _any(self) -> int:
-        return _chooser.randrange(self._count)
+        return int.from_bytes(os.urandom(8)) % self._count  # The program may have seeded `random`.
 
     def _check(self, args: Any, kwargs: Any) -> None:
         if self._parameters is not None:

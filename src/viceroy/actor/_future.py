@@ -1,29 +1,36 @@
-"""One future type for threads and for asyncio."""
+"""One future type for threads and for asyncio, which is imported only by a program that uses it."""
 
 from __future__ import annotations
 
-import asyncio
-import concurrent.futures
+import contextlib
 import contextvars
 import functools
 import itertools
 import math
+import sys
 import threading
 import time
 import warnings
 import weakref
 from collections.abc import Callable, Coroutine, Generator, Iterable
-from typing import Any, Generic, ParamSpec, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, ParamSpec, TypeVar
 
 from viceroy._core import Bell, Call, Message, Waitable
+
+if TYPE_CHECKING:
+    import asyncio
 
 R = TypeVar("R")
 S = TypeVar("S")
 P = ParamSpec("P")
 Wait = tuple[Waitable, int]
 
-_running_loop = asyncio._get_running_loop
 _tokens = itertools.count(1)
+
+
+def running_loop() -> asyncio.AbstractEventLoop | None:
+    find = getattr(sys.modules.get("asyncio"), "_get_running_loop", None)
+    return find() if find else None
 
 
 class _Waker:
@@ -44,7 +51,8 @@ _wakers: weakref.WeakKeyDictionary[asyncio.AbstractEventLoop, _Waker] = weakref.
 
 
 async def until_ready(waitable: Waitable, want: int) -> None:
-    loop = asyncio.get_running_loop()
+    if (loop := running_loop()) is None:
+        raise RuntimeError("a Future can be awaited only under asyncio")
     waker = _wakers.get(loop) or _wakers.setdefault(loop, _Waker(loop))
     token = next(_tokens)
     if not waitable.watch(want, waker.bell, token):
@@ -95,7 +103,7 @@ class Future(Generic[R]):
         """Waits for the value, or raises its error. After `timeout` seconds it raises TimeoutError."""
         if timeout is not None:
             _check_timeout(timeout)
-        if self._outcome is None and _running_loop() is not None:
+        if self._outcome is None and running_loop() is not None:
             warnings.warn("Future.get() blocks the running event loop; use `await` instead", stacklevel=2)
         if not self._block(timeout):
             raise TimeoutError(f"no result after {timeout} s")
@@ -128,6 +136,8 @@ class Future(Generic[R]):
 
     def as_asyncio(self) -> asyncio.Future[R]:
         """The same result, as a future of the running loop."""
+        import asyncio
+
         return asyncio.ensure_future(self, loop=asyncio.get_running_loop())
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -208,13 +218,19 @@ class _Computed(Future[R]):
     """Set by Python code on some thread, and not by a message."""
 
     def __init__(self) -> None:
+        import concurrent.futures
+
         self._done: concurrent.futures.Future[None] = concurrent.futures.Future()
         self._done.set_running_or_notify_cancel()  # So that no awaiter can cancel it.
 
     def _block(self, timeout: float | None) -> bool:
-        return bool(concurrent.futures.wait([self._done], timeout).done)
+        with contextlib.suppress(TimeoutError):
+            self._done.result(timeout)
+        return self._done.done()
 
     def __await__(self) -> Generator[Any, None, R]:
+        import asyncio
+
         yield from asyncio.wrap_future(self._done)
         return self._result()
 
@@ -243,6 +259,8 @@ class _Deferred(_Computed[R]):
         self._claim = threading.Lock()
 
     async def _run(self, timeout: float | None) -> None:
+        import asyncio
+
         try:
             async with asyncio.timeout(timeout):
                 self._outcome = await self._start(), None
@@ -251,17 +269,19 @@ class _Deferred(_Computed[R]):
         self._done.set_result(None)
 
     def _block(self, timeout: float | None) -> bool:
+        import asyncio
+
         if self._claim.acquire(blocking=False):
             arguments: Any = asyncio.run, self._run(timeout)
-            if _running_loop() is None:
+            if running_loop() is None:
                 self._context.run(*arguments)
             else:
                 threading.Thread(target=self._context.run, args=arguments, daemon=True).start()
         return super()._block(timeout)
 
     def __await__(self) -> Generator[Any, None, R]:
-        if self._claim.acquire(blocking=False):
-            self._task = asyncio.get_running_loop().create_task(self._run(None), context=self._context)
+        if (loop := running_loop()) and self._claim.acquire(blocking=False):
+            self._task = loop.create_task(self._run(None), context=self._context)
         return super().__await__()
 
 

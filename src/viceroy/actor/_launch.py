@@ -6,7 +6,7 @@ import dataclasses
 import os
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from viceroy import __version__, _core
 
@@ -41,13 +41,12 @@ def default_bootstrap_cmd() -> BootstrapCommand:
     return BootstrapCommand(sys.executable, None, list(ARGUMENTS), {})
 
 
-@dataclasses.dataclass(frozen=True)
-class Surroundings:
+class Surroundings(NamedTuple):
     """What a proc inherits. By default, what its host has."""
 
     env: list[bytes] | None = None
     directory: bytes = b""
-    path: list[bytes] = dataclasses.field(default_factory=list)
+    path: Sequence[bytes] = ()
 
     @staticmethod
     def of_this_process() -> Surroundings:
@@ -55,8 +54,7 @@ class Surroundings:
         return Surroundings(env, os.getcwdb(), [os.fsencode(os.path.abspath(entry)) for entry in sys.path])
 
 
-@dataclasses.dataclass(frozen=True)
-class Setup:
+class Setup(NamedTuple):
     """Read by a new proc's Python."""
 
     procs: ProcMesh

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import io
 import marshal
 import pickle
@@ -70,6 +69,8 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             if type(value) is storages.TypedStorage:
                 return _typed_storage, (value._untyped_storage, value.dtype)
             if type(value) is storages.UntypedStorage and value.device.type != "meta":
+                import ctypes
+
                 on_host = value.cpu()
                 data: Any = (ctypes.c_char * on_host.nbytes()).from_address(on_host.data_ptr())
                 data.owner = on_host

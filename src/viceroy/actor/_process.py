@@ -15,7 +15,8 @@ from typing import Any
 
 from viceroy import _core, compat, config, gpu
 
-from . import _binding, _forkserver, _root, _runtime, _trace  # noqa: F401  (loaded before the fork, not after)
+# Those that are unused here are loaded before the fork, not after it in each proc.
+from . import _async_runner, _binding, _forkserver, _root, _runtime, _trace  # noqa: F401
 from ._errors import MeshFailure
 from ._launch import Setup
 

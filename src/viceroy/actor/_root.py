@@ -10,7 +10,6 @@ from collections.abc import Callable
 from viceroy import _core
 from viceroy._core import Cause, Kind, Message, Queue, Route
 
-from ._async_runner import AsyncRunner
 from ._channel import UndeliverableMessageEnvelope
 from ._context import Context, current
 from ._errors import ActorError, MeshFailure, format_error, printable
@@ -18,7 +17,7 @@ from ._ownership import failure_of, stop_owned
 from ._pickling import NOTHING, pack
 from ._procs import ProcMesh
 from ._recovery import restart
-from ._runner import SyncRunner
+from ._runner import Runner, SyncRunner
 
 
 class Root:
@@ -104,12 +103,20 @@ class Root:
         _core.flush_node(2.0)
 
 
+def _kind_of_runner(is_async: bool) -> type[Runner]:
+    if not is_async:
+        return SyncRunner
+    from ._async_runner import AsyncRunner  # A client often does without asyncio.
+
+    return AsyncRunner
+
+
 def start_actor(request: Message, proc: ProcMesh) -> threading.Thread | None:
     mailbox = Queue.of_actor(request.actor)
     if mailbox is None:
         return None
     name, _, is_async = marshal.loads(request.selector)
-    runner = (AsyncRunner if is_async else SyncRunner)(request, mailbox, proc)
+    runner = _kind_of_runner(is_async)(request, mailbox, proc)
     thread = threading.Thread(target=runner.run, name=name, daemon=True)
     request.reply(pack(None))
     thread.start()

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 import collections
 import contextlib
 import dataclasses
@@ -10,7 +9,7 @@ import inspect
 import marshal
 import threading
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from viceroy import config
 from viceroy._core import Cause, Kind, Message, Queue
@@ -25,6 +24,9 @@ from ._ownership import failure_of, stop_owned
 from ._pickling import pack
 from ._procs import ProcMesh
 from ._shape import Extent, Point
+
+if TYPE_CHECKING:
+    import asyncio
 
 _CALL = Kind.CALL
 runners: dict[int, Runner] = {}  # By thread.
@@ -259,5 +261,7 @@ class SyncRunner(Runner):
         """A hook, or a method called through as_endpoint, may be `async def` in any actor."""
         if not inspect.iscoroutine(result):
             return result
+        import asyncio
+
         self._loop = self._loop or asyncio.new_event_loop()
         return self._loop.run_until_complete(result)

@@ -71,7 +71,7 @@ def start_root(
     inherited: Surroundings | None,
 ) -> Root:
     from ._context import Context, Creator, Instance
-    from ._debugger import breakpoint_hook
+    from ._debugging import breakpoint_hook
     from ._root import Root
 
     global _root, _inherited

@@ -7,7 +7,6 @@ import functools
 import inspect
 import logging
 import os
-import socket
 import sys
 import threading
 from collections.abc import Callable, Iterator
@@ -31,7 +30,7 @@ def _is_asked_for(signal: str) -> bool:
 def _resource() -> Any:
     from opentelemetry.sdk.resources import Resource
 
-    host, pid = socket.gethostname(), os.getpid()
+    host, pid = os.uname().nodename, os.getpid()
     return Resource.create({"host.name": host, "process.pid": pid, "service.instance.id": f"{host}-{pid}"})
 
 

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import asyncio
 import contextlib
 import inspect
+import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -14,6 +14,7 @@ from viceroy._core import Message, QueueFull
 
 from ._channel import Port
 from ._context import context
+from ._future import running_loop
 
 sink: Port[Any] | None = None  # To look at this is all that a call pays otherwise.
 
@@ -31,10 +32,7 @@ class Slice(NamedTuple):
 
 
 def _task() -> int:
-    try:
-        return id(asyncio.current_task())
-    except RuntimeError:
-        return 0
+    return id(sys.modules["asyncio"].current_task()) if running_loop() else 0
 
 
 @contextlib.contextmanager

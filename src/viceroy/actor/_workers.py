@@ -7,12 +7,10 @@ import functools
 import os
 import re
 import signal
-import socket
 import sys
 import threading
 from collections.abc import Callable, Sequence
-from pathlib import Path
-from typing import NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
 from viceroy import _core, config
 from viceroy._core import Access, HostCommand
@@ -26,7 +24,11 @@ from ._launch import start_agent
 from ._procs import milliseconds
 from ._shape import Extent, Shape
 
-Pem = bytes | Path
+if TYPE_CHECKING:
+    from pathlib import Path
+
+    Pem = bytes | Path
+
 TRUST_ALL = "trust_all_connections"
 
 launched = False  # By `viceroy run --launcher`, which starts the runtime before the program.
@@ -67,6 +69,8 @@ def _parse(address: str) -> tuple[str, str]:
 
 
 def _listen(public: str, bound: str) -> tuple[str, int]:
+    import socket
+
     if inherited := re.fullmatch(r"tcp://.+:fd(\d+)", bound):
         adopted = socket.socket(fileno=int(inherited[1]))
         adopted.listen(socket.SOMAXCONN)
@@ -83,6 +87,8 @@ def _listen(public: str, bound: str) -> tuple[str, int]:
 
 
 def _socket_file(address: str) -> Path | None:
+    from pathlib import Path
+
     return Path(address[6:]) if re.match("ipc://[^@]", address) else None
 
 

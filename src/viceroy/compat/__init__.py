@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import importlib
-import importlib.abc
 import importlib.machinery
 import os
 import sys
@@ -57,13 +56,17 @@ def _look_up(source: str, name: str) -> Any:
     return getattr(importlib.import_module(f"viceroy.{source}"), name)
 
 
-class MonarchFinder(importlib.abc.MetaPathFinder, importlib.abc.Loader):
+class MonarchFinder:
     """Makes `monarch.x` the very module `viceroy.x`, so that a hook set in one is seen in the other."""
 
     def find_spec(
         self, fullname: str, path: object, target: object = None
     ) -> importlib.machinery.ModuleSpec | None:
-        return importlib.machinery.ModuleSpec(fullname, self) if fullname.startswith("monarch.") else None
+        loader: Any = self  # Its base would be from importlib.abc, which is slow to import.
+        return importlib.machinery.ModuleSpec(fullname, loader) if fullname.startswith("monarch.") else None
+
+    def create_module(self, spec: object) -> None:
+        return None
 
     def exec_module(self, module: types.ModuleType) -> None:
         ours = "viceroy" + module.__name__.removeprefix("monarch")
