@@ -422,3 +422,24 @@ def test_torch_is_preloaded_for_a_program_that_uses_it(run):
         """
     )
     assert result.stdout == "False\n"
+
+
+def test_a_client_of_plain_actors_loads_neither_asyncio_nor_torch(run):
+    result = run(
+        """
+        import sys
+        from viceroy.actor import Actor, endpoint, this_host
+
+        class Echo(Actor):
+            @endpoint
+            def echo(self, value):
+                return value
+
+        procs = this_host().spawn_procs({"n": 1})
+        echo = procs.spawn("echo", Echo).echo
+        assert all(echo.call_one(n).get() == n for n in range(2000))
+        procs.stop().get()
+        print({"asyncio", "torch"} & sys.modules.keys())
+        """
+    )
+    assert result.stdout == "set()\n", result.stderr

@@ -60,7 +60,7 @@ async def until_ready(waitable: Waitable, want: int) -> None:
     waker.waiting[token] = woken = loop.create_future()
     try:
         await woken
-    except asyncio.CancelledError:
+    except BaseException:
         waitable.unwatch(token)
         raise
     finally:
