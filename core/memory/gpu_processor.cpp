@@ -24,16 +24,37 @@ __device__ inline void narrow(u64 value, u64& out) { out = value; }
 __device__ inline void narrow(float value, float& out) { out = value; }
 __device__ inline void narrow(float value, unsigned short& out) { out = round_to_bfloat16(__float_as_uint(value)); }
 
+template <class T, unsigned N>
+struct alignas(N * sizeof(T)) Pack {
+  T at[N];
+};
+
+template <class T, unsigned N>
+__device__ inline void sum_packs(u64 size, const T* first, const T* parts, u64 stride, u64 count, T* out,
+                                 T* out_copy) {
+  typedef Pack<T, N> P;
+  EACH(i, size / sizeof(P)) {
+    P pack = ((const P*)first)[i];
+    decltype(widen(T())) total[N];
+    for (unsigned k = 0; k < N; ++k) total[k] = widen(pack.at[k]);
+    for (u64 part = 0; part < count; ++part) {
+      pack = ((const P*)parts)[part * (stride / sizeof(P)) + i];
+      for (unsigned k = 0; k < N; ++k) total[k] += widen(pack.at[k]);
+    }
+    for (unsigned k = 0; k < N; ++k) narrow(total[k], pack.at[k]);
+    ((P*)out)[i] = pack;
+    ((P*)out_copy)[i] = pack;
+  }
+}
+
+// Narrower loads than 16 bytes leave half of the memory's bandwidth unused.
 #define SUM(name, T) \
   extern "C" __global__ void name(u64 size, const T* first, const T* parts, u64 stride, u64 count, T* out, \
                                   T* out_copy) { \
-    EACH(i, size / sizeof(T)) { \
-      auto total = widen(first[i]); \
-      for (u64 part = 0; part < count; ++part) total += widen(parts[part * (stride / sizeof(T)) + i]); \
-      T value; \
-      narrow(total, value); \
-      out[i] = out_copy[i] = value; \
-    } \
+    if ((size | (u64)first | (u64)parts | stride | (u64)out | (u64)out_copy) % 16 == 0) \
+      sum_packs<T, 16 / sizeof(T)>(size, first, parts, stride, count, out, out_copy); \
+    else \
+      sum_packs<T, 1>(size, first, parts, stride, count, out, out_copy); \
   }
 SUM(sum_float32, float)
 SUM(sum_bfloat16, unsigned short)

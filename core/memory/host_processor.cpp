@@ -6,6 +6,10 @@
 #include "memory/arithmetic.h"
 #include "memory/processor.h"
 
+#ifdef __x86_64__
+#include <emmintrin.h>
+#endif
+
 // The thread sanitizer is not ready when the loader makes that choice.
 #if defined(__x86_64__) && !defined(__SANITIZE_THREAD__) && !defined(__clang__)
 #define VICEROY_VECTORISED __attribute__((target_clones("arch=x86-64-v4", "arch=x86-64-v3", "default")))
@@ -125,7 +129,23 @@ class HostProcessor final : public Processor {
     return {scratch_.emplace_back(std::make_unique_for_overwrite<std::byte[]>(size)).get(), size};
   }
   void copy(std::byte* to, const std::byte* from, std::size_t size) override { std::memcpy(to, from, size); }
+#if defined(__x86_64__) && !defined(__SANITIZE_THREAD__)
+  // An ordinary store first reads its line from memory, which is a third of a copy's traffic.
+  void copy_past_cache(std::byte* to, const std::byte* from, std::size_t size) override {
+    std::size_t done = std::min(size, -reinterpret_cast<std::uintptr_t>(to) % 64);
+    std::memcpy(to, from, done);
+    for (; done + 64 <= size; done += 64) {
+      __builtin_prefetch(from + done + kAhead);
+      for (std::size_t at = done; at < done + 64; at += 16)  // NOLINTNEXTLINE(portability-simd-intrinsics)
+        _mm_stream_si128(reinterpret_cast<__m128i*>(to + at),
+                         _mm_loadu_si128(reinterpret_cast<const __m128i*>(from + at)));
+    }
+    std::memcpy(to + done, from + done, size - done);
+    _mm_sfence();
+  }
+#endif
   void sum(const Sum& sum) override {
+    if (sum.bypass_cache) return sum_past_cache(sum);
     switch (sum.dtype) {
       case Dtype::kFloat32:
         return sum_float32(sum);
@@ -147,6 +167,16 @@ class HostProcessor final : public Processor {
   void drain() override {}
 
  private:
+  void sum_past_cache(const Sum& whole) {
+    alignas(64) std::byte total[32 * sizeof(Block8)];
+    for (std::size_t at = 0; at < whole.size; at += sizeof total) {
+      const std::size_t size = std::min(sizeof total, whole.size - at);
+      sum({whole.dtype, size, whole.first + at, whole.parts + at, whole.stride, whole.count, total, total});
+      copy_past_cache(whole.out + at, total, size);
+      copy_past_cache(whole.out_copy + at, total, size);
+    }
+  }
+
   std::vector<std::unique_ptr<std::byte[]>> scratch_;
 };
 

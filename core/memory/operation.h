@@ -63,6 +63,7 @@ struct Operation {
   std::shared_ptr<const net::TlsContext> tls;  // The owner's credentials, if they are not the reader's own.
   // For a part: where the whole ends, so that no part of one that is out of bounds touches memory.
   std::uint64_t reach = 0;
+  bool bypass_cache = false;
 
   bool fits(std::uint64_t size) const {
     return offset <= size && local.size <= size - offset && reach <= size;

@@ -37,6 +37,7 @@ struct Sum {
   std::size_t count;
   std::byte* out;
   std::byte* out_copy;
+  bool bypass_cache = false;  // For the outputs.
 };
 
 // Operations run in order, and are certain to be done only after `wait`. For one thread at a time, except
@@ -53,6 +54,9 @@ class Processor {
   virtual Span staging(std::size_t size) { return scratch(size); }
   // One side may be host memory.
   virtual void copy(std::byte* to, const std::byte* from, std::size_t size) = 0;
+  virtual void copy_past_cache(std::byte* to, const std::byte* from, std::size_t size) {
+    copy(to, from, size);
+  }
   virtual void sum(const Sum& sum) = 0;
   virtual void wait() = 0;
 

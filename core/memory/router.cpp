@@ -49,8 +49,10 @@ Router::Router(Options options, bool lanes)
 Router::~Router() = default;
 
 void Router::post(Read read) {
-  start({read.id, std::move(read.owner), read.slot, read.stamp, static_cast<Verb>(read.kind), read.key,
-         read.offset, read.into});
+  Operation operation{read.id,  std::move(read.owner), read.slot, read.stamp, static_cast<Verb>(read.kind),
+                      read.key, read.offset,           read.into};
+  operation.bypass_cache = read.bypass_cache;
+  start(std::move(operation));
 }
 
 void Router::pin(Span span) { pinned_.push_back(verbs::vouch_for(span.data, span.size, span.device)); }

@@ -194,7 +194,12 @@ class HostRoute final : public SharedRoute {
       return false;
     }
     std::byte* remote = view->data + operation.offset;
-    processors_[local.device].copy(write ? remote : local.data, write ? local.data : remote, local.size);
+    Processor& processor = processors_[local.device];
+    if (operation.bypass_cache) {
+      processor.copy_past_cache(local.data, remote, local.size);
+    } else {
+      processor.copy(write ? remote : local.data, write ? local.data : remote, local.size);
+    }
     if (entry.on_gpu) pending.path = Path::kGpuIpc;
     pending.status = Status::kOk;
     return true;

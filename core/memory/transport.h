@@ -52,6 +52,7 @@ struct Read {
   Key key = 0;
   std::uint64_t offset = 0;
   Span into;
+  bool bypass_cache = false;  // A hint: `into` will have left the cache before it is next used.
 };
 
 struct Completion {

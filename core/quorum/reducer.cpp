@@ -15,6 +15,7 @@ using Status = memory::Completion::Status;
 
 constexpr std::size_t kSegments = 16;  // Tiles do not straddle them, so up to twice as many may be used.
 constexpr int kTries = 3;
+constexpr std::size_t kLargerThanCache = 16 << 20;
 constexpr auto kNever = memory::Clock::time_point::max();
 
 constexpr std::size_t round_up(std::size_t value, std::size_t unit) {
@@ -253,7 +254,8 @@ class Reducer::Reduction {
            {.slot = static_cast<memory::Slot>(kFirstStoreSlot + bucket),
             .key = static_cast<memory::Key>(kFirstStoreKey + place / reducer_.segment_bytes_),
             .offset = place % reducer_.segment_bytes_,
-            .into = reducer_.buckets_.result.part(offset, size)});
+            .into = reducer_.buckets_.result.part(offset, size),
+            .bypass_cache = bypass_cache_});
       ++gathering_;
     }
     for (memory::Read& read : unposted_) reducer_.reader_->post(std::move(read));
@@ -295,6 +297,7 @@ class Reducer::Reduction {
           .count = peers_.size() - 1,
           .out = reducer_.buckets_.result.data + tile.offset,
           .out_copy = in_store(bench->tile),
+          .bypass_cache = bypass_cache_,
       });
     }
     reducer_.processor_->wait();
@@ -320,6 +323,7 @@ class Reducer::Reduction {
   std::vector<std::size_t> places_;  // Of each tile in its owner's store.
   std::vector<std::size_t> left_in_bucket_;
   const std::vector<Tile> tiles_;
+  const bool bypass_cache_ = tiles_.size() * reducer_.tile_bytes_ >= kLargerThanCache;
   std::size_t tiles_left_;
   std::size_t next_own_;
   std::size_t next_other_ = 0;

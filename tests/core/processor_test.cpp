@@ -26,6 +26,13 @@ std::vector<T> sum_of(Dtype dtype, std::vector<T> all, std::size_t terms, int de
   processor->copy(span_of(copy).data, result + size, size);
   processor->wait();
   EXPECT_EQ(std::memcmp(out.data(), copy.data(), size), 0);
+  std::byte* const again = processor->scratch(2 * size).data;
+  processor->sum({dtype, size, memory, memory + size, size, terms - 1, again, again + size, true});
+  for (const std::byte* each : {again, again + size}) {
+    processor->copy_past_cache(span_of(copy).data, each, size);
+    processor->wait();
+    EXPECT_EQ(std::memcmp(out.data(), copy.data(), size), 0) << "past the cache";
+  }
   return out;
 }
 
