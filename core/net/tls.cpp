@@ -16,10 +16,32 @@
 namespace viceroy::net {
 namespace {
 
+// Otherwise OpenSSL frees its state when the process starts to exit, while our threads still serve peers.
+[[gnu::constructor]] void keep_state_at_exit() { OPENSSL_init_crypto(OPENSSL_INIT_NO_ATEXIT, nullptr); }
+
 std::string last_error() {
   const char* reason = ERR_reason_error_string(ERR_get_error());
   ERR_clear_error();
   return reason != nullptr ? reason : "unknown error";
+}
+
+// The error queue says only that a certificate was refused, and not whether a clock is wrong.
+std::string failure_of(const SSL* ssl) {
+  const long verdict = SSL_get_verify_result(ssl);
+  return "TLS failed: " + last_error() +
+         (verdict == X509_V_OK ? "" : std::string(" (") + X509_verify_cert_error_string(verdict) + ")");
+}
+
+// AES-GCM is safe for about 380 GB under one key, which a job passes in minutes, and OpenSSL does not count.
+// Updates cost little. The output must have room for the records, and for an update.
+bool encrypt(SSL* ssl, const char* plain, std::size_t size) {
+  constexpr std::uint64_t kBytesPerKey = 32 << 20;
+  const auto key = [ssl] { return BIO_number_written(SSL_get_wbio(ssl)) / kBytesPerKey; };
+  const std::uint64_t before = key();
+  std::size_t written = 0;
+  if (SSL_write_ex(ssl, plain, size, &written) != 1) return false;
+  return key() == before ||
+         (SSL_key_update(ssl, SSL_KEY_UPDATE_NOT_REQUESTED) == 1 && SSL_do_handshake(ssl) == 1);
 }
 
 void require(bool condition, const char* what) {
@@ -96,9 +118,8 @@ class SecureStream final : public Stream {
         // A record that did not fit would have to be offered again with the same bytes, which may change.
         if (BIO_ctrl_get_write_guarantee(SSL_get_wbio(ssl_.get())) < kRecord + kRecordOverhead) flush(true);
         if (blocked()) return total;
-        const std::size_t size = std::min(kRecord, part.iov_len - done);
-        if (SSL_write_ex(ssl_.get(), static_cast<char*>(part.iov_base) + done, size, &count) != 1) fail();
-        if (++records_ % kRecordsPerKey == 0) SSL_key_update(ssl_.get(), SSL_KEY_UPDATE_NOT_REQUESTED);
+        count = std::min(kRecord, part.iov_len - done);
+        if (!encrypt(ssl_.get(), static_cast<char*>(part.iov_base) + done, count)) fail();
       }
     }
     flush(more);
@@ -123,10 +144,8 @@ class SecureStream final : public Stream {
   static constexpr std::size_t kRing = 272 << 10;
   static constexpr std::size_t kRecord = 16 << 10;
   static constexpr std::size_t kRecordOverhead = 512;  // With room for a key update.
-  // AES-GCM is safe for 2^24 records under one key, which a job passes in minutes. Updates cost little.
-  static constexpr std::uint64_t kRecordsPerKey = 2048;
 
-  [[noreturn]] static void fail() { throw Broken("TLS failed: " + last_error()); }
+  [[noreturn]] void fail() const { throw Broken(failure_of(ssl_.get())); }
 
   bool succeeded(int result) const {
     if (result != 1 && SSL_get_error(ssl_.get(), result) != SSL_ERROR_WANT_READ) fail();
@@ -152,7 +171,6 @@ class SecureStream final : public Stream {
   std::shared_ptr<SSL> ssl_;
   std::shared_ptr<BIO> rings_;
   bool established_ = false;
-  std::uint64_t records_ = 0;
 };
 
 }  // namespace
@@ -171,6 +189,7 @@ Credentials make_credentials() {
 
 TlsContext::TlsContext(const Credentials& credentials)
     : context_(own(SSL_CTX_new(TLS_method()), SSL_CTX_free)) {
+  ERR_clear_error();  // Python's modules share the thread's queue.
   const auto certificate = [](const std::string& pem, const char* what) {
     return own(PEM_read_bio_X509(reader(pem).get(), nullptr, no_password, nullptr), X509_free, what);
   };
@@ -182,9 +201,10 @@ TlsContext::TlsContext(const Credentials& credentials)
   SSL_CTX* context = context_.get();
   require(X509_verify(ours.get(), X509_get0_pubkey(authority.get())) == 1,
           "`private_key` was not issued by `ca`");
-  require(
-      SSL_CTX_use_certificate(context, ours.get()) == 1 && SSL_CTX_use_PrivateKey(context, key.get()) == 1,
-      "the key in `private_key` does not match its certificate");
+  // A key of another type than the certificate's is accepted until the last of these.
+  require(SSL_CTX_use_certificate(context, ours.get()) == 1 &&
+              SSL_CTX_use_PrivateKey(context, key.get()) == 1 && SSL_CTX_check_private_key(context) == 1,
+          "the key in `private_key` does not match its certificate");
   require(X509_STORE_add_cert(SSL_CTX_get_cert_store(context), authority.get()) == 1 &&
               SSL_CTX_set_min_proto_version(context, TLS1_3_VERSION) == 1,
           "cannot set up TLS 1.3");
@@ -204,11 +224,10 @@ TlsStream::TlsStream(const TlsContext& context, bool accepting)
 }
 
 void TlsStream::write(std::string_view plain) {
-  std::size_t written = 0;
   if (SSL_is_init_finished(ssl_.get()) == 0) {
     early_ += plain;
-  } else if (!plain.empty()) {
-    SSL_write_ex(ssl_.get(), plain.data(), plain.size(), &written);  // It fails only once read() has.
+  } else if (!plain.empty() && !encrypt(ssl_.get(), plain.data(), plain.size())) {
+    ERR_clear_error();  // It fails only once read() has, and has said why.
   }
 }
 
@@ -220,7 +239,7 @@ std::string TlsStream::read(std::string_view encrypted) {
   for (std::size_t count = 0; SSL_read_ex(ssl_.get(), record.data(), record.size(), &count) == 1;) {
     plain.append(record.data(), count);
   }
-  if (SSL_get_error(ssl_.get(), 0) != SSL_ERROR_WANT_READ) throw Malformed("TLS failed: " + last_error());
+  if (SSL_get_error(ssl_.get(), 0) != SSL_ERROR_WANT_READ) throw Malformed(failure_of(ssl_.get()));
   if (!early_.empty() && SSL_is_init_finished(ssl_.get()) == 1) write(std::exchange(early_, {}));
   return plain;
 }
