@@ -43,5 +43,7 @@ class Library {
 
 }  // namespace viceroy
 
-// For lists of the form X(result, name, parameters...).
+// For lists of the form X(result, name, parameters...). The last two fill `api` from `library`.
 #define VICEROY_DECLARE_CALL(result, name, ...) result (*name)(__VA_ARGS__) = nullptr;
+#define VICEROY_BIND_CALL(result, name, ...) library.bind(#name, api.name);
+#define VICEROY_FIND_CALL(result, name, ...) library.find(#name, api.name);

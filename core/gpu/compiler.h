@@ -35,3 +35,6 @@ struct CompilerCalls {
 };
 
 }  // namespace viceroy::gpu
+
+// For lists of the form X(member, name). It fills `calls` from `library`.
+#define VICEROY_BIND_COMPILER_CALL(member, name) library.bind(#name, calls.member);

@@ -52,9 +52,7 @@ CompilerCalls load_compiler() {
   folders.insert(folders.end(), {"", "/usr/local/cuda/lib64"});
   const Library library("libnvrtc", {".so.13", ".so.12", ".so"}, folders);
   CompilerCalls calls;
-#define VICEROY_BIND(member, name) library.bind(#name, calls.member);
-  VICEROY_NVRTC_CALLS(VICEROY_BIND)
-#undef VICEROY_BIND
+  VICEROY_NVRTC_CALLS(VICEROY_BIND_COMPILER_CALL)
   return calls;
 }
 
@@ -67,9 +65,7 @@ std::string compile(const char* source, const std::string& architecture) {
 
 Vendor load() {
   const Library library("libcuda", {".so.1"});
-#define VICEROY_BIND(result, name, ...) library.bind(#name, api.name);
-  VICEROY_CUDA_CALLS(VICEROY_BIND)
-#undef VICEROY_BIND
+  VICEROY_CUDA_CALLS(VICEROY_BIND_CALL)
 #define VICEROY_FIND(result, name, ...) \
   if (!library.find(#name, api.name)) api.name = [](__VA_ARGS__) { return kNotSupported; };
   VICEROY_CUDA_OPTIONAL_CALLS(VICEROY_FIND)

@@ -65,7 +65,6 @@
 
 namespace viceroy::gpu::cuda {
 
-inline constexpr Status kNotSupported = 801;
 inline constexpr int kCapabilityMajor = 75;
 inline constexpr int kCapabilityMinor = 76;
 

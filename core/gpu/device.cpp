@@ -2,6 +2,7 @@
 
 #include <unistd.h>
 
+#include <algorithm>
 #include <cctype>
 #include <cstdlib>
 #include <filesystem>
@@ -13,9 +14,11 @@
 namespace viceroy::gpu {
 namespace {
 
+// The last holder may be one of the program's threads.
 Resource own(int device, void* handle, Status (*release)(void*)) {
-  return {handle, [device, release, use = vendor().use_device](void* owned) {
-            if (use(device) == 0) release(owned);
+  return {handle, [device, release](void* owned) {
+            const KeptChoice kept;
+            if (vendor().use_device(device) == 0) release(owned);
           }};
 }
 
@@ -71,7 +74,8 @@ std::string pci_address(int device) {
 
 Resource allocate(int device, std::size_t size) {
   void* pointer = nullptr;
-  check(on(device).allocate(&pointer, size), "allocate memory");
+  // For no bytes, CUDA fails and HIP gives null.
+  check(on(device).allocate(&pointer, std::max<std::size_t>(size, 1)), "allocate memory");
   return own(device, pointer, vendor().free);
 }
 

@@ -73,9 +73,7 @@ Status export_dmabuf(int* fd, std::uint64_t* offset, void* at, std::size_t size)
 CompilerCalls load_compiler() {
   const Library library("libhiprtc", {".so.7", ".so.6", ".so"}, folders());
   CompilerCalls calls;
-#define VICEROY_BIND(member, name) library.bind(#name, calls.member);
-  VICEROY_HIPRTC_CALLS(VICEROY_BIND)
-#undef VICEROY_BIND
+  VICEROY_HIPRTC_CALLS(VICEROY_BIND_COMPILER_CALL)
   return calls;
 }
 
@@ -88,13 +86,9 @@ std::string compile(const char* source, const std::string& architecture) {
 
 Vendor load() {
   const Library library("libamdhip64", {".so.7", ".so.6", ".so"}, folders());
-#define VICEROY_BIND(result, name, ...) library.bind(#name, api.name);
-  VICEROY_HIP_CALLS(VICEROY_BIND)
-#undef VICEROY_BIND
-#define VICEROY_FIND(result, name, ...) library.find(#name, api.name);
-  VICEROY_HIP_OPTIONAL_CALLS(VICEROY_FIND)
-  VICEROY_HIP_7_CALLS(VICEROY_FIND)
-#undef VICEROY_FIND
+  VICEROY_HIP_CALLS(VICEROY_BIND_CALL)
+  VICEROY_HIP_OPTIONAL_CALLS(VICEROY_FIND_CALL)
+  VICEROY_HIP_7_CALLS(VICEROY_FIND_CALL)
   if (Library::loaded("libhsa-runtime64"))
     Library("libhsa-runtime64", {})
         .find("hsa_amd_portable_export_dmabuf", api.hsa_amd_portable_export_dmabuf);

@@ -72,7 +72,6 @@
 namespace viceroy::gpu::hip {
 
 inline constexpr Status kNoDevice = 100;
-inline constexpr Status kNotSupported = 801;
 inline constexpr int kCopyEitherWay = 4;
 inline constexpr int kMajor = 10'000'000;  // In a version number.
 inline constexpr int kMinor = 100'000;

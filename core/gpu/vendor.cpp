@@ -13,8 +13,8 @@ Vendor load() {
   const std::string name = platform();
   if (name == "rocm") return hip::load();
   if (name == "cuda") return cuda::load();
-  throw std::runtime_error(std::getenv("GPU_PLATFORM") ? "GPU_PLATFORM is none"
-                                                       : "this machine has no GPU driver");
+  const char* chosen = std::getenv("GPU_PLATFORM");
+  throw std::runtime_error(chosen && *chosen ? "GPU_PLATFORM is none" : "this machine has no GPU driver");
 }
 
 }  // namespace

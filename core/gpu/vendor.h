@@ -14,6 +14,8 @@ using Status = int;  // Zero is success.
 struct IpcHandle {
   std::array<char, 64> bytes;
 };
+inline constexpr Status kNotReady = 600;
+inline constexpr Status kNotSupported = 801;
 inline constexpr unsigned kStreamNonBlocking = 1;
 inline constexpr unsigned kEventNoTiming = 2;
 inline constexpr unsigned kPinnedPortable = 1;
@@ -74,7 +76,7 @@ struct Vendor {
   Status (*stream_create)(void** stream, unsigned flags);
   Status (*stream_destroy)(void* stream);
   Status (*stream_synchronize)(void* stream);
-  Status (*stream_query)(void* stream);  // Success if it is idle.
+  Status (*stream_query)(void* stream);  // Success if it is idle, and kNotReady if it is busy.
   Status (*stream_wait)(void* stream, void* event, unsigned flags);
   Status (*stream_call)(void* stream, void (*function)(void*), void* argument);
   Status (*event_create)(void** event, unsigned flags);

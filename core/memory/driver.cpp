@@ -1,7 +1,6 @@
 #include "memory/driver.h"
 
 #include <pthread.h>
-#include <sys/eventfd.h>
 
 #include <csignal>
 
@@ -11,7 +10,7 @@ Driver::Driver(Options options, bool lanes, Duties duties)
     : options_(std::move(options)),
       lanes_(lanes),
       duties_(std::move(duties)),
-      wake_(std::make_shared<Fd>(Fd::checked(::eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK), "eventfd"))),
+      wake_(std::make_shared<Fd>(make_eventfd())),
       router_(std::make_unique<Router>(options_, lanes_)),
       thread_([this] { run(); }) {}
 

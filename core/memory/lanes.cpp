@@ -1,7 +1,5 @@
 #include "memory/lanes.h"
 
-#include <sys/eventfd.h>
-
 #include <set>
 
 #include "memory/driver.h"
@@ -69,8 +67,7 @@ class Lanes::Lane {
   Driver driver_;
 };
 
-Lanes::Lanes(Options options)
-    : options_(std::move(options)), news_(Fd::checked(::eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK), "eventfd")) {
+Lanes::Lanes(Options options) : options_(std::move(options)), news_(make_eventfd()) {
   options_.verbs = false;
 }
 

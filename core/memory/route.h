@@ -2,15 +2,19 @@
 #pragma once
 
 #include <poll.h>
+#include <sys/eventfd.h>
 
 #include <algorithm>
 #include <span>
 
+#include "base/fd.h"
 #include "memory/operation.h"
 
 namespace viceroy::memory {
 
 using Chosen = std::function<bool(std::uint64_t id)>;
+
+inline Fd make_eventfd() { return Fd::checked(::eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK), "eventfd"); }
 
 // For poll().
 inline int milliseconds_until(Clock::time_point deadline) {

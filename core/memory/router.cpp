@@ -1,7 +1,6 @@
 #include "memory/router.h"
 
 #include <sched.h>
-#include <sys/eventfd.h>
 
 #include <algorithm>
 #include <sstream>
@@ -43,7 +42,7 @@ unsigned usable_cores() {
 Router::Router(Options options, bool lanes)
     : options_(std::move(options)),
       lane_count_(lanes ? std::min(usable_cores(), kMostCopyLanes) : 0),
-      wake_(Fd::checked(::eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK), "eventfd")),
+      wake_(make_eventfd()),
       turn_(random_id() >> 32) {}
 
 Router::~Router() = default;

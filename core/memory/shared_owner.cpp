@@ -1,7 +1,7 @@
 // The owner's side of the paths within a host.
-#include <sys/eventfd.h>
 #include <sys/mman.h>
 
+#include <climits>
 #include <deque>
 #include <list>
 #include <thread>
@@ -24,11 +24,11 @@ class SharedDoor final : public Door {
   explicit SharedDoor(Registry& registry)
       : registry_(registry),
         address_("viceroy-memory-" + std::to_string(::getpid()) + "-" + std::to_string(random_id())),
-        doorbell_(Fd::checked(::eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK), "eventfd")),
-        nudge_(Fd::checked(::eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK), "eventfd")) {
+        doorbell_(make_eventfd()),
+        nudge_(make_eventfd()) {
     Fd listener = make_socket();
     const SocketAddress name(address_);
-    if (::bind(listener.get(), name.get(), name.size) != 0 || ::listen(listener.get(), SOMAXCONN) != 0) {
+    if (::bind(listener.get(), name.get(), name.size) != 0 || ::listen(listener.get(), INT_MAX) != 0) {
       throw_errno("listen for readers");
     }
     service_ = std::thread([this, listener = std::move(listener)] { serve(listener); });

@@ -57,7 +57,10 @@ void Transfers::submit(const std::shared_ptr<Transfer>& transfer) {
     throw std::length_error(std::to_string(kMost) + " transfers are under way already");
   for (const auto& [device, stream] : transfer->streams_) {
     const gpu::KeptChoice kept;
-    if (gpu::on(device).stream_query(stream) == 0) continue;
+    if (const gpu::Status status = gpu::on(device).stream_query(stream); status != gpu::kNotReady) {
+      gpu::check(status, "query a stream");  // A device that has failed would never call back.
+      continue;
+    }
     ++transfer->busy_streams_;
     gpu::call_in_stream(device, stream, [transfer, wake = driver_.waker()] {
       --transfer->busy_streams_;

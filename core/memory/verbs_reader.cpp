@@ -15,7 +15,6 @@ using Status = Completion::Status;
 using verbs::CardSet;
 using verbs::Opcode;
 
-constexpr std::size_t kChunkBytes = 1 << 20;
 constexpr std::size_t kStepsPerJob = 16;
 constexpr std::size_t kWorthRegistering = 4 << 20;  // For one job. Less goes through a bay.
 constexpr int kMostTries = 3;
@@ -245,7 +244,8 @@ class VerbsRoute final : public Route {
     while (job.issued < operation.local.size && job.steps < kStepsPerJob &&
            (!far || job.peer->free_bays != 0)) {
       Step chunk{far && !writes ? Step::Kind::kStage : Step::Kind::kChunk, job.peer, serial, job.issued};
-      chunk.size = std::min(far || !job.local ? kBayBytes : kChunkBytes, operation.local.size - job.issued);
+      chunk.size =
+          std::min(far || !job.local ? kBayBytes : verbs::kMostBytes, operation.local.size - job.issued);
       chunk.rail = next_rail(job.rails);
       chunk.far_bay = far ? take_bit(job.peer->free_bays) : -1;
       chunk.local = job.local;

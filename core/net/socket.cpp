@@ -7,6 +7,7 @@
 
 #include <array>
 #include <cerrno>
+#include <climits>
 #include <cstring>
 
 #include "base/random.h"
@@ -96,7 +97,8 @@ Fd listen_socket(const std::string& address) {
   Fd fd = open_socket(endpoint);
   const int yes = 1;
   setsockopt(fd.get(), SOL_SOCKET, SO_REUSEADDR, &yes, sizeof yes);
-  if (bind(fd.get(), endpoint.get(), endpoint.size) != 0 || listen(fd.get(), SOMAXCONN) != 0) {
+  // The kernel lowers the backlog to its own limit. SOMAXCONN is only 128 before glibc 2.31.
+  if (bind(fd.get(), endpoint.get(), endpoint.size) != 0 || listen(fd.get(), INT_MAX) != 0) {
     throw_errno("cannot listen on " + address);
   }
   return fd;

@@ -48,7 +48,9 @@ struct PortAttributes {
   int max_mtu;
   int active_mtu;
   int gid_tbl_len;
-  char between[18];
+  std::uint32_t port_cap_flags;
+  std::uint32_t max_msg_sz;
+  char between[10];
   std::uint16_t lid;
   char more[10];
   std::uint8_t link_layer;

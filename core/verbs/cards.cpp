@@ -1,5 +1,7 @@
 #include "verbs/cards.h"
 
+#include <pthread.h>
+
 #include <algorithm>
 #include <bit>
 #include <cstdlib>
@@ -51,6 +53,8 @@ void open_port(Card& card) {
   PortAttributes port{};
   check(api().ibv_query_port(card.context, card.port, &port), "cannot query it");
   if (port.state != kPortActive) throw std::runtime_error("its link is down");
+  if (port.max_msg_sz < kMostBytes)
+    throw std::runtime_error("its messages hold only " + std::to_string(port.max_msg_sz) + " bytes");
   card.ethernet = port.link_layer == kLinkEthernet;
   card.routed = card.ethernet || (port.flags & kPortNeedsRouteHeader) != 0;
   card.lid = port.lid;
@@ -91,8 +95,8 @@ Survey take_survey() {
   try {
     int count = 0;
     void** list = api().ibv_get_device_list(&count);
-    for (int index = 0; list && index < count; ++index)
-      devices[api().ibv_get_device_name(list[index])] = list[index];
+    if (!list) throw_errno("libibverbs cannot list the cards");
+    for (int index = 0; index < count; ++index) devices[api().ibv_get_device_name(list[index])] = list[index];
     for (const auto& [name, device] : devices) {
       try {
         if (is_wanted(name)) open_device(device, name, found);
@@ -100,7 +104,7 @@ Survey take_survey() {
         found.problems.push_back(name + ": " + error.what());
       }
     }
-    if (list) api().ibv_free_device_list(list);
+    api().ibv_free_device_list(list);
   } catch (const std::runtime_error& error) {
     if (found.listed) found.problems.emplace_back(error.what());
   }
@@ -119,12 +123,10 @@ Survey take_survey() {
 
 Api load() {
   const Library library("libibverbs", {".so.1"});
-  Api calls;
-#define VICEROY_BIND(result, name, ...) library.bind(#name, calls.name);
-  VICEROY_VERBS_CALLS(VICEROY_BIND)
-#undef VICEROY_BIND
-  library.find("ibv_reg_dmabuf_mr", calls.ibv_reg_dmabuf_mr);
-  return calls;
+  Api api;
+  VICEROY_VERBS_CALLS(VICEROY_BIND_CALL)
+  VICEROY_VERBS_OPTIONAL_CALLS(VICEROY_FIND_CALL)
+  return api;
 }
 
 }  // namespace
@@ -141,8 +143,17 @@ std::string Survey::summary() const {
 }
 
 const Survey& survey() {
-  static const Survey& taken = *new Survey(take_survey());  // Threads may use it until the process is gone.
-  return taken;
+  // Threads may use it until the process is gone.
+  static const Survey* taken = [] {
+    const auto* made = new Survey(take_survey());
+    if (made->cards.empty()) return made;
+    // A card keeps to the pages of the process that opened it, and a child's queues would share them.
+    static const auto* const inherited = new Survey{
+        .listed = true, .problems = {"this process was forked from one that had opened the cards"}};
+    ::pthread_atfork(nullptr, nullptr, [] { taken = inherited; });
+    return made;
+  }();
+  return *taken;
 }
 
 std::optional<int> best_gid(std::span<const GidEntry> table) {

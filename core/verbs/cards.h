@@ -40,7 +40,7 @@ struct Survey {
 };
 
 // Opens the cards at the first call. VICEROY_RDMA_CARDS lists the names of those to use, and
-// VICEROY_RDMA_GID overrides the choice of GID.
+// VICEROY_RDMA_GID overrides the choice of GID. A child that is forked afterwards has none.
 const Survey& survey();
 inline const std::vector<Card>& cards() { return survey().cards; }
 

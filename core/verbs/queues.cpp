@@ -38,7 +38,9 @@ void Completions::take(std::vector<WorkDone>& done) {
   }
 }
 
-void Completions::arm() { channel_->context->ops.req_notify_cq(queue_.get(), 0); }
+void Completions::arm() {
+  check(channel_->context->ops.req_notify_cq(queue_.get(), 0), "cannot watch a completion queue");
+}
 
 void Completions::acknowledge() {
   Cq* queue = nullptr;

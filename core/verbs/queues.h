@@ -7,7 +7,8 @@
 
 namespace viceroy::verbs {
 
-inline constexpr std::uint32_t kDepth = 128;  // The most work that may be under way in one Completions.
+inline constexpr std::uint32_t kDepth = 128;        // The most work that may be under way in one Completions.
+inline constexpr std::size_t kMostBytes = 1 << 20;  // In one Order.
 
 class Completions {
  public:

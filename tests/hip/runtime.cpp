@@ -36,7 +36,6 @@ namespace {
 
 constexpr Status kInvalid = 1;
 constexpr Status kInvalidDevice = 101;
-constexpr Status kNotReady = 600;
 constexpr Status kInjected = 999;
 constexpr std::size_t kSpace = std::size_t{1} << 36;
 constexpr std::size_t kSegment = 2 << 20;

@@ -94,6 +94,15 @@ os.write(key, b"!")
 patient.get()
 assert owner.contents.call_one().get() == bytes(SIZE)
 
+os.environ["FAKE_HIP_FAIL"] = "hipStreamQuery"
+try:
+    buffer.write_from(OnStream(local))
+    raise AssertionError("a failed stream was taken for a busy one")
+except RuntimeError as error:
+    assert "could not query a stream" in str(error)
+
+assert bytes(_core.DeviceBytes(b"freed at once", 1)) == b"freed at once"
+assert _core.DeviceBytes(b"", 1).__cuda_array_interface__["data"][0] != 0
 rdma.RDMABuffer(local)  # It asks whether that is a segment, which fails.
 device = ctypes.c_int(-1)
 assert (hip.hipGetLastError(), hip.hipGetDevice(ctypes.byref(device)), device.value) == (0, 0, 0)
