@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 from collections.abc import Mapping
 
@@ -18,6 +19,14 @@ def platform() -> str:
 
 def _entries(text: str) -> list[str]:
     return [entry.strip() for entry in text.split(",") if entry.strip()]
+
+
+def _valid(text: str) -> list[str]:
+    """A driver stops at an entry that is neither a number nor a UUID, such as -1 or SLURM's NoDevFiles."""
+    entries = (entry.strip() for entry in text.split(","))
+    return list(
+        itertools.takewhile(lambda entry: entry[:1].isdecimal() or entry[:4] in ("GPU-", "MIG-"), entries)
+    )
 
 
 def grant(variables: Mapping[str, str], vendor: str) -> dict[str, str]:
@@ -54,13 +63,9 @@ def _granted() -> list[str] | None:
     variables = grant(os.environ, platform())
     for name in vendor.pickers:
         if name in variables:
-            entries = _entries(variables[name])
-            invalid = [
-                at for at, entry in enumerate(entries) if entry.startswith("-") or entry == "NoDevFiles"
-            ]
-            return entries[: invalid[0]] if invalid else entries
+            return _valid(variables[name])
     if vendor.outer_filter in variables:
-        return [str(position) for position in range(len(_entries(variables[vendor.outer_filter])))]
+        return [str(position) for position in range(len(_valid(variables[vendor.outer_filter])))]
     return None
 
 

@@ -53,6 +53,19 @@ def test_each_proc_has_a_distinct_device_of_the_grant(platform, variables, grant
     assert [physical(platform, seen) for seen, _ in narrowed] == [[device] for device in granted]
 
 
+def test_a_grant_ends_at_its_first_invalid_entry():
+    script = f"""
+import os
+from viceroy import gpu
+for platform, name in ("cuda", {CUDA!r}), ("rocm", {HIP!r}), ("rocm", {ROCR!r}):
+    for grant, count in {{"0,2,-1,1": 2, "GPU-8932f937,none,1": 1, "NoDevFiles": 0, "": 0}}.items():
+        os.environ.update({{"GPU_PLATFORM": platform, name: grant}})
+        assert gpu.count() == count, (name, grant)
+    del os.environ[name]
+"""
+    python("-c", script, before=["env", "-u", CUDA, "-u", HIP, "-u", ROCR])
+
+
 def test_an_empty_grant_gives_no_device():
     script = "from viceroy import gpu; assert gpu.count() == 0; gpu.my_device()"
     for variables in ({"GPU_PLATFORM": "cuda", CUDA: "-1"}, {"GPU_PLATFORM": "none", CUDA: "0"}):
