@@ -8,10 +8,12 @@ from pathlib import Path
 import pytest
 
 from viceroy import gpu
+from viceroy.doctor.report import gpu_count
 from viceroy.doctor.suite import CHECKS
 
 BUILD = Path(__file__).parents[2] / "build"
-needs_gpu = [pytest.mark.gpu, pytest.mark.skipif(gpu.platform() == "none", reason="needs a GPU")]
+# A GPU build of torch sets the platform once it is imported, even on a machine with no GPU.
+needs_gpu = [pytest.mark.gpu, pytest.mark.skipif(not gpu_count(), reason="needs a GPU")]
 
 
 def python(*arguments, before=(), status=0, timeout=200, **variables):
@@ -34,6 +36,6 @@ def stand_in(major=7):
     """The variables under which the stand-in for the HIP runtime is the GPU."""
     if not (folder := BUILD / f"hip-{major}").exists():
         pytest.skip("needs scripts/setup.sh --tests")
-    if gpu.platform() != "none":
+    if gpu_count() or gpu.platform() == "rocm" or os.path.exists("/dev/nvidiactl"):
         pytest.skip("the real runtime would be found first")
     return {"GPU_PLATFORM": "rocm", "ROCM_PATH": str(folder), "XDG_CACHE_HOME": str(folder / "cache")}

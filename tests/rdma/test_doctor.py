@@ -33,6 +33,17 @@ def test_a_runtime_without_a_device_and_a_bad_platform_are_named():
     assert "must be rocm, cuda or none" in python(*DOCTOR, status=2, GPU_PLATFORM="amd").stderr
 
 
+def test_a_gpu_build_of_torch_without_a_gpu_is_no_problem():
+    script = """
+import ctypes, glob, os
+from viceroy.doctor.report import gpus
+ctypes.CDLL(glob.glob(os.environ["ROCM_PATH"] + "/lib/libamdhip64*")[0])  # As importing torch would.
+[finding] = gpus()
+assert "finds no device" in finding.text and not finding.serious, finding
+"""
+    python("-c", script, **stand_in() | {"GPU_PLATFORM": "", "FAKE_HIP_DEVICES": "0"})
+
+
 @pytest.mark.timeout(900)
 @pytest.mark.parametrize(
     "platform", [pytest.param("none", marks=pytest.mark.heavy), pytest.param("", marks=needs_gpu)]

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from suites import BUILD, python, stand_in, suite
 
-from viceroy.doctor.self_test import kill_and_heal
+from viceroy.doctor.training import kill_and_heal
 
 pytestmark = [
     pytest.mark.heavy,
@@ -115,6 +115,18 @@ viceroy.configure(rdma_transport="verbs")
 assert "it has no GID 77" in str(buffer.read_into(bytearray(buffer.size())).exception())
 """
     python("-c", PRELUDE + script, VICEROY_RDMA_GID="77")
+
+
+def test_a_fork_leaves_the_cards_to_its_parent():
+    script = """
+import os
+assert read() == ("verbs", [])
+if (child := os.fork()) == 0:
+    os._exit(rdma.is_ibverbs_available())
+assert os.waitpid(child, 0)[1] == 0
+assert read() == ("verbs", [])
+"""
+    python("-c", PRELUDE + script)
 
 
 def test_memory_beyond_the_limit_on_locking_is_staged():

@@ -8,7 +8,7 @@ from typing import Any
 
 import viceroy.actor
 from viceroy import gpu
-from viceroy.doctor import across, report, self_test
+from viceroy.doctor import report, self_test, training
 from viceroy.train.limits import UsageError
 
 
@@ -40,7 +40,7 @@ def _self_test(trials: Iterable[self_test.Trial]) -> int:
 def run_across(launch: dict[str, Any]) -> int:
     """This machine, which may be a login node or a laptop, is not examined."""
     title = f"A kill and a heal across two nodes, by {launch['launcher']}"
-    return _self_test([(title, lambda: across.train_and_heal(launch))])
+    return _self_test([(title, lambda: training.heal_across_nodes(launch))])
 
 
 def run(with_self_test: bool) -> int:

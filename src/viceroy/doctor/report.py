@@ -64,7 +64,11 @@ def _why_no_gpu(error: Exception) -> Finding:
     vendor = VENDORS[gpu.platform()]
     driver = vendor.driver_files[0]
     hidden = [name for name in DEVICE_VARIABLES if name in os.environ]
-    if "cannot load" in str(error) or "too old" in str(error):
+    chosen = bool(os.environ.get("GPU_PLATFORM"))
+    present = [key for key, one in VENDORS.items() if os.path.exists(one.driver_files[0])]
+    if present and gpu.platform() not in present and not chosen:
+        remedy = f"This machine's driver is for {present[0]}. Install a build of torch for that."
+    elif "cannot load" in str(error) or "too old" in str(error):
         remedy = vendor.install_advice
     elif os.path.exists(driver) and not os.access(driver, os.R_OK | os.W_OK):
         remedy = f"This user cannot open {driver}. Add it to that file's group, and log in again."
@@ -75,7 +79,7 @@ def _why_no_gpu(error: Exception) -> Finding:
             f"There is no GPU behind {driver}. Load the kernel's driver, or give the container that device."
         )
     # A GPU build of torch on a machine with no GPU is nothing to mend.
-    return Finding(str(error), remedy, os.path.exists(driver) or "GPU_PLATFORM" in os.environ)
+    return Finding(str(error), remedy, os.path.exists(driver) or chosen)
 
 
 def gpus() -> Iterator[Finding]:
@@ -133,7 +137,7 @@ def cards() -> Iterator[Finding]:
     for card in found["cards"]:
         yield Finding("{name} port {port}: {link}, GID {gid_index} ({gid}), MTU {mtu}".format(**card))
     kernel = tuple(map(int, re.findall(r"\d+", platform.release())[:2]))
-    if found["cards"] and kernel < (5, 12) and "RDMAV_FORK_SAFE" not in os.environ:
+    if found["cards"] and kernel < (5, 12) and not {"RDMAV_FORK_SAFE", "IBV_FORK_SAFE"} & os.environ.keys():
         remedy = "Set RDMAV_FORK_SAFE=1 if your program forks, or use Linux 5.12 or newer."
         yield Finding("On this kernel, a fork can leave a card with stale pages", remedy)
     for problem in found["problems"]:

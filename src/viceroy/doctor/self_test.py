@@ -3,18 +3,16 @@
 from __future__ import annotations
 
 import functools
-import json
 import os
 import subprocess
 import sys
-import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from viceroy import gpu, rdma
 from viceroy._vendors import VENDORS
 from viceroy.actor import Actor, endpoint, this_host
-from viceroy.doctor import collectives, report
+from viceroy.doctor import collectives, report, training
 
 Trial = tuple[str, Callable[[], str]]
 
@@ -64,46 +62,6 @@ def _all_reduces(on_gpu: bool) -> str:
     return f"{size >> 20} MiB among {ranks}: {times}. On this host, use `--reduce {advice}`"
 
 
-def kill_and_heal(*flags: str, patience: int = 600) -> str:
-    """Trains two replicas, of which the first must be on this host."""
-    with tempfile.TemporaryDirectory() as folder:
-        log, output = Path(folder, "run/events.jsonl"), Path(folder, "output")
-        command = [sys.executable, "-m", "viceroy", "train", "--out", str(log.parent), *flags]
-        command += ["--replicas", "2", "--min-replicas", "2", "--global-batch", "4", "--steps", "100000"]
-        with output.open("w") as sink, subprocess.Popen(command, stdout=sink, stderr=sink) as run:
-            try:
-                return _kill_and_await_heal(_events(log, run, output, patience))
-            finally:
-                run.kill()
-
-
-def _events(
-    log: Path, run: subprocess.Popen[bytes], output: Path, patience: int
-) -> Iterator[dict[str, object]]:
-    read = 0
-    for _ in range(10 * patience):
-        lines = log.read_text().split("\n")[read:-1] if log.exists() else []
-        read += len(lines)
-        yield from map(json.loads, lines)
-        try:
-            raise RuntimeError(f"`viceroy train` ended with {run.wait(0.1)}:\n{output.read_text()[-3000:]}")
-        except subprocess.TimeoutExpired:
-            continue
-    raise TimeoutError(f"`viceroy train` did not heal in time:\n{output.read_text()[-3000:]}")
-
-
-def _kill_and_await_heal(events: Iterator[dict[str, object]]) -> str:
-    def next_one(kind: str, **fields: object) -> dict[str, object]:
-        return next(event for event in events if event["event"] == kind and fields.items() <= event.items())
-
-    victim = next_one("proc_started", role="trainer", replica=0)
-    next_one("commit", replicas=[0, 1])
-    os.kill(int(str(victim["pid"])), 9)
-    healed = next_one("healed", replica=0)
-    next_one("commit", replicas=[0, 1])
-    return f"{healed['bytes']:,} bytes in {healed['seconds']:.2f} s, and it trained on"
-
-
 def trials() -> Iterator[Trial]:
     has_gpus = report.gpu_count() > 0
     on_gpu = has_gpus and report.torch_platform() == gpu.platform()
@@ -129,4 +87,7 @@ def trials() -> Iterator[Trial]:
             lambda: f"out in {collectives.abort_seconds():.2f} s",
         )
     yield "All-reduce", functools.partial(_all_reduces, on_gpu)
-    yield "A kill and a heal", functools.partial(kill_and_heal, "--device", "gpu" if on_gpu else "cpu")
+    yield (
+        "A kill and a heal",
+        functools.partial(training.kill_and_heal, "--device", "gpu" if on_gpu else "cpu"),
+    )
