@@ -22,14 +22,7 @@ test:
 
 bench: setup
 	@scripts/peers.sh
-	scripts/isolated.sh $(BIN)/python bench/train/main.py
-	scripts/isolated.sh $(BIN)/python bench/actors/main.py
-	scripts/isolated.sh $(BIN)/python bench/rdma/main.py
-	scripts/isolated.sh $(BIN)/python bench/tensor/main.py
-	scripts/isolated.sh $(BIN)/python bench/dashboard/main.py
-	$(BIN)/python bench/clusters/attach.py
-	@if [ "$$(id -u)" = 0 ]; then scripts/test-cluster.sh slurm $(BIN)/python bench/clusters/kill.py; \
-	else echo "Skipped the benchmark on SLURM, which needs root"; fi
+	$(BIN)/python bench/page.py
 
 site: setup
 	@[ -x $(BIN)/mkdocs ] || $(BIN)/python -m pip install --quiet 'mkdocs<2' mkdocs-material mkdocstrings-python

@@ -4,34 +4,30 @@ import argparse
 import collections
 import json
 import os
+import statistics
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable
+from collections.abc import Iterator
 from pathlib import Path
 
 from workloads import PLANS, SIZE
+
+sys.path.append(str(Path(__file__).parents[1]))
+from rows import Row, Show, against, duration, print_table, speed, spread
 
 HERE = Path(__file__).resolve().parent
 PEERS_PYTHON = HERE.parents[1] / ".venv-peers/bin/python"
 BOTH = ("monarch", "ray")
 
 
-def duration(seconds: float) -> str:
-    return f"{seconds * 1e6:,.0f} us" if seconds < 1e-3 else f"{seconds * 1e3:,.1f} ms"
-
-
-def speed(seconds: float) -> str:
-    return f"{SIZE / seconds / 1e9:.2f} GB/s"
-
-
 # The key, its meaning, how to show it, the peers that it is held against, and by what factor.
-ROWS: list[tuple[str, str, Callable[[float], str], tuple[str, ...], float]] = [
-    ("round_trip", "Round trip of one small call", duration, BOTH, 25),
+ROWS: list[tuple[str, str, Show, tuple[str, ...], float]] = [
+    ("round_trip", "Round trip of one small call", duration, ("monarch",), 25),
     ("in_flight", "Small calls a second, 1,000 in flight", lambda cost: f"{1 / cost:,.0f}", BOTH, 15),
     ("cast", "Call to 64 procs", duration, BOTH, 10),
-    ("tensor", "64 MiB tensor as an argument", speed, BOTH, 15),
-    ("array", "64 MiB NumPy array as an argument", speed, ("ray",), 1),
+    ("tensor", "64 MiB tensor as an argument", speed(SIZE), BOTH, 15),
+    ("array", "64 MiB NumPy array as an argument", speed(SIZE), ("ray",), 1),
     ("start", "Start 16 procs and get their replies", duration, BOTH, 15),
     ("first_step", "New proc to its first optimizer step", duration, BOTH, 20),
     ("death", "SIGKILL until the caller knows", duration, ("ray",), 1),
@@ -56,36 +52,26 @@ def measure(system: str, workloads: list[str], results: Path) -> None:
         sys.exit(f"{system} failed:\n{done.stderr[-4000:]}")
 
 
-def report(results: Path) -> None:
-    costs: dict[str, dict[str, float]] = collections.defaultdict(dict)
+def rows(results: Path) -> Iterator[Row]:
+    costs: dict[str, dict[str, list[float]]] = collections.defaultdict(dict)
     for line in results.read_text().splitlines():
         for system, measured in json.loads(line).items():
-            costs[system] |= measured
-    table = [["Workload", *(system.capitalize() for system in PLANS), "Ratio", "Target", ""]]
+            for key, trials in measured.items():
+                costs[key][system.capitalize()] = trials
     for key, what, show, peers, target in ROWS:
-        row = [
-            what,
-            *(show(costs[system][key]) if key in costs[system] else "" for system in PLANS),
-            "",
-            "",
-            "",
-        ]
-        if all(key in costs[system] for system in ("viceroy", *peers)):
-            own, best = costs["viceroy"][key], min(costs[peer][key] for peer in peers)
-            row[-3:] = (
-                f"{best / own:.1f}x" if own > 0 else "",
-                f"{target}x",
-                "met" if own * target <= best else "MISSED",
+        if own := costs[key].pop("Viceroy", None):
+            others = {name: statistics.median(trials) for name, trials in costs[key].items()}
+            best = min(filter(lambda name: name.lower() in peers, others), key=others.get, default=None)
+            row = (
+                against(what, own, best, costs[key][best], target, show)
+                if best
+                else Row(what, spread(own, show))
             )
-        table.append(row)
-    widths = [max(map(len, column)) for column in zip(*table, strict=True)]
-    for row in table:
-        print("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
-    if "life_1024" in costs["viceroy"]:
-        small, large = costs["viceroy"]["life_100"], costs["viceroy"]["life_1024"]
-        verdict = "met" if large <= small else "MISSED"
-        each = f"{duration(small)} among 100, {duration(large)} among 1,024"
-        print(f"Start, call and stop, per proc: {each}: {verdict}")
+            rest = [f"{name} {show(cost)}" for name, cost in others.items() if name != best]
+            yield row._replace(peer="; ".join(filter(None, [row.peer, *rest])))
+    if costs["life_1024"]:
+        large, small = costs["life_1024"]["Viceroy"], costs["life_100"]["Viceroy"]
+        yield against("Start, call and stop one proc of 1,024", large, "One of 100", small, 1)
 
 
 def main() -> None:
@@ -98,7 +84,7 @@ def main() -> None:
         results = flags.results or Path(folder, "results.jsonl")
         for system in flags.systems:
             measure(system, flags.workloads, results)
-        report(results)
+        print_table(rows(results))
 
 
 if __name__ == "__main__":

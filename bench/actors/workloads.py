@@ -1,4 +1,4 @@
-"""Runs workloads on one system, and writes each one's cost as a line of JSON. Lower is always better."""
+"""Runs workloads on one system, and writes each one's costs as a line of JSON. Lower is always better."""
 
 import contextlib
 import json
@@ -16,16 +16,16 @@ from typing import Any
 import systems
 
 SIZE = 64 << 20
-Costs = dict[str, float]
+Costs = dict[str, list[float]]
 
 
-def median_seconds(function: Callable[[], Any], repeats: int, warm_up: int = 3) -> float:
+def seconds_of(function: Callable[[], Any], repeats: int, warm_up: int = 3) -> list[float]:
     times = []
     for _ in range(warm_up + repeats):
         start = time.perf_counter()
         function()
         times.append(time.perf_counter() - start)
-    return statistics.median(times[warm_up:])
+    return times[warm_up:]
 
 
 @contextlib.contextmanager
@@ -39,20 +39,19 @@ def started(system: Any, count: int, **options: Any) -> Iterator[Any]:
 def round_trip(system: Any) -> Costs:
     with started(system, 1) as group:
         send = system.sender(group, "echo")
-        return {"round_trip": median_seconds(lambda: system.wait(send(1)), 2000, warm_up=200)}
+        return {"round_trip": seconds_of(lambda: system.wait(send(1)), 2000, warm_up=200)}
 
 
 def in_flight(system: Any) -> Costs:
     with started(system, 1) as group:
         send = system.sender(group, "echo")
-        return {
-            "in_flight": median_seconds(lambda: system.wait_all([send(1) for _ in range(1000)]), 7) / 1000
-        }
+        bursts = seconds_of(lambda: system.wait_all([send(1) for _ in range(1000)]), 7)
+        return {"in_flight": [seconds / 1000 for seconds in bursts]}
 
 
 def cast(system: Any) -> Costs:
     with started(system, 64) as group:
-        return {"cast": median_seconds(lambda: system.call_all(group, "echo", 1), 40)}
+        return {"cast": seconds_of(lambda: system.call_all(group, "echo", 1), 40)}
 
 
 def bulk(system: Any) -> Costs:
@@ -67,18 +66,16 @@ def bulk(system: Any) -> Costs:
             ("tensor", torch.ones(SIZE, dtype=torch.uint8)),
         ):
             assert system.wait(send("touch", value)) == SIZE // 4096
-            costs[name] = median_seconds(lambda value=value: system.wait(send("touch", value)), 9, warm_up=6)
+            costs[name] = seconds_of(lambda value=value: system.wait(send("touch", value)), 9, warm_up=6)
     return costs
 
 
 def copy(system: Any) -> Costs:
     source, target = memoryview(bytearray(b"x") * SIZE), memoryview(bytearray(SIZE))
-    return dict.fromkeys(
-        ("array", "tensor"), median_seconds(lambda: target.__setitem__(slice(None), source), 9)
-    )
+    return dict.fromkeys(("array", "tensor"), seconds_of(lambda: target.__setitem__(slice(None), source), 9))
 
 
-def time_to_reply(system: Any, count: int, job: str, repeats: int, **options: Any) -> float:
+def time_to_reply(system: Any, count: int, job: str, repeats: int, **options: Any) -> list[float]:
     times = []
     for _ in range(1 + repeats):
         start = time.perf_counter()
@@ -86,7 +83,7 @@ def time_to_reply(system: Any, count: int, job: str, repeats: int, **options: An
         system.call_all(group, "do", job)
         times.append(time.perf_counter() - start)
         system.stop(group)
-    return statistics.median(times[1:])
+    return times[1:]
 
 
 def start(system: Any) -> Costs:
@@ -109,7 +106,7 @@ def death(system: Any) -> Costs:
             with contextlib.suppress(Exception):
                 system.wait(pending)
             times.append(time.perf_counter() - start)
-    return {"death": statistics.median(times)}
+    return {"death": times}
 
 
 def idle(system: Any) -> Costs:
@@ -127,9 +124,9 @@ def idle(system: Any) -> Costs:
         time.sleep(1)
         before = [cpu_seconds(pid) for pid in pids]
         time.sleep(3)
-        # Threads that end take their counts with them, hence the median.
+        # Threads that end take their counts with them, so only the median is sound.
         cpu = statistics.median(cpu_seconds(pid) - was for pid, was in zip(pids, before, strict=True)) / 3
-        return {"memory": statistics.median(map(pss, pids)), "cpu": cpu}
+        return {"memory": list(map(pss, pids)), "cpu": [cpu]}
 
 
 def scale(system: Any) -> Costs:
@@ -138,7 +135,7 @@ def scale(system: Any) -> Costs:
             pass
 
     return {
-        f"life_{n}": median_seconds(lambda n=n: life(n), repeats, 1) / n
+        f"life_{n}": [seconds / n for seconds in seconds_of(lambda n=n: life(n), repeats, 1)]
         for n, repeats in ((100, 5), (1024, 1))
     }
 
@@ -152,7 +149,7 @@ def imports(system: Any) -> Costs:
         times = [
             subprocess.check_output([sys.executable, "-c", timed], env=env, timeout=120) for _ in range(10)
         ]
-    return {"imports": statistics.median(map(float, times[1:]))}
+    return {"imports": list(map(float, times[1:]))}
 
 
 # Those that import torch come last, so that no system's light procs are made heavier by it.

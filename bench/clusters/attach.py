@@ -8,12 +8,14 @@ import contextlib
 import importlib
 import os
 import socket
-import statistics
 import subprocess
 import sys
 import tempfile
 import time
 from pathlib import Path
+
+sys.path.append(str(Path(__file__).parents[1]))
+from rows import against, print_table
 
 PEERS_PYTHON = Path(__file__).resolve().parents[2] / ".venv-peers/bin/python"
 PORT, TARGET = 26600, 5
@@ -136,14 +138,11 @@ def main() -> None:
             done = subprocess.run([*apart, *inner], capture_output=True, text=True, timeout=1800, check=False)
             if done.returncode:
                 sys.exit(f"{system} failed:\n{done.stderr[-4000:]}")
-            trials = [float(line) for line in done.stdout.split()]
-            seconds[system] = statistics.median(trials)
-            print(f"{system}: {seconds[system]:.2f} s, the median of {', '.join(f'{t:.2f}' for t in trials)}")
+            seconds[system] = [float(line) for line in done.stdout.split()]
             if "not idle" in done.stderr:
                 print("The machine was not idle before every trial.")
-    ratio = seconds["monarch"] / seconds["viceroy"]
-    verdict = "met" if ratio >= TARGET else "MISSED"
-    print(f"Attach {flags.hosts} hosts and call all: {ratio:.1f}x, target {TARGET}x: {verdict}")
+    what = f"Attach {flags.hosts} hosts, start a proc on each and call all"
+    print_table([against(what, seconds["viceroy"], "Monarch", seconds["monarch"], TARGET)])
 
 
 if __name__ == "__main__":

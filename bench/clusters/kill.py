@@ -12,6 +12,9 @@ from pathlib import Path
 
 from loop import CHECKPOINT_EVERY, KILLS, NODES, WINDOW
 
+sys.path.append(str(Path(__file__).parents[1]))
+from rows import against, print_table
+
 LOOP, TARGET = Path(__file__).resolve().with_name("loop.py"), 20
 COMMANDS = {
     "viceroy": f"-m viceroy run --launcher slurm --replicas {NODES} "
@@ -53,7 +56,5 @@ def losses(system: str) -> list[float]:
 
 
 if __name__ == "__main__":
-    ours, theirs = (statistics.mean(losses(system)) for system in COMMANDS)
-    verdict = "met" if ours * TARGET <= theirs else "MISSED"
-    ratio = f"{theirs / ours:.0f}x" if ours > 0 else "within the noise"
-    print(f"Time lost to a kill: {ours:.3f} s against {theirs:.1f} s, {ratio}, target {TARGET}x: {verdict}")
+    ours, theirs = map(losses, COMMANDS)
+    print_table([against("Training time lost to a killed trainer", ours, "torchrun", theirs, TARGET)])

@@ -17,6 +17,9 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+sys.path.append(str(Path(__file__).parents[1]))
+from rows import Row, print_table, spread
+
 VICEROY = [sys.executable, "-m", "viceroy"]
 POLL_SECONDS = 2.0  # The page's.
 WARM_UP_SECONDS = 15.0
@@ -75,23 +78,22 @@ def training(folder: Path, flags: argparse.Namespace) -> list[float]:
         return cost(folder, commits, flags)
 
 
+def row(
+    what: str, measure: Callable[[Path, argparse.Namespace], list[float]], flags: argparse.Namespace
+) -> Row:
+    with tempfile.TemporaryDirectory(prefix="viceroy-") as folder:
+        periods = measure(Path(folder), flags)
+    extras = [2 * periods[i] / (periods[i - 1] + periods[i + 1]) - 1 for i in range(1, len(periods), 2)]
+    shown = spread(periods[1::2]), f"Frozen {spread(periods[::2])}", spread(extras, "{:+.1%}".format)
+    return Row(what, *shown, "+3%", statistics.median(extras) <= 0.03)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=15)
     parser.add_argument("--seconds", type=float, default=4.0, help="of each half of a round")
     flags = parser.parse_args()
-    print("| Workload | Open | Without | Cost (quartiles) | Target |\n|---|---|---|---|---|")
-    for what, measure, scale, unit in (
-        ("A call", calls, 1e6, "us"),
-        ("A training step", training, 1e3, "ms"),
-    ):
-        with tempfile.TemporaryDirectory(prefix="viceroy-") as folder:
-            periods = measure(Path(folder), flags)
-        ratios = [2 * periods[i] / (periods[i - 1] + periods[i + 1]) - 1 for i in range(1, len(periods), 2)]
-        low, middle, high = statistics.quantiles(ratios)
-        shown = " | ".join(f"{scale * statistics.median(periods[first::2]):.1f} {unit}" for first in (1, 0))
-        verdict = "+3%" if middle <= 0.03 else "+3%, missed"
-        print(f"| {what} | {shown} | {middle:+.1%} ({low:+.1%} to {high:+.1%}) | {verdict} |", flush=True)
+    print_table(row(*each, flags) for each in [("One small call", calls), ("A training step", training)])
 
 
 if __name__ == "__main__":

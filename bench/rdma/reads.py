@@ -1,8 +1,7 @@
-"""Times reads of another proc's tensor, with Viceroy or with Monarch, and prints the medians as JSON."""
+"""Times reads of another proc's tensor, with Viceroy or with Monarch, and prints the seconds as JSON."""
 
 import importlib
 import json
-import statistics
 import sys
 import time
 import warnings
@@ -14,13 +13,13 @@ import torch
 LARGE, SMALL, ON_GPU = 256 << 20, 4 << 10, 1 << 30
 
 
-def median_seconds(function: Callable[[], object], rounds: int) -> float:
+def seconds_of(function: Callable[[], object], rounds: int) -> list[float]:
     seconds = []
     for _ in range(1 + rounds // 10 + rounds):
         start = time.perf_counter()
         function()
         seconds.append(time.perf_counter() - start)
-    return statistics.median(seconds[-rounds:])
+    return seconds[-rounds:]
 
 
 def filled(size: int, device: str) -> torch.Tensor:
@@ -32,7 +31,7 @@ def main(system: str, *cases: str) -> None:
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
 
-    def read(size: int, rounds: int, device: str = "cpu", expected: str = "") -> float:
+    def read(size: int, rounds: int, device: str = "cpu", expected: str = "") -> list[float]:
         class Holder(actor.Actor):
             @actor.endpoint
             def lend(self) -> Any:
@@ -42,7 +41,7 @@ def main(system: str, *cases: str) -> None:
         procs = actor.this_host().spawn_procs()
         buffer = procs.spawn("holder", Holder).lend.call_one().get()
         target = torch.zeros(size, dtype=torch.uint8, device=device)
-        seconds = median_seconds(lambda: buffer.read_into(target).get(), rounds)
+        seconds = seconds_of(lambda: buffer.read_into(target).get(), rounds)
         if not torch.equal(target, filled(size, device)):
             raise RuntimeError("a read gave the wrong bytes")
         if (
@@ -54,14 +53,14 @@ def main(system: str, *cases: str) -> None:
         procs.stop().get()
         return seconds
 
-    def copy(size: int, device: str) -> float:
+    def copy(size: int, device: str) -> list[float]:
         source, target = filled(size, device), torch.zeros(size, dtype=torch.uint8, device=device)
         if device == "cpu":
             into, out_of = memoryview(target.numpy()), memoryview(source.numpy())
-            return median_seconds(lambda: into.__setitem__(slice(None), out_of), 9)
-        return median_seconds(lambda: (target.copy_(source), torch.cuda.synchronize()), 50)
+            return seconds_of(lambda: into.__setitem__(slice(None), out_of), 9)
+        return seconds_of(lambda: (target.copy_(source), torch.cuda.synchronize()), 50)
 
-    def configured(size: int, **settings: Any) -> float:
+    def configured(size: int, **settings: Any) -> list[float]:
         with importlib.import_module("viceroy").configured(**settings):
             return read(size, 9, expected=settings["rdma_transport"])
 

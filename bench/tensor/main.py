@@ -8,13 +8,14 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
+sys.path.append(str(Path(__file__).parents[1]))
+from rows import Row, above, against, print_table
+
 HERE = Path(__file__).resolve().parent
 ROOT = HERE.parents[1]
 
-Row = tuple[str, str, str, str, str]
 
-
-def measure(python: Path | str, *workload: str) -> dict[str, float]:
+def measure(python: Path | str, *workload: str) -> dict[str, list[float]]:
     print(f"Running {' '.join(workload)}", file=sys.stderr)
     env = os.environ | {"PYTHONPATH": f"{HERE}:{ROOT / 'examples/tensor'}", "GLOO_SOCKET_IFNAME": "lo"}
     command = [python, HERE / "workloads.py", *workload]
@@ -24,39 +25,26 @@ def measure(python: Path | str, *workload: str) -> dict[str, float]:
     return json.loads(done.stdout.splitlines()[-1])
 
 
-def target(text: str, met: bool) -> str:
-    return text if met else f"{text}, missed"
-
-
 def operations(flags: argparse.Namespace) -> Iterator[Row]:
     own = measure(sys.executable, "small_operations", "viceroy")["wall"]
     peer = measure(flags.peers_python, "small_operations", "monarch")["wall"]
     what = "Small operations issued and finished a second, 4 procs"
-    yield (
-        what,
-        f"{1 / own:,.0f}",
-        f"Monarch {1 / peer:,.0f}",
-        f"{peer / own:.1f}",
-        target("10", peer >= 10 * own),
-    )
+    yield against(what, own, "Monarch", peer, 10, lambda cost: f"{1 / cost:,.0f}")
 
 
 def training(flags: argparse.Namespace) -> Iterator[Row]:
     for kind in ("data_parallel", "tensor_parallel"):
         times = measure(sys.executable, "training", kind)
-        own, peer = times["replayed"], times["spmd"]
-        what, verdict = f"Replayed step, {kind.replace('_', ' ')}, 2 procs", target("+5%", own <= 1.05 * peer)
-        yield what, f"{own * 1e3:.1f} ms", f"SPMD {peer * 1e3:.1f} ms", f"{own / peer - 1:+.1%}", verdict
+        yield above(
+            f"Replayed step, {kind.replace('_', ' ')}", times["replayed"], "SPMD", times["spmd"], 0.05
+        )
 
 
 def scaling(flags: argparse.Namespace) -> Iterator[Row]:
     times = measure(sys.executable, "controller_time")
-    few, many = times["4"], times["64"]
-    what, verdict = (
-        "Controller's CPU time for an operation, 64 procs",
-        target("1.5 at most", many <= 1.5 * few),
+    yield above(
+        "The controller's CPU time for an operation, 64 procs", times["64"], "With 4", times["4"], 0.5
     )
-    yield what, f"{many * 1e6:.1f} us", f"With 4 procs {few * 1e6:.1f} us", f"{many / few:.2f}", verdict
 
 
 PARTS = {part.__name__: part for part in (operations, training, scaling)}
@@ -67,10 +55,7 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", choices=PARTS, default=list(PARTS))
     parser.add_argument("--peers-python", type=Path, default=ROOT / ".venv-peers/bin/python")
     flags = parser.parse_args()
-    rows = [row for name in flags.only for row in PARTS[name](flags)]
-    print("| Workload | Viceroy | Peer | Ratio | Target |\n|---|---|---|---|---|")
-    for row in rows:
-        print(f"| {' | '.join(row)} |")
+    print_table(row for name in flags.only for row in PARTS[name](flags))
 
 
 if __name__ == "__main__":

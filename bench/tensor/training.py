@@ -3,7 +3,6 @@
 import fnmatch
 import importlib
 import socket
-import statistics
 import time
 from collections.abc import Callable
 
@@ -84,7 +83,7 @@ class Program(Actor):
         return (loss.full_tensor() if hasattr(loss, "full_tensor") else loss).item()
 
 
-def compare(kind: str) -> dict[str, float]:
+def compare(kind: str) -> dict[str, list[float]]:
     """Seconds a step. The two take turns, so that a drift in the machine's speed reaches both."""
     dim = {"data_parallel": "dp", "tensor_parallel": "tp"}[kind]
     ours, theirs = (this_host().spawn_procs({dim: PROCS}, preload=PRELOAD) for _ in range(2))
@@ -109,4 +108,4 @@ def compare(kind: str) -> dict[str, float]:
         assert abs(losses[0] - losses[1]) < 1e-3, f"the two steps compute different losses: {losses}"
     for procs in (ours, theirs):
         procs.kill().get(60)
-    return {name: statistics.median(taken[1:]) for name, taken in times.items()}
+    return {name: taken[1:] for name, taken in times.items()}

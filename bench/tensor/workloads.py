@@ -2,7 +2,6 @@
 
 import importlib
 import json
-import statistics
 import sys
 import time
 from typing import Any
@@ -12,7 +11,7 @@ import torch
 OPERATIONS = 2_000
 
 
-def add_ones(package: str, count: int, operations: int, rounds: int) -> dict[str, float]:
+def add_ones(package: str, count: int, operations: int, rounds: int) -> dict[str, list[float]]:
     """`x = x + 1` many times and then a fetch. Monarch and Viceroy run the same lines."""
     engine: Any = importlib.import_module(package)
     warm = {"preload": ["viceroy.tensor"]} if package == "viceroy" else {}
@@ -31,19 +30,19 @@ def add_ones(package: str, count: int, operations: int, rounds: int) -> dict[str
             with engine.no_mesh.activate():
                 assert found.tolist() == [done * operations] * 4
     procs.stop().get(60)
-    return {"wall": statistics.median(wall), "cpu": statistics.median(cpu)}
+    return {"wall": wall, "cpu": cpu}
 
 
-def small_operations(package: str) -> dict[str, float]:
+def small_operations(package: str) -> dict[str, list[float]]:
     return add_ones(package, 4, OPERATIONS, 5)
 
 
-def controller_time() -> dict[str, float]:
+def controller_time() -> dict[str, list[float]]:
     """CPU time of all the controller's threads, which includes sending batches and reading their replies."""
     return {str(count): add_ones("viceroy", count, 5 * OPERATIONS, 5)["cpu"] for count in (4, 64)}
 
 
-def training(kind: str) -> dict[str, float]:
+def training(kind: str) -> dict[str, list[float]]:
     from training import compare
 
     return compare(kind)

@@ -5,6 +5,7 @@ import contextlib
 import os
 import random
 import statistics
+import sys
 import tempfile
 import threading
 import time
@@ -25,6 +26,9 @@ from viceroy.actor import make_credentials
 from viceroy.doctor import collectives
 from viceroy.train.settings import make_config
 
+sys.path.append(str(Path(__file__).parents[1]))
+from rows import Row, above, against, print_table, spread
+
 TINY = {"model": "tiny", "replicas": 4, "device": "cpu"}
 # Gradients of 97 MiB, so that a copy of them stands out from the noise of an interpreter.
 WIDE = TINY | {
@@ -35,25 +39,14 @@ WIDE = TINY | {
 }
 MIB = 2**20
 
-Row = tuple[str, str, str, str, str, bool | None]
-
-
-def milliseconds(seconds: float) -> str:
-    return f"{1000 * seconds:,.1f} ms"
-
-
-def faster(what: str, own: float, name: str, peer: float, target: int) -> Row:
-    shown = milliseconds(own), f"{name} {milliseconds(peer)}", f"{peer / own:.2f}x"
-    return what, *shown, f"{target}x", peer >= target * own
-
 
 def recovery(workdir: Path, flags: argparse.Namespace) -> Iterator[Row]:
     ours, repeated = own_runs.kills(TINY, workdir, flags.kills, random.Random(0))
     theirs = peer_runs.torchft_kills(
         make_config(**TINY, steps=10**6), workdir, flags.peer_kills, random.Random(0)
     )
-    yield (
-        f"Micro-batches computed twice by survivors, {len(ours)} kills",
+    yield Row(
+        f"Micro-batches that survivors computed twice, over {len(ours)} kills",
         str(repeated),
         "",
         "",
@@ -61,17 +54,13 @@ def recovery(workdir: Path, flags: argparse.Namespace) -> Iterator[Row]:
         not repeated,
     )
     gaps = [[kill["gap_s"] / kill["step_s"] for kill in kills] for kills in (ours, theirs)]
-    shown = [f"{statistics.median(each):.2f} steps (worst {max(each):.2f})" for each in gaps]
-    yield (
-        "Longest gap around a kill",
-        shown[0],
-        f"TorchFT {shown[1]}",
-        "",
-        "1.5 steps",
-        statistics.median(gaps[0]) <= 1.5,
+    shown = [f"{spread(each, '{:.2f} steps'.format)}; worst {max(each):.1f}" for each in gaps]
+    met = statistics.median(gaps[0]) <= 1.5
+    yield Row(
+        "Longest gap between commits around a kill", shown[0], f"TorchFT {shown[1]}", "", "1.5 steps", met
     )
-    own, peer = (statistics.median(kill["rejoin_s"] for kill in kills) for kills in (ours, theirs))
-    yield faster("Kill to the replacement's first commit", own, "TorchFT", peer, 10)
+    own, peer = ([kill["rejoin_s"] for kill in kills] for kills in (ours, theirs))
+    yield against("From a kill to the first commit with the replacement's work", own, "TorchFT", peer, 10)
 
 
 def step(workdir: Path, flags: argparse.Namespace) -> Iterator[Row]:
@@ -82,8 +71,7 @@ def step(workdir: Path, flags: argparse.Namespace) -> Iterator[Row]:
         peer_gaps += peer_runs.gaps(
             peer_runs.ddp_run(make_config(**settings), workdir, len)[peer_runs.WARM_UP_STEPS :]
         )
-    own, peer = statistics.median(own_gaps), statistics.median(peer_gaps)
-    yield faster("Fault-free step", own, "DDP", peer, 1)
+    yield against("Fault-free step", own_gaps, "DDP", peer_gaps, 1)
 
 
 def exact(workdir: Path, flags: argparse.Namespace) -> Iterator[Row]:
@@ -93,33 +81,33 @@ def exact(workdir: Path, flags: argparse.Namespace) -> Iterator[Row]:
         steps[is_exact] += peer_runs.gaps(
             own_runs.plain_run(settings | {"exact": is_exact}, workdir, len)[5:]
         )
-    usual, own = map(statistics.median, steps.values())
-    shown = milliseconds(own), f"Ordinary {milliseconds(usual)}", f"{own / usual:.2f} steps"
-    yield "A step under `--exact`, 1,024 tokens a micro-batch", *shown, "1.3 steps", own <= 1.3 * usual
+    yield above(
+        "Step under `--exact`, with 1,024 tokens a micro-batch", steps[True], "Ordinary", steps[False], 0.3
+    )
 
 
 def faults(workdir: Path, _flags: argparse.Namespace) -> Iterator[Row]:
     own = paced_runs.faults(workdir, 15, random.Random(0))
+    calm = statistics.mean(own["calm"])
     for every, target in [(10, 0.9), (5, 0.85)]:
-        kept = own["calm"] / (step := own[f"kills_{every}"])
-        shown = f"{milliseconds(step)} a step", f"Fault-free {milliseconds(own['calm'])}", f"{kept:.1%}"
-        yield f"Speed with a kill every {every} steps, paced", *shown, f"{target:.0%}", kept >= target
+        kept = calm / statistics.mean(steps := own[f"kills_{every}"])
+        shown = spread(steps), f"With none {spread(own['calm'])}", f"{kept:.1%}", f"{target:.0%}"
+        yield Row(f"Step with a kill every {every} steps", *shown, kept >= target)
     peer = peer_runs.torchft_frozen_seconds(make_config(**TINY, steps=10**6), workdir)
-    yield faster("Wait for a frozen replica, paced", own["frozen"], "TorchFT", peer, 3)
-    wait = own["lighthouse"] / own["calm"]
-    shown = milliseconds(own["lighthouse"]), "", f"{wait:.2f} steps"
-    yield "Longest gap around the lighthouse's death, paced", *shown, "3 steps", wait <= 3
+    yield against("Survivors' wait for a frozen replica", own["frozen"], "TorchFT", [peer], 3)
+    wait = statistics.median(own["lighthouse"]) / calm
+    shown = spread(own["lighthouse"]), "", f"{wait:.2f} steps", "3 steps"
+    yield Row("Longest gap around the lighthouse's death", *shown, wait <= 3)
 
 
 def heal(workdir: Path, flags: argparse.Namespace) -> Iterator[Row]:
     free = paced_runs.heals(workdir, 1024, 0, flags.repeats)
     peer = peer_runs.torchft_heal_seconds(make_config(**TINY, steps=10**6), workdir, 1024, flags.repeats)
-    yield faster("Heal of 1 GiB, paced", free["seconds"], "TorchFT", peer, 5)
+    yield against("Heal of 1 GiB", free["seconds"], "TorchFT", peer, 5)
     throttled = paced_runs.heals(workdir, 1024, 1024 * MIB / (10 * paced.STEP_SECONDS * 4 / 3), flags.repeats)
-    for what, own in [("that heal", free), (f"one throttled to {throttled['steps']} steps", throttled)]:
-        slower = own["during"] / own["before"] - 1
-        shown = milliseconds(own["during"]), f"Before it {milliseconds(own['before'])}", f"{slower:+.1%}"
-        yield f"Survivors' step during {what}", *shown, "+10%", slower <= 0.1
+    slow = f"one throttled to {statistics.median(throttled['steps'])} steps"
+    for what, own in [("that heal", free), (slow, throttled)]:
+        yield above(f"Survivors' step during {what}", own["during"], "Before it", own["before"], 0.1)
 
 
 def on_both(measure: Callable[..., Any], workdir: Path, *arguments: object) -> Iterator[Any]:
@@ -129,19 +117,19 @@ def on_both(measure: Callable[..., Any], workdir: Path, *arguments: object) -> I
             yield measure(make_config(**TINY, steps=10**6), workdir, *arguments)
 
 
-def script_row(what: str, own: float, peer: float) -> Row:
-    return *faster(f"A TorchFT script: {what}", own, "TorchFT", peer, 1)[:4], "", None
-
-
 def script(workdir: Path, flags: argparse.Namespace) -> Iterator[Row]:
     both = list(on_both(peer_runs.torchft_kills, workdir, flags.peer_kills, random.Random(0)))
-    for what, key in [("fault-free step", "step_s"), ("longest gap around a kill", "gap_s")]:
-        yield script_row(what, *(statistics.median(kill[key] for kill in kills) for kills in both))
+    own, peer = ([kills[0]["step_s"]] for kills in both)
+    yield against("Fault-free step", own, "TorchFT", peer)
+    own, peer = ([kill["gap_s"] for kill in kills] for kills in both)
+    yield against("Survivors' longest gap around a kill", own, "TorchFT", peer)
 
 
 def script_paced(workdir: Path, flags: argparse.Namespace) -> Iterator[Row]:
-    yield script_row("wait for a frozen replica", *on_both(peer_runs.torchft_frozen_seconds, workdir))
-    yield script_row("heal of 1 GiB", *on_both(peer_runs.torchft_heal_seconds, workdir, 1024, flags.repeats))
+    own, peer = on_both(peer_runs.torchft_frozen_seconds, workdir)
+    yield against("Survivors' wait for a frozen replica, paced", [own], "TorchFT", [peer])
+    own, peer = on_both(peer_runs.torchft_heal_seconds, workdir, 1024, flags.repeats)
+    yield against("From a new Manager to its first commit, with 1 GiB of state, paced", own, "TorchFT", peer)
 
 
 def copy_seconds(size: int, ranks: int) -> float:
@@ -166,19 +154,11 @@ def reduce(workdir: Path, flags: argparse.Namespace) -> Iterator[Row]:
         )
         for _ in range(flags.repeats)
     ]
-    shared, plain, tls, gloo, copies = map(statistics.median, zip(*turns, strict=True))
-    yield faster("All-reduce of 64 MiB among 4", shared, "Gloo", gloo, 3)
-    shown = milliseconds(shared), f"Four copies {milliseconds(copies)}", f"{copies / shared:.0%}"
-    yield "The same, against the memory's bandwidth", *shown, "70%", copies >= 0.7 * shared
-    yield faster("The same over TCP, `--bulk plain`", plain, "Gloo", gloo, 1)
-    yield (
-        "The same over TLS",
-        milliseconds(tls),
-        f"Plain {milliseconds(plain)}",
-        f"{plain / tls:.2f}x",
-        "",
-        None,
-    )
+    shared, plain, tls, gloo, copies = zip(*turns, strict=True)
+    yield against("All-reduce of 64 MiB among 4", shared, "Gloo", gloo, 3)
+    yield against("The same, against the memory's bandwidth", shared, "A copy for each rank", copies, 0.7)
+    yield against("The same over TCP, with `--bulk plain`", plain, "Gloo", gloo, 1)
+    yield against("The same over TLS", tls, "Plain", plain)
 
 
 def peak_bytes(run: Callable[[Callable[[list[int]], None]], object]) -> int:
@@ -213,12 +193,12 @@ def memory(workdir: Path, _flags: argparse.Namespace) -> Iterator[Row]:
     peer = peak_bytes(lambda on_started: peer_runs.ddp_run(config, workdir, on_started))
     copies = (own - peer) / (4 * config.shape.parameters)
     shown = f"{own / MIB:,.0f} MiB", f"DDP {peer / MIB:,.0f} MiB", f"{copies:+.2f} gradients"
-    yield "A trainer's peak memory", *shown, "+1 gradient", copies <= 1
+    yield Row("A trainer's peak memory, with 97 MiB of gradients", *shown, "+1", copies <= 1)
     own = peak_bytes(lambda on_started: own_runs.healing_run(WIDE, workdir, on_started))
     peer = peak_bytes(lambda on_started: peer_runs.lone_run(config, workdir, on_started))
     copies = (own - peer) / (4 * config.shape.parameters)
     shown = f"{own / MIB:,.0f} MiB", f"A plain loop {peer / MIB:,.0f} MiB", f"{copies:+.2f} gradients"
-    yield "A donor's peak memory, through a kill and a heal", *shown, "+1.5 gradients", copies <= 1.5
+    yield Row("A donor's, through a kill and a heal", *shown, "+1.5", copies <= 1.5)
 
 
 def main() -> None:
@@ -232,11 +212,8 @@ def main() -> None:
     parser.add_argument("--peer-kills", type=int, default=10, help="each takes TorchFT several seconds")
     parser.add_argument("--repeats", type=int, default=3)
     flags = parser.parse_args()
-    print("| What | Viceroy | Peer | Ratio | Target | Met |\n|---|---|---|---|---|---|", flush=True)
     with tempfile.TemporaryDirectory(prefix="viceroy-bench-") as workdir:
-        for name in flags.only:
-            for *cells, met in parts[name](Path(workdir), flags):
-                print("|", " | ".join([*cells, {True: "yes", False: "no", None: ""}[met]]), "|", flush=True)
+        print_table(row for name in flags.only for row in parts[name](Path(workdir), flags))
 
 
 if __name__ == "__main__":

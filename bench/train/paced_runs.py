@@ -34,11 +34,11 @@ def _until_all_take_part(run: Run, replicas: int) -> None:
     run.wait_for("commit", len(run.events), lambda event: len(event["replicas"]) == replicas)
 
 
-def faults(workdir: Path, kills: int, rng: random.Random) -> dict[str, float]:
-    """Seconds: the mean step, calm and with kills, and the longest gap around other faults."""
+def faults(workdir: Path, kills: int, rng: random.Random) -> dict[str, list[float]]:
+    """Seconds: calm steps, the mean step from each kill to the next, and the longest gap at other faults."""
     with _start(workdir, 4) as run:
         run.reach(WARM_UP_STEPS)
-        step = statistics.mean(gaps(_steps(run, 20)))
+        step = statistics.mean(calm := gaps(_steps(run, 20)))
 
         def strike(pid: int, number: int, steps: int) -> list[float]:
             first = len(run.commits())
@@ -50,11 +50,11 @@ def faults(workdir: Path, kills: int, rng: random.Random) -> dict[str, float]:
         def victim() -> int:
             return rng.choice(list(run.trainers().values()))
 
-        results = {"calm": step}
+        results = {"calm": calm}
         for every in (10, 5):
-            results[f"kills_{every}"] = statistics.mean(
-                gap for _ in range(kills) for gap in strike(victim(), signal.SIGKILL, every)
-            )
+            results[f"kills_{every}"] = [
+                statistics.mean(strike(victim(), signal.SIGKILL, every)) for _ in range(kills)
+            ]
         frozen, lighthouse = [], []
         for _ in range(5):
             _until_all_take_part(run, 4)
@@ -63,10 +63,10 @@ def faults(workdir: Path, kills: int, rng: random.Random) -> dict[str, float]:
             _until_all_take_part(run, 4)
             pids = [event["pid"] for event in run.events if event.get("role") == "lighthouse"]
             lighthouse.append(max(strike(pids[-1], signal.SIGKILL, 3)))
-        return results | {"frozen": statistics.median(frozen), "lighthouse": statistics.median(lighthouse)}
+        return results | {"frozen": frozen, "lighthouse": lighthouse}
 
 
-def heals(workdir: Path, mebibytes: int, rate: float, count: int) -> dict[str, float]:
+def heals(workdir: Path, mebibytes: int, rate: float, count: int) -> dict[str, tuple[float, ...]]:
     """A fourth replica joins three. Its heal's seconds and steps, and their step before and during it."""
     results = []
     with _start(workdir, 3, BALLAST_MIB=mebibytes, HEAL_RATE=rate) as run:
@@ -89,5 +89,4 @@ def heals(workdir: Path, mebibytes: int, rate: float, count: int) -> dict[str, f
             control.scale(run.folder / "run", 3)
             run.wait_for("left", start)
             _steps(run, 2)
-    medians = map(statistics.median, zip(*results, strict=True))
-    return dict(zip(["seconds", "steps", "before", "during"], medians, strict=True))
+    return dict(zip(["seconds", "steps", "before", "during"], zip(*results, strict=True), strict=True))

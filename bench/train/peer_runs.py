@@ -184,7 +184,7 @@ def torchft_frozen_seconds(config: Config, workdir: Path) -> float:
         return max(gaps(t for t in _commit_times(workers.records) if t >= last))
 
 
-def torchft_heal_seconds(config: Config, workdir: Path, mebibytes: int, count: int) -> float:
+def torchft_heal_seconds(config: Config, workdir: Path, mebibytes: int, count: int) -> list[float]:
     """A fourth replica joins three on the paced workload: from its manager's start until it has the state."""
     seconds = []
     with contextlib.closing(_Workers(workdir, "torchft", config.replicas, config)) as workers:
@@ -198,7 +198,7 @@ def torchft_heal_seconds(config: Config, workdir: Path, mebibytes: int, count: i
             first = next(record for record in workers.records if record["pid"] == healer.pid)
             seconds.append(first["time"] - workers.joined[healer.pid])
             workers.kill(healer)
-    return statistics.median(seconds)
+    return seconds
 
 
 def torchft_kills(

@@ -1,0 +1,73 @@
+"""Runs the benchmarks, and puts each one's table into docs/benchmarks.md. `make bench` runs it."""
+
+import argparse
+import datetime
+import importlib.metadata
+import os
+import platform
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[1]
+PAGE = ROOT / "docs/benchmarks.md"
+ISOLATED = ["scripts/isolated.sh", sys.executable]
+COMMANDS = {
+    "actors": [*ISOLATED, "bench/actors/main.py"],
+    "memory": [*ISOLATED, "bench/rdma/main.py", "--only", "host", "tcp"],
+    "memory-on-a-gpu": [*ISOLATED, "bench/rdma/main.py", "--only", "gpu"],
+    "training": [*ISOLATED, "bench/train/main.py", "--only", "recovery", "step", "exact", "reduce", "memory"],
+    "paced": [*ISOLATED, "bench/train/main.py", "--only", "faults", "heal"],
+    "script": [*ISOLATED, "bench/train/main.py", "--only", "script", "script_paced", "--peer-kills", "5"],
+    "tensors": [*ISOLATED, "bench/tensor/main.py"],
+    "dashboard": [*ISOLATED, "bench/dashboard/main.py"],
+    "attach": [sys.executable, "bench/clusters/attach.py"],
+    "slurm": ["scripts/test-cluster.sh", "slurm", sys.executable, "bench/clusters/kill.py"],
+}
+
+
+def machine(with_gpu: bool) -> str:
+    model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    parts = [f"{len(os.sched_getaffinity(0))} cores ({model[1] if model else platform.machine()})"]
+    if with_gpu:
+        import torch
+
+        parts.append(torch.cuda.get_device_name())
+    parts += [f"Python {platform.python_version()}", f"torch {importlib.metadata.version('torch')}"]
+    return f"Measured on {datetime.date.today()}: {', '.join(parts)}."
+
+
+def table_of(command: list[str]) -> list[str]:
+    with subprocess.Popen(command, cwd=ROOT, stdout=subprocess.PIPE, text=True) as process:
+        rows = []
+        for line in process.stdout:
+            print(line, end="", flush=True)
+            rows += [line] * line.startswith("|")
+    if process.returncode:
+        sys.exit(f"{' '.join(command)} failed")
+    return rows
+
+
+def with_table(page: str, name: str, table: str) -> str:
+    before, start, rest = page.partition(f"<!-- {name} -->\n")
+    _, end, after = rest.partition("<!-- end -->\n")
+    if not end:
+        sys.exit(f"{PAGE} has no place for the table {name}")
+    return f"{before}{start}\n{table}\n\n{end}{after}"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=COMMANDS, default=list(COMMANDS))
+    for name in parser.parse_args().only:
+        rows = [] if name == "slurm" and os.geteuid() else table_of(COMMANDS[name])
+        if len(rows) > 2:
+            table = f"{''.join(rows)}\n{machine(name.endswith('gpu'))}"
+            PAGE.write_text(with_table(PAGE.read_text(), name, table))
+        else:
+            print(f"Kept the table {name}, which needs {'root' if name == 'slurm' else 'a GPU'}")
+
+
+if __name__ == "__main__":
+    main()
