@@ -3,6 +3,7 @@
 import importlib
 import importlib.metadata
 import importlib.util
+import inspect
 import os
 import sys
 from collections.abc import Callable
@@ -15,6 +16,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed.fsdp as fsdp
 from torch import nn
+from torch.nn.attention.flex_attention import create_block_mask
 
 from viceroy._extras import install_command
 from viceroy.train import driver
@@ -43,6 +45,14 @@ _HOST = SimpleNamespace(
 )
 
 
+def _old_mask(
+    create: Callable[..., Any], *args: Any, separate_full_blocks: bool = True, **options: Any
+) -> Any:
+    if not separate_full_blocks:
+        raise ValueError("TorchTitan's batch-invariant mode needs torch 2.13")
+    return create(*args, **options)
+
+
 def import_torchtitan() -> None:
     try:
         release = importlib.metadata.version("torchtitan")
@@ -64,6 +74,12 @@ def import_torchtitan() -> None:
         utils = importlib.import_module("torchtitan.tools.utils")
     if not on_gpu:
         vars(utils)["device_module"] = _HOST
+
+    if "separate_full_blocks" not in inspect.signature(create_block_mask).parameters:
+        attention = vars(importlib.import_module("torchtitan.models.common.attention"))
+        attention["_compiled_create_block_mask"] = partial(
+            _old_mask, attention["_compiled_create_block_mask"]
+        )
 
     # Otherwise `datasets` reports each load to its makers, even that of a local file.
     vars(importlib.import_module("datasets.config"))["HF_UPDATE_DOWNLOAD_COUNTS"] = False
