@@ -1,8 +1,12 @@
 import importlib.util
 import queue
+import signal
 import threading
 
 import pytest
+
+# A shell starts background jobs with Ctrl-C ignored, and the programs that tests start would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture

@@ -110,7 +110,9 @@ class Keeper {
 std::pair<pid_t, Fd> start_keeper(Strings command, AgentOptions options, const Fd& listener) {
   options.starter = getpid();
   auto [ours, theirs] = net::socket_pair();
-  const pid_t pid = execute({.command = std::move(command), .env = environment()}, "agent", theirs.get());
+  // Blocked from birth: under nohup, an order to stop that came during Python's start would be dropped.
+  const pid_t pid =
+      execute({.command = std::move(command), .env = environment()}, "agent", theirs.get(), agent_signals());
   theirs.reset();
   net::write_frame(ours.get(), wire::encode(options), listener.get());
   return {pid, std::move(ours)};
@@ -121,8 +123,6 @@ bool run_keeper() {
   raise_descriptor_limit();
   fcntl(kInheritedFd, F_SETFD, FD_CLOEXEC);
   std::signal(SIGCHLD, SIG_DFL);  // If the starter ignored it, no exit status could be read.
-  const sigset_t signals = agent_signals();
-  pthread_sigmask(SIG_BLOCK, &signals, nullptr);
   // This also comes when only the thread that started the keeper ends, so it is a reason to look.
   prctl(PR_SET_PDEATHSIG, SIGCHLD);
   prctl(PR_SET_CHILD_SUBREAPER, 1);

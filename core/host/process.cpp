@@ -41,7 +41,7 @@ std::vector<char*> pointers(Strings& strings) {
 
 }  // namespace
 
-pid_t execute(const Launch& launch, const std::string& role, int socket) {
+pid_t execute(const Launch& launch, const std::string& role, int socket, const sigset_t& blocked) {
   Strings arguments = launch.command;
   arguments.push_back(role);
   Strings env = launch.env.value_or(Strings());
@@ -53,9 +53,7 @@ pid_t execute(const Launch& launch, const std::string& role, int socket) {
   posix_spawn_file_actions_addopen(&actions, STDIN_FILENO, "/dev/null", O_RDONLY, 0);
   posix_spawnattr_t attributes;
   posix_spawnattr_init(&attributes);
-  sigset_t none;
-  sigemptyset(&none);
-  posix_spawnattr_setsigmask(&attributes, &none);
+  posix_spawnattr_setsigmask(&attributes, &blocked);
   posix_spawnattr_setflags(&attributes, POSIX_SPAWN_SETSIGMASK | POSIX_SPAWN_SETSID);
   pid_t pid = 0;
   const int error = posix_spawnp(&pid, program.c_str(), &actions, &attributes, pointers(arguments).data(),

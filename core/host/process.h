@@ -3,6 +3,8 @@
 
 #include <sys/types.h>
 
+#include <csignal>
+
 #include "host/protocol.h"
 
 namespace viceroy::host {
@@ -11,7 +13,7 @@ inline constexpr int kInheritedFd = 3;
 
 // Runs `launch.command` with `role` as its last argument and `socket` as descriptor 3, in a session
 // of its own, where a terminal's Ctrl-C does not reach it. Throws std::system_error.
-pid_t execute(const Launch& launch, const std::string& role, int socket);
+pid_t execute(const Launch& launch, const std::string& role, int socket, const sigset_t& blocked = {});
 
 // Tells how a process ended, from its wait status.
 Cause describe_exit(int status);

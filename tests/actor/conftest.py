@@ -20,9 +20,6 @@ if importlib.util.find_spec("viceroy"):
 
 import monarch.actor
 
-# A shell starts background jobs with Ctrl-C ignored, and the programs that tests start would inherit that.
-signal.signal(signal.SIGINT, signal.default_int_handler)
-
 
 @pytest.fixture(autouse=True)
 def _expect_differences(request):

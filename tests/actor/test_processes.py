@@ -443,3 +443,24 @@ def test_a_client_of_plain_actors_loads_neither_asyncio_nor_torch(run):
         """
     )
     assert result.stdout == "set()\n", result.stderr
+
+
+def test_a_client_under_nohup_that_ends_at_once_does_end(run):
+    result = run(
+        """
+        import os, signal
+        from viceroy.actor import _runtime, this_proc
+
+        signal.signal(signal.SIGHUP, signal.SIG_IGN)
+        start = _runtime.start_agent
+
+        def start_slowly(*arguments):
+            pid, link = start(*arguments)
+            os.kill(pid, signal.SIGSTOP)  # Until the client, as it ends, lets it go on.
+            return pid, link
+
+        _runtime.start_agent = start_slowly
+        this_proc()
+        """
+    )
+    assert (result.returncode, result.stderr) == (0, "")
