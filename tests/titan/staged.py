@@ -4,6 +4,7 @@ staged.py FOLDER PLAN SCRIPT [FLAG...], where PLAN is JSON with any of these:
 kills   [replica, incarnation, step]: its last rank dies in that step's backward pass, or else the next one's
 gates   [step, replica, incarnation]: nobody takes that step until that one has joined
 leaves  [replica, step]: it resigns in that step
+saved   a kill waits for a file that matches this pattern
 late    the replacements start only when a replica has finished
 """
 
@@ -39,6 +40,7 @@ def join():
 
 
 def die(*_):
+    wait_for(plan.get("saved", "*"))
     os.kill(os.getpid(), signal.SIGKILL)
 
 

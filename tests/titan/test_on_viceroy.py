@@ -91,7 +91,7 @@ def test_a_replica_that_leaves_does_not_go_on_as_if_it_had_finished(start):
 def test_a_run_resumes_from_a_checkpoint_at_its_place_in_the_data(start, plain):
     fleet = ["--replicas", 1, "--checkpoint-every", 4, "--max-restarts", 0]
     flags = [*BATCH, "--validator.enable", "--validator.freq", 4, "--validator.steps", 1]
-    first = start(EXAMPLE, fleet, flags, {"kills": [[0, 0, 11]]})
+    first = start(EXAMPLE, fleet, flags, {"kills": [[0, 0, 11]], "saved": "run/checkpoints/step-*"})
     first.finish(1)
     run = start(EXAMPLE, [*fleet, "--resume"], flags, folder=first.folder, earlier=first)
     run.finish()

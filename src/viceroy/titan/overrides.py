@@ -89,7 +89,7 @@ def import_torchtitan() -> None:
 def adapt(config: Any) -> None:
     """Changes those of a trainer's settings that cannot work here."""
     from torchtitan.components.loss import ChunkedLossWrapper
-    from torchtitan.models.common.attention import ScaledDotProductAttention
+    from torchtitan.models.common.attention import FlexAttention, ScaledDotProductAttention
     from torchtitan.tools import utils
 
     several_ranks = int(os.environ.get("WORLD_SIZE", 1)) > 1
@@ -99,11 +99,15 @@ def adapt(config: Any) -> None:
         config.parallelism.spmd_backend = "partial_dtensor"
     if torch.__version__ < "2.13" and isinstance(config.loss, ChunkedLossWrapper.Config):
         config.loss = config.loss.loss_fn  # That FSDP2 frees the output layer between the chunks.
+    spec = config.model_spec
+    attentions = [layer.attention for layer in spec.model.layers if layer.attention]  # Hybrids lack some.
+    flex = any(isinstance(each.inner_attention, FlexAttention.Config) for each in attentions)
+    if torch.__version__ < "2.13" and flex:
+        config.training.disable_cuda_graphs = True  # TorchTitan finds no two of that torch's masks alike.
     if utils.device_type != "cpu":
         return
-    spec = config.model_spec
-    for layer in spec.model.layers:  # FlexAttention has no backward pass on a CPU.
-        layer.attention.inner_attention = ScaledDotProductAttention.Config()
+    for attention in attentions:  # FlexAttention has no backward pass on a CPU.
+        attention.inner_attention = ScaledDotProductAttention.Config()
     if getattr(spec.parallelize_fn, "func", None) is not _parallelize_for_gloo:
         spec.parallelize_fn = partial(_parallelize_for_gloo, spec.parallelize_fn)
 
