@@ -1,4 +1,5 @@
 import os
+import sys
 
 import pytest
 
@@ -52,6 +53,8 @@ def test_ranks_on_two_hosts_are_listed_stepped_changed_and_let_go(program, worke
         list
         quit
     """
+    if sys.version_info >= (3, 13):  # Pdb stops on the breakpoint's own line.
+        commands = commands.replace("next", "next\nnext")
     said = viceroy("debug", "seen", input=commands)
     assert "hosts=1,gpus=1" in said
     assert "(Pdb worker[3]) 'now 31'" in said

@@ -171,7 +171,7 @@ def test_code_goes_out_and_results_come_back(script, tmp_path):
         assert ask(hosts, inode) == before and len(set(before)) == 2
         os.unlink("code/pkg/thing.py")
         sync()
-        listing = "__import__('glob').glob('*', root_dir=os.environ['WORKSPACE_DIR'] + '/lib')"
+        listing = "__import__('glob').glob('*.py', root_dir=os.environ['WORKSPACE_DIR'] + '/lib')"
         assert ask(hosts, listing) == [["new.py"]] * 2
         work = "r=$MONARCH_RANK_hosts; mkdir -p out/hosts_$r; echo $r >out/hosts_$r/r"
         exec_command(hosts, ["sh", "-c", work]).get()

@@ -8,8 +8,8 @@ import signal
 import types
 
 import pytest
-from cluster import AWKWARD, FOR_EVER, calm_digest, sh, until
-from runs import all_end, command, kill
+from cluster import AWKWARD, FOR_EVER, calm_digest, until
+from runs import all_end, command, kill, parent_of
 
 from viceroy.cli import main
 from viceroy.ft.shelf import published
@@ -57,7 +57,7 @@ def test_a_successor_adopts_the_trainers_of_a_killed_manager(start, tmp_path):
 def no_manager(run):
     """Kills the controller, and holds back its successor."""
     controller = run.pid("controller")
-    warden = int(sh("ps", "-o", "ppid=", "-p", controller).stdout)
+    warden = parent_of(controller)
     os.kill(warden, signal.SIGSTOP)
     try:
         with all_end([controller]):

@@ -24,7 +24,7 @@ from cluster import (
     users_processes,
     viceroy,
 )
-from runs import check_against_plain_loop
+from runs import check_against_plain_loop, parent_of
 
 pytestmark = needs("ssh")
 
@@ -148,7 +148,7 @@ def test_status_says_when_no_host_could_take_over():
 def test_a_deposed_controller_takes_no_commit_with_it(start, home):
     run = start("--launcher", "ssh", "--hosts", "alpha,beta", "--replicas", 2, "--detach", *FOR_EVER)
     run.wait_for_replicas(2)
-    os.kill(int(sh("ps", "-o", "ppid=", "-p", run.pid("controller")).stdout), signal.SIGKILL)  # Its warden.
+    os.kill(parent_of(run.pid("controller")), signal.SIGKILL)  # Its warden.
     replaced = run.wait_for("manager_replaced")
     run.wait_for("commit", lambda event: event["time"] > replaced["time"])
     viceroy(home, "stop", run.out)

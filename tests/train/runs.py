@@ -35,11 +35,15 @@ def command(*arguments):
     )
 
 
+def parent_of(pid):
+    return int(Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[1])
+
+
 def descendants_of(root):
     parents = {}
     for stat in Path("/proc").glob("[0-9]*/stat"):
         with contextlib.suppress(OSError):
-            parents[int(stat.parent.name)] = int(stat.read_text().rpartition(")")[2].split()[1])
+            parents[int(stat.parent.name)] = parent_of(stat.parent.name)
     found = [root]
     for pid in found:
         found += [child for child, parent in parents.items() if parent == pid]
