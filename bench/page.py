@@ -38,15 +38,14 @@ def machine(with_gpu: bool) -> str:
     return f"Measured on {datetime.date.today()}: {', '.join(parts)}."
 
 
-def table_of(command: list[str]) -> list[str]:
+def table_of(command: list[str]) -> list[str] | None:
+    """None if it fails."""
     with subprocess.Popen(command, cwd=ROOT, stdout=subprocess.PIPE, text=True) as process:
         rows = []
         for line in process.stdout:
             print(line, end="", flush=True)
             rows += [line] * line.startswith("|")
-    if process.returncode:
-        sys.exit(f"{' '.join(command)} failed")
-    return rows
+    return None if process.returncode else rows
 
 
 def with_table(page: str, name: str, table: str) -> str:
@@ -60,13 +59,18 @@ def with_table(page: str, name: str, table: str) -> str:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=COMMANDS, default=list(COMMANDS))
+    failed = []
     for name in parser.parse_args().only:
         rows = [] if name == "slurm" and os.geteuid() else table_of(COMMANDS[name])
-        if len(rows) > 2:
+        if rows is None:
+            failed.append(name)
+        elif len(rows) > 2:
             table = f"{''.join(rows)}\n{machine(name.endswith('gpu'))}"
             PAGE.write_text(with_table(PAGE.read_text(), name, table))
         else:
             print(f"Kept the table {name}, which needs {'root' if name == 'slurm' else 'a GPU'}")
+    if failed:
+        sys.exit(f"These failed, and their tables are the old ones: {', '.join(failed)}")
 
 
 if __name__ == "__main__":

@@ -41,7 +41,7 @@ def spread(trials: Trials, show: Show = duration) -> str:
 def against(what: str, own: Trials, name: str, peer: Trials, target: float = 0, show: Show = duration) -> Row:
     """Of costs, so the ratio is the peer's over ours."""
     ours, theirs = statistics.median(own), statistics.median(peer)
-    ratio = f"{theirs / ours:.3g}" if ours > 0 else ""
+    ratio = f"{float(f'{theirs / ours:.3g}'):,g}" if ours > 0 else ""
     shown = spread(own, show), f"{name} {spread(peer, show)}", ratio, f"{target:g}" if target else ""
     return Row(what, *shown, theirs >= target * ours)
 

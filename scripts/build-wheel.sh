@@ -21,3 +21,4 @@ CXX=$tools/bin/x86_64-conda-linux-gnu-g++ \
 LD_LIBRARY_PATH=$tools/lib auditwheel repair --plat manylinux_2_28_x86_64 --only-plat -w dist "$work"/built/*.whl
 cp "$work"/built/*.tar.gz dist
 ls -l dist
+[ -z "$(find dist -name '*.whl' -size +10000000c)" ] || { echo "A wheel is over 10 MB" >&2; exit 1; }

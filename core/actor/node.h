@@ -132,6 +132,7 @@ class Node {
   // The direct link that brought the last messages, and how many in a row.
   std::shared_ptr<net::Link> last_link_;
   std::size_t in_a_row_ = 0;
+  net::Clock::time_point last_arrival_;
 
   // Bursts.
   net::Clock::time_point last_send_;

@@ -13,7 +13,8 @@ using host::Envelope;
 
 constexpr auto kUnknownActorTimeout = 30s;
 constexpr std::size_t kMostProbes = 16;
-constexpr std::size_t kWorthAHatch = 32;  // Messages in a row.
+constexpr std::size_t kWorthAHatch = 32;  // Messages in a row,
+constexpr auto kBusyGap = 500us;          // with no more than this between two.
 
 }  // namespace
 
@@ -73,6 +74,7 @@ void Node::note_arrival(net::Link& link) {
     last_link_ = link.shared_from_this();
     in_a_row_ = 0;
   }
+  if (const auto now = net::Clock::now(); now - std::exchange(last_arrival_, now) > kBusyGap) in_a_row_ = 0;
   if (++in_a_row_ != kWorthAHatch) return;
   if (const auto key = link.make_hatch()) link.send({wire::encode(Header{Kind::hatch}), wire::encode(*key)});
 }

@@ -123,6 +123,8 @@ bool run_keeper() {
   raise_descriptor_limit();
   fcntl(kInheritedFd, F_SETFD, FD_CLOEXEC);
   std::signal(SIGCHLD, SIG_DFL);  // If the starter ignored it, no exit status could be read.
+  const sigset_t signals = agent_signals();
+  pthread_sigmask(SIG_BLOCK, &signals, nullptr);  // Again: a shell script around Python may have cleared it.
   // This also comes when only the thread that started the keeper ends, so it is a reason to look.
   prctl(PR_SET_PDEATHSIG, SIGCHLD);
   prctl(PR_SET_CHILD_SUBREAPER, 1);

@@ -15,9 +15,16 @@ namespace {
 constexpr std::uint64_t kShut = 0;
 constexpr std::uint64_t kFull = UINT64_MAX;
 
+// A machine has 4,096 segments by default, for all its programs.
+constexpr int kMostMapped = 16;
+std::atomic<int> mapped = 0;
+
 void* map(int id) {
+  if (mapped >= kMostMapped) return nullptr;
   void* address = shmat(id, nullptr, 0);
-  return reinterpret_cast<std::intptr_t>(address) == -1 ? nullptr : address;
+  if (reinterpret_cast<std::intptr_t>(address) == -1) return nullptr;
+  ++mapped;
+  return address;
 }
 
 }  // namespace
@@ -29,7 +36,10 @@ struct Hatch::Page {
   char bytes[4072];
 };
 
-void Hatch::Detach::operator()(Page* page) const { shmdt(page); }
+void Hatch::Detach::operator()(Page* page) const {
+  shmdt(page);
+  --mapped;
+}
 
 Hatch Hatch::create() {
   Hatch hatch;
