@@ -292,8 +292,11 @@ def donating(seat, folder):
     state = {"pid": os.getpid(), "weights": torch.full((1 << 24,), float(seat.replica))}
     ft.launcher.seat = seat
     manager = ft.Manager(None, state.update, save, 1, use_async_quorum=False, init_sync=False)
-    while not (folder / "killed").exists():
+    # The healer names the last step, since a donor that left at the kill would end the job before the heal.
+    while not (folder / f"last {manager.current_step()}").exists():
         manager.start_quorum()
+        if seat.replica == 2:
+            (folder / f"last {manager.current_step() + 1}").touch()
         assert manager.should_commit()
         time.sleep(0.01)
     manager.shutdown()
@@ -308,6 +311,7 @@ def test_a_heal_starts_again_from_another_donor(start, tmp_path):
     healed = start(donating, lighthouse.seat(2), tmp_path).get(120)
     assert healed == donor.get(120)
     assert healed[0] == [1.0]
+    assert (tmp_path / "killed").exists()
 
 
 def test_spares_send_zeros_and_keep_up(start):
