@@ -464,3 +464,32 @@ def test_a_client_under_nohup_that_ends_at_once_does_end(run):
         """
     )
     assert (result.returncode, result.stderr) == (0, "")
+
+
+def test_when_no_thread_can_start_a_spawn_fails_and_cleanup_still_runs(run):
+    """As at a limit on threads, and always in the exit handlers of Python 3.12."""
+    result = run(
+        """
+        import threading
+        from viceroy import actor
+
+        class Tidy(actor.Actor):
+            @actor.endpoint
+            def ping(self): pass
+
+            def __cleanup__(self, error):
+                print("cleaned")
+
+        def refuse(thread):
+            raise RuntimeError("can't start new thread")
+
+        heard = threading.Event()
+        actor.unhandled_fault_hook = lambda failure: heard.set()
+        first = actor.this_proc().spawn("first", Tidy)
+        first.ping.call_one().get(30)
+        threading.Thread.start = refuse
+        second = actor.this_proc().spawn("second", Tidy)
+        print("can't start new thread" in str(second.ping.call_one().exception(30)), heard.wait(30))
+        """
+    )
+    assert (result.stdout, result.stderr) == ("True True\ncleaned\n", "")

@@ -119,5 +119,9 @@ def start_actor(request: Message, proc: ProcMesh) -> threading.Thread | None:
     runner = _kind_of_runner(is_async)(request, mailbox, proc)
     thread = threading.Thread(target=runner.run, name=name, daemon=True)
     request.reply(pack(None))
-    thread.start()
+    try:
+        thread.start()
+    except RuntimeError as error:
+        mailbox.end(Cause(f"it got no thread: {error}"))
+        return None
     return thread

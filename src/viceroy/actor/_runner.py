@@ -207,7 +207,8 @@ class Runner:
         late = end.cause if end.cause.fault else Cause(f"__cleanup__ took more than {limit:g} s")
         timer = threading.Timer(limit, self._mailbox.end, [late])
         timer.daemon = True
-        timer.start()
+        with contextlib.suppress(RuntimeError):  # Python 3.12 starts none at exit, which has its own limit.
+            timer.start()
         try:
             yield
         except BaseException as error:

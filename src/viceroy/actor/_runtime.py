@@ -136,8 +136,13 @@ _last_interrupt = -1e9
 
 def _on_client_fault(failure: MeshFailure) -> None:
     # On a thread of its own, because the hook may spawn actors here, and the root starts those.
-    if not _closing:
+    if _closing:
+        return
+    try:
         threading.Thread(target=_call_fault_hook, args=[failure], name="viceroy-fault", daemon=True).start()
+    except RuntimeError as error:
+        if "interpreter shutdown" not in str(error):
+            _call_fault_hook(failure)
 
 
 def _call_fault_hook(failure: MeshFailure) -> None:
