@@ -3,6 +3,7 @@
 
 #include <csignal>
 #include <fstream>
+#include <iostream>
 #include <numeric>
 
 #include "gpu.h"
@@ -32,19 +33,41 @@ void await_all(Reader& reader, std::size_t count) {
   }
 }
 
+[[noreturn]] void own_a_mebibyte(Way way) {
+  try {
+    const auto owner = make_transport(way);
+    owner->allocate(0, 1 << 20, kHost);
+    owner->publish(0, 1, 2);
+    std::ignore = ::write(STDIN_FILENO, owner->address().data(), owner->address().size());
+    ::sleep(60);
+  } catch (const std::exception& error) {
+    std::cerr << "the child: " << error.what() << '\n';
+  }
+  ::_exit(0);
+}
+
+// A forked child has no cards, so an owner that needs them starts this program anew.
+class AsChild : public testing::Environment {
+  void SetUp() override {
+    if (const char* way = std::getenv("OWNERS_WAY")) own_a_mebibyte(static_cast<Way>(std::stoi(way)));
+  }
+};
+// NOLINTNEXTLINE(bugprone-throwing-static-initialization)
+const auto* const as_child = testing::AddGlobalTestEnvironment(new AsChild);
+
 // An owner in a process of its own, with a mebibyte at key 0 under stamp 2.
 struct Child {
   explicit Child(Way way) {
-    const auto [in, out] = net::socket_pair();
+    auto [in, out] = net::socket_pair();
     pid = ::fork();
     if (pid == 0) {
-      const auto owner = make_transport(way);
-      owner->allocate(0, 1 << 20, kHost);
-      owner->publish(0, 1, 2);
-      std::ignore = ::write(out.get(), owner->address().data(), owner->address().size());
-      ::sleep(60);
-      ::_exit(0);
+      ::dup2(out.get(), STDIN_FILENO);
+      if (way < Way::kVerbs) own_a_mebibyte(way);
+      ::setenv("OWNERS_WAY", std::to_string(static_cast<int>(way)).c_str(), 1);
+      ::execl("/proc/self/exe", "core_tests", "--gtest_brief=1", nullptr);
+      ::_exit(1);
     }
+    out.reset();
     address.resize(::read(in.get(), address.data(), address.size()));
   }
   ~Child() {

@@ -92,6 +92,8 @@ def test_training_goes_on_with_no_manager_and_the_log_misses_nothing(start):
         assert run.wait_for("rejoined")["replica"] == 0
         assert run.pid("lighthouse") == lighthouse
         assert not run.all("lighthouse_failed")
+        if saved not in [event["step"] for event in run.all("checkpoint")]:  # The log may still be behind.
+            run.wait_for("checkpoint", lambda event: event["step"] == saved)
 
         with no_manager(run), all_end([lighthouse]):  # Now the members know what the log does not.
             wait_for_checkpoints(run)
