@@ -27,6 +27,14 @@ int take_bit(unsigned& bits) {
   return bit;
 }
 
+// An owner names only the rails that had carried a read when it was asked, so it is asked again after each
+// new one.
+struct Located {
+  Stamp stamp{};
+  CardSet among = 0;
+  Location location;
+};
+
 struct Peer {
   std::string door;
   std::shared_ptr<const net::TlsContext> tls;
@@ -38,7 +46,7 @@ struct Peer {
   bool ready = false;
   std::string trouble;  // Set when the connection must end.
   bool gone = false;
-  std::unordered_map<Key, std::pair<Stamp, Location>> locations;
+  std::unordered_map<Key, Located> locations;
   std::unordered_map<Slot, Stamp> stamps;  // As last seen.
   unsigned free_bays = kAllBays;
 };
@@ -90,7 +98,7 @@ struct Step {
   int near_bay = -1;
   int word = -1;  // It has one while a card has it.
   std::shared_ptr<verbs::Registration> local;
-  Location location;
+  Located located;
 };
 
 class VerbsRoute final : public Route {
@@ -277,18 +285,21 @@ class VerbsRoute final : public Route {
     const auto known = peer.locations.find(operation.key);
     const Stamp seen = peer.stamps[operation.slot];
     if (seen > operation.stamp) return job.end(Status::kStale);
-    if (known == peer.locations.end() || seen < operation.stamp ||
-        (known->second.second.lent && known->second.first != operation.stamp)) {
-      const std::uint64_t id = add({Step::Kind::kLocate, &peer, serial});
+    if (known == peer.locations.end() || seen < operation.stamp || known->second.among != peer.rails ||
+        (known->second.location.lent && known->second.stamp != operation.stamp)) {
+      const std::uint64_t id = add({.kind = Step::Kind::kLocate,
+                                    .peer = &peer,
+                                    .job = serial,
+                                    .located = {operation.stamp, peer.rails}});
       return ask(id, {.slot = operation.slot,
                       .stamp = operation.stamp,
                       .verb = Verb::kLocate,
                       .key = operation.key,
-                      .local = span_of(steps_.at(id).location),
+                      .local = span_of(steps_.at(id).located.location),
                       .operand = peer.rails,
                       .expected = options_.direct ? 0U : 1U});
     }
-    job.location = known->second.second;
+    job.location = known->second.location;
     // The card would refuse a withdrawn loan by itself, but at the price of the connection.
     job.stage = job.location.lent ? Job::Stage::kCheck : Job::Stage::kPlan;
     if (job.location.lent)
@@ -455,7 +466,8 @@ class VerbsRoute final : public Route {
       if (!job->outcome) (job->outcome = answer)->id = job->operation.id;
     } else if (job && step.kind == Step::Kind::kLocate) {
       const Operation& operation = job->operation;
-      peer.locations[operation.key] = {operation.stamp, job->location = step.location};
+      peer.locations[operation.key] = step.located;
+      job->location = step.located.location;
       peer.stamps[operation.slot] = std::max(peer.stamps[operation.slot], operation.stamp);
       job->stage = Job::Stage::kPlan;
     } else if (job && step.kind == Step::Kind::kStage) {

@@ -65,20 +65,29 @@ def test_gpu_memory_goes_direct_if_a_card_takes_it(peer_memory):
     assert ("neither as a dma-buf nor as peer memory" in warned) != peer_memory
 
 
-def test_both_cards_carry_one_read():
-    script = """
-read()
-before = [received(card) for card in (0, 1)]
-assert read() == ("verbs", [])
-assert all(received(card) - before[card] > 1 << 20 for card in (0, 1))
-"""
-    python("-c", PRELUDE + script)
-
-
 @pytest.fixture
 def _second_link_restored():
     yield
     subprocess.run(["ip", "link", "set", "eth1", "up"], check=True)
+    subprocess.run(["tc", "qdisc", "replace", "dev", "eth1", "root", "pfifo"], check=True)
+
+
+@pytest.mark.usefixtures("_second_link_restored")
+def test_both_cards_carry_one_read_though_one_answered_late():
+    script = """
+import socket
+socket.socket().connect_ex(("10.78.1.2", 1))  # Each guest learns the other's hardware address.
+subprocess.run("tc qdisc replace dev eth1 root pfifo limit 0".split(), check=True)
+with subprocess.Popen("tc -batch -".split(), stdin=subprocess.PIPE) as tc:
+    buffer.read_into(bytearray(8), offset=0).get()
+    tc.communicate(b"qdisc del dev eth1 root\\n")
+def both_carry():
+    before = [received(card) for card in (0, 1)]
+    assert read() == ("verbs", [])
+    return all(received(card) - before[card] > 1 << 20 for card in (0, 1))
+assert any(both_carry() for _ in range(20))  # The card sends its probe again when it sees fit.
+"""
+    python("-c", PRELUDE + script)
 
 
 @pytest.mark.usefixtures("_second_link_restored")
