@@ -105,11 +105,14 @@ int hiprtcCreateProgram(Program** program, const char* source, const char* /*nam
 }
 
 int hiprtcCompileProgram(Program* program, int /*count*/, const char* const* /*options*/) {
-  std::string folder = "/tmp/stand-in-XXXXXX";
+  const char* temporary = std::getenv("TMPDIR");
+  const std::string parent = temporary && *temporary ? temporary : "/tmp";
+  std::string folder = parent + "/stand-in-XXXXXX";
   if (!mkdtemp(folder.data())) return 1;
   std::ofstream(folder + "/source.cpp") << kPrelude << program->source;
+  const std::string enter = R"(cd "${TMPDIR:-/tmp}")" + folder.substr(parent.size()) + " || exit; ";
   // NOLINTNEXTLINE(bugprone-command-processor): all of the command is ours.
-  const int status = std::system(("cd " + folder + " && exec 2>log; " + kScript).c_str());
+  const int status = std::system((enter + "exec 2>log; " + kScript).c_str());
   const std::string library = contents(folder + "/image");
   const std::size_t size = library.size();
   program->image = std::string(reinterpret_cast<const char*>(&size), sizeof size) + library;
