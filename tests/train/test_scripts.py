@@ -42,7 +42,10 @@ def test_a_replica_of_two_ranks_is_restarted(train, tmp_path, kind):
 
 def test_the_example_ends_alike_alone_and_through_faults(train):
     run = train("--replicas", 3, "--min-replicas", 2, "--fault-every", 0.3, script=[EXAMPLE])
-    alone = subprocess.run([sys.executable, EXAMPLE], capture_output=True, text=True, check=True).stdout
+    # On busy cores OpenMP's threads spin for each other at every small operation, which takes minutes.
+    alone = subprocess.check_output(
+        [sys.executable, EXAMPLE], text=True, env=os.environ | {"OMP_NUM_THREADS": "1"}
+    )
     run.finish()
     assert run.all("rejoined")
     (loss,) = set(re.findall(r"Final loss: (\S+)", run.output))
