@@ -342,7 +342,8 @@ class Controller:
     async def collect_offers(self) -> None:
         while True:
             try:
-                rank, weights = await asyncio.wait_for(self.receiver.recv(), PATIENCE)
+                async with asyncio.timeout(PATIENCE):  # On Python 3.11, `wait_for` can lose a cancellation.
+                    rank, weights = await self.receiver.recv()
             except TimeoutError:
                 raise RuntimeError(f"there have been no new weights for {PATIENCE:g} s") from None
             new = weights.version > max((each.version for each in self.offers.values()), default=0)

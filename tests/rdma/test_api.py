@@ -62,6 +62,7 @@ def test_a_state_dict_is_one_handle():
     handle.write_from(trained(3)).get()
     assert torch.equal(trainer.weight.call_one().get(), trained(3)["model"]["0.weight"])
     assert handle.buffers()["model.0.weight"].size() == 30
+    assert "trainer" in handle.buffers()["model.0.weight"].owner
 
     other["model"]["0.weight"] = other["model"]["0.weight"].half()
     with pytest.raises(ValueError, match=r"model.0.weight: it is float16\[5, 3\] here, but bfloat16"):

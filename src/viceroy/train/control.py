@@ -27,7 +27,8 @@ async def serve(out: Path, scale: Callable[[int], None]) -> None:
     async def attend(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         with contextlib.closing(writer), contextlib.suppress(OSError):
             try:
-                scale(int(await asyncio.wait_for(reader.readline(), _SECONDS)))
+                async with asyncio.timeout(_SECONDS):
+                    scale(int(await reader.readline()))
                 writer.write(b"\n")
             except (UsageError, ValueError) as error:
                 writer.write(f"{error}\n".encode())

@@ -89,9 +89,8 @@ class Finale:
                 continue
             standing = roster.replicas[replica]
             try:
-                answer = await asyncio.wait_for(
-                    self._supervisors.ask(replica, request), self._config.patience
-                )
+                async with asyncio.timeout(self._config.patience):
+                    answer = await self._supervisors.ask(replica, request)
             except (ActorError, TimeoutError) as error:
                 raise RunFailed(
                     f"Could not {request} the final weights: {str(error) or 'timed out'}"

@@ -92,7 +92,8 @@ class Placement:
     async def answers(self, host: int) -> int | None:
         """The pid of its agent."""
         try:
-            return int((await asyncio.wait_for(self._cluster.hosts[host].agent_pids(), _ANSWER_SECONDS))[0])
+            async with asyncio.timeout(_ANSWER_SECONDS):
+                return int((await self._cluster.hosts[host].agent_pids())[0])
         except (RuntimeError, TimeoutError):
             return None
 

@@ -156,7 +156,8 @@ class ReplicaActor(Actor):
                 break
             self._tell("failure", cause=failed.cause, incarnation=self._incarnation, **found)
             if len(self._hosts) > 1:  # If one has been lost, this raises, and the manager finds another.
-                await asyncio.wait_for(self._hosts.agent_pids(), run.fleet.silence_timeout)
+                async with asyncio.timeout(run.fleet.silence_timeout):
+                    await self._hosts.agent_pids()
             if failed.hopeless:
                 return self._tell("hopeless", cause=failed.cause, extent=failed.hopeless)
             # Its memory must be free before its successor needs the same.
