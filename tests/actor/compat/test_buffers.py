@@ -26,13 +26,19 @@ def keeper(spawn_procs):
 def test_a_buffer_is_read_written_and_dropped(keeper):
     buffer = pickle.loads(pickle.dumps(keeper.lend.call_one(b"abcd").get()))
     assert (buffer.size(), buffer.backend) == (4, get_rdma_backend())
-    assert isinstance(buffer.owner, str)  # Whose id it is differs; tests/rdma checks Viceroy's.
+    assert isinstance(buffer.owner, str)
     assert get_rdma_backend() == ("ibverbs" if is_ibverbs_available() else "tcp")
     assert buffer.write_from(memoryview(bytearray(b"XY"))).get() is None
     assert buffer.read_into(memoryview(longer := bytearray(b"......"))).get() is None
     assert (longer, keeper.held.call_one().get()) == (b"XYcd..", b"XYcd")
     assert buffer.drop().get() is None
     assert buffer.read_into(memoryview(longer), timeout=5).exception() is not None
+
+
+@pytest.mark.monarch_differs("it names the RDMA manager of the actor's proc")
+def test_a_buffer_names_the_actor_that_made_it(keeper):
+    buffer = pickle.loads(pickle.dumps(keeper.lend.call_one(b"abcd").get()))
+    assert "keeper" in buffer.owner
 
 
 def test_a_batch_may_be_repeated(keeper):
