@@ -1,6 +1,6 @@
 #include "base/overloaded.h"
 #include "quorum.h"
-#include "quorum/delegate.h"
+#include "quorum/platform.h"
 #include "quorum/server.h"
 
 using namespace nanobind::literals;
@@ -67,11 +67,31 @@ Fields describe(const Event& event) {
           [](const Healing& e) { return event_of("healing", "replica"_a = e.replica); },
           [](const Healed& e) {
             return event_of("healed", "replica"_a = e.replica, "step"_a = e.step, "donors"_a = e.donors,
-                            "bytes"_a = e.bytes, "seconds"_a = seconds(e.took));
+                            "bytes"_a = e.bytes, "seconds"_a = seconds(e.took),
+                            "waited"_a = seconds(e.waited));
           },
-          [](const Standby& e) { return event_of("standby", "replica"_a = e.replica); },
+          [](const HealProgress& e) {
+            return event_of("heal_progress", "replica"_a = e.replica, "bytes"_a = e.bytes,
+                            "total"_a = e.total);
+          },
+          [](const HealWait& e) {
+            return event_of("heal_wait", "replica"_a = e.replica, "step"_a = e.step, "cause"_a = e.reason);
+          },
+          [](const Standby& e) {
+            return event_of("standby", "replica"_a = e.replica, "current"_a = e.behind.empty(),
+                            "cause"_a = e.behind);
+          },
+          [](const PathBroken& e) {
+            return event_of("path_broken", "replicas"_a = std::vector{e.reader, e.owner},
+                            "cause"_a = e.reason);
+          },
+          [](const PathMended& e) {
+            return event_of("path_mended", "replicas"_a = std::vector{e.one, e.other});
+          },
+          [](const Disagreed& e) { return event_of("mismatch", "step"_a = e.step, "cause"_a = e.reason); },
+          [](const Fenced& e) { return event_of("fenced", "step"_a = e.step); },
           [](const Lapsed& e) {
-            constexpr std::array kKinds{"silent", "stalled", "nan", "corrupt"};
+            constexpr std::array kKinds{"silent", "stalled", "nan", "corrupt", "unreachable"};
             return event_of("suspended", "replica"_a = e.replica,
                             "kind"_a = kKinds.at(static_cast<int>(e.lapse)), "cause"_a = e.reason);
           },
@@ -95,10 +115,12 @@ Fields describe(const Event& event) {
             return event_of("rebuilt", "term"_a = e.term, "step"_a = e.step, "replicas"_a = e.replicas);
           },
           [](const Restored& e) {
-            return event_of("restored", "step"_a = e.record.head.step, "path"_a = e.checkpoint,
-                            "commit"_a = describe(e.record));
+            const auto& holders = e.record.replicas;
+            return event_of("restored", "step"_a = e.record.head.step,
+                            "tier"_a = holders.empty() ? "disk" : "replica", "seconds"_a = seconds(e.took),
+                            "path"_a = e.checkpoint, "replicas"_a = holders, "commit"_a = describe(e.record));
           },
-          [](const Lost& e) { return event_of("lost", "step"_a = e.step); },
+          [](const Lost& e) { return event_of("lost", "step"_a = e.step, "fallback"_a = e.fallback); },
       },
       event);
 }
@@ -132,7 +154,7 @@ void bind_lighthouse(nanobind::module_& module) {
              std::uint32_t min_replicas, double start_grace, double absence_timeout, double silence_timeout,
              double step_timeout, std::string drafts, std::uint64_t checkpoint_every,
              const std::optional<Fields>& last, const std::string& address, const Pems& credentials,
-             const Checkpoint& origin) {
+             const Checkpoint& origin, double lease, double predecessor_lease) {
             new (self) Server({.job = std::move(job),
                                .term = term,
                                .replicas = replicas,
@@ -143,12 +165,15 @@ void bind_lighthouse(nanobind::module_& module) {
                                .step_timeout = duration(step_timeout),
                                .drafts = std::move(drafts),
                                .checkpoint_every = checkpoint_every,
-                               .successor = last ? std::optional(record_from(*last)) : std::nullopt},
+                               .successor = last ? std::optional(record_from(*last)) : std::nullopt,
+                               .lease = duration(lease),
+                               .predecessor_lease = duration(predecessor_lease)},
                               address, limits_for(credentials), origin_of(origin));
           },
           nb::kw_only(), "job"_a, "term"_a, "replicas"_a, "min_replicas"_a, "start_grace"_a,
           "absence_timeout"_a, "silence_timeout"_a, "step_timeout"_a, "drafts"_a, "checkpoint_every"_a,
-          "last"_a.none(), "address"_a, "credentials"_a.none(), "origin"_a.none())
+          "last"_a.none(), "address"_a, "credentials"_a.none(), "origin"_a.none(), "lease"_a,
+          "predecessor_lease"_a)
       .def_prop_ro("address", &Server::address)
       .def(
           "take_events",
@@ -175,6 +200,12 @@ void bind_lighthouse(nanobind::module_& module) {
             server.call(&Lighthouse::declare_dead, replica, incarnation);
           },
           "replica"_a, "incarnation"_a, WithoutGil())
+      .def(
+          "renew",
+          [](Server& server, double as_of, bool heard) {
+            server.call(&Lighthouse::renew, Time(duration(as_of)), heard);
+          },
+          "as_of"_a, "heard"_a, WithoutGil())
       .def(
           "scale", [](Server& server, std::uint32_t replicas) { server.call(&Lighthouse::scale, replicas); },
           "replicas"_a, WithoutGil())

@@ -11,11 +11,11 @@ using namespace viceroy::quorum;
 
 namespace {
 
-using Pieces = std::vector<std::pair<std::vector<Tensor>, bool>>;
+using Pieces = std::vector<std::pair<std::vector<Tensor>, Piece::Kind>>;
 
 // Keeps the tensors alive for as long as the member uses them.
 struct BoundMember {
-  Tensor result;
+  Tensor like;
   Pieces pieces;
   std::shared_ptr<void> sigterm;
   std::unique_ptr<Member> member;
@@ -29,7 +29,11 @@ void bind_actions(nb::module_& module) {
   const nb::class_<Seal> seal(module, "Seal");
   const nb::class_<Discard> discard(module, "Discard");
   const nb::class_<Offer> offer(module, "Offer");
-  nb::class_<Apply>(module, "Apply").def_ro("replay", &Apply::replay).def_ro("save", &Apply::save);
+  nb::class_<Apply>(module, "Apply")
+      .def_ro("replay", &Apply::replay)
+      .def_ro("save", &Apply::save)
+      .def_prop_ro("whole", [](const Apply& apply) { return apply.readiness.whole; })
+      .def_prop_ro("fetched", [](const Apply& apply) { return apply.readiness.fetched; });
   nb::class_<Load>(module, "Load").def_prop_ro("snapshot", [](const Load& load) {
     return nb::bytes(load.snapshot.data(), load.snapshot.size());
   });
@@ -55,17 +59,18 @@ memory::Dtype dtype_of(const Tensor& tensor) {
 
 void make_member(BoundMember* self, nb::handle place, std::uint64_t steps, std::uint32_t micro_batches,
                  std::uint32_t micro_batch, std::uint32_t sync_every, std::uint32_t audit_every,
-                 std::uint64_t layout, bool initialised, Tensor result, std::vector<std::size_t> buckets,
-                 std::vector<std::size_t> fragments, Pieces pieces, double heal_rate,
+                 std::uint64_t layout, bool initialised, Tensor like, std::vector<std::size_t> buckets,
+                 std::vector<std::size_t> fragments, Pieces pieces, double heal_rate, bool backup,
                  std::shared_ptr<Courier> courier, bool solo, Stream stream) {
   const Seat seat(place, {steps, micro_batches, micro_batch, sync_every, audit_every}, layout);
   MemberOptions options{.seat = seat.options,
                         .initialised = initialised,
-                        .buckets = {dtype_of(result), std::move(buckets), span_of(result),
+                        .buckets = {dtype_of(like), std::move(buckets), span_of(like).device,
                                     std::move(fragments), std::move(courier), solo},
-                        .heal_rate = heal_rate};
-  for (const auto& [tensors, local] : pieces) {
-    Piece& piece = options.pieces.emplace_back(Piece{.local = local});
+                        .heal_rate = heal_rate,
+                        .backup = backup};
+  for (const auto& [tensors, kind] : pieces) {
+    Piece& piece = options.pieces.emplace_back(Piece{.kind = kind});
     for (const Tensor& tensor : tensors) piece.tensors.push_back(span_of(tensor));
   }
   auto sigterm = Seat::catch_sigterm();
@@ -73,19 +78,24 @@ void make_member(BoundMember* self, nb::handle place, std::uint64_t steps, std::
     const nb::gil_scoped_release release;
     return std::make_unique<Member>(seat.make_transport(), std::move(options), pointer(stream));
   }();
-  new (self) BoundMember{std::move(result), std::move(pieces), std::move(sigterm), std::move(member)};
+  new (self) BoundMember{std::move(like), std::move(pieces), std::move(sigterm), std::move(member)};
 }
 
 }  // namespace
 
 void bind_member(nb::module_& module) {
   bind_actions(module);
+  nb::enum_<Piece::Kind>(module, "PieceKind")
+      .value("trained", Piece::Kind::kTrained)
+      .value("frozen", Piece::Kind::kFrozen)
+      .value("local", Piece::Kind::kLocal);
   const nb::exception<Excluded> excluded(module, "Excluded", PyExc_RuntimeError);
   nb::class_<BoundMember>(module, "Member",
                           "One rank's part in a job. Tensors are contiguous, and cross by DLPack.")
       .def("__init__", make_member, "seat"_a, nb::kw_only(), "steps"_a, "micro_batches"_a, "micro_batch"_a,
-           "sync_every"_a, "audit_every"_a, "layout"_a, "initialised"_a, "result"_a, "buckets"_a,
-           "fragments"_a, "pieces"_a, "heal_rate"_a, "courier"_a = nb::none(), "solo"_a = false, "stream"_a)
+           "sync_every"_a, "audit_every"_a, "layout"_a, "initialised"_a, "like"_a, "buckets"_a, "fragments"_a,
+           "pieces"_a, "heal_rate"_a, "backup"_a = false, "courier"_a = nb::none(), "solo"_a = false,
+           "stream"_a)
       .def(
           "next",
           [](BoundMember& self, Stream stream, double timeout) {
@@ -93,13 +103,15 @@ void bind_member(nb::module_& module) {
           },
           "stream"_a, "timeout"_a, WithoutGil())
       .def(
-          "sum",
-          [](BoundMember& self) {
-            return nb::ndarray<nb::pytorch>(self.member->sum().data, {self.result.size()}, nb::find(self), {},
-                                            self.result.dtype(), self.result.device_type(),
-                                            self.result.device_id());
-          },
+          "agree", [](BoundMember& self, bool whole, bool fetched) { self.member->agree({whole, fetched}); },
+          "whole"_a, "fetched"_a, WithoutGil())
+      .def(
+          "sum", [](BoundMember& self) { return tensor_of(self.member->sum(), self.like, nb::find(self)); },
           nb::rv_policy::reference, nb::sig("def sum(self) -> typing.Any"))
+      .def(
+          "result",
+          [](BoundMember& self) { return tensor_of(self.member->result(), self.like, nb::find(self)); },
+          nb::rv_policy::reference, nb::sig("def result(self) -> typing.Any"))
       .def(
           "release",
           [](BoundMember& self, std::size_t bucket, Stream stream) {
@@ -124,13 +136,7 @@ void bind_member(nb::module_& module) {
           [](BoundMember& self, Stream stream) { self.member->state().offer_local(pointer(stream)); },
           "stream"_a)
       .def("withdraw_local", [](BoundMember& self) { self.member->state().withdraw_local(); })
-      .def("applied",
-           [](BoundMember& self) {
-             auto lock = self.member->delegate().lock();
-             const Record record = self.member->delegate().voter().applied();
-             lock.unlock();
-             return describe(record);
-           })
+      .def("applied", [](BoundMember& self) { return describe(self.member->applied()); })
       .def("drafts",
            [](BoundMember& self) {
              const auto lock = self.member->delegate().lock();

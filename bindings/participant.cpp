@@ -14,7 +14,7 @@ namespace {
 
 // Keeps the tensors alive for as long as the participant uses them.
 struct BoundParticipant {
-  Tensor result;
+  Tensor like;
   std::vector<Tensor> lent;
   std::shared_ptr<void> sigterm;
   std::unique_ptr<Participant> participant;
@@ -30,18 +30,18 @@ std::vector<memory::Span> spans_of(const std::vector<Tensor>& tensors) {
 }
 
 void make_participant(BoundParticipant* self, nb::handle place, std::uint32_t fewest, std::uint64_t layout,
-                      std::uint64_t digest, bool fresh_quorums, Tensor result,
+                      std::uint64_t digest, bool fresh_quorums, Tensor like, std::size_t bytes,
                       std::shared_ptr<Courier> courier) {
   const auto seat = std::make_shared<Seat>(place, Participant::course(fewest), layout);
   ParticipantOptions options{
       .seat = seat->options,
       .digest = digest,
       .fresh_quorums = fresh_quorums,
-      .buckets = {.sizes = {result.nbytes()}, .result = span_of(result), .courier = std::move(courier)},
+      .buckets = {.sizes = {bytes}, .device = span_of(like).device, .courier = std::move(courier)},
       .make_transport = [seat] { return seat->make_transport(); }};
   auto sigterm = Seat::catch_sigterm();
   auto participant = without_gil([&] { return std::make_unique<Participant>(std::move(options)); });
-  new (self) BoundParticipant{std::move(result), {}, std::move(sigterm), std::move(participant)};
+  new (self) BoundParticipant{std::move(like), {}, std::move(sigterm), std::move(participant)};
 }
 
 // Lets go of the tensors once the participant has.
@@ -61,8 +61,13 @@ void bind_answers(nb::module_& module) {
   nb::class_<Quorum>(module, "Quorum")
       .def_ro("attempt", &Quorum::attempt)
       .def_ro("healed", &Quorum::healed)
-      .def_ro("index", &Quorum::self);
-  const nb::class_<Donate> donate(module, "Donate");
+      .def_ro("index", &Quorum::self)
+      .def_ro("received", &Quorum::received);
+  nb::class_<Donate>(module, "Donate").def_ro("received", &Donate::received);
+  nb::enum_<Room>(module, "Room")
+      .value("fresh", Room::kFresh)
+      .value("used", Room::kUsed)
+      .value("own", Room::kOwn);
   nb::class_<Receive>(module, "Receive").def_prop_ro("description", [](const Receive& receive) {
     return nb::bytes(receive.description.data(), receive.description.size());
   });
@@ -79,7 +84,7 @@ void bind_participant(nb::module_& module) {
   bind_answers(module);
   nb::class_<Self>(module, "Participant", "One rank's part in a job whose loop the caller drives.")
       .def("__init__", make_participant, "seat"_a, nb::kw_only(), "fewest"_a, "layout"_a, "digest"_a,
-           "fresh_quorums"_a, "result"_a, "courier"_a.none())
+           "fresh_quorums"_a, "like"_a, "bytes"_a, "courier"_a.none())
       .def(
           "open",
           [](Self& self, bool shrink, double timeout) {
@@ -102,11 +107,11 @@ void bind_participant(nb::module_& module) {
           "description"_a, "tensors"_a, "stream"_a)
       .def(
           "receive",
-          [](Self& self, std::vector<Tensor> tensors, Stream stream) {
+          [](Self& self, std::vector<Tensor> tensors, Room room, Stream stream) {
             self.lent.swap(tensors);
-            without_gil([&] { self.participant->receive(spans_of(self.lent), pointer(stream)); });
+            without_gil([&] { self.participant->receive(spans_of(self.lent), room, pointer(stream)); });
           },
-          "tensors"_a, "stream"_a)
+          "tensors"_a, "room"_a, "stream"_a)
       .def(
           "quorum",
           [](Self& self, double timeout) {
@@ -114,19 +119,19 @@ void bind_participant(nb::module_& module) {
           },
           "timeout"_a)
       .def(
-          "sum",
-          [](Self& self) {
-            return nb::ndarray<nb::pytorch>(self.participant->sum().data, {self.result.size()},
-                                            nb::find(self), {}, self.result.dtype(),
-                                            self.result.device_type(), self.result.device_id());
-          },
+          "sum", [](Self& self) { return tensor_of(self.participant->sum(), self.like, nb::find(self)); },
           nb::rv_policy::reference, nb::sig("def sum(self) -> typing.Any"))
       .def(
+          "result",
+          [](Self& self) { return tensor_of(self.participant->result(), self.like, nb::find(self)); },
+          nb::rv_policy::reference, nb::sig("def result(self) -> typing.Any"))
+      .def(
           "reduce",
-          [](Self& self, std::uint64_t attempt, memory::Dtype dtype, std::size_t size, Stream stream) {
-            without_gil([&] { self.participant->reduce(attempt, dtype, size, pointer(stream)); });
+          [](Self& self, std::uint64_t attempt, memory::Dtype dtype, std::size_t size,
+             const std::string& call, Stream stream) {
+            without_gil([&] { self.participant->reduce(attempt, dtype, size, call, pointer(stream)); });
           },
-          "attempt"_a, "dtype"_a, "size"_a, "stream"_a)
+          "attempt"_a, "dtype"_a, "size"_a, "call"_a, "stream"_a)
       .def(
           "reduced",
           [](Self& self, double timeout) {
@@ -136,6 +141,9 @@ void bind_participant(nb::module_& module) {
       .def(
           "bind", [](Self& self, std::uint64_t attempt) { self.participant->bind(attempt); }, "attempt"_a)
       .def("spoil", [](Self& self) { self.participant->spoil(); })
+      .def(
+          "loading", [](Self& self, bool begins) { self.participant->loading(begins); }, "begins"_a)
+      .def("mismatch", [](Self& self) { return self.participant->mismatch(); })
       .def("advance", [](Self& self) { self.participant->advance(); })
       .def(
           "close",

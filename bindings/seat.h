@@ -19,6 +19,12 @@ inline memory::Span span_of(const Tensor& tensor) {
   return {static_cast<std::byte*>(tensor.data()), tensor.nbytes(), host ? memory::kHost : tensor.device_id()};
 }
 
+// The memory as a flat tensor with the type and device of `like`. It keeps its owner alive.
+inline nb::ndarray<nb::pytorch> tensor_of(memory::Span span, const Tensor& like, nb::handle owner) {
+  return {span.data,       {span.size / like.itemsize()}, owner, {}, like.dtype(), like.device_type(),
+          like.device_id()};
+}
+
 // Reads a `viceroy.ft.Seat`.
 class Seat {
  public:

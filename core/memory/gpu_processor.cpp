@@ -1,4 +1,6 @@
 #include <algorithm>
+#include <map>
+#include <mutex>
 #include <utility>
 
 #include "gpu/device.h"
@@ -30,8 +32,7 @@ struct alignas(N * sizeof(T)) Pack {
 };
 
 template <class T, unsigned N>
-__device__ inline void sum_packs(u64 size, const T* first, const T* parts, u64 stride, u64 count, T* out,
-                                 T* out_copy) {
+__device__ inline void sum_packs(u64 size, const T* first, const T* parts, u64 stride, u64 count, T* out) {
   typedef Pack<T, N> P;
   EACH(i, size / sizeof(P)) {
     P pack = ((const P*)first)[i];
@@ -43,18 +44,16 @@ __device__ inline void sum_packs(u64 size, const T* first, const T* parts, u64 s
     }
     for (unsigned k = 0; k < N; ++k) narrow(total[k], pack.at[k]);
     ((P*)out)[i] = pack;
-    ((P*)out_copy)[i] = pack;
   }
 }
 
 // Narrower loads than 16 bytes leave half of the memory's bandwidth unused.
 #define SUM(name, T) \
-  extern "C" __global__ void name(u64 size, const T* first, const T* parts, u64 stride, u64 count, T* out, \
-                                  T* out_copy) { \
-    if ((size | (u64)first | (u64)parts | stride | (u64)out | (u64)out_copy) % 16 == 0) \
-      sum_packs<T, 16 / sizeof(T)>(size, first, parts, stride, count, out, out_copy); \
+  extern "C" __global__ void name(u64 size, const T* first, const T* parts, u64 stride, u64 count, T* out) { \
+    if ((size | (u64)first | (u64)parts | stride | (u64)out) % 16 == 0) \
+      sum_packs<T, 16 / sizeof(T)>(size, first, parts, stride, count, out); \
     else \
-      sum_packs<T, 1>(size, first, parts, stride, count, out, out_copy); \
+      sum_packs<T, 1>(size, first, parts, stride, count, out); \
   }
 SUM(sum_float32, float)
 SUM(sum_bfloat16, unsigned short)
@@ -62,7 +61,7 @@ SUM(sum_int64, u64)
 
 // A thread for each word, so 64 for each element. The last of them holds the scale.
 extern "C" __global__ void sum_block8(u64 size, const unsigned* first, const unsigned* parts, u64 stride,
-                                      u64 count, unsigned* out, unsigned* out_copy) {
+                                      u64 count, unsigned* out) {
   __shared__ unsigned largest_of[4];  // As bits, in whose order NaN is above everything.
   unsigned& largest = largest_of[threadIdx.x / 64];
   const bool holds_scale = threadIdx.x % 64 == 63;
@@ -84,7 +83,7 @@ extern "C" __global__ void sum_block8(u64 size, const unsigned* first, const uns
     __syncthreads();
     unsigned word = 0;
     for (int k = 0; k < 4; ++k) word |= (unsigned)(unsigned char)quantise(total[k], __uint_as_float(scale)) << 8 * k;
-    if (i < size / 4) out[i] = out_copy[i] = holds_scale ? scale : word;
+    if (i < size / 4) out[i] = holds_scale ? scale : word;
   }
 }
 
@@ -111,6 +110,22 @@ extern "C" __global__ void checksum(const unsigned char* data, u64 size, u64* ou
 constexpr unsigned kThreads = 256;  // The kernels above rely on it.
 constexpr std::size_t kChecksumsAtOnce = 1024;
 
+// Where checksums are added up. A process has one for each device from its first kernel on, so that a thread
+// which starts to serve a healer needs no memory on a card that is full by then.
+struct Totals {
+  gpu::Resource memory;
+  std::mutex mutex;
+};
+
+Totals& totals_on(int device) {
+  static std::mutex mutex;
+  static auto* const all = new std::map<int, Totals>;  // Never freed: the driver may be gone at exit.
+  const std::lock_guard lock(mutex);
+  Totals& totals = (*all)[device];
+  if (!totals.memory) totals.memory = gpu::allocate(device, 8 * kChecksumsAtOnce);
+  return totals;
+}
+
 class GpuProcessor final : public Processor {
  public:
   explicit GpuProcessor(int device) : device_(device), stream_(gpu::make_stream(device)), fence_(device) {}
@@ -125,6 +140,7 @@ class GpuProcessor final : public Processor {
     sums_ = {gpu::kernel(device_, kSource, "sum_float32"), gpu::kernel(device_, kSource, "sum_bfloat16"),
              gpu::kernel(device_, kSource, "sum_int64"), gpu::kernel(device_, kSource, "sum_block8")};
     checksum_ = gpu::kernel(device_, kSource, "checksum");
+    totals_ = &totals_on(device_);
   }
 
   Span scratch(std::size_t size) override {
@@ -144,7 +160,7 @@ class GpuProcessor final : public Processor {
   void sum(const Sum& sum) override {
     load_kernels();
     launch(sums_.at(static_cast<std::size_t>(sum.dtype)), sum.size, sum.size, sum.first, sum.parts,
-           sum.stride, sum.count, sum.out, sum.out_copy);
+           sum.stride, sum.count, sum.out);
   }
 
   void wait() override {
@@ -156,16 +172,17 @@ class GpuProcessor final : public Processor {
   // A wait costs a whole time slice when processes share the card, so there is one for many spans.
   std::vector<std::uint64_t> checksums(std::span<const Span> spans) override {
     load_kernels();
-    if (!totals_.data) totals_ = scratch(8 * kChecksumsAtOnce);
+    const std::lock_guard lock(totals_->mutex);
+    auto* const totals = static_cast<std::byte*>(totals_->memory.get());
     std::vector<std::uint64_t> sums(spans.size());
     for (std::size_t start = 0; start < spans.size(); start += kChecksumsAtOnce) {
       const std::size_t count = std::min(kChecksumsAtOnce, spans.size() - start);
-      gpu::check(gpu::on(device_).fill(totals_.data, 0, 8 * count, stream_.get()), "clear memory");
+      gpu::check(gpu::on(device_).fill(totals, 0, 8 * count, stream_.get()), "clear memory");
       for (std::size_t i = 0; i < count; ++i) {
         const Span& span = spans[start + i];
-        launch(checksum_, span.size, span.data, span.size, totals_.data + 8 * i);
+        launch(checksum_, span.size, span.data, span.size, totals + 8 * i);
       }
-      copy(reinterpret_cast<std::byte*>(&sums[start]), totals_.data, 8 * count);
+      copy(reinterpret_cast<std::byte*>(&sums[start]), totals, 8 * count);
     }
     wait();
     return sums;
@@ -193,7 +210,7 @@ class GpuProcessor final : public Processor {
   std::array<void*, 4> sums_{};  // By Dtype.
   void* checksum_ = nullptr;
   std::vector<gpu::Resource> scratch_;
-  Span totals_;
+  Totals* totals_ = nullptr;
   bool busy_ = false;
 };
 

@@ -42,7 +42,6 @@ template <std::size_t kBlock, class T>
     const T* first = reinterpret_cast<const T*>(sum.first + offset);
     __builtin_prefetch(sum.first + offset + kAhead);
     __builtin_prefetch(sum.out + offset + kAhead, 1);
-    __builtin_prefetch(sum.out_copy + offset + kAhead, 1);
     for (std::size_t i = 0; i < kBlock; ++i) total[i] = widen(first[i]);
     for (std::size_t index = 0; index < sum.count; ++index) {
       const T* part = reinterpret_cast<const T*>(sum.parts + index * sum.stride + offset);
@@ -51,7 +50,6 @@ template <std::size_t kBlock, class T>
     T rounded[kBlock];
     for (std::size_t i = 0; i < kBlock; ++i) narrow(total[i], rounded[i]);
     __builtin_memcpy(sum.out + offset, rounded, sizeof rounded);
-    __builtin_memcpy(sum.out_copy + offset, rounded, sizeof rounded);
   }
   return offset;
 }
@@ -69,7 +67,6 @@ template <std::size_t kBlock>
   for (std::uint64_t total[kBlock]; offset + sizeof total <= sum.size; offset += sizeof total) {
     __builtin_prefetch(sum.first + offset + kAhead);
     __builtin_prefetch(sum.out + offset + kAhead, 1);
-    __builtin_prefetch(sum.out_copy + offset + kAhead, 1);
     const auto* first = reinterpret_cast<const std::uint64_t*>(sum.first + offset);
     for (std::size_t i = 0; i < kBlock; ++i) total[i] = first[i];
     for (std::size_t index = 0; index < sum.count; ++index) {
@@ -77,7 +74,6 @@ template <std::size_t kBlock>
       for (std::size_t i = 0; i < kBlock; ++i) total[i] += part[i];
     }
     __builtin_memcpy(sum.out + offset, total, sizeof total);
-    __builtin_memcpy(sum.out_copy + offset, total, sizeof total);
   }
   return offset;
 }
@@ -108,7 +104,6 @@ VICEROY_VECTORISED void sum_block8(const Sum& sum) {
     for (unsigned i = 0; i < kLanes; ++i) block[i] = quantise(total[i], scale);
     __builtin_memcpy(block + kValues, &scale, sizeof scale);
     __builtin_memcpy(sum.out + offset, block, kLanes);
-    __builtin_memcpy(sum.out_copy + offset, block, kLanes);
   }
 }
 
@@ -171,9 +166,8 @@ class HostProcessor final : public Processor {
     alignas(64) std::byte total[32 * sizeof(Block8)];
     for (std::size_t at = 0; at < whole.size; at += sizeof total) {
       const std::size_t size = std::min(sizeof total, whole.size - at);
-      sum({whole.dtype, size, whole.first + at, whole.parts + at, whole.stride, whole.count, total, total});
+      sum({whole.dtype, size, whole.first + at, whole.parts + at, whole.stride, whole.count, total});
       copy_past_cache(whole.out + at, total, size);
-      copy_past_cache(whole.out_copy + at, total, size);
     }
   }
 

@@ -64,6 +64,7 @@ struct Operation {
   // For a part: where the whole ends, so that no part of one that is out of bounds touches memory.
   std::uint64_t reach = 0;
   bool bypass_cache = false;
+  Clock::duration timeout{};
 
   bool fits(std::uint64_t size) const {
     return offset <= size && local.size <= size - offset && reach <= size;

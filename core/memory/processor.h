@@ -26,7 +26,7 @@ constexpr std::size_t size_of(Dtype dtype) {
   return kSizes[static_cast<std::size_t>(dtype)];
 }
 
-// Writes first + parts[0] + parts[1] + ... to both outputs. Adds in that order, in fp32, and rounds once.
+// Writes first + parts[0] + parts[1] + ... to `out`. Adds in that order, in fp32, and rounds once.
 // Integers wrap around instead.
 struct Sum {
   Dtype dtype;
@@ -36,8 +36,7 @@ struct Sum {
   std::size_t stride;
   std::size_t count;
   std::byte* out;
-  std::byte* out_copy;
-  bool bypass_cache = false;  // For the outputs.
+  bool bypass_cache = false;  // For the output.
 };
 
 // Operations run in order, and are certain to be done only after `wait`. For one thread at a time, except

@@ -51,6 +51,7 @@ void Router::post(Read read) {
   Operation operation{read.id,  std::move(read.owner), read.slot, read.stamp, static_cast<Verb>(read.kind),
                       read.key, read.offset,           read.into};
   operation.bypass_cache = read.bypass_cache;
+  operation.timeout = read.timeout;
   start(std::move(operation));
 }
 

@@ -3,7 +3,8 @@
 // An address is `tcp://host:port/id`. A reader connects, says Hello, and sends Requests. The owner holds a
 // read until its stamp is there, so Replies come in any order: a read's bytes in pieces, and then its
 // verdict. A write is sent in pieces, each a Request with its bytes behind it, and each gets a verdict.
-// Serial zero withdraws all earlier reads, some of which may still be answered.
+// Serial zero withdraws all earlier reads, some of which may still be answered. With the verb kStamp it is a
+// ping instead, whose answer is a piece for nobody.
 //
 // To go without encryption, a reader asks for a Token over TLS, and shows it on a second connection.
 #pragma once
@@ -22,7 +23,7 @@ using Token = std::array<std::uint64_t, 2>;
 
 struct Hello {
   // The first byte is not that of a TLS handshake, and the last is the version.
-  std::array<char, 7> magic{'v', 'i', 'c', 'e', 'r', 'o', 2};
+  std::array<char, 7> magic{'v', 'i', 'c', 'e', 'r', 'o', 3};
   // The owner answers with a Token. If that is none, this connection goes on. Otherwise it is spent.
   std::uint8_t wants_token = 0;
   std::uint64_t owner = 0;  // The id in the address. Ports are reused.
@@ -47,6 +48,8 @@ constexpr bool fetches_bytes(Verb verb) {
 
 // One connection's turn, and the largest piece.
 inline constexpr std::size_t kBatchBytes = 1 << 20;
+// More than a jumbo frame, so that a path which drops only large packets drops it.
+inline constexpr std::size_t kPingBytes = 10 << 10;
 // A connection with more unanswered requests than this is dropped.
 inline constexpr std::size_t kMostRequests = 1 << 16;
 // So is the oldest of more connections than this that are not admitted. As many tokens are remembered.
@@ -65,7 +68,7 @@ class TcpRoute : public Route {
   // Nothing more is heard of its operations.
   virtual void hang_up(const std::string& door) = 0;
   // Called inside `advance` when a connection has broken, before its operations fail. The next dials again.
-  std::function<void(const std::string& door, const std::string& cause)> on_broken;
+  std::function<void(const std::string& door, const std::string& cause, bool timed_out)> on_broken;
 };
 
 std::unique_ptr<Door> make_door(Registry& registry, const Options& options);

@@ -234,7 +234,9 @@ class TcpDoor final : public Door {
         client.waiting.size() + client.ready.size() + client.verdicts.size() >= kMostRequests) {
       throw Malformed("a request out of bounds");
     }
-    if (request.serial == 0) {
+    if (request.serial == 0 && verb == Verb::kStamp) {
+      client.ready.push_back(request);
+    } else if (request.serial == 0) {
       client.waiting.clear();
       client.ready.clear();
     } else if (brings_bytes(verb)) {
@@ -310,7 +312,10 @@ class TcpDoor final : public Door {
     for (std::size_t reads = 0, bytes = 0;
          reads < kBatchReads && bytes < kBatchBytes && !client.ready.empty(); ++reads) {
       Request& request = client.ready.front();
-      if (request.verb == Verb::kStamp) {
+      if (request.serial == 0) {
+        static std::array<std::byte, kPingBytes> padding;
+        client.add_piece(0, padding.data(), padding.size());
+      } else if (request.verb == Verb::kStamp) {
         client.add({request.serial, request.stamp});
       } else if (request.verb == Verb::kOffer || request.verb == Verb::kLocate) {
         add_for_cards(client, request);

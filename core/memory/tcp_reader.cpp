@@ -1,4 +1,6 @@
 // The reader's side of TCP. All I/O happens inside `advance`, on the caller's thread.
+#include <sys/timerfd.h>
+
 #include <algorithm>
 #include <cstring>
 #include <deque>
@@ -17,6 +19,9 @@ using Status = Completion::Status;
 constexpr std::size_t kStagingBytes = 4 << 20;
 constexpr std::size_t kSmallBytes = 16 << 10;  // Writes below this are gathered, to save system calls.
 
+// Silence is counted in ticks and not timed, so that a pause of this process is not blamed on the path.
+constexpr std::chrono::nanoseconds kTick = std::chrono::milliseconds(125);
+
 template <class Message>
 std::string_view bytes_of(const Message& message) {
   return {reinterpret_cast<const char*>(&message), sizeof message};
@@ -32,6 +37,8 @@ struct Peer {
   bool sendable = false;  // There is more to send, and the socket has not refused it.
   bool awaits_token = false;
   std::size_t operations = 0;
+  Clock::duration timeout{};  // The last operation's.
+  Clock::duration silence{};  // Only the time during which it had operations.
 
   // What is to be sent, in this order.
   std::string outbox;
@@ -70,23 +77,30 @@ class StreamRoute final : public TcpRoute {
     }
     peer.sendable = true;
     ++peer.operations;
+    peer.timeout = operation.timeout;
+    if (peer.timeout > Clock::duration()) start_timer();
     pending_[serial_] = {std::move(operation), &peer, rest};
   } catch (const std::exception& error) {
     done_.push_back(completed(operation, Path::kTcp, Status::kFailed, 0, lost(error)));
   }
 
   void advance(std::vector<Completion>& done) override {
+    const bool ticked = std::exchange(ticked_, false);
     for (auto next = peers_.begin(); next != peers_.end();) {
       auto& [door, peer] = *next++;
       try {
         const bool heard = peer.readable;
+        if (ticked) count_silence(peer);
+        if (heard) peer.silence = {};
         receive(peer);
         if (heard || peer.sendable) send(peer);
       } catch (const net::Broken& error) {
-        if (on_broken) on_broken(door, lost(error));
+        const bool timed_out = peer.silence > peer.timeout;
+        if (on_broken) on_broken(door, lost(error), timed_out);
         for (const auto& [serial, pending] : pending_) {
-          if (pending.peer == &peer)
-            done_.push_back(completed(pending.operation, Path::kTcp, Status::kFailed, 0, lost(error)));
+          if (pending.peer != &peer) continue;
+          done_.push_back(completed(pending.operation, Path::kTcp, Status::kFailed, 0, lost(error)));
+          done_.back().timed_out = timed_out;
         }
         hang_up(door);
       }
@@ -103,6 +117,7 @@ class StreamRoute final : public TcpRoute {
           {peer.stream->fd(), static_cast<short>(POLLIN | (peer.stream->blocked() ? POLLOUT : 0)), 0});
       busy |= peer.readable || peer.sendable;
     }
+    if (ticking_) fds.push_back({timer_.get(), POLLIN, 0});
     return busy;
   }
 
@@ -112,6 +127,9 @@ class StreamRoute final : public TcpRoute {
       peer.readable |= (events & ~POLLOUT) != 0;
       peer.sendable |= (events & POLLOUT) != 0;
     }
+    if (fds.size() == peers_.size() || !fds.back().revents) return;
+    ticking_ = false;  // Setting the timer again clears it.
+    ticked_ = true;
   }
 
   // Connections are kept, with their speed: a healer cancels at every step.
@@ -142,6 +160,29 @@ class StreamRoute final : public TcpRoute {
 
   static std::string lost(const std::exception& error) {
     return std::string("its owner has gone, or is out of reach: ") + error.what();
+  }
+
+  void start_timer() {
+    if (ticking_) return;
+    if (!timer_) timer_ = Fd::checked(::timerfd_create(CLOCK_MONOTONIC, TFD_CLOEXEC), "timerfd_create");
+    const itimerspec once{.it_value = {.tv_nsec = kTick.count()}};
+    ::timerfd_settime(timer_.get(), 0, &once, nullptr);
+    ticking_ = true;
+  }
+
+  // An owner that only holds the reads for their stamps is silent too, so it is asked for a sign of life.
+  void count_silence(Peer& peer) {
+    if (peer.operations == 0 || peer.timeout == Clock::duration()) return;
+    start_timer();
+    if (peer.readable) return;
+    peer.silence += kTick;
+    if (peer.silence > peer.timeout) {
+      throw net::Broken("no answer for " +
+                        std::to_string(std::chrono::ceil<std::chrono::seconds>(peer.timeout).count()) + " s");
+    }
+    if (peer.silence < peer.timeout / 3) return;
+    peer.requests += bytes_of(Request{.verb = Verb::kStamp});
+    peer.sendable = true;
   }
 
   Peer& connect(const Operation& operation) {
@@ -309,6 +350,9 @@ class StreamRoute final : public TcpRoute {
   Pendings pending_;
   std::uint64_t serial_ = 0;
   std::vector<Completion> done_;
+  Fd timer_;
+  bool ticking_ = false;
+  bool ticked_ = false;
   Processors processors_;
   std::vector<Span> spare_outward_;
   Span staging_;

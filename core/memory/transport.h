@@ -4,7 +4,8 @@
 //
 // An owner also has numbered slots, each holding a stamp that only rises. An even stamp vouches for some
 // bytes; the owner publishes a higher, odd one before it changes them. A read names a slot and a stamp. It
-// waits for that stamp, and counts only if the slot still holds it when the bytes have been copied.
+// waits for that stamp, and counts only if the slot still holds it when the bytes have been copied. It
+// writes nothing unless the slot has held that very stamp.
 #pragma once
 
 #include <chrono>
@@ -53,6 +54,9 @@ struct Read {
   std::uint64_t offset = 0;
   Span into;
   bool bypass_cache = false;  // A hint: `into` will have left the cache before it is next used.
+  // Unless it is zero, the read fails once the path to a remote owner has carried nothing for this long. A
+  // slow path, or an owner whose stamp is late, does not count.
+  Clock::duration timeout{};
 };
 
 struct Completion {
@@ -65,7 +69,8 @@ struct Completion {
   Status status = Status::kOk;  // Unless it is kOk, `into` holds garbage.
   std::uint64_t value = 0;      // The checksum, the stamp, or what an atomic found.
   Path path = Path::kShared;
-  std::string cause;  // If it failed.
+  std::string cause;       // If it failed.
+  bool timed_out = false;  // So another try would take as long.
 };
 
 // A queue of reads, driven by one thread. The caller bounds how many are outstanding.

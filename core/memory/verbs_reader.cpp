@@ -46,6 +46,8 @@ struct Peer {
   bool ready = false;
   std::string trouble;  // Set when the connection must end.
   bool gone = false;
+  bool timed_out = false;
+  Clock::duration timeout{};  // The last operation's.
   std::unordered_map<Key, Located> locations;
   std::unordered_map<Slot, Stamp> stamps;  // As last seen.
   unsigned free_bays = kAllBays;
@@ -106,8 +108,11 @@ class VerbsRoute final : public Route {
   VerbsRoute(Options options, std::function<void(Operation, const std::string&)> give_up)
       : options_(std::move(options)), give_up_(std::move(give_up)), control_(tcp::make_route(options_)) {
     for (int word = 0; std::cmp_less(word, words_.size()); ++word) free_words_.push_back(word);
-    control_->on_broken = [this](const std::string& door, const std::string& cause) {
-      if (const auto found = peers_.find(door); found != peers_.end()) lose(found->second, cause);
+    control_->on_broken = [this](const std::string& door, const std::string& cause, bool timed_out) {
+      const auto found = peers_.find(door);
+      if (found == peers_.end()) return;
+      lose(found->second, cause);
+      found->second.timed_out = timed_out;
     };
   }
 
@@ -184,6 +189,7 @@ class VerbsRoute final : public Route {
     const auto [entry, unknown] = peers_.try_emplace(job.operation.owner);
     Peer& peer = entry->second;
     job.peer = &peer;
+    peer.timeout = job.operation.timeout;
     if (unknown) {
       peer.door = entry->first;
       peer.tls = job.operation.tls;
@@ -218,6 +224,7 @@ class VerbsRoute final : public Route {
     operation.id = id;
     operation.owner = steps_.at(id).peer->door;
     operation.tls = steps_.at(id).peer->tls;
+    operation.timeout = steps_.at(id).peer->timeout;
     control_->post(std::move(operation));
   }
 
@@ -523,6 +530,7 @@ class VerbsRoute final : public Route {
       if (troubled.gone) job.end(Status::kFailed, 0, troubled.trouble);
       if (job.outcome) {
         done_.push_back(*job.outcome);
+        done_.back().timed_out = troubled.timed_out;
       } else if (troubled.ready && job.tries < kMostTries) {
         enter({.operation = std::move(job.operation), .tries = job.tries + 1});
       } else {

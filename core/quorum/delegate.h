@@ -1,10 +1,11 @@
-// A rank's line to the lighthouse: its Voter, its heartbeats, and its search for the next lighthouse.
+// A rank's line to the lighthouse: its Voter, its heartbeats, its probes, and its search for the next
+// lighthouse.
 #pragma once
 
 #include <atomic>
-#include <condition_variable>
 
-#include "net/link.h"
+#include "quorum/platform.h"
+#include "quorum/prober.h"
 #include "quorum/voter.h"
 
 namespace viceroy::quorum {
@@ -19,29 +20,29 @@ struct DelegateOptions {
   Join join;
   net::Limits limits;
   const std::atomic<bool>* resigns = nullptr;  // Polled, so that a signal handler can set it.
+  Platform* platform = &this_process();
 };
-
-// From now on, this process's ranks of that job look for their lighthouse there, leaving any that they have.
-void redirect_members(const std::string& job, const std::string& address);
 
 class Delegate {
  public:
-  using Lock = std::unique_lock<std::mutex>;
   // Both are called with the lock held, on the delegate's thread.
   struct Handlers {
     std::function<void()> on_change;
     std::function<Beat()> pulse;
   };
 
-  explicit Delegate(DelegateOptions options);
-  ~Delegate() { loop_.stop(); }
-  void start(std::string address, std::optional<std::uint64_t> digest, Handlers handlers);
+  Delegate(DelegateOptions options, memory::Transport& transport);
+  ~Delegate() { uplink_->stop(); }
+  void start(std::optional<std::uint64_t> digest, Handlers handlers);
 
   Lock lock() { return Lock(mutex_); }
   // These need the lock.
   Voter& voter() { return voter_; }
-  std::condition_variable& changed() { return changed_; }
+  // Until a `notify` or a message from the lighthouse. False once the deadline has passed.
+  bool wait(Lock& lock, Time deadline);
+  void notify() { changed_->notify_all(); }
   void send(const ToLighthouse& message);
+  void beat_now();
   void vote_if_due();
   void exclude(std::string reason);
   [[noreturn]] void throw_excluded() const;
@@ -56,19 +57,20 @@ class Delegate {
   void on_frame(std::string_view frame);
   void on_close(const std::string& reason);
   void beat();
+  void tend_probe();
   void follow_redirection();
 
   DelegateOptions options_;
   Handlers handlers_;
   std::mutex mutex_;
-  std::condition_variable changed_;
+  const std::unique_ptr<Condition> changed_;
   Voter voter_;
+  Prober prober_;
   bool resigned_ = false;
   bool linked_ = false;  // If not, a reconnection is due or unwanted.
   std::int64_t unanswered_beats_ = 0;
   std::string last_error_;
-  net::Loop loop_;
-  std::shared_ptr<net::Link> link_;
+  const std::unique_ptr<Uplink> uplink_;
 };
 
 }  // namespace viceroy::quorum

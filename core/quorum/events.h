@@ -19,12 +19,43 @@ struct Healed {
   std::vector<ReplicaId> donors;
   std::uint64_t bytes;
   Duration took;
+  Duration waited;  // By the others.
 };
-// It follows the commits, and is not needed yet.
+struct HealProgress {
+  ReplicaId replica;
+  std::uint64_t bytes = 0;  // That it holds, of the `total`.
+  std::uint64_t total = 0;
+};
+// The others wait for its heal.
+struct HealWait {
+  ReplicaId replica;
+  std::uint64_t step;
+  std::string reason;
+};
+// It is not needed yet.
 struct Standby {
   ReplicaId replica;
+  std::string behind;  // Why it does not follow the commits, if it does not. It heals when it is needed.
 };
-enum class Lapse : std::uint8_t { kSilent, kStalled, kNotFinite, kCorrupt };
+struct PathBroken {
+  ReplicaId reader;
+  ReplicaId owner;
+  std::string reason;
+};
+struct PathMended {
+  ReplicaId one;
+  ReplicaId other;
+};
+// Participants have made unlike calls, and the step is discarded.
+struct Disagreed {
+  std::uint64_t step;
+  std::string reason;
+};
+// It commits nothing until its owner shows that it has not been replaced.
+struct Fenced {
+  std::uint64_t step;
+};
+enum class Lapse : std::uint8_t { kSilent, kStalled, kNotFinite, kCorrupt, kUnreachable };
 // It is out of the epoch, and may come back without a restart.
 struct Lapsed {
   ReplicaId replica;
@@ -55,15 +86,18 @@ struct Rebuilt {
   std::vector<ReplicaId> replicas;
 };
 struct Restored {
-  Record record;
+  Record record;  // Its `replicas` are those that hold the state, so none for a checkpoint.
   std::string checkpoint;
+  Duration took{};  // Since the loss.
 };
 // No replica holds the last commit.
 struct Lost {
   std::uint64_t step;
+  std::optional<std::uint64_t> fallback;  // The newest step that one does hold.
 };
 
-using Event = std::variant<Record, Healing, Healed, Standby, Lapsed, Straggling, Evicted, Left, Waiting,
-                           Saved, Rebuilt, Restored, Lost>;
+using Event =
+    std::variant<Record, Healing, Healed, Standby, Lapsed, Straggling, Evicted, Left, Waiting, Saved, Rebuilt,
+                 Restored, Lost, HealProgress, HealWait, PathBroken, PathMended, Disagreed, Fenced>;
 
 }  // namespace viceroy::quorum

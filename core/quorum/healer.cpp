@@ -1,286 +1,373 @@
 #include "quorum/healer.h"
 
-#include <sys/mman.h>
-#include <unistd.h>
-
 #include <algorithm>
-#include <memory>
+#include <bit>
 #include <stdexcept>
 
+#include "base/pages.h"
 #include "quorum/registry.h"
 
 namespace viceroy::quorum {
 namespace {
 
 using namespace std::chrono_literals;
-using Clock = memory::Clock;
 using Status = memory::Completion::Status;
 using ReadKind = memory::Read::Kind;
 
-constexpr std::size_t kReadsPerDonor = 32;
+constexpr std::size_t kChunksInFlight = 32;  // Of the largest size, from each donor.
 // A copy between GPUs takes less time than the wait for it, which on a shared card is a time slice.
-constexpr std::size_t kReadsPerNearDonor = 256;
-constexpr std::size_t kHugePage = 2 << 20;
+constexpr std::size_t kNearFactor = 8;
+constexpr std::size_t kReadsInFlight = 1024;
 constexpr int kMostMismatches = 8;
 constexpr auto kRetryAfter = 10ms;
-constexpr auto kBurst = 20ms;  // Of a limited rate.
+// A limited rate makes up for a pause of this long, such as an update.
+constexpr auto kBurst = 250ms;
 // How long to wait for more donors after the first, so that it does not get all the work.
 constexpr auto kGatherDonors = 15ms;
 
-std::size_t chunk_bytes(int device) { return device == memory::kHost ? 1 << 20 : 16 << 20; }
-
-constexpr int kPopulate = 23;  // MADV_POPULATE_WRITE, which older kernels refuse and older headers lack.
-
-// A new process's tensors have no pages yet, and faulting them in one by one costs three times the copy.
-void advise(const memory::Span& span, int advice) {
-  static const auto page = static_cast<std::size_t>(::getpagesize());
-  void* start = span.data;
-  std::size_t size = span.size;
-  if (span.device == memory::kHost && std::align(page, page, start, size))
-    ::madvise(start, size / page * page, advice);
-}
+std::size_t largest_chunk(int device) { return device == memory::kHost ? 1 << 20 : 16 << 20; }
 
 }  // namespace
 
-Healer::Healer(memory::Transport& transport, const std::vector<Piece>& pieces,
-               std::optional<std::uint64_t> held, double rate)
-    : rate_(rate), snapshot_round_(held), reader_(transport.reader()) {
+Healer::Healer(Platform& platform, memory::Transport& transport, ReplicaId self,
+               const std::vector<Piece>& pieces, Start start, std::uint64_t version, double rate)
+    : platform_(platform),
+      self_(self),
+      rate_(rate),
+      total_bytes_(bytes_of(pieces)),
+      reader_(transport.reader()) {
+  // A slice that a commit cuts off is lost, so it is small beside the whole.
+  const std::size_t wanted = std::bit_ceil(
+      std::max(total_bytes_ / 256, std::min<std::size_t>(transport.best_read_bytes(), 64 << 10)));
   memory::Key key = kFirstStateKey;
   for (const Piece& piece : pieces) {
-    Part part{.local = piece.local, .stage = held ? Stage::kVerified : Stage::kMissing};
+    if (piece.tensors.empty()) continue;
+    const std::size_t most = largest_chunk(std::ranges::max(piece.tensors, {}, &memory::Span::size).device);
+    window_bytes_ = std::max(window_bytes_, kChunksInFlight * most);
+    cut(piece, key, std::min(wanted, most));
+    key += static_cast<memory::Key>(piece.tensors.size());
     for (const memory::Span& tensor : piece.tensors) {
-      if (!held && tensor.size >= kHugePage) advise(tensor, MADV_HUGEPAGE);
-      const std::size_t most = chunk_bytes(tensor.device);
-      for (std::size_t offset = 0; offset < tensor.size; offset += most) {
-        part.chunks.push_back({key, offset, tensor.part(offset, std::min(most, tensor.size - offset))});
-      }
-      ++key;
+      if (start < Start::kAnyPiece && tensor.device == memory::kHost)
+        use_huge_pages(tensor.data, tensor.size);
     }
-    if (!part.chunks.empty()) parts_.push_back(std::move(part));
   }
-  if (!held) unverified_ = parts_.size();
+  for (Slice& slice : slices_) {
+    largest_slice_ = std::max(largest_slice_, slice.bytes);
+    const bool frozen = slice.kind == Piece::Kind::kFrozen;
+    if (start >= (frozen ? Start::kFrozenPieces : Start::kAnyPiece))
+      set_stage(slice, start == Start::kWhole ? Stage::kVerified : Stage::kSuspect);
+  }
+  if (start == Start::kWhole) snapshot_version_ = version;
+}
+
+// Tensors with as many elements as the largest are cut alike. The rest, such as a count of steps, bear on
+// every element, so they go with the first slice.
+void Healer::cut(const Piece& piece, memory::Key key, std::size_t chunk_bytes) {
+  const std::size_t length = std::ranges::max(piece.tensors, {}, &memory::Span::size).size;
+  const std::size_t first = slices_.size();
+  slices_.resize(first + (length + chunk_bytes - 1) / chunk_bytes, {piece.kind});
+  for (const memory::Span& tensor : piece.tensors) {
+    const std::size_t ratio = tensor.size > 0 && length % tensor.size == 0 ? length / tensor.size : 0;
+    const bool alike = std::has_single_bit(ratio) && ratio <= sizeof(double);
+    const std::size_t most = alike ? chunk_bytes / ratio : chunk_bytes;
+    for (std::size_t offset = 0; offset < tensor.size; offset += most) {
+      Slice& slice = slices_[first + (alike ? offset / most : 0)];
+      slice.chunks.push_back({key, offset, tensor.part(offset, std::min(most, tensor.size - offset))});
+      slice.bytes += slice.chunks.back().span.size;
+    }
+    ++key;
+  }
+}
+
+void Healer::set_stage(Slice& slice, Stage stage) {
+  verified_ -= slice.stage == Stage::kVerified;
+  verified_ += stage == Stage::kVerified;
+  if (slice.stage >= Stage::kCopied) bytes_held_ -= slice.bytes;
+  if (stage >= Stage::kCopied) bytes_held_ += slice.bytes;
+  if (stage < Stage::kCopied) time_gained_ -= std::exchange(slice.took, {});
+  slice.stage = stage;
+}
+
+void Healer::updated_in_part() {
+  for (Slice& slice : slices_) {
+    if (!slice.local()) set_stage(slice, std::min(slice.stage, Stage::kCopied));
+  }
+}
+
+void Healer::missed_update() {
+  for (Slice& slice : slices_) {
+    const bool trained = slice.kind == Piece::Kind::kTrained;
+    if (!slice.local()) set_stage(slice, std::min(slice.stage, trained ? Stage::kSuspect : Stage::kCopied));
+  }
+}
+
+void Healer::doubt() {
+  pause();
+  aimed_at_.reset();
+  snapshot_version_.reset();
+  for (Slice& slice : slices_) set_stage(slice, std::min(slice.stage, Stage::kSuspect));
 }
 
 void Healer::pause() {
   reader_->cancel();
   flights_.clear();
-  aimed_ = false;
-}
-
-void Healer::fall_back_to(Stage stage) {
-  pause();
-  for (Part& part : parts_) {
-    part.stage = std::min(part.stage, stage);
-    part.mismatches = 0;
-  }
-  unverified_ = parts_.size();
-  chunks_held_ = 0;
-  snapshot_round_.reset();
-}
-
-void Healer::aim(std::uint64_t round, const View& view, ReplicaId self) {
-  pause();
-  aimed_ = true;
-  round_ = round;
-  epoch_ = view.epoch;
+  queue_.clear();
+  for (Donor& donor : donors_) donor.reads = donor.bytes = 0;
   local_stamp_ = 0;
   awaiting_ = false;
+  gaining_since_.reset();
+}
+
+void Healer::report(Beat& beat) const {
+  beat.progress += reads_done_;
+  beat.healed_bytes = bytes_held_;
+  beat.state_bytes = total_bytes_;
+}
+
+Duration Healer::time_at_rate(std::size_t bytes) const {
+  const std::chrono::duration<double> time(rate_ > 0 ? static_cast<double>(bytes) / rate_ : 0);
+  return std::chrono::duration_cast<Duration>(std::min<std::chrono::duration<double>>(time, 24h));
+}
+
+Duration Healer::longest_pause() const { return time_at_rate(largest_slice_); }
+
+void Healer::aim(const Source& source) {
+  const std::pair target(source.version, source.view.epoch);
+  if (std::exchange(aimed_at_, target) == target) return;
+  pause();
+  timeout_ = source.timeout;
   first_offer_.reset();
   donors_.clear();
-  for (const Peer& peer : view.peers) {
-    if (peer.replica != self) donors_.push_back({peer});
+  const auto& peers = source.view.peers;
+  const bool shun = source.shun_newcomers && !std::ranges::all_of(peers, &Peer::newcomer);
+  for (const Peer& peer : peers) {
+    if (peer.replica != self_ && !(shun && peer.newcomer)) donors_.push_back({peer});
   }
-  const auto unfinished_local = [](const Part& part) { return part.local && part.stage != Stage::kVerified; };
-  local_phase_ = std::ranges::any_of(parts_, unfinished_local);
-  const bool donor_gone =
-      local_phase_ && std::ranges::find(view.peers, local_donor_, &Peer::address) == view.peers.end();
-  if (donor_gone) local_donor_.clear();
-  tasks_.clear();
-  for (Part& part : parts_) {
-    if (part.local && donor_gone && part.stage == Stage::kVerified) {
-      ++unverified_;
-      chunks_held_ -= part.chunks.size();
-      part.stage = Stage::kMissing;
-    }
-    // Nobody replays the updates to local pieces, so a copy can be checked only against the same stamp.
-    if (unfinished_local(part)) part.stage = Stage::kMissing;
-    if (part.local == local_phase_ && part.stage != Stage::kVerified) enqueue(part);
+  const auto unfinished = [](const Slice& slice) { return slice.local() && slice.stage != Stage::kVerified; };
+  const auto is_local_donor = [&](const Donor& donor) { return donor.peer.address == local_donor_; };
+  if (local_donor_.empty() || std::ranges::any_of(donors_, is_local_donor) ||
+      std::ranges::none_of(slices_, unfinished))
+    return;
+  local_donor_.clear();
+  for (Slice& slice : slices_) {
+    if (slice.local()) set_stage(slice, Stage::kMissing);
   }
 }
 
-// Checks go first: they are cheap, and turn what was copied into progress.
-void Healer::enqueue(Part& part) {
-  part.left = part.chunks.size();
-  part.differs = false;
-  for (const Chunk& chunk : part.chunks) {
-    if (part.stage == Stage::kMissing) {
-      tasks_.push_back({Task::Kind::kCopy, &part, &chunk});
-    } else {
-      tasks_.push_front({Task::Kind::kVerify, &part, &chunk});
+// First what all replicas share, then the local pieces, and at last the check of all that was copied.
+void Healer::fill_queue() {
+  const auto take = [this](const auto& wanted) {
+    for (Slice& slice : slices_) {
+      if (wanted(slice)) queue_.push_back(&slice);
     }
-  }
+    return !queue_.empty();
+  };
+  if (take([](const Slice& slice) { return !slice.local() && slice.stage < Stage::kCopied; })) return;
+  if (take([](const Slice& slice) { return slice.local() && slice.stage != Stage::kVerified; })) return;
+  take([](const Slice& slice) { return slice.stage == Stage::kCopied; });
 }
 
-void Healer::post(Donor& donor, Task task) {
+void Healer::post(const Flight& flight) {
+  Donor& donor = *flight.donor;
   memory::Read read{.id = ++serial_,
                     .owner = donor.peer.address,
                     .slot = kSnapshotSlot,
-                    .stamp = stamp_of(round_),
-                    .key = kSnapshotKey};
-  if (task.kind == Task::Kind::kGreet) {
+                    .stamp = stamp_of(aimed_at_->first),
+                    .key = kSnapshotKey,
+                    .timeout = timeout_};
+  if (flight.kind == Flight::Kind::kGreeting) {
     read.into = {reinterpret_cast<std::byte*>(&donor.header), sizeof donor.header};
-  } else if (task.kind == Task::Kind::kSnapshot) {
+  } else if (flight.kind == Flight::Kind::kSnapshot) {
     snapshot_.resize(std::min(donor.header.size, kMaxSnapshot));
     read.offset = sizeof donor.header;
     read.into = {reinterpret_cast<std::byte*>(snapshot_.data()), snapshot_.size()};
-  } else if (task.kind == Task::Kind::kStamp) {
+  } else if (flight.kind == Flight::Kind::kStamp) {
     read.kind = ReadKind::kStamp;
     read.slot = kLocalStateSlot;
     read.stamp = stamp_of(0);
   } else {
-    read.kind = task.kind == Task::Kind::kCopy ? ReadKind::kCopy : ReadKind::kChecksum;
-    read.slot = local_phase_ ? kLocalStateSlot : kStateSlot;
-    if (local_phase_) read.stamp = local_stamp_;
-    read.key = task.chunk->key;
-    read.offset = task.chunk->offset;
-    read.into = task.chunk->span;
-    if (task.kind == Task::Kind::kCopy) advise(read.into, kPopulate);
+    read.kind = flight.kind == Flight::Kind::kCopy ? ReadKind::kCopy : ReadKind::kChecksum;
+    read.slot = flight.slice->local() ? kLocalStateSlot : kStateSlot;
+    if (flight.slice->local()) read.stamp = local_stamp_;
+    read.key = flight.chunk->key;
+    read.offset = flight.chunk->offset;
+    read.into = flight.chunk->span;
+    ++flight.slice->reads_left;
   }
-  ++donor.in_flight;
-  flights_.emplace(read.id, Flight{task, &donor});
+  if (flight.kind == Flight::Kind::kCopy) {
+    if (read.into.device == memory::kHost) populate(read.into.data, read.into.size);
+    donor.bytes += read.into.size;
+  }
+  ++donor.reads;
+  flights_.emplace(read.id, flight);
   reader_->post(std::move(read));
 }
 
 Healer::Donor* Healer::least_busy() {
+  const bool local = !queue_.empty() && queue_.front()->local();
   Donor* best = nullptr;
   for (std::size_t turn = 0; turn < donors_.size(); ++turn) {
     Donor& donor = donors_[(serial_ + turn) % donors_.size()];
-    const bool allowed = !local_phase_ || local_donor_.empty() || donor.peer.address == local_donor_;
-    if (donor.offers && allowed && (!best || donor.in_flight < best->in_flight)) best = &donor;
+    const bool allowed = !local || local_donor_.empty() || donor.peer.address == local_donor_;
+    if (donor.offers && allowed && (!best || donor.reads < best->reads)) best = &donor;
   }
   return best;
 }
 
-void Healer::post_reads(Clock::time_point now) {
+// This and the next return when to call them again, if nothing happens before.
+Time Healer::post_greetings(Time now) {
+  Time next = Time::max();
   for (Donor& donor : donors_) {
-    if (!donor.offers && donor.in_flight == 0 && now >= donor.next_greeting)
-      post(donor, {Task::Kind::kGreet});
-  }
-  Donor* donor = least_busy();
-  if (!donor || awaiting_) return;
-  // The snapshot comes first. It holds the learning rate, without which no update can be replayed.
-  if (snapshot_round_ != round_ || (local_phase_ && !local_stamp_)) {
-    if (local_phase_) local_donor_ = donor->peer.address;
-    awaiting_ = true;
-    return post(*donor, {snapshot_round_ != round_ ? Task::Kind::kSnapshot : Task::Kind::kStamp});
-  }
-  if (!local_phase_ && now < *first_offer_ + kGatherDonors && !std::ranges::all_of(donors_, &Donor::offers))
-    return;
-  for (; !tasks_.empty(); donor = least_busy(), tasks_.pop_front()) {
-    if (donor->in_flight >= (donor->near ? kReadsPerNearDonor : kReadsPerDonor)) return;
-    if (const Task& task = tasks_.front(); rate_ > 0 && task.kind == Task::Kind::kCopy) {
-      if (now < next_copy_) return;
-      const std::chrono::duration<double> cost(static_cast<double>(task.chunk->span.size) / rate_);
-      next_copy_ = std::max(next_copy_, now - kBurst) + std::chrono::duration_cast<Clock::duration>(cost);
+    if (donor.offers || donor.reads > 0) continue;
+    if (now >= donor.next_greeting) {
+      post({Flight::Kind::kGreeting, &donor});
+    } else {
+      next = std::min(next, donor.next_greeting);
     }
-    post(*donor, tasks_.front());
   }
+  return next;
 }
 
-std::optional<std::string> Healer::advance(std::uint64_t round, const View& view, ReplicaId self,
-                                           Clock::time_point deadline) {
-  if (!aimed_ || round != round_ || view.epoch != epoch_) aim(round, view, self);
-  const auto now = Clock::now();
-  post_reads(now);
-  if (first_offer_ && now < *first_offer_ + kGatherDonors)
-    deadline = std::min(deadline, *first_offer_ + kGatherDonors);
-  if (now < next_copy_) deadline = std::min(deadline, next_copy_);
-  for (const Donor& donor : donors_) {
-    if (!donor.offers && donor.in_flight == 0) deadline = std::min(deadline, donor.next_greeting);
+Time Healer::post_slices(Time now) {
+  if (queue_.empty() && std::ranges::none_of(flights_, [](const auto& entry) { return entry.second.slice; }))
+    fill_queue();
+  for (Donor* donor = nullptr; !queue_.empty() && !awaiting_ && (donor = least_busy()); queue_.pop_front()) {
+    Slice& slice = *queue_.front();
+    if (slice.local() && !local_stamp_) {
+      local_donor_ = donor->peer.address;
+      awaiting_ = true;
+      post({Flight::Kind::kStamp, donor});
+      break;
+    }
+    if (const Time all = *first_offer_ + kGatherDonors;
+        now < all && !std::ranges::all_of(donors_, &Donor::offers))
+      return all;
+    if (donor->reads >= kReadsInFlight || donor->bytes >= window_bytes_ * (donor->near ? kNearFactor : 1))
+      break;
+    if (slice.needs_copy()) {
+      if (now < next_copy_.value_or(now)) return *next_copy_;
+      next_copy_ = std::max(next_copy_.value_or(now), now - kBurst) + time_at_rate(slice.bytes);
+    }
+    if (!gaining_since_) gaining_since_ = now;
+    slice.reads_left = 0;
+    slice.failed = false;
+    for (Chunk& chunk : slice.chunks) {
+      if (slice.needs_copy()) post({Flight::Kind::kCopy, donor, &slice, &chunk});
+      if (slice.needs_check()) post({Flight::Kind::kChecksum, donor, &slice, &chunk});
+    }
   }
+  return Time::max();
+}
 
-  const bool had_snapshot = snapshot_round_ == round;
-  std::vector<memory::Span> to_check;
-  std::vector<std::pair<Part*, std::uint64_t>> expected;
+std::optional<std::string> Healer::read_snapshot(const Source& source, Time deadline) {
+  aim(source);
+  const bool had_it = has_snapshot(source.version);
+  deadline = std::min(deadline, post_greetings(platform_.now()));
+  if (Donor* donor = least_busy(); donor && !had_it && !std::exchange(awaiting_, true))
+    post({Flight::Kind::kSnapshot, donor});
+  poll(deadline);
+  if (had_it || !has_snapshot(source.version)) return {};
+  return std::move(snapshot_);
+}
+
+void Healer::read_state(const Source& source, Time deadline) {
+  aim(source);
+  const Time now = platform_.now();
+  poll(std::min({deadline, post_greetings(now), post_slices(now)}));
+}
+
+void Healer::poll(Time deadline) {
+  std::vector<Slice*> ended;
   bool usable = true;
   for (const memory::Completion& completion : reader_->poll(deadline)) {
     const Flight flight = flights_.extract(completion.id).mapped();
     usable &= complete(flight, completion);
-    if (completion.status == Status::kOk && flight.task.kind == Task::Kind::kVerify) {
-      to_check.push_back(flight.task.chunk->span);
-      expected.emplace_back(flight.task.part, completion.value);
-    }
+    if (flight.slice && --flight.slice->reads_left == 0) ended.push_back(flight.slice);
   }
-  const auto sums = processors_.checksums(to_check);
-  for (std::size_t index = 0; index < sums.size(); ++index) {
-    const auto [part, sum] = expected[index];
-    part->differs |= sum != sums[index];
-    finish_chunk(*part);
-  }
-  if (!usable ||
-      (local_phase_ && local_stamp_ && tasks_.empty() &&
-       std::ranges::none_of(parts_, [](const Part& part) { return part.local && part.left > 0; }))) {
-    pause();
-  }
-  if (!had_snapshot && snapshot_round_ == round) return std::move(snapshot_);
-  return {};
+  settle(ended);
+  if (usable) return;
+  ++interruptions_;
+  pause();
 }
 
 bool Healer::complete(const Flight& flight, const memory::Completion& completion) {
-  const auto& [task, donor] = flight;
-  --donor->in_flight;
-  bool ok = completion.status == Status::kOk;
-  if (task.kind == Task::Kind::kSnapshot || task.kind == Task::Kind::kStamp) awaiting_ = false;
-  if (ok && task.kind == Task::Kind::kSnapshot) {
-    ok = memory::checksum(snapshot_.data(), snapshot_.size()) == donor->header.checksum;
-  }
+  Donor& donor = *flight.donor;
+  --donor.reads;
+  if (flight.kind == Flight::Kind::kCopy) donor.bytes -= flight.chunk->span.size;
+  if (flight.kind == Flight::Kind::kSnapshot || flight.kind == Flight::Kind::kStamp) awaiting_ = false;
+  const bool ok = completion.status == Status::kOk &&
+                  (flight.kind != Flight::Kind::kSnapshot ||
+                   memory::checksum(snapshot_.data(), snapshot_.size()) == donor.header.checksum);
   if (!ok) {
     const bool stale = completion.status == Status::kStale;
-    if (task.part) tasks_.push_front(task);
-    donor->offers = false;
-    // A donor that is past this round stays so. The commit that it applied is on its way here.
-    donor->next_greeting = stale ? Clock::time_point::max() : Clock::now() + kRetryAfter;
-    return !(stale && local_phase_ && task.part);
+    if (flight.slice) flight.slice->failed = true;
+    if (stale && flight.slice && flight.slice->local()) return false;
+    if (completion.status == Status::kFailed) unreachable_.insert(donor.peer.replica);
+    donor.offers = false;
+    // A donor that is past this version stays so. The commit that it applied is on its way here.
+    donor.next_greeting = stale ? Time::max() : platform_.now() + kRetryAfter;
+    return true;
   }
-  switch (task.kind) {
-    case Task::Kind::kGreet:
-      donor->offers = true;
-      if (!first_offer_) first_offer_ = Clock::now();
-      break;
-    case Task::Kind::kSnapshot:
-      snapshot_round_ = round_;
-      bytes_ += snapshot_.size();
-      donors_used_.insert(donor->peer.replica);
-      break;
-    case Task::Kind::kStamp:
+  switch (flight.kind) {
+    case Flight::Kind::kGreeting:
+      donor.offers = true;
+      if (!first_offer_) first_offer_ = platform_.now();
+      return true;
+    case Flight::Kind::kStamp:
       local_stamp_ = completion.value;
+      return true;
+    case Flight::Kind::kChecksum:
+      flight.chunk->expected = completion.value;
       break;
-    case Task::Kind::kCopy:
-      donor->near = completion.path == memory::Path::kGpuIpc;
-      bytes_ += task.chunk->span.size;
-      donors_used_.insert(donor->peer.replica);
-      finish_chunk(*task.part);
+    case Flight::Kind::kSnapshot:
+      snapshot_version_ = aimed_at_->first;
+      bytes_read_ += snapshot_.size();
+      donors_used_.insert(donor.peer.replica);
       break;
-    case Task::Kind::kVerify:
+    case Flight::Kind::kCopy:
+      donor.near |= completion.path == memory::Path::kGpuIpc;
+      bytes_read_ += flight.chunk->span.size;
+      donors_used_.insert(donor.peer.replica);
       break;
   }
+  ++reads_done_;
   return true;
 }
 
-void Healer::finish_chunk(Part& part) {
-  if (--part.left > 0) return;
-  if (part.stage == Stage::kCopied && !part.differs) {
-    part.stage = Stage::kVerified;
-    --unverified_;
-    chunks_held_ += part.chunks.size();
-    progress_ = std::max(progress_.load(), chunks_held_);
-    return;
+// All the reads of these slices have ended.
+void Healer::settle(const std::vector<Slice*>& slices) {
+  std::vector<memory::Span> spans;
+  for (const Slice* slice : slices) {
+    for (const Chunk& chunk : slice->chunks) {
+      if (!slice->failed && slice->needs_check()) spans.push_back(chunk.span);
+    }
   }
-  if (part.differs && ++part.mismatches > kMostMismatches) {
-    throw std::runtime_error("healing failed: a copied tensor never matched the donors' digests");
+  const auto sums = processors_.checksums(spans);
+  auto sum = sums.begin();
+  for (Slice* slice : slices) {
+    if (slice->failed) {
+      queue_.push_front(slice);
+      continue;
+    }
+    bool differs = false;
+    for (const Chunk& chunk : slice->chunks) differs |= slice->needs_check() && chunk.expected != *sum++;
+    if (slice->needs_copy()) slice->copied_at = aimed_at_->first;
+    const Time now = platform_.now();
+    const Duration took = now - *std::exchange(gaining_since_, now);
+    if (differs) {
+      if (slice->copied_at == aimed_at_->first && ++slice->mismatches > kMostMismatches)
+        throw std::runtime_error("healing failed: a copied tensor never matched the donors' digests");
+      set_stage(*slice, Stage::kMissing);
+      queue_.push_back(slice);
+      continue;
+    }
+    if (slice->stage < Stage::kCopied) {
+      slice->took = std::max(took, time_at_rate(slice->needs_copy() ? slice->bytes : 0));
+      time_gained_ += slice->took;
+    }
+    if (slice->needs_check()) slice->mismatches = 0;
+    set_stage(*slice, slice->needs_check() ? Stage::kVerified : Stage::kCopied);
   }
-  part.stage = part.differs ? Stage::kMissing : Stage::kCopied;
-  enqueue(part);
 }
 
 }  // namespace viceroy::quorum

@@ -13,8 +13,12 @@ bool Lighthouse::Replica::ready_at(const Head& head) const {
       ranks, [&](const auto& entry) { return entry.second.ready && entry.second.ready->head == head; });
 }
 
-bool Lighthouse::Replica::asks() const {
-  return std::ranges::all_of(ranks, [](const auto& entry) { return entry.second.beat.asks; });
+// Some of its ranks may have the state from an earlier try.
+bool Lighthouse::Replica::asks(const Head& head) const {
+  return lag() == Lag::kScript && std::ranges::all_of(ranks, [&](const auto& entry) {
+           const Rank& rank = entry.second;
+           return rank.beat.lag == Lag::kScript || (rank.ready && rank.ready->head == head);
+         });
 }
 
 Time Lighthouse::Replica::heard() const {
@@ -44,6 +48,8 @@ Lighthouse::Lighthouse(LighthouseOptions options, Time now)
 // Every call ends here.
 Effects Lighthouse::settled() {
   while (std::exchange(unsettled_, false)) phase_ == Phase::kRebuilding ? rebuild() : advance();
+  // Its ranks move to the successor one by one, and it must not dismiss those that are still here.
+  if (superseded_) effects_.clear();
   return std::exchange(effects_, {});
 }
 
@@ -64,15 +70,7 @@ Effects Lighthouse::receive(LinkId link, const ToLighthouse& message, Time now) 
   rank.heard = now;
   std::visit(Overloaded{
                  [](const Join&) {},
-                 [&](const Beat& beat) {
-                   const bool advanced = beat.progress > rank.beat.progress;
-                   if (advanced) replica.advanced = now;
-                   if (beat.debugged) replica.debugged = now;
-                   if ((advanced || beat.debugged) && replica.in_epoch()) round_advanced_ = now;
-                   unsettled_ |= beat.asks && !rank.beat.asks;
-                   rank.beat = beat;
-                   effects_.emplace_back(Send{{link}, Beat{}});
-                 },
+                 [&](const Beat& pulse) { beat(replica, rank, pulse); },
                  [&](const Vote& cast) { vote(replica, rank, cast); },
                  [&](const Ready& report) { ready(replica, rank, report); },
                  [&](const Saved& saved) {
@@ -80,9 +78,16 @@ Effects Lighthouse::receive(LinkId link, const ToLighthouse& message, Time now) 
                    pass_on_saved(replica);
                  },
                  [&](const Missed&) {
-                   if (rank.join.past) rank.join.past->missed = true;
-                   if (replica.follows() && !replica.admitted()) heal_again(replica);
+                   if (replica.standing == Standing::kInvited) suspend(replica);
                  },
+                 [&](const Unreachable& report) { replica.suspected.insert(report.peer); },
+                 [&](const Probed& probed) { on_probed(replica, rank, probed); },
+                 [&](const Fallback& fallback) {
+                   rank.fallback = fallback;
+                   unsettled_ = true;
+                 },
+                 [&](const Mismatch& mismatch) { disagree(mismatch); },
+                 [&](const Superseded&) { superseded_ = true; },
                  [&](const Resign&) { replica.resigns = unsettled_ = true; },
                  [&](const Shrink& request) {
                    if (request.round == head().round + 1) shrink();
@@ -117,6 +122,7 @@ Effects Lighthouse::declare_dead(ReplicaId replica, std::uint64_t incarnation, T
       found != replicas_.end() && found->second.incarnation <= incarnation) {
     evict(found->second, "its supervisor declared it dead", false);
   }
+  if (!replicas_.contains(replica)) missing_.erase(replica);
   unsettled_ = true;
   return settled();
 }
@@ -142,32 +148,6 @@ Effects Lighthouse::release(std::optional<ReplicaId> replica, Time now) {
   stopping_ |= !replica;
   for (auto& [id, each] : replicas_) each.resigns |= stopping_ || id == replica;
   unsettled_ = true;
-  return settled();
-}
-
-Effects Lighthouse::restore(std::optional<Restored> origin, Time now) {
-  now_ = now;
-  if (phase_ != Phase::kLost && phase_ != Phase::kUnfounded) return {};
-  phase_ = origin ? Phase::kGathering : Phase::kOver;
-  phase_began_ = now;
-  if (origin) {
-    // A later epoch than any of the abandoned steps, so that no successor prefers those.
-    const std::uint64_t next_term = ((origin->record.epoch >> kTermShift) + 1) << kTermShift;
-    origin->record.epoch = epoch_ = origin->record.epoch > epoch_ ? next_term : epoch_ + 1;
-    origin->record.replicas.clear();
-    epoch_outdated_ = true;
-    unlogged_.clear();
-    last_ = lineage_ = origin->record;
-    origin_ = origin->checkpoint;
-    logged_ = head().round;
-    pool_.reset();
-    suspects_.clear();
-    for (auto& [id, replica] : replicas_) {
-      if (replica.standing == Standing::kReleased) replica.trusted_from = UINT64_MAX;
-    }
-    effects_.emplace_back(std::move(*origin));
-  }
-  greet_all();
   return settled();
 }
 
@@ -209,6 +189,7 @@ void Lighthouse::join(LinkId link, const Join& join) {
     evict(old->second, "a newer incarnation joined", false);
     effects_ = settled();  // The job may be lost with it.
   }
+  if (!join.past) missing_.erase(join.replica);  // Its supervisor has ended the earlier one.
   course_ = join.course;
   ranks_ = join.ranks;
   layouts_[join.rank] = join.layout;
@@ -251,30 +232,51 @@ void Lighthouse::greet(Replica& replica) {
     phase_began_ = now_;
     last_ = {.head = {.chain = *digest}, .epoch = ++epoch_};
   }
-  replica.founder = !origin_.empty() || (head().round == 0 && digest == head().chain);
+  welcome(replica, !origin_.empty() || (head().round == 0 && digest == head().chain));
+}
+
+void Lighthouse::welcome(Replica& replica, bool holds_state) {
   replica.standing = Standing::kHealing;
+  replica.founder = replica.has_held = holds_state;
+  replica.kept = holds_state ? std::optional(head()) : std::nullopt;
   replica.since = replica.advanced = now_;
-  if (replica.founder) {
-    replica.kept = head();
-  } else {
-    effects_.emplace_back(Healing{replica.id});
-  }
-  const auto patience = std::max(options_.step_timeout, 2 * options_.silence_timeout);
-  tell(replica, Welcome{last_,
-                        {unlogged_.begin(), unlogged_.end()},
-                        replica.founder,
-                        origin_,
-                        options_.drafts,
-                        static_cast<std::uint64_t>(patience / std::chrono::milliseconds(1)),
-                        lineage_});
+  replica.voided.clear();
+  replica.saved.reset();
+  replica.trusted_from = replica.voted_on = 0;
+  for (auto& [index, rank] : replica.ranks) rank.ready.reset();
+  if (!holds_state) effects_.emplace_back(Healing{replica.id});
+  const auto in_ms = [](Duration time) {
+    return static_cast<std::uint64_t>(time / std::chrono::milliseconds(1));
+  };
+  // A frozen replica is left out for its silence well before its peers' reads give up on it.
+  tell(replica, Welcome{.last = last_,
+                        .unlogged = {unlogged_.begin(), unlogged_.end()},
+                        .holds_state = holds_state,
+                        .checkpoint = origin_,
+                        .drafts = options_.drafts,
+                        .patience_ms = in_ms(std::max(options_.step_timeout, 2 * options_.silence_timeout)),
+                        .read_timeout_ms = in_ms(3 * options_.absence_timeout),
+                        .lineage = lineage_});
   if (!epoch_outdated_) send_view({&replica});
+}
+
+void Lighthouse::beat(Replica& replica, Rank& rank, const Beat& beat) {
+  const bool advanced = beat.progress > rank.beat.progress;
+  if (advanced || beat.loading) replica.advanced = now_;
+  if (beat.debugged) replica.debugged = now_;
+  if ((advanced || beat.debugged) && replica.in_epoch()) round_advanced_ = now_;
+  unsettled_ |= beat.lag == Lag::kScript && rank.beat.lag != Lag::kScript;
+  rank.beat = beat;
+  effects_.emplace_back(Send{{rank.link}, BeatReply{rests(replica)}});
 }
 
 void Lighthouse::ready(Replica& replica, Rank& rank, const Ready& ready) {
   if (!replica.follows() || replica.admitted() || ready.heal != replica.heal) return;
   rank.ready = ready;
   replica.cold = ready.cold;
+  replica.has_held |= replica.ready_at(ready.head);
   if (!replica.ready_at(head())) return;
+  missing_.erase(replica.id);
   replica.advanced = now_;
   unsettled_ = true;
   if (replica.standing != Standing::kInvited) return;
@@ -284,7 +286,7 @@ void Lighthouse::ready(Replica& replica, Rank& rank, const Ready& ready) {
 
 void Lighthouse::heal_again(Replica& replica) {
   if (replica.in_epoch()) suspend(replica);
-  replica.founder = false;
+  replica.founder = replica.has_held = false;
   replica.kept.reset();
   for (auto& [index, rank] : replica.ranks) rank.ready.reset();
   tell(replica, HealAgain{++replica.heal});
@@ -295,16 +297,18 @@ void Lighthouse::invite(Replica& replica) {
   replica.standing = Standing::kInvited;
   replica.newcomer = phase_ == Phase::kTraining;
   replica.rejoins |= !replica.ready_at(head());
-  replica.standby = false;
+  replica.standby.reset();
   replica.advanced = now_;
   epoch_outdated_ = true;
 }
 
 void Lighthouse::admit(Replica& replica) {
   replica.standing = Standing::kAdmitted;
+  replica.has_held = true;
+  end_wait(replica);
   tell(replica, Admitted{});
   if (std::exchange(replica.founder, false)) return;
-  Healed healed{replica.id, head().step, {}, 0, now_ - replica.since};
+  Healed healed{replica.id, head().step, {}, 0, now_ - replica.since, std::exchange(replica.waited, {})};
   std::set<ReplicaId> donors;
   for (const auto& [index, rank] : replica.ranks) {
     donors.insert(rank.ready->donors.begin(), rank.ready->donors.end());
@@ -324,6 +328,8 @@ void Lighthouse::discard(Replica& replica) {
 
 void Lighthouse::suspend(Replica& replica) {
   discard(replica);
+  end_wait(replica);
+  survey_.reset();  // The read may have failed for the same reason.
   if (replica.admitted()) {
     tell(replica, Suspended{head().round + 1, replica.voided});
     for (auto& [index, rank] : replica.ranks) rank.ready.reset();
@@ -358,6 +364,7 @@ void Lighthouse::release_resigned() {
 }
 
 void Lighthouse::evict(Replica& replica, const std::string& reason, bool alive) {
+  if (replica.has_held || phase_ == Phase::kRebuilding) miss(replica.id);
   effects_.emplace_back(Evicted{replica.id, replica.incarnation, reason, alive});
   remove(replica, {reason});
 }
@@ -367,6 +374,7 @@ void Lighthouse::remove(Replica& replica, const Dismissed& notice) {
     discard(replica);
     epoch_outdated_ = true;
     for (auto& [id, other] : replicas_) other.strikes = 0;  // They may have been this one's fault.
+    survey_.reset();
   }
   tell(replica, notice);
   for (const LinkId link : replica.links()) {
@@ -376,32 +384,14 @@ void Lighthouse::remove(Replica& replica, const Dismissed& notice) {
   const ReplicaId id = replica.id;
   lowest_incarnation_[id] = std::max(lowest_incarnation_[id], replica.incarnation + 1);
   replicas_.erase(id);
+  forget_paths_of(id);
   unsettled_ = true;
-}
-
-// Nobody holds the head. Nothing is lost if it is the initial state or a checkpoint; otherwise the job never
-// falls back unless its owner says so.
-void Lighthouse::give_up() {
-  const bool lost = stopping_ || (head().round > 0 && origin_.empty());
-  const bool over = lost && (stopping_ || left_when_done_ || options_.drafts.empty());
-  if (lost && !left_when_done_) effects_.emplace_back(Lost{head().step});
-  if (lost || origin_.empty()) phase_ = over ? Phase::kOver : lost ? Phase::kLost : Phase::kUnfounded;
-  const std::string reason = "no replica holds step " + std::to_string(head().step) + " any more";
-  for (auto next = replicas_.begin(); next != replicas_.end();) {
-    Replica& replica = next++->second;
-    if (!replica.follows()) {
-      greet(replica);
-    } else if (over) {
-      remove(replica, {reason, finished() || stopping_ || left_when_done_});
-    } else {
-      evict(replica, reason, true);
-    }
-  }
 }
 
 void Lighthouse::announce() {
   ++epoch_;
   epoch_outdated_ = false;
+  recall_began_.reset();
   std::vector<const Replica*> receivers;
   for (const auto& [id, replica] : replicas_) {
     if (replica.follows()) receivers.push_back(&replica);
@@ -415,7 +405,7 @@ void Lighthouse::send_view(const std::vector<const Replica*>& receivers) {
     for (const auto& [id, replica] : replicas_) {
       if (replica.in_epoch())
         view.peers.push_back({id, replica.ranks.at(rank).join.address, replica.incarnation,
-                              !replica.admitted(), replica.rejoins});
+                              !replica.admitted(), replica.rejoins, replica.newcomer});
     }
     std::vector<LinkId> links;
     links.reserve(receivers.size());

@@ -4,8 +4,10 @@
 
 #include <deque>
 #include <map>
+#include <set>
 #include <unordered_map>
 
+#include "quorum/cover.h"
 #include "quorum/events.h"
 #include "quorum/pool.h"
 #include "quorum/shares.h"
@@ -26,8 +28,12 @@ struct LighthouseOptions {
   std::uint64_t max_unlogged = 1 << 16;                 // Training pauses at this many records.
   std::string drafts;  // Where checkpoints are written. If it is set, a lost job waits for `restore`.
   std::uint64_t checkpoint_every = 0;
-  // Set if the job may have had a lighthouse before, which must be dead: the last record that was logged.
+  // Set if the job may have had a lighthouse before: the last record that was logged.
   std::optional<Record> successor;
+  // Zero if a successor needs this one's address, and so its death. Otherwise how long `renew` lets it
+  // commit.
+  Duration lease{};
+  Duration predecessor_lease{};  // What may be left of that of an earlier one, which is not known to be dead.
 };
 
 struct Send {
@@ -55,8 +61,12 @@ class Lighthouse {
   Effects scale(std::uint32_t replicas, Time now);
   // At the next commit. With no replica named, all go, and no more are taken.
   Effects release(std::optional<ReplicaId> replica, Time now);
-  // Before anyone joins, or after Lost. With no checkpoint, a lost job is over.
-  Effects restore(std::optional<Restored> origin, Time now);
+  // Before anyone joins, or after Lost. The job goes on from the checkpoint or from the replicas' fallback,
+  // whichever is newer. With neither, it is over.
+  Effects restore(std::optional<Restored> checkpoint, Time now);
+  // No successor had been started at the time `as_of`. With `heard`, whoever would start one has also heard
+  // all events up to then.
+  Effects renew(Time as_of, bool heard, Time now);
 
  private:
   enum class Standing : std::uint8_t {
@@ -81,6 +91,7 @@ class Lighthouse {
     Beat beat;
     std::optional<Ready> ready;
     Vote vote;
+    Fallback fallback;
   };
   struct Replica {
     ReplicaId id = 0;
@@ -97,7 +108,8 @@ class Lighthouse {
     bool newcomer = false;
     bool cold = false;
     bool rejoins = false;
-    bool standby = false;
+    bool has_held = false;        // It may have a fallback.
+    std::optional<bool> standby;  // As last reported: whether it follows the commits.
     bool resigns = false;
     int strikes = 0;   // Failed reads in this round, by it or from it.
     int stalls = 0;    // Of late. Each doubles the time that it is waited for.
@@ -108,14 +120,48 @@ class Lighthouse {
     std::optional<Saved> saved;  // Held back until the state in it has been voted on.
     std::uint64_t trusted_from = 0;
     std::uint64_t voted_on = 0;
+    std::uint64_t recall = 0;
+
+    std::optional<Time> awaited_since;
+    Duration waited{};  // By the others, for this heal.
+    Time next_wait;     // As a spare, it is not waited for before.
+    Time stalled_at;
+    Time reported;
+    std::uint64_t reported_bytes = 0;
+
+    bool cut_off = false;  // It is left out for a broken path.
+    Time last_silent;
+    std::set<ReplicaId> suspected;  // By its heal.
+    std::uint64_t probe = 0;
+    Time probe_began;
+    std::set<std::uint32_t> probing;            // Ranks.
+    std::map<ReplicaId, std::uint64_t> probed;  // With their incarnations.
+    std::map<ReplicaId, std::string> probe_failures;
 
     bool follows() const { return standing >= Standing::kHealing; }
     bool in_epoch() const { return standing >= Standing::kInvited; }
     bool admitted() const { return standing == Standing::kAdmitted; }
     bool ready_at(const Head& head) const;
-    bool asks() const;
+    bool asks(const Head& head) const;  // For a pausing heal.
+    Lag lag() const;
     Time heard() const;
     std::vector<LinkId> links() const;
+  };
+
+  struct Path {
+    std::set<ReplicaId> failing;  // Its ends that have yet to read over it again.
+    Time trusted_from;
+    std::optional<Time> mended;
+    int doublings = 0;
+
+    bool broken() const { return !failing.empty(); }
+  };
+  // After a failed read in an attempt, all members probe each other.
+  struct Survey {
+    ReplicaId reader;
+    ReplicaId owner;
+    Time due;
+    bool begun = false;
   };
 
   // Membership, in lighthouse.cpp.
@@ -124,6 +170,8 @@ class Lighthouse {
   std::optional<std::string> objection(const Join& join) const;
   void greet_all();
   void greet(Replica& replica);
+  void welcome(Replica& replica, bool holds_state);
+  void beat(Replica& replica, Rank& rank, const Beat& beat);
   void ready(Replica& replica, Rank& rank, const Ready& ready);
   void heal_again(Replica& replica);
   void invite(Replica& replica);
@@ -134,7 +182,6 @@ class Lighthouse {
   void release_resigned();
   void evict(Replica& replica, const std::string& reason, bool alive);
   void remove(Replica& replica, const Dismissed& notice);
-  void give_up();
   void announce();
   void send_view(const std::vector<const Replica*>& receivers);
   void tell(const Replica& replica, FromLighthouse message);
@@ -146,9 +193,9 @@ class Lighthouse {
   void deal(const std::vector<Replica*>& members);
   void send_attempt(const Replica& replica);
   void vote(Replica& replica, Rank& rank, const Vote& vote);
-  void blame_read(Replica& reader, ReplicaId owner);
   bool accept_not_finite(Replica& replica);
-  bool doom();
+  bool doom(const std::string& mismatch = "");
+  void disagree(const Mismatch& mismatch);
   void distrust(Replica& replica, Lapse lapse, const std::string& reason);
   bool audit();
   void judge_paces();
@@ -162,7 +209,40 @@ class Lighthouse {
   void watch(Replica& replica);
   void evict_laggards();
 
-  // Taking over, in lighthouse_succession.cpp.
+  // Waiting for heals, in lighthouse_heals.cpp.
+  bool has_vacancy() const;
+  bool rests(const Replica& replica) const;
+  void consider_waiting_for(Replica& replica);
+  void stand_by(Replica& replica, const std::string& behind);
+  void begin_wait(Replica& replica);
+  void end_wait(Replica& replica);
+  bool waits_for_heals();
+  void report_progress(Replica& replica);
+
+  // Broken paths, in lighthouse_paths.cpp.
+  void blame_read(Replica& reader, ReplicaId owner);
+  bool surveys();
+  void probe(Replica& replica, const std::set<ReplicaId>& peers);
+  void probe_in_background();
+  void on_probed(Replica& replica, const Rank& rank, const Probed& probed);
+  void judge_path(ReplicaId reader, ReplicaId owner, const std::string* failure);
+  void forget_paths_of(ReplicaId id);
+  void leave_out_for_paths();
+
+  // Going back, in lighthouse_loss.cpp.
+  const Record* fallback_of(const Replica& replica) const;
+  bool answered(const Replica& replica) const;
+  const Record* newest_fallback() const;
+  void recall();
+  void give_up();
+  void dismiss_followers();
+  void go_back_to_replica(Record record);
+  Restored go_back(Restored origin);
+
+  // Taking over and being replaced, in lighthouse_succession.cpp.
+  void miss(ReplicaId id) { missing_.try_emplace(id, now_); }
+  bool may_commit() const;
+  bool fenced();
   void rebuild();
   bool gone(const Peer& peer) const;
   bool continues(const Replica& replica, const Record& last) const;
@@ -191,6 +271,7 @@ class Lighthouse {
   Time phase_began_;
   std::uint32_t wanted_;
   bool stopping_ = false;
+  bool superseded_ = false;
   bool left_when_done_ = false;  // Someone had the result and left in peace, so nothing can be lost.
   bool waiting_ = false;
   bool unsettled_ = false;  // Something has changed that may let an attempt start.
@@ -214,6 +295,25 @@ class Lighthouse {
   Time round_advanced_;
   std::optional<Time> first_sealed_;
   std::size_t votes_missing_ = 0;
+  std::uint64_t disagreed_in_ = 0;  // An attempt.
+
+  std::map<Pair, Path> paths_;  // Those that are broken, or have been.
+  std::optional<Survey> survey_;
+  std::uint64_t last_probe_ = 0;
+  bool any_cut_off_ = false;
+
+  std::uint64_t recall_ = 0;
+  std::optional<Time> recall_began_;
+  std::optional<Time> lost_at_;
+  bool checkpointed_ = false;
+
+  // Since when each has been unaccounted for. A successor could go on from any of them.
+  std::map<ReplicaId, Time> missing_;
+  Time owner_heard_;
+  Time leased_until_;
+  std::optional<Time> first_commit_;
+  std::optional<Time> fenced_since_;
+  const Time began_ = now_;
 };
 
 }  // namespace viceroy::quorum

@@ -22,14 +22,18 @@ std::uint64_t Lighthouse::steps_in_round() const {
 // Starts an attempt, if none is running and one can be.
 void Lighthouse::advance() {
   if (phase_ == Phase::kUnfounded && stopping_) return give_up();
-  if (running_ || (phase_ != Phase::kGathering && phase_ != Phase::kTraining)) return;
+  if (phase_ != Phase::kGathering && phase_ != Phase::kTraining) return;
+  const bool surveying = surveys();
+  if (!surveying) leave_out_for_paths();
+  if (running_) return;
   release_resigned();
   rest_surplus();
+  const bool waits = waits_for_heals();
   const std::vector<Replica*> members = fill_epoch();
   // An invited replica still needs a donor for the last of its heal.
   if (std::ranges::none_of(members, &Replica::admitted)) {
     const auto holds = [&](const auto& entry) { return entry.second.kept == head(); };
-    if (std::ranges::none_of(replicas_, holds)) give_up();
+    if (std::ranges::none_of(replicas_, holds)) recall();
     return;
   }
   if (members.size() >= wanted_ || now_ - phase_began_ >= options_.start_grace) phase_ = Phase::kTraining;
@@ -44,7 +48,13 @@ void Lighthouse::advance() {
     if (!was_waiting && !left_when_done_) effects_.emplace_back(Waiting{members.size(), fewest()});
     return;
   }
-  if (course_->pausing_heals && !std::ranges::all_of(members, &Replica::admitted)) return;
+  if (course_->pausing_heals) {
+    for (Replica* member : members) {
+      if (!member->admitted() && !member->awaited_since) begin_wait(*member);
+    }
+    if (!std::ranges::all_of(members, &Replica::admitted)) return;
+  }
+  if (surveying || waits || fenced()) return;
   deal(members);
   attempt_ = ++highest_attempt_;
   running_ = true;
@@ -70,18 +80,20 @@ void Lighthouse::rest_surplus() {
 // Those who hold the head enter with any new attempt, unless they would make the others wait a whole round.
 std::vector<Lighthouse::Replica*> Lighthouse::fill_epoch() {
   std::size_t count = 0, admitted = 0;
+  bool dealt = false;
   for (const auto& [id, replica] : replicas_) {
     count += replica.in_epoch();
     admitted += replica.admitted();
+    dealt |= !replica.batches.empty();
   }
-  const bool open = course_ && (!course_->sync_every || course_->pausing_heals || finished() ||
-                                phase_ == Phase::kGathering || admitted < options_.min_replicas);
+  const bool open = course_ && (!course_->sync_every || course_->pausing_heals || !dealt ||
+                                admitted < options_.min_replicas);
   std::vector<Replica*> members;
   for (auto& [id, replica] : replicas_) {
-    if (open && replica.standing == Standing::kHealing && !silent(replica)) {
+    if (open && replica.standing == Standing::kHealing && !silent(replica) && !replica.cut_off) {
       const bool ready = replica.ready_at(head());
       const bool needed = count < wanted_ || finished() || admitted == 0;
-      const bool asks = replica.asks() && admitted > 0 && shrunk_round_ != head().round + 1;
+      const bool asks = replica.asks(head()) && admitted > 0 && shrunk_round_ != head().round + 1;
       if (needed && (ready || asks)) {
         invite(replica);
         ++count;
@@ -135,20 +147,11 @@ void Lighthouse::vote(Replica& replica, Rank& rank, const Vote& vote) {
   }
   if (!vote.contribution.finite && !accept_not_finite(replica)) return;
   rank.vote = vote;
-  if (--votes_missing_ == 0 && audit()) commit();
-}
-
-// Either end of a failed read may be at fault. One that is shows up in every failure.
-void Lighthouse::blame_read(Replica& reader, ReplicaId owner) {
-  running_ = false;
-  unsettled_ = true;
-  ++reader.strikes;
-  const auto other = owner == reader.id ? replicas_.end() : replicas_.find(owner);
-  if (other != replicas_.end() && other->second.in_epoch() && ++other->second.strikes >= kStrikes) {
-    evict(other->second, "its peers could not read its memory", true);
-  } else if (reader.strikes >= kStrikes && stand_in_for(reader)) {
-    evict(reader, owner == reader.id ? "it failed a step three times" : "it could not read its peers' memory",
-          true);
+  if (--votes_missing_ > 0) return;
+  if (!may_commit()) {
+    running_ = false;
+  } else if (audit()) {
+    commit();
   }
 }
 
@@ -174,10 +177,16 @@ bool Lighthouse::accept_not_finite(Replica& replica) {
   return false;
 }
 
-bool Lighthouse::doom() {
-  if (std::exchange(skipping_, true)) return true;
+void Lighthouse::disagree(const Mismatch& mismatch) {
+  if (!running_ || mismatch.attempt != attempt_ || std::exchange(disagreed_in_, attempt_) == attempt_) return;
+  effects_.emplace_back(Disagreed{head().step + 1, mismatch.cause});
+  doom(mismatch.cause);
+}
+
+bool Lighthouse::doom(const std::string& mismatch) {
+  if (std::exchange(skipping_, true) && mismatch.empty()) return true;
   for (const auto& [id, replica] : replicas_) {
-    if (replica.in_epoch()) tell(replica, Doomed{attempt_});
+    if (replica.in_epoch()) tell(replica, Doomed{attempt_, mismatch});
   }
   return true;
 }
@@ -250,7 +259,7 @@ void Lighthouse::commit() {
                 .attempt = attempt_,
                 .skipped = skipping_};
   std::vector<LinkId> followers;
-  std::vector<Replica*> candidates;
+  std::vector<Replica*> candidates, healers;
   const Replica* eldest = nullptr;
   Ranges batches;
   for (auto& [id, replica] : replicas_) {
@@ -259,7 +268,8 @@ void Lighthouse::commit() {
     replica.voided.clear();
     replica.kept.reset();
     if (!replica.in_epoch()) {
-      if (replica.ready_at(head()) && !silent(replica)) candidates.push_back(&replica);
+      const bool ready = replica.ready_at(head()) && !silent(replica) && !replica.cut_off;
+      (ready ? candidates : healers).push_back(&replica);
       continue;
     }
     record.replicas.push_back(id);
@@ -295,15 +305,20 @@ void Lighthouse::commit() {
   unsettled_ = true;
   effects_.emplace_back(record);
   std::size_t members = std::exchange(record.replicas, {}).size();
-  effects_.emplace_back(Send{std::move(followers), Commit{std::move(record), logged_,
-                                                          save ? std::optional(eldest->id) : std::nullopt}});
+  first_commit_ = first_commit_.value_or(now_);
+  const bool followed =
+      !candidates.empty() || !std::ranges::all_of(healers, [&](Replica* each) { return rests(*each); });
+  effects_.emplace_back(
+      Send{std::move(followers),
+           Commit{std::move(record), logged_, save ? std::optional(eldest->id) : std::nullopt, followed}});
   for (Replica* candidate : candidates) {
     if (members++ < wanted_) {
       invite(*candidate);
-    } else if (!std::exchange(candidate->standby, true)) {
-      effects_.emplace_back(Standby{candidate->id});
+    } else {
+      stand_by(*candidate, "");
     }
   }
+  for (Replica* healer : healers) consider_waiting_for(*healer);
 }
 
 // Only a live link can publish, and only a state that no vote has since called into doubt.
@@ -315,6 +330,7 @@ void Lighthouse::pass_on_saved(Replica& replica) {
     saved.error = "the state of replica " + std::to_string(replica.id) + " was in doubt";
   }
   if (saved.error.empty() && !last_word && replica.voted_on < saved.head.round) return;
+  checkpointed_ |= saved.error.empty();
   effects_.emplace_back(*std::exchange(replica.saved, {}));
 }
 

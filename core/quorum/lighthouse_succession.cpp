@@ -1,11 +1,46 @@
 // A new lighthouse learns the job from its members. The old one may have died at any point of telling them
-// something, so even the ranks of one replica may differ in what they know.
+// something, so even the ranks of one replica may differ in what they know. It may also be alive, on the far
+// side of a partition, and must then commit no more.
 #include <set>
 #include <utility>
 
 #include "quorum/lighthouse.h"
 
 namespace viceroy::quorum {
+
+Effects Lighthouse::renew(Time as_of, bool heard, Time now) {
+  now_ = now;
+  leased_until_ = std::max(leased_until_, as_of + options_.lease);
+  if (heard) owner_heard_ = std::max(owner_heard_, as_of);
+  unsettled_ |= !running_;
+  return settled();
+}
+
+// A successor goes on from one of this lighthouse's replicas, from a checkpoint, or from the start if it
+// knows of no commit. Where none of these can be, there is no successor. Otherwise the lease must hold, and a
+// successor waits for it to run out. The lease alone would let both sides of a partition commit the same step
+// in turn, so this one goes on without a replica only once its owner has heard of that.
+bool Lighthouse::may_commit() const {
+  if (options_.lease == Duration()) return true;
+  if (std::ranges::any_of(missing_, [&](const auto& entry) { return entry.second > owner_heard_; }))
+    return false;
+  const bool irreplaceable =
+      missing_.empty() && options_.drafts.empty() && first_commit_ && *first_commit_ <= owner_heard_;
+  return irreplaceable || now_ < leased_until_;
+}
+
+bool Lighthouse::fenced() {
+  if (may_commit()) {
+    fenced_since_.reset();
+    return false;
+  }
+  // The owner's answer usually takes a moment, which is no news.
+  if (now_ - fenced_since_.emplace(fenced_since_.value_or(now_)) > options_.absence_timeout) {
+    effects_.emplace_back(Fenced{head().step});
+    fenced_since_ = Time::max();
+  }
+  return true;
+}
 
 // An incarnation of zero may stand for any that has held the state.
 bool Lighthouse::gone(const Peer& peer) const {
@@ -22,13 +57,14 @@ bool Lighthouse::gone(const Peer& peer) const {
 bool Lighthouse::continues(const Replica& replica, const Record& last) const {
   return replica.ranks.size() == ranks_ && std::ranges::all_of(replica.ranks, [&](const auto& entry) {
            const auto& past = entry.second.join.past;
-           return past && (past->last.head == last.head ||
+           return past && ((past->last.head == last.head && past->last.attempt == last.attempt) ||
                            (past->view.epoch == last.epoch &&
                             chain_of(past->last.head.chain, last) == last.head.chain));
          });
 }
 
 void Lighthouse::rebuild() {
+  if (now_ - began_ < options_.predecessor_lease) return;
   // The latest epoch has the last word: a longer history from an earlier one was abandoned.
   const auto recency = [](const Past& past) {
     return std::pair(std::max(past.view.epoch, past.last.epoch), past.last.head.round);
@@ -78,11 +114,11 @@ void Lighthouse::rebuild() {
     return;
   }
 
+  for (const Peer& peer : absent) miss(peer.replica);
   lineage_ = newest->lineage;
-  if (lineage_.epoch > last_.epoch) {
-    effects_.emplace_back(Restored{lineage_, ""});
-    logged_ = lineage_.head.round;
-  }
+  bool went_back = lineage_.epoch > last_.epoch;  // And that is not logged.
+  if (went_back)
+    logged_ = lineage_.replicas.empty() ? lineage_.head.round : std::min(logged_, lineage_.head.round);
   // Whoever has a record has all before it that may not be logged.
   std::map<std::uint64_t, Record> records;
   for (const auto& [id, replica] : replicas_) {
@@ -98,7 +134,12 @@ void Lighthouse::rebuild() {
       }
     }
   }
-  for (auto& [round, record] : records) effects_.emplace_back(unlogged_.emplace_back(std::move(record)));
+  for (auto& [round, record] : records) {
+    if (round > lineage_.head.round && std::exchange(went_back, false))
+      effects_.emplace_back(Restored{lineage_});
+    effects_.emplace_back(unlogged_.emplace_back(std::move(record)));
+  }
+  if (went_back) effects_.emplace_back(Restored{lineage_});
   const bool known = recency(*newest).first > 0;
   if (known) epoch_ = std::max(epoch_, ((recency(*newest).first >> kTermShift) + 1) << kTermShift);
   last_ = Record(newest->last);
@@ -149,13 +190,15 @@ bool Lighthouse::take_back(Replica& replica) {
 void Lighthouse::resume(Replica& replica, bool member) {
   Ranges work;
   bool holds = true, doubt = false;
+  replica.has_held = true;
   const std::uint64_t heal = replica.ranks.begin()->second.join.past->heal;
   for (auto& [index, rank] : replica.ranks) {
     const Past past = *std::exchange(rank.join.past, {});
     if (past.work.size() > work.size()) work = past.work;
     member &= past.admitted;
     holds &= past.holds_state;
-    doubt |= past.missed || past.heal != heal;
+    replica.has_held &= past.has_held;
+    doubt |= past.heal != heal;
     replica.heal = std::max(replica.heal, past.heal);
   }
   const auto live = std::find(work.rbegin(), work.rend(), kDiscard).base();
@@ -168,7 +211,8 @@ void Lighthouse::resume(Replica& replica, bool member) {
   }
   replica.advanced = now_;
   replica.standing = member && holds ? Standing::kAdmitted : Standing::kHealing;
-  if (replica.admitted()) return;
+  // A rank that has begun the work may be in a collective, where it can donate nothing until the rest follow.
+  if (replica.admitted()) return tell(replica, Attempt{.round = head().round + 1, .work = work});
   if (holds) replica.kept = head();
   // In this order: the next successor takes whoever has an epoch's view to know whether it is a member.
   tell(replica, Suspended{head().round + 1, replica.voided});

@@ -20,7 +20,9 @@ Effects Lighthouse::tick(Time now) {
   if (const Duration gap = now - std::exchange(last_tick_, now); gap > options_.absence_timeout / 2) {
     const auto forgive = [&](Time& time) { time = std::min(now, time + gap); };
     for (Time* time : {&phase_began_, &round_began_, &round_advanced_}) forgive(*time);
-    if (first_sealed_) forgive(*first_sealed_);
+    for (std::optional<Time>* time : {&first_sealed_, &recall_began_}) {
+      if (*time) forgive(**time);
+    }
     for (auto& [id, replica] : replicas_) {
       forgive(replica.advanced);
       for (auto& [index, rank] : replica.ranks) forgive(rank.heard);
@@ -32,6 +34,7 @@ Effects Lighthouse::tick(Time now) {
   }
   for (auto next = replicas_.begin(); next != replicas_.end();) watch(next++->second);
   if (running_ && now - round_advanced_ > options_.step_timeout) evict_laggards();
+  probe_in_background();
   unsettled_ = true;
   return settled();
 }
@@ -53,21 +56,30 @@ Lighthouse::Replica* Lighthouse::stand_in_for(const Replica& replica) {
 void Lighthouse::watch(Replica& replica) {
   const Duration silence = now_ - replica.heard();
   const Duration idle = now_ - replica.advanced;
+  if (silent(replica)) replica.last_silent = now_;
+  if (silent(replica) && replica.has_held && replica.follows()) miss(replica.id);
+  if (!silent(replica) && replica.admitted()) missing_.erase(replica.id);
   if (silence > options_.silence_timeout) {
     // The job would be lost with its last holder, so that one is given longer.
-    const bool holds = replica.admitted() || replica.kept == head() || phase_ == Phase::kRebuilding;
+    const bool holds = (replica.has_held && replica.follows()) || phase_ == Phase::kRebuilding;
     if (!holds || stopping_ || stand_in_for(replica) || silence > options_.step_timeout)
       return evict(replica, "it was silent for " + in_seconds(silence), true);
   }
   const bool parked = phase_ == Phase::kRebuilding || phase_ == Phase::kLost;
-  if (parked) replica.advanced = now_;
+  // Ranks that were in the job find a new lighthouse at once, unless they have left it.
+  const bool returns = replica.standing == Standing::kJoining && replica.ranks.begin()->second.join.past;
+  if (returns && !parked && now_ - std::max(replica.joined, phase_began_) > options_.silence_timeout)
+    return evict(replica, "some of its ranks did not find the new lighthouse", true);
+  const bool excused = parked || rests(replica) || recall_began_ || fenced_since_;
+  if (excused) replica.advanced = now_;
   const bool hung = std::min(idle, now_ - replica.debugged) > options_.step_timeout;
-  if (!parked && !replica.admitted() && !replica.ready_at(head()) && hung)
+  if (!excused && !replica.admitted() && !replica.ready_at(head()) && hung)
     return evict(replica, "it made no progress for " + in_seconds(idle), true);
+  report_progress(replica);
   if (!replica.in_epoch()) return;
 
   if (silent(replica)) {
-    if (!stand_in_for(replica)) return;
+    if (finished() || !stand_in_for(replica)) return;  // After the end it holds up nobody.
     effects_.emplace_back(Lapsed{replica.id, Lapse::kSilent, "it was silent for " + in_seconds(silence)});
     return suspend(replica);
   }

@@ -1,7 +1,5 @@
 #include "quorum/member.h"
 
-#include <algorithm>
-
 #include "base/overloaded.h"
 
 namespace viceroy::quorum {
@@ -9,15 +7,19 @@ namespace viceroy::quorum {
 using Status = memory::Completion::Status;
 
 Member::Member(std::unique_ptr<memory::Transport> transport, MemberOptions options, void* stream)
-    : course_(options.seat.join.course),
+    : platform_(*options.seat.platform),
+      course_(options.seat.join.course),
       self_(options.seat.join.replica),
+      initialised_(options.initialised),
       heal_rate_(options.heal_rate),
+      backup_(options.backup),
       transport_(std::move(transport)),
-      state_(*transport_, std::move(options.pieces), options.buckets.result.device),
-      reducer_(*transport_, self_, options.buckets, [this](const auto& outcome) { on_reduced(outcome); }),
-      delegate_(std::move(options.seat)) {
-  delegate_.start(transport_->address(),
-                  options.initialised ? std::optional(state_.digest(stream)) : std::nullopt,
+      state_(*transport_, std::move(options.pieces), options.buckets.device),
+      reducer_(
+          *transport_, self_, options.buckets, [this](const auto& outcome) { on_reduced(outcome); },
+          platform_),
+      delegate_(std::move(options.seat), *transport_) {
+  delegate_.start(initialised_ ? std::optional(state_.digest(stream)) : std::nullopt,
                   {[this] { react(); }, [this] { return pulse(); }});
 }
 
@@ -26,119 +28,128 @@ void Member::close(bool leave) {
   delegate_.close(leave);
   reducer_.close();
   transport_->close();
-  healer_.reset();
+  follower_.reset();
+}
+
+Record Member::applied() {
+  const Lock lock = delegate_.lock();
+  return voter_.applied();
 }
 
 Beat Member::pulse() {
-  return {reducer_.all_released() ? voter_.sealed_attempt() : 0,
-          progress_ + (healer_ ? healer_->progress() : 0)};
+  Beat beat{reducer_.all_released() ? voter_.sealed_attempt() : 0, progress_ + reducer_.progress()};
+  if (follower_) follower_->report(beat);
+  return beat;
 }
 
 void Member::on_reduced(const Reducer::Outcome& outcome) {
   const Lock lock = delegate_.lock();
   if (!outcome.error.empty()) return delegate_.exclude("its all-reduce failed: " + outcome.error);
-  if (fetching_ && fetching_->attempt == outcome.attempt) {
-    fetched_ = outcome.status == Status::kOk;
-    delegate_.changed().notify_all();
-  } else if (outcome.status != Status::kStale) {  // Stale bytes mean that a newer attempt is on its way.
-    voter_.reduced(outcome.attempt,
-                   outcome.status == Status::kOk ? std::nullopt : std::optional(outcome.peer));
-    delegate_.vote_if_due();
-  }
+  if (follower_ && follower_->on_reduced(outcome)) return;
+  if (outcome.status == Status::kStale) return;  // A newer attempt is on its way.
+  voter_.reduced(outcome.attempt, outcome.status == Status::kOk ? std::nullopt : std::optional(outcome.peer));
+  delegate_.vote_if_due();
 }
 
 void Member::react() {
-  if (!fetching_) reducer_.run(voter_.reducible());
-  if (healer_) healer_->wake();
+  if (!follower_ || !follower_->replays()) reducer_.run(voter_.reducible());
+  if (follower_) follower_->wake();
+  // The caller asks no more, and a new lighthouse must still learn that latecomers can heal from here.
+  if (!has_last_step_ || voter_.heal() != heal_) return;
+  while (!voter_.idle()) voter_.next();
+  if (const auto ready = voter_.ready()) delegate_.send(*ready);
 }
 
-Member::Action Member::next(void* stream, memory::Clock::time_point deadline) {
-  if (working_since_) busy_ += memory::Clock::now() - *std::exchange(working_since_, {});
+Member::Action Member::next(void* stream, Time deadline) {
+  if (working_since_) busy_ += platform_.now() - *std::exchange(working_since_, {});
+  if (!closed_) reducer_.serve_followers(stream);
   Lock lock = delegate_.lock();
   if (closed_) throw Excluded("this rank has left the job");
-  while (memory::Clock::now() < deadline) {
+  while (platform_.now() < deadline) {
     if (voter_.admitted()) {
-      ever_held_ = true;
-      end_heal(lock);
+      stop_following(lock);
       if (offered_ != voter_.applied().head) return Offer{};
     }
-    const bool has_last_step = offered_ == voter_.applied().head && offered_->step >= course_.steps;
-    if (has_last_step) return Finished{true, false, false};
-    if (voter_.release() && voter_.idle()) return Finished{false, true, voter_.release()->save};
-    // A commit that came before the end is still good: a sibling's leaving must not cost the last update.
-    if (const auto& dismissal = voter_.dismissal(); dismissal && (!voter_.admitted() || !voter_.behind())) {
-      if (dismissal->job_done) return Finished{false, false, false};
-      delegate_.throw_excluded();
+    // Its siblings may be waiting to agree on a commit that it has taken.
+    if (const auto finished = follower_ && follower_->replays() ? std::nullopt : ending()) return *finished;
+    auto action = voter_.welcome() && !voter_.admitted() ? follow(lock, stream, deadline) : std::nullopt;
+    if (!action) action = take_work(lock);
+    if (!action) {
+      delegate_.wait(lock, deadline);
+    } else if (action->index() != 0) {
+      return std::move(*action);
     }
-    if (voter_.welcome() && !voter_.admitted()) {
-      if (auto action = heal(lock, stream, deadline)) {
-        if (action->index() != 0) return std::move(*action);
-        continue;
-      }
-    }
-    if (Action action = take_work(lock, stream); action.index() != 0) return action;
-    delegate_.changed().wait_until(lock, deadline);
   }
   return {};
 }
 
-// Nothing if there is no copying to do now.
-std::optional<Member::Action> Member::heal(Lock& lock, void* stream, memory::Clock::time_point deadline) {
-  const Head head = voter_.applied().head;
-  if (!healer_) {
-    const Welcome& welcome = *voter_.welcome();
-    const bool holds = ever_held_ || welcome.holds_state;
-    healer_ = std::make_unique<Healer>(*transport_, state_.pieces(),
-                                       holds ? std::optional(head.round) : std::nullopt, heal_rate_);
-    if (!ever_held_ && !welcome.checkpoint.empty()) return Restore{welcome.checkpoint};
+std::optional<Finished> Member::ending() {
+  has_last_step_ = offered_ == voter_.applied().head && offered_->step >= course_.steps;
+  if (has_last_step_) {
+    react();
+    return Finished{true, false, false};
   }
-  if (std::exchange(heal_, voter_.heal()) != voter_.heal()) {
-    healer_->doubt();
-    offered_.reset();
-  }
-  if (!voter_.idle()) return {};
-  if (healer_->holds(head.round)) {
-    if (auto ready = voter_.ready()) {
-      ready->donors = healer_->donors();
-      ready->bytes = healer_->bytes();
-      ready->cold = !ever_held_ && reducer_.sum().device != memory::kHost;
-      delegate_.send(*ready);
-    }
-    return {};
-  }
-  const auto view = voter_.view();
-  const bool drain = std::exchange(drained_, head) != head;
-  lock.unlock();
-  if (drain) state_.wait_for(stream);
-  auto snapshot = healer_->advance(head.round, *view, self_, deadline);
-  lock.lock();
-  return snapshot ? Action(Load{std::move(*snapshot)}) : Action();
+  if (voter_.release() && voter_.idle()) return Finished{false, true, voter_.release()->save};
+  // A commit that came before the end is still good: a sibling's leaving must not cost the last update.
+  const auto& dismissal = voter_.dismissal();
+  if (!dismissal || (voter_.admitted() && voter_.behind())) return {};
+  if (!dismissal->job_done) delegate_.throw_excluded();
+  return Finished{false, false, false};
 }
 
-void Member::end_heal(Lock& lock) {
-  auto spent = std::move(healer_);
+// This and `take_work` return nothing if there is nothing to do, and the first alternative to be called
+// again.
+std::optional<Member::Action> Member::follow(Lock& lock, void* stream, Time deadline) {
+  if (!follower_) {
+    using Start = Healer::Start;
+    const Welcome& welcome = *voter_.welcome();
+    const Start fresh = initialised_ ? Start::kFrozenPieces : Start::kBlank;
+    follower_ = std::make_unique<Follower>(
+        Follower::Parts{platform_, *transport_, state_, reducer_, delegate_, self_, heal_rate_, backup_},
+        was_member_ || welcome.holds_state ? Start::kWhole : fresh, heal_, was_member_);
+    offered_.reset();
+    if (!was_member_ && !welcome.checkpoint.empty()) return Restore{welcome.checkpoint};
+  }
+  auto action = follower_->advance(lock, stream, deadline);
+  if (!action) return {};
+  return std::visit([](auto& each) -> Action { return std::move(each); }, *action);
+}
+
+void Member::agree(Readiness all) {
+  Lock lock = delegate_.lock();
+  if (follower_) follower_->agree(lock, all);
+}
+
+void Member::stop_following(Lock& lock) {
+  was_member_ = true;
+  auto spent = std::move(follower_);
   if (!spent) return;
-  progress_ += spent->progress();
+  Beat last;
+  spent->report(last);
+  progress_ += last.progress;
+  heal_ = spent->heal();
   lock.unlock();  // Unmapping can be slow.
   spent.reset();
   lock.lock();
 }
 
-Member::Action Member::take_work(Lock& lock, void* stream) {
+std::optional<Member::Action> Member::take_work(Lock& lock) {
   // In this order, or the old sum would be published under the new attempt.
   const auto reopen = [&] {
     reducer_.reopen();
     reducer_.run(voter_.reducible());
   };
+  Voter::Work work = voter_.next();
+  if (work.index() == 0) return {};
   return std::visit(Overloaded{
                         [&](const Batch& batch) -> Action {
                           ++progress_;
                           if (!course_.sync_every) reopen();
-                          working_since_ = memory::Clock::now();
+                          working_since_ = platform_.now();
                           return batch;
                         },
                         [&](const Seal& seal) -> Action {
-                          working_since_ = memory::Clock::now();
+                          working_since_ = platform_.now();
                           return seal;
                         },
                         [&](const Discard& discard) -> Action {
@@ -146,52 +157,30 @@ Member::Action Member::take_work(Lock& lock, void* stream) {
                           reopen();
                           return discard;
                         },
-                        [&](Apply&& apply) -> Action {
-                          busy_ = {};
-                          reducer_.run({});
-                          reducer_.reopen();
-                          state_.withdraw(apply.record.head.round);
-                          if (apply.replay) fetch(lock, apply.plan, stream);
-                          reducer_.run(voter_.reducible());
-                          return std::move(apply);
-                        },
+                        [&](Apply& commit) { return apply(lock, std::move(commit)); },
                         [](std::monostate) -> Action { return {}; },
                     },
-                    voter_.next());
+                    work);
 }
 
-// Reads the result of a round in which this replica had no part.
-void Member::fetch(Lock& lock, const Plan& plan, void* stream) {
-  // A later commit has overwritten the result, and a peer that was put out may never answer.
-  const auto hopeless = [&] {
-    const auto& now = voter_.view()->peers;
-    return voter_.dismissal() || voter_.release() || voter_.behind() ||
-           std::ranges::any_of(plan.view->peers, [&](const Peer& peer) {
-             return std::ranges::find(now, peer.address, &Peer::address) == now.end();
-           });
-  };
-  fetching_ = plan;
-  fetched_.reset();
-  const bool worth_trying = !hopeless();
-  lock.unlock();
-  healer_->pause();
-  state_.wait_for(stream);
-  if (worth_trying) reducer_.run(plan);
-  lock.lock();
-  delegate_.changed().wait(lock, [&] { return !worth_trying || fetched_ || hopeless(); });
-  const bool fetched = fetched_.value_or(false);
+Member::Action Member::apply(Lock& lock, Apply apply) {
+  busy_ = {};
   reducer_.run({});
+  reducer_.reopen();
+  state_.withdraw(apply.record.attempt);
+  if (apply.replay) {
+    follower_->replay(std::move(apply));
+    return {};
+  }
+  reducer_.run(voter_.reducible());
   lock.unlock();
-  reducer_.wait_until_idle();
+  reducer_.committed(apply.plan, apply.followed && !apply.record.skipped);
   lock.lock();
-  fetching_.reset();
-  if (fetched) return;
-  healer_->forget();
-  if (const auto missed = voter_.missed()) delegate_.send(*missed);
+  return apply;
 }
 
 void Member::seal(Contribution contribution, void* stream) {
-  busy_ += memory::Clock::now() - std::exchange(working_since_, {}).value_or(memory::Clock::now());
+  busy_ += platform_.now() - std::exchange(working_since_, {}).value_or(platform_.now());
   contribution.busy_seconds = busy_.count();
   if (course_.audits_after(offered_->round, offered_->step)) {
     contribution.digest = state_.digest(stream);
@@ -205,7 +194,7 @@ void Member::seal(Contribution contribution, void* stream) {
 void Member::offer(std::string_view snapshot, void* stream) {
   offered_ = voter_.applied().head;
   if (course_.audit_every == 1) offered_digest_ = state_.digest(stream);
-  state_.offer(offered_->round, snapshot, stream);
+  state_.offer(voter_.applied().attempt, snapshot, stream);
 }
 
 }  // namespace viceroy::quorum

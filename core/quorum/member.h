@@ -1,17 +1,11 @@
-// One rank's part in a job: joins a Delegate to a Reducer and a Healer. The thread that trains asks `next`
-// what to do; everything else happens on native threads.
+// One rank's part in a job: joins a Delegate to a Reducer and, while it is out of the epoch, a Follower. The
+// thread that trains asks `next` what to do; everything else happens on native threads.
 #pragma once
 
-#include "quorum/delegate.h"
-#include "quorum/healer.h"
-#include "quorum/reducer.h"
+#include "quorum/follower.h"
 
 namespace viceroy::quorum {
 
-// Load this snapshot of a donor's.
-struct Load {
-  std::string snapshot;
-};
 // Load this checkpoint, which holds the applied state.
 struct Restore {
   std::string checkpoint;
@@ -30,6 +24,8 @@ struct MemberOptions {
   Buckets buckets;
   std::vector<Piece> pieces;
   double heal_rate = 0;  // The most bytes a second, unless it is zero.
+  // The host has room for a copy of the state, which keeps an old one safe while a heal overwrites it.
+  bool backup = false;
 };
 
 class Member {
@@ -41,13 +37,19 @@ class Member {
   ~Member() { close(false); }  // NOLINT(bugprone-exception-escape): only leaving can throw.
 
   // `stream` is the one on which the caller updates its state. Throws Excluded.
-  Action next(void* stream, memory::Clock::time_point deadline);
+  Action next(void* stream, Time deadline);
+  // After an Apply that is a replay, with what holds on all the replica's ranks. Unless all have fetched the
+  // gradient, the caller must leave its tensors as they are.
+  void agree(Readiness all);
 
   memory::Span sum() const { return reducer_.sum(); }
+  // The caller may change it between an Apply and its next call.
+  memory::Span result() const { return reducer_.result(); }
   void release(std::size_t bucket, void* stream) { reducer_.release(bucket, stream); }  // From any thread.
   // The time and the digest are filled in.
   void seal(Contribution contribution, void* stream);
   void offer(std::string_view snapshot, void* stream);
+  Record applied();
   State& state() { return state_; }
   Delegate& delegate() { return delegate_; }
 
@@ -56,36 +58,36 @@ class Member {
   void close(bool leave);
 
  private:
-  using Lock = Delegate::Lock;
-
   void on_reduced(const Reducer::Outcome& outcome);
   void react();
   Beat pulse();
-  std::optional<Action> heal(Lock& lock, void* stream, memory::Clock::time_point deadline);
-  void end_heal(Lock& lock);
-  Action take_work(Lock& lock, void* stream);
-  void fetch(Lock& lock, const Plan& plan, void* stream);
+  std::optional<Finished> ending();
+  std::optional<Action> follow(Lock& lock, void* stream, Time deadline);
+  void stop_following(Lock& lock);
+  std::optional<Action> take_work(Lock& lock);
+  Action apply(Lock& lock, Apply apply);
 
+  Platform& platform_;
   const Course course_;
   const ReplicaId self_;
+  const bool initialised_;
   const double heal_rate_;
+  const bool backup_;
   const std::unique_ptr<memory::Transport> transport_;
   State state_;
 
   // The delegate's lock guards these.
-  std::unique_ptr<Healer> healer_;  // Whenever it is not admitted.
-  bool ever_held_ = false;
+  std::unique_ptr<Follower> follower_;  // Whenever it is not admitted.
+  bool was_member_ = false;
   std::uint64_t heal_ = 0;
-  std::optional<Head> drained_;
   std::optional<Head> offered_;
-  std::optional<Plan> fetching_;
-  std::optional<bool> fetched_;
   std::uint64_t progress_ = 0;
+  bool has_last_step_ = false;
   bool closed_ = false;
 
   // For the thread that trains.
   std::uint64_t offered_digest_ = 0;
-  std::optional<memory::Clock::time_point> working_since_;
+  std::optional<Time> working_since_;
   std::chrono::duration<double> busy_{};
 
   Reducer reducer_;

@@ -10,7 +10,8 @@ namespace {
 using namespace std::chrono_literals;
 using Status = memory::Completion::Status;
 
-constexpr int kSumBits = 20;  // Each sum is numbered after its attempt, and its place in that.
+constexpr int kSumBits = Portion::kNumberBits;
+constexpr const char* kNoMoreSums = "should_commit";
 // A replica leaves the job with its first rank, whose siblings may be just about to finish a sum.
 constexpr auto kDesertionGrace = 1s;
 
@@ -42,15 +43,18 @@ Course Participant::course(std::uint32_t fewest) {
 }
 
 Participant::Participant(ParticipantOptions options)
-    : self_(options.seat.join.replica),
+    : platform_(*options.seat.platform),
+      self_(options.seat.join.replica),
       fresh_quorums_(options.fresh_quorums),
-      device_(options.buckets.result.device),
+      device_(options.buckets.device),
       make_transport_(std::move(options.make_transport)),
       transport_(make_transport_()),
       descriptions_(*transport_, {}, device_),
-      reducer_(*transport_, self_, options.buckets, [this](const auto& outcome) { on_reduced(outcome); }),
-      delegate_(std::move(options.seat)) {
-  delegate_.start(transport_->address(), options.digest, {[this] { react(); }, [this] { return pulse(); }});
+      reducer_(
+          *transport_, self_, options.buckets, [this](const auto& outcome) { on_reduced(outcome); },
+          platform_),
+      delegate_(std::move(options.seat), *transport_) {
+  delegate_.start(options.digest, {[this] { react(); }, [this] { return pulse(); }});
 }
 
 void Participant::close(bool leave) {
@@ -60,7 +64,7 @@ void Participant::close(bool leave) {
   transport_->close();
 }
 
-Participant::Lock Participant::enter() {
+Lock Participant::enter() {
   Lock lock = delegate_.lock();
   if (closed_) throw Excluded("this rank has left the job");
   return lock;
@@ -69,7 +73,12 @@ Participant::Lock Participant::enter() {
 Beat Participant::pulse() {
   if (asks_ && !(heal_ && heal_->described)) ++progress_;  // The caller bounds that wait.
   const auto plan = voter_.reducible();
-  return {(blocked_ || reducing_) && plan ? plan->attempt : 0, progress_, asks_};
+  Beat beat = heal_progress_;
+  beat.sealed = (blocked_ || reducing_) && plan ? plan->attempt : 0;
+  beat.progress = progress_ + reducer_.progress();
+  beat.lag = asks_ ? Lag::kScript : Lag::kNone;
+  beat.loading = loading_;
+  return beat;
 }
 
 void Participant::advance() {
@@ -77,20 +86,37 @@ void Participant::advance() {
   ++progress_;
 }
 
+void Participant::loading(bool begins) {
+  const Lock lock = delegate_.lock();
+  loading_ = begins;
+  ++progress_;
+  delegate_.beat_now();
+}
+
+std::string Participant::mismatch() {
+  const Lock lock = delegate_.lock();
+  return mismatch_;
+}
+
 // Passes over the rounds in which it had no part.
 void Participant::catch_up() {
-  if (!holds_ && voter_.welcome()) holds_ = voter_.welcome()->holds_state;
+  if (const auto& welcome = voter_.welcome(); welcome && (!holds_ || welcome->last.epoch != welcome_epoch_)) {
+    welcome_epoch_ = welcome->last.epoch;
+    holds_ = welcome->holds_state;
+    received_ = false;
+    step_ = {};
+  }
   for (Voter::Work work; !step_.end && (work = voter_.next()).index() != 0;) {
     if (std::holds_alternative<Batch>(work)) {
       step_.dealt = true;
-      step_.epoch_before = voter_.applied().epoch;
+      step_.before = voter_.applied();
     }
     if (std::holds_alternative<Seal>(work)) voter_.seal({});
     if (auto* apply = std::get_if<Apply>(&work)) {
       if (step_.open || (step_.dealt && !fresh_quorums_)) {
         step_.end = std::move(*apply);
       } else {
-        holds_ = step_.dealt = false;
+        holds_ = step_.dealt = received_ = false;
       }
     }
   }
@@ -100,8 +126,13 @@ void Participant::react() {
   catch_up();
   if (step_.open && !step_.end) {
     const auto plan = voter_.reducible();
-    step_.spoiled |= !voter_.admitted() || (plan && plan->attempt == voter_.doomed()) ||
-                     (step_.bound && (!plan || plan->attempt != step_.bound));
+    const bool doomed = plan && plan->attempt == voter_.doomed().attempt;
+    if (doomed && !voter_.doomed().mismatch.empty()) mismatch_ = voter_.doomed().mismatch;
+    step_.spoiled |= !voter_.admitted() || doomed || (step_.bound && (!plan || plan->attempt != step_.bound));
+    // A peer that makes one sum more would otherwise wait for it until its timeout.
+    if (plan && step_.deciding && !step_.spoiled &&
+        std::exchange(step_.closed_in, plan->attempt) != plan->attempt)
+      reducer_.publish_call(next_number(plan->attempt), kNoMoreSums);
     // A spoiled step is voted on at once: peers may be waiting for sums that will never come.
     if (plan && (step_.spoiled || step_.deciding)) {
       voter_.seal({.finite = !step_.spoiled});
@@ -113,7 +144,7 @@ void Participant::react() {
     reduced_ = false;
     reducer_.run({});
   }
-  delegate_.changed().notify_all();
+  delegate_.notify();
 }
 
 bool Participant::reducing_in_vain() {
@@ -125,7 +156,7 @@ bool Participant::reducing_in_vain() {
   const auto absent = [&](const Peer& peer) {
     return std::ranges::find(present, peer.address, &Peer::address) == present.end();
   };
-  const auto now = memory::Clock::now();
+  const auto now = platform_.now();
   if (!deserted_ && (voter_.dismissal() || std::ranges::any_of(reducing_->view->peers, absent)))
     deserted_ = now;
   return closed_ || !last_plan_ || (deserted_ && now - *deserted_ > kDesertionGrace);
@@ -167,6 +198,16 @@ void Participant::report_ready() {
   }
 }
 
+// From its answer on it receives nothing, so that the answer stays true.
+void Participant::heed_recall() {
+  if (voter_.recall() != 0 && std::exchange(recall_, voter_.recall()) != voter_.recall())
+    delegate_.send(Fallback{recall_, fallback_});
+}
+
+std::uint64_t Participant::next_number(std::uint64_t attempt) {
+  return last_sum_ = std::max(last_sum_, attempt << kSumBits) + 1;
+}
+
 Pending Participant::pending(bool excused) {
   const std::uint64_t round = voter_.applied().head.round;
   return {std::exchange(seen_round_, round) != round, excused};
@@ -177,6 +218,7 @@ template <class Answer>
 Answer Participant::settle(Lock& lock, Answer answer) {
   asks_ = blocked_ = false;
   ++progress_;
+  heal_progress_ = {};
   const auto heal = std::exchange(heal_, {});
   lock.unlock();
   donation_.reset();
@@ -185,49 +227,67 @@ Answer Participant::settle(Lock& lock, Answer answer) {
 
 std::variant<Pending, Quorum, Donate, Receive, Over> Participant::open(bool shrink, Deadline deadline) {
   Lock lock = enter();
-  while (memory::Clock::now() < deadline) {
+  while (platform_.now() < deadline) {
     const auto plan = step_.end ? std::nullopt : voter_.reducible();
     if (const auto end = step_.end ? std::nullopt : over()) return settle(lock, *end);
     if (plan || (step_.dealt && !fresh_quorums_)) {
       step_.open = true;
       last_plan_.reset();
+      mismatch_.clear();
       react();
       const Plan known = plan.value_or(Plan{.view = voter_.view()});
-      return settle(lock, quorum_of(known, known.view->epoch != step_.epoch_before));
+      Quorum quorum = quorum_of(known, known.view->epoch != step_.before.epoch);
+      quorum.received = std::exchange(received_, false);
+      fallback_ = step_.before;
+      return settle(lock, quorum);
     }
     const std::uint64_t round = voter_.applied().head.round;
     if (shrink && voter_.admitted() && round > 0 && std::exchange(shrunk_in_, round) != round)
       delegate_.send(Shrink{round + 1});
-    if (donation_due() && !(shrink && round > 0)) return Donate{};
-    if (std::exchange(asks_, holds_ == false) != asks_) delegate_.send(pulse());
+    if (donation_due() && !(shrink && round > 0)) return Donate{received_};
+    if (std::exchange(asks_, holds_ == false) != asks_) delegate_.beat_now();
     if (holds_ == true) report_ready();
+    heed_recall();
     const auto& peers = voter_.view()->peers;
-    if (asks_ && std::ranges::find(peers, self_, &Peer::replica) != peers.end()) {
+    if (asks_ && voter_.recall() == 0 && std::ranges::find(peers, self_, &Peer::replica) != peers.end()) {
       if (auto receive = heal(lock, deadline)) return std::move(*receive);
     } else {
-      delegate_.changed().wait_until(lock, deadline);
+      delegate_.wait(lock, deadline);
     }
   }
-  return pending(healers_present() && (holds_ == true || (heal_ && heal_->described)));
+  return pending(voter_.recall() != 0 ||
+                 (healers_present() && (holds_ == true || (heal_ && heal_->described))));
 }
 
-// Donors offer under the number of the epoch, so each new one starts the heal again.
+// Donors offer under the number of the epoch, so each new one starts with a new description.
 std::optional<Receive> Participant::heal(Lock& lock, Deadline deadline) {
   const View& view = *voter_.view();
   if (!heal_ || heal_->epoch != view.epoch)
-    heal_ = {view.epoch, view, std::make_unique<Healer>(*transport_, std::vector<Piece>(), std::nullopt, 0)};
+    heal_ = {view.epoch, view, make_healer({}, Healer::Start::kBlank)};
   Heal& heal = *heal_;
-  const std::uint64_t before = heal.healer->progress();
+  Healer& healer = *heal.healer;
+  const Healer::Source source{heal.epoch, heal.donors, voter_.read_timeout()};
+  deadline = std::min(deadline, platform_.now() + 10ms);
+  Beat before, after;
+  healer.report(before);
   lock.unlock();
-  auto snapshot =
-      heal.healer->advance(heal.epoch, heal.donors, self_, std::min(deadline, memory::Clock::now() + 10ms));
-  lock.lock();
-  progress_ += heal.healer->progress() - before;
-  if (heal.epoch != voter_.view()->epoch) return {};
-  if (heal.described && heal.healer->holds(heal.epoch)) {
-    holds_ = true;
-    healed_ = {.donors = heal.healer->donors(), .bytes = heal.healer->bytes()};
+  std::optional<std::string> snapshot;
+  if (healer.has_snapshot(heal.epoch)) {
+    healer.read_state(source, deadline);
+  } else {
+    snapshot = healer.read_snapshot(source, deadline);
   }
+  lock.lock();
+  healer.report(after);
+  progress_ += after.progress - before.progress;
+  if (heal.described) heal_progress_ = after;
+  for (const ReplicaId donor : healer.take_unreachable()) delegate_.send(Unreachable{donor});
+  if (heal.epoch != voter_.view()->epoch) return {};
+  if (heal.described && healer.holds(heal.epoch)) {
+    holds_ = received_ = true;
+    healed_.donors = healer.donors();
+  }
+  if (heal.described) healed_.bytes += healer.bytes_read() - std::exchange(heal.bytes, healer.bytes_read());
   if (heal.described || !snapshot) return {};
   auto label = wire::decode<Label>(*snapshot);
   heal.donors.peers = {{label.donor, std::move(label.address)}};
@@ -235,10 +295,17 @@ std::optional<Receive> Participant::heal(Lock& lock, Deadline deadline) {
   return Receive{std::move(label.description)};
 }
 
-void Participant::receive(const std::vector<memory::Span>& tensors, void* stream) {
+std::unique_ptr<Healer> Participant::make_healer(const std::vector<memory::Span>& tensors,
+                                                 Healer::Start start) {
+  return std::make_unique<Healer>(platform_, *transport_, self_, pieces_of(tensors), start);
+}
+
+void Participant::receive(const std::vector<memory::Span>& tensors, Room room, void* stream) {
   if (!heal_ || !heal_->described) throw std::logic_error("no donor has described its state");
   descriptions_.wait_for(stream);
-  heal_->healer = std::make_unique<Healer>(*transport_, pieces_of(tensors), std::nullopt, 0);
+  if (room == Room::kOwn) fallback_.reset();
+  heal_->healer =
+      make_healer(tensors, room == Room::kFresh ? Healer::Start::kBlank : Healer::Start::kAnyPiece);
 }
 
 void Participant::donate(std::string_view description, const std::vector<memory::Span>& tensors,
@@ -264,13 +331,16 @@ std::variant<Pending, Decision, Donate, Over> Participant::decide(Deadline deadl
     if (const auto end = over()) return settle(lock, *end);
     if (donation_due()) return Donate{};
     report_ready();
-    if (memory::Clock::now() >= deadline) return pending(voter_.reducible() || healers_present());
-    delegate_.changed().wait_until(lock, deadline);
+    if (platform_.now() >= deadline) return pending(voter_.reducible() || healers_present());
+    delegate_.wait(lock, deadline);
   }
   const Step step = std::exchange(step_, {});
-  const auto& [record, plan, absent, save] = *step.end;
+  const Record& record = step.end->record;
+  const Plan& plan = step.end->plan;
+  const bool absent = step.end->replay;
   holds_ = !absent;
-  const Decision decision{!absent && !record.skipped, quorum_of(plan, record.epoch != step.epoch_before)};
+  if (!absent) fallback_ = record;
+  const Decision decision{!absent && !record.skipped, quorum_of(plan, record.epoch != step.before.epoch)};
   if (decision.committed) last_plan_ = plan;
   last_quorum_ = decision.quorum;
   deserted_.reset();
@@ -291,22 +361,24 @@ std::variant<Pending, std::optional<Quorum>> Participant::quorum(Deadline deadli
     }
     if (const auto plan = voter_.reducible(); plan && plan->attempt != failed_attempt_) {
       blocked_ = false;
-      return quorum_of(*plan, plan->view->epoch != step_.epoch_before);
+      return quorum_of(*plan, plan->view->epoch != step_.before.epoch);
     }
     blocked_ = true;
-    if (delegate_.changed().wait_until(lock, deadline) == std::cv_status::timeout) return Pending{};
+    if (!delegate_.wait(lock, deadline)) return Pending{.excused = true};
   }
 }
 
-void Participant::reduce(std::uint64_t attempt, memory::Dtype dtype, std::size_t size, void* stream) {
+void Participant::reduce(std::uint64_t attempt, memory::Dtype dtype, std::size_t size, std::string call,
+                         void* stream) {
   Lock lock = enter();
   if (size == 0 || size > sum().size || size % size_of(dtype) != 0)
     throw std::invalid_argument("a sum must be of whole elements, and fit into the buffer");
   const auto plan = step_.open ? voter_.reducible() : last_plan_;
-  last_sum_ = std::max(last_sum_, attempt << kSumBits) + 1;
-  if (last_sum_ >> kSumBits != attempt) throw std::length_error("a step may have at most a million sums");
+  if (next_number(attempt) >> kSumBits != attempt)
+    throw std::length_error("a step may have at most a million sums");
   reducing_ = plan.value_or(Plan{.view = voter_.view()});
   reducing_->attempt = last_sum_;
+  call_ = std::move(call);
   reduced_.reset();
   if (!plan || plan->attempt != attempt || reducing_in_vain()) {
     reduced_ = false;
@@ -314,7 +386,7 @@ void Participant::reduce(std::uint64_t attempt, memory::Dtype dtype, std::size_t
   }
   // A skipped round leaves the step as it was, and may leave a collective library in mid-call.
   const std::uint64_t step = voter_.applied().head.step - !step_.open;
-  reducer_.run(reducing_, Portion{dtype, size, attempt - step});
+  reducer_.run(reducing_, Portion{dtype, size, attempt - step, call_});
   lock.unlock();
   reducer_.release(0, stream);
 }
@@ -328,15 +400,22 @@ void Participant::on_reduced(const Reducer::Outcome& outcome) {
   if (!*reduced_) failed_attempt_ = outcome.attempt >> kSumBits;
   if (outcome.status == Status::kFailed && step_.open)
     delegate_.send(Vote{reducing_->view->epoch, failed_attempt_, outcome.peer});
-  delegate_.changed().notify_all();
+  if (!outcome.peers_call.empty()) {
+    mismatch_ = "replica " + std::to_string(self_) + " called " + call_ + " where replica " +
+                std::to_string(outcome.peer) + " called " + outcome.peers_call;
+    if (step_.open) delegate_.send(Mismatch{failed_attempt_, mismatch_});
+  }
+  delegate_.notify();
 }
 
 std::variant<Pending, bool> Participant::reduced(Deadline deadline) {
   Lock lock = delegate_.lock();
   if (!reducing_) throw std::logic_error("no sum has been started");
-  if (!delegate_.changed().wait_until(lock, deadline, [this] { return reduced_.has_value(); })) {
+  while (!reduced_) {
+    if (delegate_.wait(lock, deadline)) continue;
     react();
-    if (!reduced_) return Pending{};
+    // The lighthouse ends an attempt that makes no progress, so a slow link or a long load is no failure.
+    if (!reduced_) return Pending{.excused = step_.open};
   }
   // Nothing has been handed back yet, so a sum from an attempt that has just ended is simply made again.
   const bool good = *reduced_ && (!step_.open || !reducing_in_vain());

@@ -66,7 +66,7 @@ struct Head {
 struct Record {
   Head head;  // After this commit.
   std::uint64_t epoch = 0;
-  std::uint64_t attempt = 0;
+  std::uint64_t attempt = 0;  // It rises even when the job goes back, so it is also the version of the state.
   std::vector<ReplicaId> replicas;
   Ranges samples;
   Ranges ledger;    // The samples of this commit and all before it.
@@ -84,9 +84,10 @@ struct Peer {
   ReplicaId replica = 0;
   std::string address;  // Of the rank that matches the receiver's.
   std::uint64_t incarnation = 0;
-  bool healing = false;  // When the view was made.
-  bool rejoins = false;  // It gets its state in the round in which the view was made.
-  VICEROY_FIELDS(replica, address, incarnation, healing, rejoins)
+  bool healing = false;   // When the view was made.
+  bool rejoins = false;   // It gets its state in the round in which the view was made.
+  bool newcomer = false;  // It has had no part in a commit since it entered.
+  VICEROY_FIELDS(replica, address, incarnation, healing, rejoins, newcomer)
 };
 
 struct View {
@@ -107,9 +108,9 @@ struct Past {
   bool admitted = false;
   bool holds_state = false;
   std::uint64_t heal = 0;
-  bool missed = false;
+  bool has_held = false;  // Some state, which nobody has doubted since.
   Record lineage;
-  VICEROY_FIELDS(last, unlogged, view, attempt, work, admitted, holds_state, heal, missed, lineage)
+  VICEROY_FIELDS(last, unlogged, view, attempt, work, admitted, holds_state, heal, has_held, lineage)
 };
 
 struct Join {
@@ -126,12 +127,24 @@ struct Join {
   VICEROY_FIELDS(job, replica, incarnation, rank, ranks, address, course, layout, digest, past)
 };
 
+// Why a healer asks the others to wait.
+enum class Lag : std::uint8_t {
+  kNone,
+  kLate,       // It holds each state, but perhaps only once the others have left it.
+  kState,      // It copies too little between two updates.
+  kGradients,  // It cannot read each gradient in time.
+  kScript,     // It cannot replay updates at all.
+};
+
 struct Beat {
   std::uint64_t sealed = 0;    // The last attempt for which it has computed all its work.
-  std::uint64_t progress = 0;  // Rises as it heals, and with each micro-batch.
-  bool asks = false;           // For a pausing heal.
-  bool debugged = false;       // It sits at a breakpoint.
-  VICEROY_FIELDS(sealed, progress, asks, debugged)
+  std::uint64_t progress = 0;  // Rises with each micro-batch, and with each read of a heal or an all-reduce.
+  Lag lag = Lag::kNone;
+  bool debugged = false;  // It sits at a breakpoint.
+  bool loading = false;   // A Participant's script is loading the state that it has received.
+  std::uint64_t healed_bytes = 0;
+  std::uint64_t state_bytes = 0;
+  VICEROY_FIELDS(sealed, progress, lag, debugged, loading, healed_bytes, state_bytes)
 };
 
 // What a rank has put into its sum.
@@ -172,22 +185,54 @@ struct Saved {
   VICEROY_FIELDS(head, draft, error)
 };
 
-// A healing rank could not read a committed gradient.
+// It was invited into the epoch, and could not apply the last commit.
 struct Missed {};
+// A healing rank's read has failed.
+struct Unreachable {
+  ReplicaId peer = 0;
+  VICEROY_FIELDS(peer)
+};
+// The answer to a Probe.
+struct Probed {
+  struct Failure {
+    ReplicaId peer = 0;
+    std::string cause;
+    VICEROY_FIELDS(peer, cause)
+  };
+  std::uint64_t serial = 0;
+  std::vector<Failure> failures;
+  VICEROY_FIELDS(serial, failures)
+};
+// The answer to a Recall: the newest commit whose state it can go back to.
+struct Fallback {
+  std::uint64_t serial = 0;
+  std::optional<Record> record;
+  VICEROY_FIELDS(serial, record)
+};
+// Two Participants have made unlike calls.
+struct Mismatch {
+  std::uint64_t attempt = 0;
+  std::string cause;
+  VICEROY_FIELDS(attempt, cause)
+};
 // It asks to be released at the next commit.
 struct Resign {};
 struct Leave {};
+// The rank has been sent to a successor.
+struct Superseded {};
 // No pausing heal is to hold up this round.
 struct Shrink {
   std::uint64_t round = 0;
   VICEROY_FIELDS(round)
 };
 
-using ToLighthouse = std::variant<Join, Beat, Vote, Ready, Saved, Missed, Resign, Leave, Shrink>;
+using ToLighthouse = std::variant<Join, Beat, Vote, Ready, Saved, Missed, Resign, Leave, Shrink, Unreachable,
+                                  Probed, Fallback, Mismatch, Superseded>;
 
 // ---- From the lighthouse.
 
-// Sent to all ranks of a replica at once, so that they follow the same commits from then on.
+// Sent to all ranks of a replica at once, so that they follow the same commits from then on. It comes again
+// if the job goes back after a Recall.
 struct Welcome {
   Record last;
   std::vector<Record> unlogged;
@@ -195,12 +240,30 @@ struct Welcome {
   std::string checkpoint;
   std::string drafts;  // The folder for new checkpoints.
   std::uint64_t patience_ms = 0;
-  Record lineage;  // The checkpoint's, at the last rollback, which may not be logged yet.
-  VICEROY_FIELDS(last, unlogged, holds_state, checkpoint, drafts, patience_ms, lineage)
+  std::uint64_t read_timeout_ms = 0;
+  Record lineage;  // The one that the job last went back to, which may not be logged yet.
+  VICEROY_FIELDS(last, unlogged, holds_state, checkpoint, drafts, patience_ms, read_timeout_ms, lineage)
 };
 
-// Trust nothing that it holds until it has been checked against a donor. One rank's missed gradient spoils
-// its siblings' updates too, through the clipping norm.
+struct BeatReply {
+  bool rest = false;  // A healer is to read nothing for now.
+  VICEROY_FIELDS(rest)
+};
+
+// Test the paths to these peers.
+struct Probe {
+  std::uint64_t serial = 0;
+  std::vector<Peer> peers;
+  VICEROY_FIELDS(serial, peers)
+};
+
+// Nobody holds the last commit. Stop healing until the next View or Welcome, and answer with a Fallback.
+struct Recall {
+  std::uint64_t serial = 0;
+  VICEROY_FIELDS(serial)
+};
+
+// Trust nothing that it holds until it has been checked against a donor.
 struct HealAgain {
   std::uint64_t heal = 0;
   VICEROY_FIELDS(heal)
@@ -216,6 +279,7 @@ struct Suspended {
   VICEROY_FIELDS(round, work)
 };
 
+// With the number zero it only brings the work that another rank of the replica has heard of.
 struct Attempt {
   std::uint64_t epoch = 0;
   std::uint64_t round = 0;
@@ -227,14 +291,16 @@ struct Attempt {
 // A Participant has voted to skip the round, and will take no part in more of its sums.
 struct Doomed {
   std::uint64_t attempt = 0;
-  VICEROY_FIELDS(attempt)
+  std::string mismatch;  // If that is why.
+  VICEROY_FIELDS(attempt, mismatch)
 };
 
 struct Commit {
   Record record;                    // Without `replicas`, which are those of the epoch.
   std::uint64_t logged = 0;         // The last round whose record is safe elsewhere.
   std::optional<ReplicaId> writer;  // Of a checkpoint.
-  VICEROY_FIELDS(record, logged, writer)
+  bool followed = false;            // A replica outside the epoch may read the result.
+  VICEROY_FIELDS(record, logged, writer, followed)
 };
 
 // It may go in peace, once it has done what it was told before.
@@ -250,6 +316,6 @@ struct Dismissed {
 };
 
 using FromLighthouse = std::variant<Welcome, View, HealAgain, Admitted, Suspended, Attempt, Commit, Released,
-                                    Dismissed, Beat, Doomed>;
+                                    Dismissed, BeatReply, Doomed, Probe, Recall>;
 
 }  // namespace viceroy::quorum

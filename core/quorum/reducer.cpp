@@ -13,7 +13,9 @@ namespace {
 
 using Status = memory::Completion::Status;
 
-constexpr std::size_t kSegments = 16;  // Tiles do not straddle them, so up to twice as many may be used.
+// A member is never more than one portion ahead of another, in this attempt or the next.
+constexpr std::size_t kCalls = 4;
+constexpr std::size_t kCallBytes = 128;
 constexpr int kTries = 3;
 constexpr std::size_t kLargerThanCache = 16 << 20;
 constexpr auto kNever = memory::Clock::time_point::max();
@@ -34,6 +36,8 @@ std::size_t scratch_tiles(memory::Span whole, std::size_t tile_bytes) {
   return whole.device == memory::kHost ? 6 : std::clamp<std::size_t>(whole.size / 8 / tile_bytes, 12, 64);
 }
 
+std::size_t call_index(std::uint64_t number) { return number % 2 + (number >> Portion::kNumberBits) % 2 * 2; }
+
 Buckets checked(Buckets buckets) {
   const auto whole_elements = [&](std::size_t size) {
     return size > 0 && size % size_of(buckets.dtype) == 0;
@@ -41,10 +45,8 @@ Buckets checked(Buckets buckets) {
   if (buckets.sizes.empty() || buckets.sizes.size() > kMaxBuckets) {
     throw std::invalid_argument("an all-reduce needs from 1 to " + std::to_string(kMaxBuckets) + " buckets");
   }
-  if (!std::ranges::all_of(buckets.sizes, whole_elements) ||
-      std::reduce(buckets.sizes.begin(), buckets.sizes.end()) != buckets.result.size) {
-    throw std::invalid_argument("buckets must hold whole elements, and add up to the size of the result");
-  }
+  if (!std::ranges::all_of(buckets.sizes, whole_elements))
+    throw std::invalid_argument("buckets must hold whole elements");
   if (!buckets.fragments.empty() &&
       std::reduce(buckets.fragments.begin(), buckets.fragments.end()) != buckets.sizes.size()) {
     throw std::invalid_argument("fragments must add up to the number of buckets");
@@ -61,53 +63,47 @@ class Reducer::Reduction {
  public:
   Reduction(Reducer& reducer, const Plan& plan, const std::optional<Portion>& portion)
       : reducer_(reducer),
+        plan_(plan),
+        portion_(portion),
         peers_(plan.view->peers),
-        attempt_(plan.attempt),
         dtype_(portion ? portion->dtype : reducer.buckets_.dtype),
-        group_(std::to_string(plan.view->epoch) + "." +
-               std::to_string(portion ? portion->setbacks : plan.attempt - plan.round)),
-        followed_(!portion),
         self_(std::ranges::find(peers_, reducer.self_, &Peer::replica) - peers_.begin()),
         left_in_bucket_(reducer.buckets_.sizes.size()),
         tiles_(reducer.tiles_of(plan, portion)),
         tiles_left_(tiles_.size()),
-        next_own_(self_ < peers_.size() ? self_ : tiles_left_) {
-    std::vector<std::size_t> ends(peers_.size());
-    for (std::size_t tile = 0; tile < tiles_.size(); ++tile) {
-      const std::size_t size = tiles_[tile].size;
-      std::size_t& end = ends[owner(tile)];
-      if (end % reducer.segment_bytes_ + size > reducer.segment_bytes_)
-        end = round_up(end, reducer.segment_bytes_);
-      places_.push_back(end);
-      end += size;
-      if (owner(tile) == self_) ++left_in_bucket_[tiles_[tile].bucket];
-    }
-    if (self_ < peers_.size() && !reducer.buckets_.solo) make_room(ends[self_]);
+        next_own_(follows() ? tiles_left_ : self_) {
+    for (std::size_t tile = next_own_; tile < tiles_.size(); tile += peers_.size())
+      ++left_in_bucket_[tiles_[tile].bucket];
+    if (!follows() && !reducer.buckets_.solo) make_benches();
   }
 
   // Nothing if the attempt was replaced.
   std::optional<Outcome> run() {
+    std::optional<Outcome> failure;
     if (reducer_.buckets_.solo) {
       VICEROY_CHECK(peers_.size() == 1 && self_ == 0);
-      std::optional<Outcome> failure;
-      return wait_for_release(failure) ? Outcome{attempt_} : failure;
+      return wait_for_release(failure) ? Outcome{plan_.attempt} : failure;
     }
-    if (reducer_.buckets_.courier && self_ < peers_.size() && peers_.size() > 1) return send_courier();
-    while (tiles_left_ > 0) {
+    if (portion_) read_calls();
+    if (reducer_.buckets_.courier && !follows() && peers_.size() > 1) return send_courier();
+    if (follows()) take_result();
+    if (!may_gather() && next_own_ >= tiles_.size()) {
+      post(Flight::Kind::kFirstTile, 0,
+           {.slot = static_cast<memory::Slot>(kFirstResultSlot + tiles_[0].bucket),
+            .kind = memory::Read::Kind::kStamp});
+    }
+    while (tiles_left_ > 0 || !flights_.empty()) {
       {
         const std::lock_guard lock(reducer_.mutex_);
         if (replaced()) return {};
         read_own_tiles();
       }
-      read_others_tiles();
-      if (full_.empty()) {
-        for (const memory::Completion& completion : reducer_.reader_->poll(kNever)) {
-          if (auto failure = complete(completion)) return failure;
-        }
-      }
+      if (may_gather()) read_others_tiles();
+      exchange(failure, full_.empty());
+      if (failure) return failure;
       add_up();
     }
-    return Outcome{attempt_};
+    return Outcome{plan_.attempt};
   }
 
  private:
@@ -118,24 +114,49 @@ class Reducer::Reduction {
     std::size_t missing = 0;
   };
   struct Flight {
+    enum class Kind : std::uint8_t { kPart, kTile, kFirstTile, kCall, kMeetingPoint, kWatch } kind;
     memory::Read read;
     std::size_t peer;
-    Bench* bench;  // Null for a finished tile.
+    Bench* bench;
     int tries = 1;
   };
+  template <std::size_t kSize>
+  using Texts = std::vector<std::array<char, kSize>>;  // One for each peer.
 
+  bool follows() const { return self_ >= peers_.size(); }
   std::size_t owner(std::size_t tile) const { return tile % peers_.size(); }
+  bool replaced() const { return !reducer_.plan_ || reducer_.plan_->attempt != plan_.attempt; }
 
-  bool replaced() const { return !reducer_.plan_ || reducer_.plan_->attempt != attempt_; }
+  // Peers may still be reading the last result. While the owners of its tiles stay the same, the others'
+  // tiles land where nobody reads. Otherwise they wait until a tile is added up, which shows that every
+  // member is here.
+  bool may_gather() const {
+    return result_taken_ || (reducer_.result_epoch_ == plan_.view->epoch && !plan_.final);
+  }
+
+  void take_result() {
+    if (std::exchange(result_taken_, true)) return;
+    const memory::Stamp changing = stamp_of(plan_.attempt) - 1;
+    reducer_.transport_.publish(kFirstResultSlot, static_cast<memory::Slot>(left_in_bucket_.size()),
+                                changing);
+    if (!portion_) reducer_.transport_.publish(kCommittedSlot, 1, changing);
+    reducer_.result_epoch_ = plan_.view->epoch;
+  }
+
+  void exchange(std::optional<Outcome>& failure, bool wait) {
+    for (memory::Read& read : std::exchange(unposted_, {})) reducer_.reader_->post(std::move(read));
+    if (!wait) return;
+    for (const memory::Completion& completion : reducer_.reader_->poll(kNever)) {
+      auto outcome = complete(completion);
+      if (outcome && (!failure || !outcome->peers_call.empty())) failure = std::move(outcome);
+    }
+  }
 
   // False if the attempt was replaced first. `done` is called with the lock held.
   bool wait_until(const std::function<bool()>& done, std::optional<Outcome>& failure) {
     while (!failure) {
       if (const std::lock_guard lock(reducer_.mutex_); replaced() || done()) return !replaced();
-      for (memory::Read& read : std::exchange(unposted_, {})) reducer_.reader_->post(std::move(read));
-      for (const memory::Completion& completion : reducer_.reader_->poll(kNever)) {
-        if (!failure) failure = complete(completion);
-      }
+      exchange(failure, true);
     }
     return false;
   }
@@ -145,70 +166,64 @@ class Reducer::Reduction {
     return wait_until([&] { return std::ranges::all_of(tiles_, released); }, failure);
   }
 
+  template <std::size_t kSize>
+  void read_texts(Flight::Kind kind, Texts<kSize>& texts, memory::Read read) {
+    texts.resize(peers_.size());
+    for (std::size_t peer = 0; peer < peers_.size(); ++peer) {
+      read.into = {reinterpret_cast<std::byte*>(&texts[peer]), kSize - 1};
+      if (peer != self_) post(kind, peer, read);
+    }
+  }
+
+  void read_calls() {
+    const std::size_t index = call_index(plan_.attempt);
+    read_texts(Flight::Kind::kCall, calls_,
+               {.slot = static_cast<memory::Slot>(kFirstCallSlot + index),
+                .key = kCallsKey,
+                .offset = index * kCallBytes});
+  }
+
   std::optional<Outcome> send_courier() {
     Courier& courier = *reducer_.buckets_.courier;
     std::optional<Outcome> failure;
     if (!wait_for_release(failure)) return failure;
-    // A collective is hard to leave, so it is entered only when all are known to be at its door.
-    meeting_points_.resize(peers_.size());
+    // NCCL and Gloo are slow to abort, so they are called only once every member is ready.
+    const auto last_sum_slot = static_cast<memory::Slot>(kFirstSumSlot + tiles_.back().bucket);
+    read_texts(Flight::Kind::kMeetingPoint, meeting_points_,
+               {.slot = last_sum_slot, .key = kMeetingPointKey});
     courier.meeting_point().copy(meeting_points_[self_].data(), Courier::kMaxMeetingPoint);
-    for (std::size_t peer = 0; peer < peers_.size(); ++peer) {
-      if (peer == self_) continue;
-      post(peer, nullptr,
-           {.slot = static_cast<memory::Slot>(kFirstSumSlot + tiles_.back().bucket),
-            .key = kMeetingPointKey,
-            .into = {reinterpret_cast<std::byte*>(&meeting_points_[peer]), Courier::kMaxMeetingPoint - 1}});
-    }
     if (!wait_until([&] { return flights_.empty(); }, failure)) return failure;
+    take_result();
+    // They also wait for minutes on a broken path. These reads never end otherwise, and time out in seconds.
+    for (std::size_t peer = 0; peer < peers_.size(); ++peer) {
+      if (peer != self_)
+        post(Flight::Kind::kWatch, peer, {.slot = kProbeSlot, .kind = memory::Read::Kind::kStamp});
+    }
 
-    const memory::Span result = reducer_.buckets_.result;
+    const std::string group = std::to_string(plan_.view->epoch) + "." +
+                              std::to_string(portion_ ? portion_->setbacks : plan_.attempt - plan_.round);
     const std::size_t end = tiles_.back().offset + tiles_.back().size;
     for (std::size_t offset = tiles_.front().offset; offset < end; offset += Courier::kMaxErrandBytes) {
       const std::size_t size = std::min(Courier::kMaxErrandBytes, end - offset);
-      courier.post({0, group_, meeting_points_[0].data(), self_, peers_.size(), dtype_, offset, size},
+      courier.post({0, group, meeting_points_[0].data(), self_, peers_.size(), dtype_, offset, size},
                    [reader = reducer_.reader_.get()] { reader->wake(); });
       const bool answered = wait_until([&] { return courier.answered().has_value(); }, failure);
       const std::byte* total = answered ? *courier.answered() : nullptr;
       if (!total) {
         courier.recall();
-        return answered ? std::optional(Outcome{attempt_, Status::kFailed, reducer_.self_}) : std::nullopt;
+        return answered ? Outcome{plan_.attempt, Status::kFailed, reducer_.self_} : failure;
       }
-      reducer_.processor_->copy(result.data + offset, total, size);
+      reducer_.processor_->copy(reducer_.result_.data + offset, total, size);
       reducer_.processor_->wait();
+      ++reducer_.progress_;
     }
-    if (followed_) fill_store();
-    return Outcome{attempt_};
+    return Outcome{plan_.attempt};
   }
 
-  void fill_store() {
-    const auto buckets = static_cast<memory::Slot>(left_in_bucket_.size());
-    reducer_.transport_.publish(kFirstStoreSlot, buckets, stamp_of(attempt_) - 1);
-    for (std::size_t tile = self_; tile < tiles_.size(); tile += peers_.size())
-      reducer_.processor_->copy(in_store(tile), reducer_.buckets_.result.data + tiles_[tile].offset,
-                                tiles_[tile].size);
-    reducer_.processor_->wait();
-    reducer_.transport_.publish(kFirstStoreSlot, buckets, stamp_of(attempt_));
-  }
-
-  std::byte* in_store(std::size_t tile) const {
-    const std::size_t place = places_[tile];
-    return reducer_.store_[place / reducer_.segment_bytes_].data + place % reducer_.segment_bytes_;
-  }
-
-  void make_room(std::size_t store_bytes) {
-    const memory::Span whole = reducer_.sum_;
-    for (auto& store = reducer_.store_; store.size() * reducer_.segment_bytes_ < store_bytes;) {
-      const auto key = static_cast<memory::Key>(kFirstStoreKey + store.size());
-      VICEROY_CHECK(key < kMeetingPointKey);
-      store.push_back(reducer_.transport_.allocate(key, reducer_.segment_bytes_, whole.device));
-    }
+  // The scratch memory grows only when there are more members than ever before, so never at a fault.
+  void make_benches() {
     const std::size_t bench_bytes = std::max<std::size_t>(peers_.size() - 1, 1) * reducer_.tile_bytes_;
-    if (reducer_.scratch_.size < bench_bytes) {
-      const std::size_t tiles = scratch_tiles(whole, reducer_.tile_bytes_);
-      reducer_.scratch_ =
-          reducer_.processor_->scratch(std::max(2 * bench_bytes, tiles * reducer_.tile_bytes_));
-      reducer_.reader_->pin(reducer_.scratch_);
-    }
+    if (reducer_.scratch_.size < bench_bytes) reducer_.make_scratch(2 * bench_bytes);
     benches_.resize(reducer_.scratch_.size / bench_bytes);
     for (std::size_t index = 0; index < benches_.size(); ++index) {
       benches_[index].parts = reducer_.scratch_.data + index * bench_bytes;
@@ -216,11 +231,12 @@ class Reducer::Reduction {
     }
   }
 
-  void post(std::size_t peer, Bench* bench, memory::Read read) {
+  void post(Flight::Kind kind, std::size_t peer, memory::Read read, Bench* bench = nullptr) {
     read.id = ++serial_;
     read.owner = peers_[peer].address;
-    read.stamp = stamp_of(attempt_);
-    flights_.emplace(read.id, Flight{read, peer, bench});
+    read.stamp = stamp_of(plan_.attempt);
+    read.timeout = plan_.timeout;
+    flights_.emplace(read.id, Flight{kind, read, peer, bench});
     unposted_.push_back(std::move(read));
   }
 
@@ -233,11 +249,12 @@ class Reducer::Reduction {
       bench->tile = next_own_;
       for (std::size_t peer = 0; peer < peers_.size(); ++peer) {
         if (peer == self_) continue;
-        post(peer, bench,
+        post(Flight::Kind::kPart, peer,
              {.slot = static_cast<memory::Slot>(kFirstSumSlot + bucket),
               .key = kSumKey,
               .offset = offset,
-              .into = {bench->parts + bench->missing++ * reducer_.tile_bytes_, size, reducer_.sum_.device}});
+              .into = {bench->parts + bench->missing++ * reducer_.tile_bytes_, size, reducer_.sum_.device}},
+             bench);
       }
       if (bench->missing == 0) full_.push_back(bench);
     }
@@ -249,43 +266,47 @@ class Reducer::Reduction {
     for (; next_other_ < tiles_.size() && gathering_ < most; ++next_other_) {
       if (owner(next_other_) == self_) continue;
       const auto& [offset, size, bucket] = tiles_[next_other_];
-      const std::size_t place = places_[next_other_];
-      post(owner(next_other_), nullptr,
-           {.slot = static_cast<memory::Slot>(kFirstStoreSlot + bucket),
-            .key = static_cast<memory::Key>(kFirstStoreKey + place / reducer_.segment_bytes_),
-            .offset = place % reducer_.segment_bytes_,
-            .into = reducer_.buckets_.result.part(offset, size),
+      post(Flight::Kind::kTile, owner(next_other_),
+           {.slot = follows() ? kCommittedSlot : static_cast<memory::Slot>(kFirstResultSlot + bucket),
+            .key = kResultKey,
+            .offset = offset,
+            .into = reducer_.result_.part(offset, size),
             .bypass_cache = bypass_cache_});
       ++gathering_;
     }
-    for (memory::Read& read : unposted_) reducer_.reader_->post(std::move(read));
-    unposted_.clear();
   }
 
   std::optional<Outcome> complete(const memory::Completion& completion) {
     Flight& flight = flights_.at(completion.id);
-    if (completion.status == Status::kFailed && flight.tries++ < kTries) {
+    const ReplicaId peer = peers_[flight.peer].replica;
+    // A peer that is done with the collective may leave.
+    if (flight.kind == Flight::Kind::kWatch && !completion.timed_out) return {};
+    if (completion.status == Status::kFailed && !completion.timed_out && flight.tries++ < kTries) {
       unposted_.push_back(flight.read);
       return {};
     }
-    if (completion.status != Status::kOk)
-      return Outcome{attempt_, completion.status, peers_[flight.peer].replica};
-    if (!flight.bench) {
+    if (completion.status != Status::kOk) return Outcome{plan_.attempt, completion.status, peer};
+    if (flight.kind == Flight::Kind::kCall) {
+      const std::string theirs = calls_[flight.peer].data();
+      if (theirs != portion_->call.substr(0, kCallBytes - 1))
+        return Outcome{
+            .attempt = plan_.attempt, .status = Status::kStale, .peer = peer, .peers_call = theirs};
+    } else if (flight.kind == Flight::Kind::kFirstTile) {
+      take_result();
+    } else if (flight.kind == Flight::Kind::kTile) {
       --gathering_;
       --tiles_left_;
-    } else if (--flight.bench->missing == 0) {
+    } else if (flight.kind == Flight::Kind::kPart && --flight.bench->missing == 0) {
       full_.push_back(flight.bench);
     }
+    ++reducer_.progress_;
     flights_.erase(completion.id);
     return {};
   }
 
   void add_up() {
     if (full_.empty()) return;
-    const auto buckets = static_cast<memory::Slot>(left_in_bucket_.size());
-    // As late as can be, since a healer may still want the last round's results.
-    if (!std::exchange(store_taken_, true))
-      reducer_.transport_.publish(kFirstStoreSlot, buckets, stamp_of(attempt_) - 1);
+    take_result();  // As late as can be, since a follower may still want the last round's tiles.
     for (const Bench* bench : full_) {
       const Tile& tile = tiles_[bench->tile];
       reducer_.processor_->sum({
@@ -295,8 +316,7 @@ class Reducer::Reduction {
           .parts = bench->parts,
           .stride = reducer_.tile_bytes_,
           .count = peers_.size() - 1,
-          .out = reducer_.buckets_.result.data + tile.offset,
-          .out_copy = in_store(bench->tile),
+          .out = reducer_.result_.data + tile.offset,
           .bypass_cache = bypass_cache_,
       });
     }
@@ -304,8 +324,8 @@ class Reducer::Reduction {
     for (Bench* bench : full_) {
       const std::size_t bucket = tiles_[bench->tile].bucket;
       if (--left_in_bucket_[bucket] == 0) {
-        reducer_.transport_.publish(static_cast<memory::Slot>(kFirstStoreSlot + bucket), 1,
-                                    stamp_of(attempt_));
+        reducer_.transport_.publish(static_cast<memory::Slot>(kFirstResultSlot + bucket), 1,
+                                    stamp_of(plan_.attempt));
       }
       --tiles_left_;
       free_.push_back(bench);
@@ -314,13 +334,11 @@ class Reducer::Reduction {
   }
 
   Reducer& reducer_;
+  const Plan& plan_;
+  const std::optional<Portion>& portion_;
   const std::vector<Peer>& peers_;
-  const std::uint64_t attempt_;
   const memory::Dtype dtype_;
-  const std::string group_;
-  const bool followed_;              // Healers may want the result.
-  const std::size_t self_;           // Past the end for a replica that only reads the result.
-  std::vector<std::size_t> places_;  // Of each tile in its owner's store.
+  const std::size_t self_;  // Past the end for a follower.
   std::vector<std::size_t> left_in_bucket_;
   const std::vector<Tile> tiles_;
   const bool bypass_cache_ = tiles_.size() * reducer_.tile_bytes_ >= kLargerThanCache;
@@ -328,27 +346,32 @@ class Reducer::Reduction {
   std::size_t next_own_;
   std::size_t next_other_ = 0;
   std::size_t gathering_ = 0;
-  bool store_taken_ = false;
+  bool result_taken_ = false;
   std::vector<Bench> benches_;
   std::vector<Bench*> free_;
   std::vector<Bench*> full_;
   std::map<std::uint64_t, Flight> flights_;
   std::vector<memory::Read> unposted_;
   std::uint64_t serial_ = 0;
-  std::vector<std::array<char, Courier::kMaxMeetingPoint>> meeting_points_;
+  Texts<kCallBytes> calls_;
+  Texts<Courier::kMaxMeetingPoint> meeting_points_;
 };
 
-Reducer::Reducer(memory::Transport& transport, ReplicaId self, const Buckets& buckets, OnDone on_done)
+Reducer::Reducer(memory::Transport& transport, ReplicaId self, const Buckets& buckets, OnDone on_done,
+                 Platform& platform)
     : transport_(transport),
       self_(self),
       buckets_(checked(buckets)),
       on_done_(std::move(on_done)),
-      tile_bytes_(tile_bytes_for(buckets.result, transport)),
-      segment_bytes_(round_up(buckets.result.size / kSegments + 1, tile_bytes_)),
-      sum_(buckets.solo ? buckets.result
-                        : transport.allocate(kSumKey, buckets.result.size, buckets.result.device)),
+      result_(transport.allocate(kResultKey, std::reduce(buckets.sizes.begin(), buckets.sizes.end()),
+                                 buckets.device)),
+      sum_(buckets.solo ? result_ : transport.allocate(kSumKey, result_.size, buckets.device)),
+      calls_(transport.allocate(kCallsKey, kCalls * kCallBytes, memory::kHost)),
+      tile_bytes_(tile_bytes_for(result_, transport)),
       processor_(memory::make_processor(sum_.device)),
       reader_(transport.reader()),
+      keeper_(memory::make_processor(sum_.device)),
+      idle_(platform.make_condition()),
       released_(buckets.sizes.size()) {
   for (std::size_t bucket = 0, offset = 0; bucket < buckets.sizes.size(); ++bucket) {
     for (const std::size_t end = offset + buckets.sizes[bucket]; offset < end; offset += tiles_.back().size) {
@@ -360,11 +383,51 @@ Reducer::Reducer(memory::Transport& transport, ReplicaId self, const Buckets& bu
     const std::string& text = buckets_.courier->meeting_point();
     std::memcpy(card.data, text.c_str(), text.size() + 1);
   }
-  if (!buckets.solo) reader_->pin(buckets.result);
-  thread_ = std::thread([this] { work(); });
+  if (!buckets.solo) make_scratch(scratch_tiles(sum_, tile_bytes_) * tile_bytes_);
+  thread_ = platform.start_thread([this] { work(); });
 }
 
 Reducer::~Reducer() { close(); }
+
+void Reducer::make_scratch(std::size_t size) {
+  scratch_ = processor_->scratch(size);
+  reader_->pin(scratch_);
+}
+
+void Reducer::publish_call(std::uint64_t number, const std::string& call) {
+  const std::size_t index = call_index(number);
+  const auto slot = static_cast<memory::Slot>(kFirstCallSlot + index);
+  char* const text = reinterpret_cast<char*>(calls_.data) + index * kCallBytes;
+  transport_.publish(slot, 1, stamp_of(number) - 1);
+  text[call.copy(text, kCallBytes - 1)] = '\0';
+  transport_.publish(slot, 1, stamp_of(number));
+}
+
+void Reducer::copy_own_tiles(const Plan& plan, memory::Span to, memory::Span from) {
+  const auto& peers = plan.view->peers;
+  const std::vector<Tile> tiles = tiles_of(plan, {});
+  auto tile = static_cast<std::size_t>(std::ranges::find(peers, self_, &Peer::replica) - peers.begin());
+  for (; tile < tiles.size(); tile += peers.size())
+    keeper_->copy(to.data + tiles[tile].offset, from.data + tiles[tile].offset, tiles[tile].size);
+  keeper_->wait();
+}
+
+void Reducer::committed(const Plan& plan, bool followed) {
+  if (!followed || buckets_.solo) return transport_.publish(kCommittedSlot, 1, stamp_of(plan.attempt) + 1);
+  kept_ = plan;
+  // A lone member's sum is the result already, unless adding it up has quantised it again.
+  if (plan.view->peers.size() > 1 || buckets_.dtype == memory::Dtype::kBlock8)
+    copy_own_tiles(plan, sum_, result_);
+}
+
+void Reducer::serve_followers(void* stream) {
+  const auto plan = std::exchange(kept_, {});
+  if (!plan) return;
+  keeper_->after(stream, [] {});
+  keeper_->drain();
+  copy_own_tiles(*plan, result_, sum_);
+  transport_.publish(kCommittedSlot, 1, stamp_of(plan->attempt));
+}
 
 std::vector<Reducer::Tile> Reducer::tiles_of(const Plan& plan, const std::optional<Portion>& portion) const {
   if (portion) {
@@ -388,7 +451,7 @@ void Reducer::close() {
     plan_.reset();
   }
   reader_->wake();
-  thread_.join();
+  thread_.reset();
   if (buckets_.courier) buckets_.courier->close();
   processor_->drain();
 }
@@ -434,7 +497,8 @@ void Reducer::run(std::optional<Plan> plan, std::optional<Portion> portion) {
     const std::lock_guard lock(mutex_);
     if (closed_ || (plan ? plan->attempt : 0) == (plan_ ? plan_->attempt : 0)) return;
     plan_ = std::move(plan);
-    portion_ = portion;
+    portion_ = std::move(portion);
+    if (portion_) publish_call(plan_->attempt, portion_->call);
     for (std::size_t bucket = 0; bucket < released_.size(); ++bucket) publish_sum(bucket);
     if (!plan_ && !busy_) return;
   }
@@ -443,7 +507,7 @@ void Reducer::run(std::optional<Plan> plan, std::optional<Portion> portion) {
 
 void Reducer::wait_until_idle() {
   std::unique_lock lock(mutex_);
-  idle_.wait(lock, [this] { return !busy_; });
+  while (busy_) idle_->wait_until(lock, kNever);
 }
 
 void Reducer::work() try {
@@ -456,7 +520,7 @@ void Reducer::work() try {
     const bool idle = !busy_;
     lock.unlock();
     if (idle) {
-      idle_.notify_all();
+      idle_->notify_all();
       reader_->poll(kNever);
       continue;
     }
@@ -471,7 +535,7 @@ void Reducer::work() try {
     const std::lock_guard lock(mutex_);
     busy_ = false;
   }
-  idle_.notify_all();
+  idle_->notify_all();
   on_done_({.error = error.what()});
 }
 

@@ -1,21 +1,23 @@
 // The all-reduce between replicas. It never changes its input, so it can be run again among survivors.
 //
 // The sum is cut into tiles, dealt to the members in turn. A member reads its tiles from all the others, adds
-// them once, and keeps the results in a store, from which the others read them. So everyone gets the same
-// bytes, and each rank reads less than twice its size. A store stays readable until the next attempt needs
-// it, which is how a healing replica gets the gradients that it had no part in.
+// them once, and writes them to its result, from which the others read them. So everyone gets the same bytes,
+// each rank reads less than twice its size, and the memory that it takes does not depend on who takes part.
 //
-// With a courier the members leave the adding to a collective library, and only then fill their stores.
+// A follower reads the tiles from their owners after the commit, until the next attempt overwrites them. The
+// owner's update may change its result, so for that long it keeps its tiles in the sum, which is free then.
+//
+// With a courier the members leave the adding to a collective library.
 #pragma once
 
-#include <condition_variable>
+#include <atomic>
 #include <functional>
 #include <mutex>
-#include <thread>
 
 #include "memory/processor.h"
 #include "memory/transport.h"
 #include "quorum/courier.h"
+#include "quorum/platform.h"
 #include "quorum/voter.h"
 
 namespace viceroy::quorum {
@@ -23,19 +25,23 @@ namespace viceroy::quorum {
 struct Buckets {
   memory::Dtype dtype = memory::Dtype::kFloat32;
   std::vector<std::size_t> sizes;  // In bytes, in the order in which they are expected to be released.
-  memory::Span result;             // As large as all together. Any memory will do.
+  int device = memory::kHost;
   // If set, rounds take turns to reduce these many buckets each, and the job's last round reduces all.
   std::vector<std::size_t> fragments;
   std::shared_ptr<Courier> courier;
-  // No other replica will ever join or follow. The sum is then the result itself, and there is no store.
+  // No other replica will ever join or follow. The sum is then the result itself.
   bool solo = false;
 };
 
 // The first bytes of the sum, for a caller whose tensors pass through it in turn.
 struct Portion {
+  // Its plan's `attempt` is a number of its own: the attempt's, and in these bits its place in that.
+  static constexpr int kNumberBits = 20;
+
   memory::Dtype dtype;
   std::size_t size;
   std::uint64_t setbacks;  // Rises, alike on all members, after any attempt that some may have left undone.
+  std::string call;        // What the caller was asked to do, in words. All members must say the same.
 };
 
 class Reducer {
@@ -43,17 +49,20 @@ class Reducer {
   struct Outcome {
     std::uint64_t attempt = 0;
     memory::Completion::Status status = memory::Completion::Status::kOk;
-    ReplicaId peer = 0;  // Whose bytes could not be read.
-    std::string error;   // Set if this process cannot go on.
+    ReplicaId peer = 0;      // Whose bytes could not be read.
+    std::string error;       // Set if this process cannot go on.
+    std::string peers_call;  // Set if that is not this rank's.
   };
   // Called on the reducer's thread, unless the attempt was replaced before it ended.
   using OnDone = std::function<void(const Outcome&)>;
 
-  Reducer(memory::Transport& transport, ReplicaId self, const Buckets& buckets, OnDone on_done);
+  Reducer(memory::Transport& transport, ReplicaId self, const Buckets& buckets, OnDone on_done,
+          Platform& platform = this_process());
   ~Reducer();
 
   // The input. It may be written only after `reopen`, and a bucket only until its `release`.
   memory::Span sum() const { return sum_; }
+  memory::Span result() const { return result_; }
   void reopen();
   void release(std::size_t bucket, void* stream);
   bool all_released();  // On a GPU, a release takes effect when the stream gets there.
@@ -62,6 +71,14 @@ class Reducer {
   void run(std::optional<Plan> plan, std::optional<Portion> portion = {});
   // Returns when no replaced attempt can write to the result any more.
   void wait_until_idle();
+  // Tells members that wait for the portion of that number what this rank does in its place.
+  void publish_call(std::uint64_t number, const std::string& call);
+  std::uint64_t progress() const { return progress_; }
+
+  // These two enclose the update, on the caller's thread. The first needs `reopen` before it.
+  void committed(const Plan& plan, bool followed);
+  void serve_followers(void* stream);
+
   void close();
 
  private:
@@ -73,6 +90,8 @@ class Reducer {
   class Reduction;
 
   std::vector<Tile> tiles_of(const Plan& plan, const std::optional<Portion>& portion) const;
+  void copy_own_tiles(const Plan& plan, memory::Span to, memory::Span from);
+  void make_scratch(std::size_t size);
   void work();
   void publish_sum(std::size_t bucket);
 
@@ -80,19 +99,26 @@ class Reducer {
   const ReplicaId self_;
   const Buckets buckets_;
   const OnDone on_done_;
+  const memory::Span result_;
+  const memory::Span sum_;
+  const memory::Span calls_;
   const std::size_t tile_bytes_;
-  const std::size_t segment_bytes_;
   std::vector<Tile> tiles_;
-  memory::Span sum_;
   const std::unique_ptr<memory::Processor> processor_;
   const std::unique_ptr<memory::Reader> reader_;
 
-  // For the reducer's thread alone. The store grows in segments, as fewer members mean more tiles for each.
-  std::vector<memory::Span> store_;
+  std::atomic<std::uint64_t> progress_ = 0;
+
+  // For the caller's thread alone.
+  const std::unique_ptr<memory::Processor> keeper_;
+  std::optional<Plan> kept_;  // Its tiles are in the sum.
+
+  // For the reducer's thread alone.
   memory::Span scratch_;
+  std::uint64_t result_epoch_ = 0;  // Of the attempt that last wrote the result.
 
   std::mutex mutex_;
-  std::condition_variable idle_;
+  const std::unique_ptr<Condition> idle_;
   std::optional<Plan> plan_;
   std::optional<Portion> portion_;
   std::vector<bool> released_;
@@ -100,7 +126,7 @@ class Reducer {
   memory::Stamp published_ = 0;
   bool busy_ = false;
   bool closed_ = false;
-  std::thread thread_;
+  std::unique_ptr<Thread> thread_;
 };
 
 }  // namespace viceroy::quorum

@@ -8,11 +8,22 @@
 
 namespace viceroy::quorum {
 
-// Tensors that must come from between the same two updates: a parameter and its optimizer state.
+// Tensors that one update changes together: a parameter and its optimizer state.
 struct Piece {
+  enum class Kind : std::uint8_t {
+    kTrained,
+    kFrozen,  // Updates are expected to leave it alone.
+    kLocal,   // It differs between replicas and changes between commits, like DiLoCo's inner optimizer.
+  };
   std::vector<memory::Span> tensors;
-  // Differs between replicas and changes between commits, like DiLoCo's inner optimizer.
-  bool local = false;
+  Kind kind = Kind::kTrained;
+};
+
+std::size_t bytes_of(const std::vector<Piece>& pieces);
+
+// All of a state's tensors, in host memory.
+struct Backup {
+  std::unique_ptr<std::byte[]> bytes;
 };
 
 // Precedes the bytes of a snapshot, which holds whatever is not a tensor of fixed place and size.
@@ -32,13 +43,18 @@ class State {
   std::uint64_t digest(void* stream);  // Of the pieces that all replicas share.
   void wait_for(void* stream);
 
-  // Once `stream` has done its work, the state is that of `round`, and may be read.
-  void offer(std::uint64_t round, std::string_view snapshot, void* stream);
-  // Before the update that leads to `round`.
-  void withdraw(std::uint64_t round);
+  // Once `stream` has done its work, the state is of that version, and may be read. Versions only rise.
+  void offer(std::uint64_t version, std::string_view snapshot, void* stream);
+  // Before the update that leads to that version.
+  void withdraw(std::uint64_t version);
   // The same pair for local pieces.
   void offer_local(void* stream);
   void withdraw_local();
+  std::string snapshot() const;  // The last that was offered.
+
+  // No update may be running.
+  std::unique_ptr<Backup> back_up();
+  void restore(const Backup& backup, void* stream);
 
  private:
   memory::Transport& transport_;

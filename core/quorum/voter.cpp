@@ -13,7 +13,7 @@ bool Voter::Round::discard_due() const {
 
 Plan Voter::plan_for(std::uint64_t attempt) const {
   const Head& head = announced_.head;
-  return {attempt, view_, head.round + 1, course_.ends_after(head.step)};
+  return {attempt, view_, head.round + 1, course_.ends_after(head.step), read_timeout()};
 }
 
 void Voter::receive(const FromLighthouse& message) {
@@ -21,25 +21,20 @@ void Voter::receive(const FromLighthouse& message) {
   Round& open = rounds_.back();
   const std::uint64_t round = announced_.head.round + 1;
   std::visit(Overloaded{
-                 [&](const Welcome& welcome) {
-                   if (welcome_) return;
-                   welcome_ = welcome;
-                   announced_ = applied_ = welcome.last;
-                   unlogged_.assign(welcome.unlogged.begin(), welcome.unlogged.end());
-                   holds_state_ = welcome.holds_state;
-                 },
+                 [&](const Welcome& welcome) { on_welcome(welcome); },
                  [&](const View& view) {
                    if (view.epoch <= view_->epoch) return;
                    view_ = std::make_shared<View>(view);
                    open.plan.reset();
+                   recall_ = 0;
                  },
                  [&](const HealAgain& again) {
                    if (again.heal <= heal_) return;
                    heal_ = again.heal;
-                   holds_state_ = missed_ = false;
+                   holds_state_ = has_held_ = false;
                    reported_.reset();
                  },
-                 [&](const Admitted&) { admitted_ = holds_state_ = true; },
+                 [&](const Admitted&) { admitted_ = holds_state_ = has_held_ = true; },
                  [&](const Suspended& suspended) {
                    if (suspended.round != round || suspended.work.size() <= open.work.size()) return;
                    open.work = suspended.work;
@@ -49,8 +44,10 @@ void Voter::receive(const FromLighthouse& message) {
                    reported_.reset();
                  },
                  [&](const Attempt& attempt) {
-                   if (attempt.epoch != view_->epoch || attempt.round != round) return;
-                   if (attempt.attempt <= newest_attempt_) return;
+                   if (attempt.round != round) return;
+                   if (attempt.attempt == 0 && attempt.work.size() > open.work.size())
+                     open.work = attempt.work;
+                   if (attempt.epoch != view_->epoch || attempt.attempt <= newest_attempt_) return;
                    newest_attempt_ = attempt.attempt;
                    if (course_.audits_after(announced_.head.round, announced_.head.step))
                      open.seal.reset();  // For a fresh digest.
@@ -58,13 +55,27 @@ void Voter::receive(const FromLighthouse& message) {
                    open.work = attempt.work;
                    open.plan = plan_for(attempt.attempt);
                  },
-                 [&](const Doomed& doomed) { doomed_ = doomed.attempt; },
+                 [&](const Doomed& doomed) { doomed_ = doomed; },
+                 [&](const Recall& recall) { recall_ = recall.serial; },
                  [&](const Commit& commit) { on_commit(commit); },
                  [&](const Released& released) { release_ = released; },
                  [&](const Dismissed& dismissed) { dismissal_ = dismissed; },
-                 [](const Beat&) {},
+                 [&](const BeatReply& reply) { resting_ = reply.rest; },
+                 [](const Probe&) {},
              },
              message);
+}
+
+// A second one comes only after the answer to a Recall, so the thread that trains has no work in hand.
+void Voter::on_welcome(const Welcome& welcome) {
+  if (welcome_ && welcome.last.epoch <= welcome_->last.epoch) return;
+  welcome_ = welcome;
+  announced_ = applied_ = welcome.last;
+  unlogged_.assign(welcome.unlogged.begin(), welcome.unlogged.end());
+  has_held_ = holds_state_ = welcome.holds_state;
+  rounds_.front() = {};
+  reported_.reset();
+  recall_ = 0;
 }
 
 void Voter::on_commit(Commit commit) {
@@ -100,7 +111,7 @@ std::optional<Past> Voter::past() const {
               admitted_,
               holds_state_,
               heal_,
-              missed_,
+              has_held_,
               welcome_->lineage};
 }
 
@@ -130,8 +141,10 @@ Voter::Work Voter::next() {
   }
   if (round.works && !round.seal) return Seal{};
   if (!round.commit) return {};
-  applied_ = round.commit->record;
-  Apply apply{applied_, std::move(*round.plan), !round.works, round.commit->writer == self_};
+  const Commit& commit = *round.commit;
+  Apply apply{commit.record,          std::move(*round.plan), !round.works,
+              commit.writer == self_, commit.followed,        applied_.attempt};
+  applied_ = commit.record;
   rounds_.pop_front();
   return apply;
 }
@@ -161,12 +174,9 @@ std::optional<Vote> Voter::vote() {
 }
 
 std::optional<Ready> Voter::ready() {
-  if (admitted() || !idle() || missed_ || std::exchange(reported_, applied_.head) == applied_.head) return {};
+  if (admitted() || !idle() || std::exchange(reported_, applied_.head) == applied_.head) return {};
+  has_held_ = true;
   return Ready{applied_.head, heal_};
-}
-
-std::optional<Missed> Voter::missed() {
-  return std::exchange(missed_, true) ? std::nullopt : std::optional(Missed{});
 }
 
 std::uint64_t Voter::sealed_attempt() const {

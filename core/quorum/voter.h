@@ -6,7 +6,7 @@
 #include <deque>
 #include <memory>
 
-#include "quorum/protocol.h"
+#include "quorum/events.h"
 
 namespace viceroy::quorum {
 
@@ -16,6 +16,7 @@ struct Plan {
   std::shared_ptr<const View> view;
   std::uint64_t round = 0;
   bool final = false;  // The job ends with this round.
+  Duration timeout{};  // For each read.
 };
 
 // Compute this micro-batch, and add its gradient to the sum.
@@ -28,12 +29,20 @@ struct Batch {
 struct Seal {};
 // Empty the sum, and undo what else the round's work has changed.
 struct Discard {};
+// How a rank stands before the update of a round in which it had no part.
+struct Readiness {
+  bool whole = false;    // It holds all of the state before that round.
+  bool fetched = false;  // It has the round's result.
+};
 // Update the state with the round's result.
 struct Apply {
   Record record;
   Plan plan;
-  bool replay;  // This rank took no part, and has yet to read the result.
-  bool save;    // Then write a checkpoint.
+  bool replay;    // This rank took no part.
+  bool save;      // Then write a checkpoint.
+  bool followed;  // Others may replay it.
+  std::uint64_t previous_version;
+  Readiness readiness;
 };
 
 class Voter {
@@ -56,8 +65,6 @@ class Voter {
   std::optional<Vote> vote();
   // The rank holds the applied state. Yields a report of that, unless the lighthouse has it.
   std::optional<Ready> ready();
-  // It has lost track of the state. Yields a report of that, unless one is on its way.
-  std::optional<Missed> missed();
 
   const std::optional<Welcome>& welcome() const { return welcome_; }
   const std::optional<Released>& release() const { return release_; }
@@ -66,7 +73,12 @@ class Voter {
   // As the thread that trains must see it: a suspension counts from its Discard on.
   bool admitted() const;
   std::uint64_t heal() const { return heal_; }
-  std::uint64_t doomed() const { return doomed_; }
+  const Doomed& doomed() const { return doomed_; }
+  std::uint64_t recall() const { return recall_; }  // Zero unless one is in force.
+  bool resting() const { return resting_; }
+  Duration read_timeout() const {
+    return std::chrono::milliseconds(welcome_ ? welcome_->read_timeout_ms : 0);
+  }
   const Record& applied() const { return applied_; }
   bool behind() const { return rounds_.size() > 1; }
   bool idle() const { return !behind() && rounds_.front().all_taken(); }
@@ -92,6 +104,7 @@ class Voter {
     bool discard_due() const;
   };
 
+  void on_welcome(const Welcome& welcome);
   void on_commit(Commit commit);
   Plan plan_for(std::uint64_t attempt) const;
 
@@ -103,10 +116,12 @@ class Voter {
   std::shared_ptr<const View> view_ = std::make_shared<View>();
   bool admitted_ = false;
   bool holds_state_ = false;  // That of the last record, with no help from a donor.
-  bool missed_ = false;
+  bool has_held_ = false;
+  bool resting_ = false;
   std::uint64_t heal_ = 0;
   std::uint64_t newest_attempt_ = 0;
-  std::uint64_t doomed_ = 0;
+  std::uint64_t recall_ = 0;
+  Doomed doomed_;
   std::optional<Head> reported_;
   Record announced_;
   Record applied_;

@@ -1,7 +1,9 @@
-"""System calls that `os` lacks, always or in a Python built against an old C library, as conda's is."""
+"""System calls and limits that `os` lacks, always or in a Python built against an old C library, as conda's is."""
 
+import contextlib
 import ctypes
 import os
+from pathlib import Path
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _MFD_CLOEXEC = 1
@@ -18,6 +20,17 @@ def _checked(result: int) -> int:
 def die_with_parent() -> None:
     """For `preexec_fn`. The parent is the thread that started this process."""
     _checked(_libc.prctl(_PR_SET_PDEATHSIG, *map(ctypes.c_ulong, (_SIGKILL, 0, 0, 0))))
+
+
+def memory_limit() -> int:
+    """The host's memory in bytes, or as much of it as this process's control group allows."""
+    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+    with contextlib.suppress(OSError):
+        group = Path(Path("/proc/self/cgroup").read_text().rpartition("0::")[2].strip().lstrip("/"))
+        for folder in (group, *group.parents):
+            with contextlib.suppress(OSError, ValueError):
+                limits.append(int(Path("/sys/fs/cgroup", folder, "memory.max").read_text()))
+    return min(limits)
 
 
 def memfd_create(name: str) -> int:

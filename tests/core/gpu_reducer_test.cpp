@@ -24,15 +24,12 @@ TEST_P(GpuAllReduce, GivesEveryReplicaTheSum) {
   const memory::Span host = memory::span_of(values);
   const auto processor = memory::make_processor(0);
   std::array<std::promise<Reducer::Outcome>, kReplicas> outcomes;
-  std::vector<memory::Span> results;
   std::vector<std::unique_ptr<memory::Transport>> transports;
   std::vector<std::unique_ptr<Reducer>> reducers;
   View view;
   for (ReplicaId id = 0; id < kReplicas; ++id) {
     auto& transport = *transports.emplace_back(memory::make_transport(GetParam()));
-    const Buckets buckets{memory::Dtype::kFloat32,
-                          {host.size / 4, host.size / 4 * 3},
-                          results.emplace_back(processor->scratch(host.size))};
+    const Buckets buckets{memory::Dtype::kFloat32, {host.size / 4, host.size / 4 * 3}, 0};
     reducers.push_back(std::make_unique<Reducer>(
         transport, id, buckets, [&outcomes, id](const auto& outcome) { outcomes[id].set_value(outcome); }));
     for (std::size_t index = 0; index < values.size(); ++index)
@@ -49,7 +46,7 @@ TEST_P(GpuAllReduce, GivesEveryReplicaTheSum) {
     auto outcome = outcomes[id].get_future();
     ASSERT_EQ(outcome.wait_for(100s), std::future_status::ready);
     ASSERT_EQ(outcome.get().error, "");
-    processor->copy(host.data, results[id].data, host.size);
+    processor->copy(host.data, reducers[id]->result().data, host.size);
     processor->wait();
     for (std::size_t index = 0; index < values.size(); ++index) ASSERT_EQ(values[index], index * 6) << index;
   }

@@ -2,6 +2,8 @@
 
 #include <gtest/gtest.h>
 
+#include <random>
+
 namespace viceroy::quorum {
 namespace {
 
@@ -148,7 +150,7 @@ TEST_F(Story, AColdNewcomerGetsOneMicroBatchAndThenItsShare) {
   EXPECT_EQ(count_of(last<Attempt>(2).work), 3U);
 }
 
-TEST_F(Story, OneRanksMissedGradientRestartsTheWholeHeal) {
+TEST_F(Story, AnInvitedHealerThatMissesTheGradientHoldsUpNobody) {
   begin();
   kill(2);
   vote({0, 1});
@@ -157,10 +159,31 @@ TEST_F(Story, OneRanksMissedGradientRestartsTheWholeHeal) {
   vote({0, 1});
   say(2, 1, Missed{});
   EXPECT_EQ(count_of(last<Attempt>(0).work) + count_of(last<Attempt>(1).work), 6U);
-  say(2, 0, Ready{head(), 0});
-  say(2, 1, Ready{head(), last<HealAgain>(2).heal});
+  say(2, 0, Ready{head()});
   vote({0, 1});
   EXPECT_EQ(last<View>(0).peers.size(), 2U);
+}
+
+TEST_F(Story, TheOthersWaitForAHealFromTheNextCommitUntilItStalls) {
+  begin();
+  kill(2);
+  join(2, 1);
+  say(2, 1, Beat{.lag = Lag::kGradients});
+  vote({0, 1});
+  const std::uint64_t last_attempt = last<Attempt>(0).attempt;
+  EXPECT_EQ(last_attempt, all<Record>().at(0).attempt);
+  EXPECT_EQ(all<HealWait>().at(0).replica, 2U);
+  for (std::uint64_t reads = 1; reads < 300; ++reads) {
+    both_say(2, Beat{.progress = reads, .lag = Lag::kGradients});
+    tick(100ms, {0, 1});
+  }
+  tick(9s, {0, 1, 2});
+  EXPECT_EQ(last<Attempt>(0).attempt, last_attempt);
+  tick(2s, {0, 1, 2});
+  say(2, 1, Beat{.lag = Lag::kGradients});
+  vote({0, 1});
+  vote({0, 1});
+  EXPECT_EQ(head().round, 3U);
 }
 
 TEST_F(Story, AnotherHistoryOrInitialStateMustHeal) {
@@ -338,9 +361,115 @@ TEST_F(Story, RetriesEndWithTheReplicaThatIsInEveryFailure) {
     Vote against = yes(1);
     against.unreachable = unreachable;
     say(1, 0, against);
+    tick(100ms, {0, 1, 2});
+    for (const ReplicaId id : {0, 1, 2}) both_say(id, Probed{last<Probe>(id).serial});
   }
   ASSERT_EQ(all<Evicted>().size(), 1U);
   EXPECT_EQ(all<Evicted>()[0].replica, 1U);
+}
+
+TEST_F(Story, APathThatBreaksAgainIsTrustedLaterEachTime) {
+  begin({.replicas = 2});
+  Duration longest{};
+  for (int turn = 0; turn < 4; ++turn) {
+    Vote against = yes(0);
+    against.unreachable = 1;
+    say(0, 0, against);
+    tick(100ms, {0, 1});
+    both_say(0, Probed{last<Probe>(0).serial, {{1, "no answer"}}});
+    both_say(1, Probed{last<Probe>(1).serial});
+    EXPECT_EQ(all<Lapsed>().back().replica, 1U);
+    const Time broken = now;
+    while (std::ssize(all<PathMended>()) == turn && now < broken + 1min) {
+      tick(100ms, {0, 1});
+      for (const ReplicaId id : {0, 1}) both_say(id, Probed{last<Probe>(id).serial});
+    }
+    EXPECT_GT(now - broken, longest * 3 / 2);
+    longest = now - broken;
+    vote({0});
+    both_say(1, Ready{head()});
+    vote({0});
+    both_say(1, Ready{head()});
+  }
+  EXPECT_LT(longest, 10s);
+}
+
+// The next successor takes whoever has an epoch's view to know whether it is a member.
+TEST_F(Story, AReplicaThatReturnsLateIsSuspendedBeforeItGetsTheView) {
+  begin();
+  vote({0, 1, 2});
+  const Past past{.last = all<Record>().back(), .view = last<View>(0), .admitted = true, .holds_state = true};
+  lighthouse.emplace(LighthouseOptions{.job = "job", .term = 1, .replicas = 3, .successor = past.last}, now);
+  inboxes.clear();
+  for (const ReplicaId id : {0, 1, 2}) {
+    if (id == 2) tick(2s, {0, 1});
+    for (const std::uint32_t rank : {0, 1}) {
+      Join join = request(id, rank);
+      join.past = past;
+      say(id, rank, join);
+    }
+  }
+  const auto& inbox = inboxes[link(2, 0)];
+  ASSERT_EQ(inbox.size(), 2U);
+  EXPECT_TRUE(std::holds_alternative<Suspended>(inbox[0]) && std::holds_alternative<View>(inbox[1]));
+}
+
+TEST_F(Story, WhatItSendsForEachReplicaInAStepDoesNotGrowWithTheirNumber) {
+  const auto bytes_for_each = [](std::uint32_t replicas) {
+    Lighthouse large({.job = "job", .replicas = replicas}, {});
+    std::size_t bytes = 0;
+    Attempt attempt;
+    Head head;
+    const auto tell_all = [&](const std::function<ToLighthouse(ReplicaId)>& message) {
+      for (ReplicaId id = 0; id < replicas; ++id) {
+        for (const Effect& effect : large.receive(id + 1, message(id), {})) {
+          const auto* send = std::get_if<Send>(&effect);
+          if (!send) continue;
+          bytes += send->links.size() * wire::encode(send->message).size();
+          if (const auto* each = std::get_if<Attempt>(&send->message)) attempt = *each;
+          if (const auto* each = std::get_if<Welcome>(&send->message)) head = each->last.head;
+        }
+      }
+    };
+    tell_all([&](ReplicaId id) { return Join{"job", id, 0, 0, 1, "address", {9, 3 * replicas, 1}, 0, 5}; });
+    tell_all([&](ReplicaId) { return Ready{head}; });
+    bytes = 0;
+    tell_all([cast = Vote{attempt.epoch, attempt.attempt}](ReplicaId) { return cast; });
+    EXPECT_EQ(attempt.round, 2U);
+    return bytes / replicas;
+  };
+  EXPECT_EQ(bytes_for_each(2048), bytes_for_each(16));
+}
+
+TEST(Cover, IsTheLightestOnSmallGraphsAndQuickOnLargeOnes) {
+  std::mt19937 random(1);  // NOLINT(bugprone-random-generator-seed): a failure must repeat.
+  std::map<ReplicaId, std::uint64_t> weights;
+  for (int round = 0; round < 200; ++round) {
+    std::vector<Pair> pairs;
+    for (ReplicaId one = 0; one < 8; ++one) {
+      weights[one] = 8 + random() % 2;
+      for (ReplicaId other = 0; other < one; ++other) {
+        if (random() % 4 == 0) pairs.emplace_back(other, one);
+      }
+    }
+    const auto weight_of = [&](unsigned set) {
+      std::uint64_t weight = 0;
+      for (const auto& [id, each] : weights) weight += (set >> id & 1) * each;
+      const auto covered = [&](const Pair& pair) {
+        return ((set >> pair.first | set >> pair.second) & 1) != 0;
+      };
+      return std::ranges::all_of(pairs, covered) ? weight : UINT64_MAX;
+    };
+    unsigned found = 0;
+    for (const ReplicaId id : lightest_cover(pairs, weights)) found |= 1U << id;
+    for (unsigned set = 0; set < 256; ++set) ASSERT_LE(weight_of(found), weight_of(set));
+  }
+  std::vector<Pair> two_switches;
+  for (ReplicaId id = 0; id < 128; ++id) {
+    weights[id] = 1;
+    for (ReplicaId other = 0; id >= 60 && other < 60; ++other) two_switches.emplace_back(other, id);
+  }
+  EXPECT_EQ(lightest_cover(two_switches, weights).size(), 60U);
 }
 
 TEST_F(Story, AReplicaThatHasDriftedIsPutOutBeforeItsGradientCounts) {

@@ -59,7 +59,7 @@ class Trainer {
     MemberOptions options{
         {server.address(), {"job", replica, incarnation, 0, 1, "", {steps, kMicroBatches, 1}}},
         incarnation == 0,
-        {memory::Dtype::kFloat32, {kSize, 3 * kSize}, memory::span_of(gradient_)}};
+        {memory::Dtype::kFloat32, {kSize, 3 * kSize}}};
     for (std::size_t offset = 0; offset < 4 * kSize; offset += 4 * kPieceSize) {
       options.pieces.push_back({{memory::span_of(model.weights).part(offset, 4 * kPieceSize),
                                  memory::span_of(model.momentum).part(offset, 4 * kPieceSize)}});
@@ -94,8 +94,10 @@ class Trainer {
       } else if (std::holds_alternative<Discard>(action)) {
         empty = true;
       } else if (const auto* apply = std::get_if<Apply>(&action)) {
-        model.update(gradient_.data());
-        replays += apply->replay;
+        if (apply->replay) member_->agree(apply->readiness);
+        if (!apply->replay || apply->readiness.fetched)
+          model.update(reinterpret_cast<float*>(member_->result().data));
+        replays += apply->readiness.fetched;
         empty = true;
       } else if (const auto* load = std::get_if<Load>(&action)) {
         model.rate = std::stoi(load->snapshot);
@@ -108,7 +110,6 @@ class Trainer {
     return false;
   }
 
-  std::vector<float> gradient_ = std::vector<float>(kSize);
   std::unique_ptr<Member> member_;
   std::atomic<bool> stop_ = false;
 };

@@ -21,18 +21,12 @@ std::vector<T> sum_of(Dtype dtype, std::vector<T> all, std::size_t terms, int de
   std::byte* const memory = processor->scratch((terms + 2) * size).data;
   std::byte* const result = memory + terms * size;
   processor->copy(memory, span_of(all).data, terms * size);
-  processor->sum({dtype, size, memory, memory + size, size, terms - 1, result, result + size});
+  processor->sum({dtype, size, memory, memory + size, size, terms - 1, result});
   processor->copy(span_of(out).data, result, size);
-  processor->copy(span_of(copy).data, result + size, size);
+  processor->sum({dtype, size, memory, memory + size, size, terms - 1, result + size, true});
+  processor->copy_past_cache(span_of(copy).data, result + size, size);
   processor->wait();
-  EXPECT_EQ(std::memcmp(out.data(), copy.data(), size), 0);
-  std::byte* const again = processor->scratch(2 * size).data;
-  processor->sum({dtype, size, memory, memory + size, size, terms - 1, again, again + size, true});
-  for (const std::byte* each : {again, again + size}) {
-    processor->copy_past_cache(span_of(copy).data, each, size);
-    processor->wait();
-    EXPECT_EQ(std::memcmp(out.data(), copy.data(), size), 0) << "past the cache";
-  }
+  EXPECT_EQ(std::memcmp(out.data(), copy.data(), size), 0) << "past the cache";
   return out;
 }
 
@@ -64,12 +58,11 @@ TEST(Processor, ChecksumsNoticeEveryBitAndEverySwap) {
 
 TEST(Processor, Bfloat16IsAddedInFloat32AndRoundedOnceToEven) {
   // 256 + 1 + 1 would stay 256 if rounded at each step. 257 and 259 are ties. The last is NaN + 1 + 1.
-  std::vector<std::uint16_t> first{0x4380, 0x4380, 0x4381, 0xFFFF}, out(4), copy(4);
+  std::vector<std::uint16_t> first{0x4380, 0x4380, 0x4381, 0xFFFF}, out(4);
   std::vector<std::uint16_t> parts{0x3F80, 0x3F80, 0x3F80, 0x3F80, 0x3F80, 0, 0, 0x3F80};
-  make_host_processor()->sum({Dtype::kBfloat16, 8, span_of(first).data, span_of(parts).data, 8, 2,
-                              span_of(out).data, span_of(copy).data});
+  make_host_processor()->sum(
+      {Dtype::kBfloat16, 8, span_of(first).data, span_of(parts).data, 8, 2, span_of(out).data});
   EXPECT_EQ(out, (std::vector<std::uint16_t>{0x4381, 0x4380, 0x4382, 0x7FC0}));
-  EXPECT_EQ(copy, out);
 }
 
 TEST(Processor, IntegersAreExactAndWrapAround) {

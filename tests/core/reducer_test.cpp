@@ -27,7 +27,6 @@ class Rank {
   Rank(ReplicaId id, Dtype dtype, memory::Troubles troubles)
       : id_(id),
         dtype_(dtype),
-        result_(kTotal * size_of(dtype)),
         transport(troubles),
         reducer(transport, id, buckets(), [this](const Reducer::Outcome& outcome) {
           const std::lock_guard lock(mutex_);
@@ -43,6 +42,13 @@ class Rank {
       std::memcpy(reducer.sum().data + index * size, reinterpret_cast<const char*>(&number) + 4 - size, size);
     }
   }
+  // As a loop's clipping does, it changes the result.
+  void update(const Plan& plan) {
+    reducer.reopen();
+    reducer.committed(plan, true);
+    std::memset(reducer.result().data, 0, reducer.result().size);
+    reducer.serve_followers(nullptr);
+  }
   void release(std::initializer_list<std::size_t> buckets = {0, 1, 2, 3}) {
     for (const std::size_t bucket : buckets) reducer.release(bucket, nullptr);
   }
@@ -57,21 +63,20 @@ class Rank {
     for (std::size_t index = 0; index < kTotal; index += index < 1000 || index > kTotal - 1000 ? 1 : 37) {
       float expected = extra, found = 0;
       for (const Peer& peer : plan.view->peers) expected += value(peer.replica, index);
-      std::memcpy(reinterpret_cast<char*>(&found) + 4 - size, &result_[index * size], size);
+      std::memcpy(reinterpret_cast<char*>(&found) + 4 - size, reducer.result().data + index * size, size);
       ASSERT_EQ(found, expected) << "replica " << id_ << ", element " << index;
     }
   }
 
  private:
   Buckets buckets() {
-    Buckets all{dtype_, {}, memory::span_of(result_)};
+    Buckets all{dtype_};
     for (const std::size_t count : kElements) all.sizes.push_back(count * size_of(dtype_));
     return all;
   }
 
   ReplicaId id_;
   Dtype dtype_;
-  std::vector<char> result_;
   std::mutex mutex_;
   std::condition_variable changed_;
   std::map<std::uint64_t, Reducer::Outcome> outcomes_;
@@ -120,7 +125,7 @@ TEST_P(AllReduce, IsFinishedAmongSurvivorsAfterSomeBucketsWereDone) {
   ranks[3]->release({0, 1});
   const auto reader = memory::make_transport(std::get<2>(GetParam()))->reader();
   reader->post({.owner = ranks[0]->transport.address(),
-                .slot = kFirstStoreSlot,
+                .slot = kFirstResultSlot,
                 .stamp = stamp_of(1),
                 .kind = memory::Read::Kind::kStamp});
   ASSERT_EQ(reader->poll(memory::Clock::now() + 30s).size(), 1U);
@@ -138,12 +143,14 @@ TEST_P(AllReduce, LetsAnOutsiderReadTheResultUntilTheNextIsMade) {
   const Plan first = start(1, {0, 1});
   for (const ReplicaId id : {0, 1}) ranks[id]->release();
   for (const ReplicaId id : {0, 1}) ranks[id]->expect_sum(first);
+  for (const ReplicaId id : {0, 1}) ranks[id]->update(first);
   for (const ReplicaId id : {0, 1}) ranks[id]->fill(1);
   const Plan second = start(2, {0, 1});
   ranks[2]->reducer.run(first);
   ranks[2]->expect_sum(first);
   for (const ReplicaId id : {0, 1}) ranks[id]->release();
   for (const ReplicaId id : {0, 1}) ranks[id]->expect_sum(second, 2);
+  for (const ReplicaId id : {0, 1}) ranks[id]->update(second);
   ranks[3]->reducer.run(first);
   EXPECT_EQ(ranks[3]->outcome(1).status, Status::kStale);
 }

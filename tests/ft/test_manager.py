@@ -282,11 +282,11 @@ def donating(seat, folder):
         return state
 
     def make_room(*arguments, original=donation.make_room):
-        received, room = original(*arguments)
+        room = original(*arguments)
         if not (folder / "killed").exists():
-            os.kill(received["user"]["default"]["pid"], signal.SIGKILL)
+            os.kill(room.state["user"]["default"]["pid"], signal.SIGKILL)
             (folder / "killed").touch()
-        return received, room
+        return room
 
     donation.make_room = make_room
     state = {"pid": os.getpid(), "weights": torch.full((1 << 24,), float(seat.replica))}

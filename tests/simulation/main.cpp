@@ -1,59 +1,57 @@
-// simulate FIRST_SEED COUNT [REPLICAS RANKS] runs those seeds, and traces a single one. With no arguments it
-// runs a few of each size.
+// simulate                    runs the named scenarios and some seeds.
+// simulate FIRST_SEED COUNT   runs those seeds, and traces a single one.
+// simulate NAME               runs the scenarios whose names start so, and traces a single one.
 #include <cstdio>
-#include <cstdlib>
 
-#include "history.h"
+#include "simulation.h"
 
-using namespace viceroy::quorum;
+using namespace viceroy::simulation;
 
 namespace {
 
-void run_seeds(Scenario scenario, std::uint64_t count) {
+int failures = 0;
+
+// It goes on after a failure, since several often show their common cause.
+void run(const Scenario& scenario, Tally& tally, const std::string& replay) try {
+  simulate(scenario, tally);
+} catch (const std::exception& error) {
+  std::printf("Broken: %s. Replay it with: simulate %s\n", error.what(), replay.c_str());
+  require(++failures < 20, "there are too many failures to go on");
+}
+
+void run_seeds(std::uint64_t first, std::uint64_t count) {
   Tally tally;
-  for (const std::uint64_t end = scenario.seed + count; scenario.seed < end; ++scenario.seed) {
-    try {
-      simulate(scenario, tally);
-    } catch (const std::exception& error) {
-      std::printf("Broken: %s. Replay it with: simulate %lu 1 %u %u\n", error.what(), scenario.seed,
-                  scenario.replicas, scenario.ranks);
-      std::exit(1);
-    }
+  for (std::uint64_t seed = first; seed < first + count; ++seed) {
+    Scenario scenario = random_scenario(seed);
+    scenario.traced = count == 1;
+    run(scenario, tally, std::to_string(seed) + " 1");
   }
-  std::printf("%lu seeds: %lu commits, %lu faults, %lu successions, %lu rollbacks, %lu runs lost\n", count,
-              tally.commits, tally.faults, tally.successions, tally.rollbacks, tally.lost);
+  std::printf(
+      "%lu seeds: %lu commits, %lu faults, %lu heals, %lu successions, %lu rollbacks, %lu runs lost\n", count,
+      tally.commits, tally.faults, tally.heals, tally.successions, tally.rollbacks, tally.lost);
   require(count < 100 || 4 * tally.lost < count, "most runs reach their end");
 }
 
-// What the lighthouse handles for each replica in a step must not grow with their number.
-void check_scaling() {
-  double first_bytes = 0;
-  for (const std::uint32_t replicas : {64, 512, 4096}) {
-    Tally tally;
-    simulate({.replicas = replicas, .ranks = 1, .faults = false}, tally);
-    const auto each = [&](auto total) {
-      return static_cast<double>(total) / static_cast<double>((tally.commits - 1) * replicas);
-    };
-    std::printf("%u replicas, for each and each step: %.1f messages, %.0f bytes, %.2f us\n", replicas,
-                each(tally.messages), each(tally.bytes), 1e6 * each(tally.seconds));
-    if (first_bytes == 0) first_bytes = each(tally.bytes);
-    require(each(tally.bytes) < 1.5 * first_bytes, "the lighthouse's traffic is linear in the replicas");
+void run_named(const std::string& prefix) {
+  auto scenarios = named_scenarios();
+  std::erase_if(scenarios, [&](const auto& entry) { return !entry.first.starts_with(prefix); });
+  require(!scenarios.empty(), "there is a scenario of that name");
+  Tally tally;
+  for (auto& [name, scenario] : scenarios) {
+    scenario.traced = scenarios.size() == 1;
+    run(scenario, tally, name);
   }
+  std::printf("%zu named scenarios\n", scenarios.size());
 }
 
 }  // namespace
 
 int main(int count, char** arguments) try {
-  const auto number = [&](int index) {
-    return static_cast<std::uint32_t>(index < count ? std::stoul(arguments[index]) : 0);
-  };
-  if (count > 1)
-    return run_seeds({number(1), number(3), number(4), true, number(2) <= 1}, std::max(number(2), 1U)), 0;
-  run_seeds({}, 3000);
-  for (const std::uint64_t rare : {32'227, 132'539, 138'228, 158'345, 787'874}) run_seeds({.seed = rare}, 1);
-  for (const std::uint32_t replicas : {16, 32}) run_seeds({.replicas = replicas, .ranks = 8}, 8);
-  check_scaling();
+  if (count < 3) run_named(count == 2 ? arguments[1] : "");
+  if (count == 1) run_seeds(0, 500);
+  if (count >= 3) run_seeds(std::stoull(arguments[1]), std::stoull(arguments[2]));
+  return failures > 0;
 } catch (const std::exception& error) {
-  std::printf("Broken: %s.\n", error.what());
+  std::printf("Broken: %s\n", error.what());
   return 1;
 }

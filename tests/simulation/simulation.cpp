@@ -1,505 +1,279 @@
+// The run as a whole: its faults, its supervisors, and the bound on its recovery.
 #include "simulation.h"
 
-#include <list>
-#include <utility>
+namespace viceroy::simulation {
 
-#include "base/overloaded.h"
-#include "history.h"
-#include "quorum/lighthouse.h"
-#include "quorum/voter.h"
-#include "trace.h"
+using namespace quorum;
 
-namespace viceroy::quorum {
 namespace {
 
-using namespace std::chrono_literals;
+constexpr auto kTick = 100ms;
+constexpr auto kTimeWithFaults = 8s;
+constexpr auto kHostLostAfter = 6s;
+constexpr std::uint32_t kSyncEvery = 3;
 
-constexpr auto kSlice = 100ms;
-constexpr int kSlicesWithFaults = 80;
-constexpr int kSlicesToRecover = 3000;
-
-// Each seed allows some of these.
-enum Fault : std::uint8_t {
-  kCrash,
-  kPause,
-  kPartition,
-  kReset,
-  kLighthouse,
-  kPoison,
-  kFlip,
-  kDrift,
-  kRead,
-  kResign
-};
-
-struct Life;
-
-struct Process {
-  Life& life;
-  std::uint32_t rank;
-  Voter voter;
-  std::uint64_t weights = rank;
-  LinkId link = 0;
-  std::list<ToLighthouse> outbox;
-  std::list<FromLighthouse> inbox;
-  bool hung_up = false;  // The other end has closed.
-  int paused_until = 0;
-  int cut_off_until = 0;
-
-  std::optional<std::uint64_t> held;  // The round whose state it has.
-  std::uint64_t heal = 0;
-  std::optional<std::uint64_t> offered;
-  std::uint64_t offered_weights = 0;
-  Sum sum;
-  std::size_t operations = 0;
-  std::uint64_t progress = 0;
-};
-
-// One incarnation of a replica.
-struct Life {
-  ReplicaId replica;
-  std::uint64_t incarnation;
-  std::list<Process> processes;
-  std::vector<std::uint64_t> operations;  // Those with collectives, which all its ranks must do alike.
-  std::optional<int> killed_at;           // A zombie runs on until then.
-};
-
-class Simulation {
- public:
-  Simulation(const Scenario& scenario, Tally& tally)
-      : random_(mix(scenario.seed, 0)),
-        tally_(tally),
-        allowed_(scenario.faults ? below(1024) & (chance(2) ? below(1024) : 1023) : 0),
-        replicas_(scenario.replicas ? scenario.replicas : 2 + below(3)),
-        ranks_(scenario.ranks ? scenario.ranks : 1 + below(2)),
-        course_{8, scenario.faults ? 1 + below(2 * replicas_) : 3 * replicas_, 1,
-                scenario.faults && chance(5) ? 3U : 0U, 1},
-        bad_batch_(allows(kPoison) && chance(3) ? below(20) : -1),
-        measuring_(!scenario.faults),
-        traced_(scenario.traced),
-        history_(course_, ranks_) {
-    options_ = {.job = "job",
-                .replicas = replicas_ - (replicas_ > 2 && scenario.faults && chance(4)),
-                .min_replicas = 1 + below(2),
-                .start_grace = measuring_ ? 1h : 2s,
-                .absence_timeout = measuring_ ? 1h : 1s,
-                .silence_timeout = measuring_ ? 1h : 4s,
-                .step_timeout = measuring_ ? 1h : 30s,
-                .drafts = chance(2) ? "drafts" : ""};
-    options_.checkpoint_every = options_.drafts.empty() ? 0 : 3;
-    lighthouse_.emplace(options_, now());
-    for (ReplicaId id = 0; id < replicas_; ++id) start(id);
-  }
-
-  void run() {
-    for (; !over(); ++slice_) {
-      require(slice_ < kSlicesWithFaults + kSlicesToRecover, "it ends once the faults have stopped");
-      for (Life& life : lives_) {
-        for (Process& process : life.processes) run_slice(process);
-      }
-      supervise();
-    }
-    tally_.lost += lost_;
-  }
-
- private:
-  std::uint32_t below(std::uint32_t limit) { return (random_ = mix(random_, 0)) % limit; }
-  bool chance(std::uint32_t one_in) { return below(one_in) == 0; }
-  bool allows(Fault fault) const { return (allowed_ >> fault & 1) != 0; }
-  // The odds are for a job of four processes.
-  bool strikes(Fault fault, std::uint32_t one_in) {
-    const bool struck =
-        allows(fault) && slice_ < kSlicesWithFaults && chance(one_in * std::max(1U, replicas_ * ranks_ / 4));
-    if (struck) trace("fault", +fault);
-    tally_.faults += struck;
-    return struck;
-  }
-  template <class... Values>
-  void trace(const Values&... values) const {
-    if (!traced_) return;
-    (print(slice_), ..., print(values));
-    std::cout << '\n';
-  }
-  template <class Message>
-  void trace_message(const Process& process, const char* direction, const Message& message) const {
-    if (!std::holds_alternative<Beat>(message))
-      trace(process.life.replica, process.life.incarnation, process.rank, direction, message);
-  }
-  Time now() const { return Time(slice_ * kSlice); }
-
-  bool over() const {
-    if (lost_) return true;
-    if (history_.last().head.step < course_.steps) return false;
-    if (done_) return true;
-    const Head end = history_.last().head;
-    return std::ranges::all_of(lives_, [&](const Life& life) {
-      return !life.killed_at && std::ranges::all_of(life.processes, [&](const Process& process) {
-        // One that was cut off may hold the end of a history that was rolled back, and must be replaced.
-        if (process.offered != end.round || process.voter.applied().head != end) return false;
-        require(history_.drifted || process.offered_weights == history_.weights(end.round, process.rank),
-                "all end with the weights of the log");
-        return true;
-      });
-    });
-  }
-
-  // ---- Ranks.
-
-  void start(ReplicaId id) {
-    Life& life = lives_.emplace_back(Life{id, ++incarnations_[id]});
-    for (std::uint32_t rank = 0; rank < ranks_; ++rank)
-      life.processes.push_back({life, rank, Voter(id, course_)});
-  }
-
-  void run_slice(Process& process) {
-    const auto runs = [&] {
-      return slice_ >= process.paused_until && slice_ < process.life.killed_at.value_or(1 << 30);
-    };
-    if (runs() && process.link && slice_ % 2 == 0)
-      process.outbox.emplace_back(Beat{process.voter.sealed_attempt(), process.progress});
-    for (int turns = 6 + static_cast<int>(below(12)); turns > 0 && runs(); --turns) {
-      if (allowed_ && chance(16)) misfortune(process);
-      const auto choice = below(3);
-      if (choice == 0) {
-        work(process);
-      } else if (slice_ >= process.cut_off_until) {
-        choice == 1 ? send(process) : receive(process);
-      }
-      if (const auto vote = process.voter.vote()) process.outbox.emplace_back(*vote);
-    }
-  }
-
-  void misfortune(Process& process) {
-    if (strikes(kCrash, 60)) kill(process.life, 0);
-    if (strikes(kPause, 50)) process.paused_until = slice_ + static_cast<int>(below(chance(3) ? 60 : 20));
-    if (strikes(kPartition, 50))
-      process.cut_off_until = slice_ + static_cast<int>(below(chance(3) ? 60 : 20));
-    if (strikes(kReset, 100)) disconnect(process);
-    if (strikes(kResign, 100)) process.outbox.emplace_back(Resign{});
-    if (strikes(kResign, 100)) call([&] { return lighthouse_->scale(1 + below(replicas_), now()); });
-    if (process.voter.admitted() && process.offered == process.voter.applied().head.round &&
-        strikes(kFlip, 50))
-      process.weights ^= 1 + below(1 << 30);
-    if (strikes(kLighthouse, 100)) kill_lighthouse();
-  }
-
-  // What was on its way is lost from some point on.
-  void disconnect(Process& process) {
-    if (!process.link) return;
-    for (int kept = static_cast<int>(below(3)); kept > 0 && !process.outbox.empty(); --kept) send(process);
-    closing_.push_back(process.link);
-    linked_.erase(std::exchange(process.link, 0));
-    process.inbox.clear();
-  }
-
-  void send(Process& process) {
-    if (!process.link && lighthouse_ && !process.voter.dismissal() && !process.voter.release()) {
-      linked_[process.link = ++last_link_] = &process;
-      process.hung_up = false;
-      const Life& life = process.life;
-      process.outbox = {Join{"job", life.replica, life.incarnation, process.rank, ranks_, "here", course_, 0,
-                             1, process.voter.past()}};
-    }
-    if (!process.link || process.hung_up || process.outbox.empty()) return;
-    const ToLighthouse message = process.outbox.front();
-    if (!allowed_ || !chance(20)) process.outbox.pop_front();
-    trace_message(process, "says", message);
-    if (measuring_ && tally_.commits) count(wire::encode(message), 1);
-    call([&] { return lighthouse_->receive(process.link, message, now()); });
-  }
-
-  void receive(Process& process) {
-    if (process.inbox.empty()) {
-      if (process.hung_up) linked_.erase(std::exchange(process.link, 0));
-      return;
-    }
-    const bool dismisses = std::holds_alternative<Dismissed>(process.inbox.front());
-    const bool dismissed = process.voter.dismissal().has_value();
-    trace_message(process, "hears", process.inbox.front());
-    process.voter.receive(process.inbox.front());
-    if (const auto& dismissal = process.voter.dismissal(); dismissal && !dismisses && !dismissed)
-      throw Violation("a member found fault with the lighthouse: " + dismissal->reason);
-    done_ |= process.voter.dismissal() && process.voter.dismissal()->job_done;
-    if (!allowed_ || !chance(20)) process.inbox.pop_front();
-  }
-
-  void work(Process& process) {
-    Voter& voter = process.voter;
-    if (!voter.welcome()) return void(voter.dismissal() && kill(process.life, 0));
-    const std::uint64_t round = voter.applied().head.round;
-    if (voter.admitted() && process.offered != round) {
-      process.held = process.offered = round;
-      process.offered_weights = process.weights;
-    }
-    if (voter.release() && voter.idle()) return leave(process);
-    if (voter.dismissal()) return void(kill(process.life, 0));
-    if (!voter.admitted()) heal(process, round);
-    reduce(process);
-    const auto waits = [&](const Process& sibling) { return sibling.operations < process.operations; };
-    if (std::ranges::any_of(process.life.processes, waits)) return;
-    std::visit(Overloaded{
-                   [](std::monostate) {},
-                   [&](const Batch& batch) {
-                     collective(process, batch.id);
-                     process.sum.value += gradient_of(process.weights, batch.id);
-                     process.sum.flipped |= process.weights != process.offered_weights;
-                     process.sum.poisoned |= batch.id == bad_batch_ || strikes(kPoison, 30);
-                     ++process.progress;
-                   },
-                   [&](const Seal&) {
-                     process.sum.weights = process.weights;
-                     voter.seal({.tokens = 1,
-                                 .finite = !process.sum.poisoned,
-                                 .busy_seconds = 1.0 + (measuring_ ? 0 : process.life.replica),
-                                 .digest = process.weights,
-                                 .intact = process.weights == process.offered_weights});
-                   },
-                   [&](const Discard&) { process.sum = {}; },
-                   [&](const Apply& apply) { update(process, apply); },
-               },
-               voter.next());
-  }
-
-  static void collective(Process& process, std::uint64_t operation) {
-    auto& operations = process.life.operations;
-    if (process.operations == operations.size()) operations.push_back(operation);
-    require(operations[process.operations++] == operation, "a replica's ranks do the same things in order");
-  }
-
-  void heal(Process& process, std::uint64_t round) {
-    Voter& voter = process.voter;
-    const Welcome& welcome = *voter.welcome();
-    if (process.progress == 0 && welcome.holds_state) {
-      process.held = round;
-      if (!welcome.checkpoint.empty()) process.weights = checkpoint_weights_.at(process.rank);
-    }
-    process.progress = std::max<std::uint64_t>(process.progress, 1);
-    if (std::exchange(process.heal, voter.heal()) != voter.heal()) process.held = process.offered = {};
-    if (!voter.idle()) return;
-    if (const auto& peers = voter.view()->peers; process.held != round && !peers.empty()) {
-      const Peer& peer = peers[below(peers.size())];
-      for (const Life& life : lives_) {
-        if (life.replica != peer.replica || life.incarnation != peer.incarnation || &life == &process.life)
-          continue;
-        const Process& donor = *std::next(life.processes.begin(), process.rank);
-        if (donor.offered != round || donor.voter.applied().head.round != round) continue;
-        history_.drifted |= donor.weights != donor.offered_weights;
-        process.weights = donor.weights;
-        process.held = round;
-      }
-    }
-    if (process.held != round) return;
-    if (const auto ready = voter.ready()) process.outbox.emplace_back(*ready);
-  }
-
-  // An all-reduce can end only when every member has released its sum for this attempt.
-  void reduce(Process& process) {
-    if (!process.voter.sealed_attempt()) return;
-    const Plan plan = *process.voter.reducible();
-    auto& sums = history_.sums(plan.view->epoch, plan.attempt, process.rank);
-    sums[process.life.replica] = process.sum;
-    if (strikes(kRead, 200)) {
-      process.voter.reduced(plan.attempt, plan.view->peers[below(plan.view->peers.size())].replica);
-    } else if (sums.size() == plan.view->peers.size()) {
-      process.voter.reduced(plan.attempt, {});
-    }
-  }
-
-  void update(Process& process, const Apply& apply) {
-    const Record& record = apply.record;
-    collective(process, record.head.chain);
-    require(apply.replay == (std::ranges::count(record.replicas, process.life.replica) == 0),
-            "a replica uses its own result just when it took part");
-    std::uint64_t total = 0;
-    for (const auto& [replica, sum] : history_.sums(record.epoch, record.attempt, process.rank))
-      total += sum.value;
-    // A flip that no vote has seen yet becomes part of the state.
-    history_.drifted |=
-        process.offered == record.head.round - 1 && process.weights != process.offered_weights;
-    if (!record.skipped) process.weights = mix(process.weights, total);
-    if (strikes(kDrift, 30)) {
-      ++process.weights;
-      history_.drifted = true;
-    }
-    process.sum = {};
-    if (process.held) ++*process.held;
-    if (apply.replay && (process.voter.behind() || strikes(kRead, 3))) {
-      ++process.weights;
-      process.held.reset();
-      if (const auto missed = process.voter.missed()) process.outbox.emplace_back(*missed);
-    }
-    if (apply.save && process.rank == 0) process.outbox.emplace_back(Saved{record.head});
-  }
-
-  void leave(Process& process) {
-    if (process.life.killed_at) return;
-    if (process.rank == 0 && process.voter.release()->save)
-      process.outbox.emplace_back(Saved{process.voter.applied().head});
-    if (process.rank == 0) process.outbox.emplace_back(Leave{});
-    kill(process.life, 3);
-  }
-
-  // ---- The lighthouse, the supervisors and the manager.
-
-  template <class Call>
-  void call(const Call& method) {
-    if (!lighthouse_) return;
-    const bool timed = measuring_ && tally_.commits;
-    const auto start = timed ? std::chrono::steady_clock::now() : Time();
-    const Effects effects = method();
-    if (timed)
-      tally_.seconds += std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
-    for (const Effect& effect : effects) {
-      if (effects.size() > 1 && strikes(kLighthouse, 100)) return kill_lighthouse();
-      if (const auto* send = std::get_if<Send>(&effect)) {
-        if (const auto* view = std::get_if<View>(&send->message)) history_.on_view(*view);
-        if (timed) count(wire::encode(send->message), send->links.size());
-        for (const LinkId link : send->links) {
-          if (const auto found = linked_.find(link); found != linked_.end() && !found->second->hung_up)
-            found->second->inbox.push_back(send->message);
-        }
-      } else if (const auto* close = std::get_if<Close>(&effect)) {
-        if (const auto found = linked_.find(close->link); found != linked_.end())
-          found->second->hung_up = true;
-      } else {
-        trace(events_.emplace_back(std::get<Event>(effect)));
-        tally_.commits += std::holds_alternative<Record>(events_.back());
-      }
-    }
-  }
-
-  void count(const std::string& frame, std::size_t copies) {
-    tally_.messages += copies;
-    tally_.bytes += copies * frame.size();
-  }
-
-  void kill_lighthouse() {
-    if (!lighthouse_) return;
-    lighthouse_.reset();
-    events_.resize(below(events_.size() + 1));
-    closing_.clear();
-    for (const auto& [link, process] : linked_) {
-      if (chance(3)) process->inbox.resize(below(process->inbox.size() + 1));
-      process->hung_up = true;
-    }
-  }
-
-  bool kill(Life& life, int delay) {
-    life.killed_at = std::min(life.killed_at.value_or(1 << 30), slice_ + delay);
-    return true;
-  }
-
-  void supervise() {
-    for (auto life = lives_.begin(); life != lives_.end();) {
-      const ReplicaId id = life->replica;
-      if (life->killed_at && life->incarnation == incarnations_[id] && chance(3)) {
-        if (chance(2)) call([&] { return lighthouse_->declare_dead(id, life->incarnation, now()); });
-        start(id);
-      }
-      const bool ended =
-          life->killed_at && *life->killed_at <= slice_ && life->incarnation < incarnations_[id];
-      if (ended) {
-        for (Process& process : life->processes) disconnect(process);
-      }
-      life = ended ? lives_.erase(life) : std::next(life);
-    }
-    while (!closing_.empty() && !chance(3)) {
-      const LinkId link = closing_.back();
-      closing_.pop_back();
-      call([&] { return lighthouse_->closed(link, now()); });
-    }
-    while (!events_.empty() && !chance(6)) {
-      const Event event = std::move(events_.front());
-      events_.pop_front();
-      manage(event);
-    }
-    if (chance(8)) {  // Word of it takes a while.
-      const Record logged = std::exchange(acknowledged_, history_.last());
-      call([&] { return lighthouse_->logged(logged.head.round, logged.epoch, now()); });
-    }
-    call([&] { return lighthouse_->tick(now()); });
-    if (lighthouse_ || !events_.empty() || !chance(3)) return;
-    trace("term", ++options_.term);
-    ++tally_.successions;
-    options_.successor = acknowledged_ = history_.last();
-    lighthouse_.emplace(options_, now());
-    for (const auto& [id, incarnation] : incarnations_)
-      call([&] { return lighthouse_->declare_dead(id, incarnation - 1, now()); });
-  }
-
-  void manage(const Event& event) {
-    std::visit(Overloaded{
-                   [&](const Record& record) { history_.log(record); },
-                   [&](const Evicted& evicted) {
-                     require((allowed_ & ~(1 << kCrash | 1 << kRead)) != 0 ||
-                                 !evicted.reason.starts_with("it made no progress"),
-                             "a healer that can read its donors never stalls");
-                     for (Life& life : lives_) {
-                       if (life.replica != evicted.replica || life.incarnation != evicted.incarnation)
-                         continue;
-                       // A successor waits only for members, so a standby may come back too late. One that
-                       // dies before the first commit may have welcomed half a replica.
-                       const bool member = std::ranges::any_of(
-                           life.processes, [](const Process& process) { return process.voter.admitted(); });
-                       require(allowed_ & ~(1 << kLighthouse) ||
-                                   (allowed_ && (!member || history_.last().head.round == 0)),
-                               "the loss of the lighthouse costs no member");
-                       kill(life, static_cast<int>(below(40)));
-                     }
-                   },
-                   [&](const Saved& saved) {
-                     if (!saved.error.empty()) return;
-                     checkpoint_ = history_.at(saved.head.round);
-                     require(checkpoint_->head == saved.head, "a checkpoint holds a logged step");
-                   },
-                   [&](const Lost& lost) {
-                     constexpr int kHarmless = 1 << kLighthouse | 1 << kRead;
-                     require(allowed_ & ~kHarmless, "no step is lost while a replica holds it");
-                     lost_ = !checkpoint_;
-                     if (lost_) return;
-                     require(checkpoint_->head.step <= lost.step, "it never rolls forward");
-                     call([&] { return lighthouse_->restore(Restored{*checkpoint_, "checkpoint"}, now()); });
-                     checkpoint_weights_.clear();
-                     for (std::uint32_t rank = 0; rank < ranks_; ++rank)
-                       checkpoint_weights_.push_back(history_.weights(checkpoint_->head.round, rank));
-                   },
-                   [&](const Restored& restored) {
-                     ++tally_.rollbacks;
-                     history_.roll_back(restored.record);
-                   },
-                   [](const auto&) {},
-               },
-               event);
-  }
-
-  std::uint64_t random_;
-  Tally& tally_;
-  const std::uint32_t allowed_;
-  const std::uint32_t replicas_;
-  const std::uint32_t ranks_;
-  const Course course_;
-  const std::uint64_t bad_batch_;
-  const bool measuring_;
-  const bool traced_;
-  History history_;
-  LighthouseOptions options_;
-  std::optional<Lighthouse> lighthouse_;
-  std::list<Life> lives_;
-  std::map<ReplicaId, std::uint64_t> incarnations_;
-  std::unordered_map<LinkId, Process*> linked_;
-  std::vector<LinkId> closing_;
-  std::deque<Event> events_;
-  Record acknowledged_;
-  std::optional<Record> checkpoint_;
-  std::vector<std::uint64_t> checkpoint_weights_;
-  LinkId last_link_ = 0;
-  int slice_ = 0;
-  bool lost_ = false;
-  bool done_ = false;  // The last holders have left with the result.
-};
+Course course_of(const Scenario& scenario) {
+  if (scenario.mode == Mode::kTorchFt) return Participant::course(scenario.min_replicas);
+  return {.steps = scenario.steps ? scenario.steps : 1'000'000,
+          .micro_batches = scenario.micro_batches,
+          .micro_batch = 1,
+          .sync_every = scenario.mode == Mode::kDiLoCo ? kSyncEvery : 0,
+          .audit_every = 1};
+}
 
 }  // namespace
 
-void simulate(const Scenario& scenario, Tally& tally) { Simulation(scenario, tally).run(); }
+void simulate(const Scenario& scenario, Tally& tally) {
+  // After a violation it is left as it is, since its fibers are in mid-call.
+  auto* const simulation = new Simulation(scenario, tally);
+  simulation->run();
+  delete simulation;
+}
 
-}  // namespace viceroy::quorum
+Simulation::Simulation(Scenario settings, Tally& tally)
+    : scenario(std::move(settings)),
+      course(course_of(scenario)),
+      random(mix(scenario.seed, 1)),
+      network(scheduler, random, rate_for(scenario.state_time), scenario.delay),
+      fabric(network),
+      history(scenario, course),
+      tally_(tally),
+      options_{.job = "job",
+               .replicas = scenario.replicas,
+               .min_replicas = scenario.min_replicas,
+               .start_grace = 2s,
+               .silence_timeout = 4s,
+               .step_timeout = 60s,
+               .drafts = scenario.checkpoints ? "drafts" : "",
+               .checkpoint_every = scenario.checkpoints ? 3U : 0U,
+               .lease = scenario.remote_lighthouse ? 3s : 0s},
+      faults_end_(scenario.faults ? began_ + kTimeWithFaults : began_) {
+  if (scenario.faults) network.jitter = random.one_of<Duration>({100us, 2ms, 10ms});
+  if (scenario.allows(kPoison) && random.chance(3)) bad_batch = random.below(20);
+  fabric.fails = [this] { return strikes(kRead, 60); };
+  fabric.damages = [this] { return strikes(kRead, 10); };
+  start_lighthouse(scenario.remote_lighthouse ? 1 : manager.host);
+  for (ReplicaId id = 0; id < scenario.replicas + scenario.spares; ++id)
+    start(id, ++last_host_, lighthouses_.back().address);
+  tick();
+}
+
+double Simulation::rate_for(Duration state_time) const {
+  if (state_time == Duration()) return 0;
+  std::size_t bytes = 0;
+  Model model(scenario, 0);
+  for (const Piece& piece : model.pieces()) {
+    for (const memory::Span& tensor : piece.tensors) bytes += tensor.size;
+  }
+  return static_cast<double>(bytes) / std::chrono::duration<double>(state_time).count();
+}
+
+Duration Simulation::step_time() const {
+  const std::uint32_t share = (scenario.micro_batches + scenario.replicas - 1) / scenario.replicas;
+  // A gradient is under half of the state, and each rank reads under twice that.
+  return scenario.batch_time * (share + 1) * std::max(course.sync_every, 1U) +
+         scenario.state_time * scenario.ranks + 16 * (scenario.delay + network.jitter);
+}
+
+void Simulation::run() {
+  if (scenario.script) scenario.script(*this);
+  while (scheduler.now() < faults_end_ && !over_) scheduler.run_next();
+  trace("calm");
+  network.cuts.clear();
+  network.far_side.clear();
+  odd_replica.reset();
+  if (std::exchange(wanted_, scenario.replicas) != scenario.replicas)
+    tell_lighthouse([this](Lighthouse& lighthouse, Time now) { return lighthouse.scale(wanted_, now); });
+  await_recovery();
+  tally_.lost += over_;
+
+  stopping_ = true;
+  if (!scenario.steps && !over_) {
+    tell_lighthouse([](Lighthouse& lighthouse, Time now) { return lighthouse.release({}, now); });
+    for (const Time deadline = scheduler.now() + 10s + 4 * step_time() + scenario.load_time; !over_;) {
+      require(scheduler.now() < deadline, "a job that is told to stop ends");
+      if (scheduler.running_fibers() == 0) break;
+      scheduler.run_next();
+    }
+  }
+  over_ = true;
+  for (Incarnation& incarnation : incarnations_) kill(incarnation);
+  while (scheduler.running_fibers() > 0) scheduler.run_next();
+}
+
+// The bound is below the timeouts that end a wait which makes no progress.
+void Simulation::await_recovery() {
+  const Duration heal =
+      3 * scenario.ranks * scenario.state_time + 2 * scenario.limited_time + scenario.load_time;
+  // A lighthouse may end when it has released only some of a replica's ranks. Its successor waits for those.
+  const bool half_released = scenario.ranks > 1 && scenario.allows(kResign) &&
+                             (scenario.allows(kLighthouse) || scenario.allows(kPartition));
+  const Duration bound = half_released * options_.step_timeout + 25s +
+                         (scenario.replicas + scenario.spares) * heal +
+                         (8 + scenario.steps) * scenario.replicas * step_time();
+  const Time deadline = scheduler.now() + bound;
+  for (std::size_t seen = events_.size(); !over_; run_for(kTick)) {
+    const auto has_all = [&](const Event& event) {
+      const auto* record = std::get_if<Record>(&event);
+      return record && !record->skipped && record->replicas.size() == scenario.replicas;
+    };
+    const auto first = events_.begin() + static_cast<std::ptrdiff_t>(std::exchange(seen, events_.size()));
+    if (scenario.steps ? recovered() : std::any_of(first, events_.end(), has_all)) return;
+    require(scheduler.now() < deadline, "once faults stop, every replica contributes within a bound");
+  }
+}
+
+// Whether all have the job's last state.
+bool Simulation::recovered() const {
+  const Head end = history.last().head;
+  return std::ranges::all_of(current_, [&](const auto& entry) {
+    return std::ranges::all_of(entry.second->trainers, [&](const Trainer& trainer) {
+      return trainer.finished == end && !trainer.process.dead;
+    });
+  });
+}
+
+void Simulation::run_for(Duration duration) {
+  for (const Time end = scheduler.now() + duration; scheduler.now() < end;) scheduler.run_next();
+}
+
+Record Simulation::await_commit(std::size_t replicas, Duration limit, const char* promise) {
+  return await<Record>(limit, promise, [&](const Record& record) {
+    return !record.skipped && record.replicas.size() == replicas;
+  });
+}
+
+void Simulation::tick() {
+  fabric.tick(kTick);
+  if (!over_) {
+    strike_at_random();
+    supervise();
+    keep_lighthouse();
+  }
+  scheduler.at(scheduler.now() + kTick, nullptr, [this] { tick(); });
+}
+
+// ---- Faults.
+
+bool Simulation::strikes(Fault fault, std::uint32_t one_in) {
+  const bool struck = scenario.allows(fault) && scheduler.now() < faults_end_ &&
+                      random.chance(one_in * std::max(1U, scenario.replicas * scenario.ranks / 4));
+  if (struck) trace("fault", fault);
+  tally_.faults += struck;
+  return struck;
+}
+
+// Between two of its loop's actions, and at each tick.
+void Simulation::misfortune(Trainer& trainer) {
+  if (strikes(kCrash, 250)) kill(trainer.incarnation);
+  if (strikes(kPause, 200))
+    trainer.process.paused_until = scheduler.now() + random.up_to(random.chance(3) ? 6s : 2s);
+  if (strikes(kReset, 400) && trainer.reset_link) trainer.reset_link();
+  if (strikes(kResign, 400)) trainer.resigns = true;
+}
+
+void Simulation::strike_at_random() {
+  for (const auto& [id, incarnation] : current_) {
+    for (Trainer& trainer : incarnation->trainers) {
+      if (!trainer.process.dead) misfortune(trainer);
+    }
+  }
+  const auto any_replica = [&] { return random.below(current_.size()); };
+  if (strikes(kResign, 80)) {
+    wanted_ = 1 + any_replica();
+    tell_lighthouse(
+        [wanted = wanted_](Lighthouse& lighthouse, Time now) { return lighthouse.scale(wanted, now); });
+  }
+  if (strikes(kLighthouse, 50)) kill_lighthouse();
+  if (network.far_side.empty() && strikes(kPartition, 30)) {
+    for (int count = random.one_of({1, 1, 2, 3}); count > 0; --count)
+      network.far_side.insert(incarnation(any_replica()).host);
+    const Duration lasts = random.up_to(random.chance(2) ? 12s : 2s);
+    faults_end_ = std::min(began_ + 2 * kTimeWithFaults, std::max(faults_end_, scheduler.now() + lasts));
+    trace("partition", std::vector(network.far_side.begin(), network.far_side.end()));
+    scheduler.at(scheduler.now() + lasts, nullptr, [this] {
+      trace("partition ends");
+      network.far_side.clear();
+    });
+  }
+  if (strikes(kPath, 25)) {
+    const ReplicaId from = any_replica(), to = any_replica();
+    const Cut kind = random.one_of({Cut::kDrop, Cut::kReset, Cut::kLargePackets, Cut::kNone});
+    cut(from, to, kind);
+    if (random.chance(2)) cut(to, from, kind);
+    faults_end_ = std::min(began_ + 2 * kTimeWithFaults, faults_end_ + 2s);
+  }
+}
+
+void Simulation::pause(ReplicaId replica, Duration duration) {
+  for (Trainer& trainer : incarnation(replica).trainers)
+    trainer.process.paused_until = scheduler.now() + duration;
+}
+
+void Simulation::cut(ReplicaId from, ReplicaId to, Cut cut) {
+  trace("cut", from, to, cut);
+  if (from != to) network.cuts[{incarnation(from).host, incarnation(to).host}] = cut;
+}
+
+// ---- Supervisors.
+
+void Simulation::start(ReplicaId replica, Host host, const std::string& lighthouse) {
+  Incarnation*& current = current_[replica];
+  const std::uint64_t number = current ? current->number + 1 : 0;
+  if (current) current->replaced = true;
+  const bool initialised = history.last().head.round == 0 || scenario.seed % 3 == 1;
+  current = &incarnations_.emplace_back(Incarnation{replica, number, host, initialised, lighthouse});
+  trace("start", replica, number, "on", host);
+  for (std::uint32_t rank = 0; rank < scenario.ranks; ++rank)
+    current->trainers.emplace_back(*this, *current, rank).start();
+}
+
+void Simulation::kill(Incarnation& incarnation) {
+  if (std::exchange(incarnation.killed, true)) return;
+  trace("kill", incarnation.replica, incarnation.number);
+  for (Trainer& trainer : incarnation.trainers) {
+    if (!std::exchange(trainer.process.dead, true) && trainer.reset_link) trainer.reset_link();
+  }
+}
+
+void Simulation::exited(Trainer& trainer, const std::string& cause) {
+  if (std::exchange(trainer.process.dead, true)) return;
+  trace("exit", trainer.incarnation.replica, trainer.incarnation.number, trainer.rank, cause);
+  for (const char* complaint : {"does not follow from its state", "without its vote", "all-reduce failed"}) {
+    if (cause.find(complaint) != std::string::npos) throw Violation("a member found fault: " + cause);
+  }
+  const auto dead = [](const Trainer& each) { return each.process.dead; };
+  if (!cause.empty() || std::ranges::all_of(trainer.incarnation.trainers, dead))
+    scheduler.at(scheduler.now() + random.up_to(100ms), nullptr,
+                 [this, &trainer] { kill(trainer.incarnation); });
+}
+
+// The manager gives up on it, and starts another elsewhere. It runs on until its host can be reached.
+void Simulation::fence(Incarnation& incarnation) {
+  if (incarnation.replaced || stopping_) return;
+  start(incarnation.replica, ++last_host_, lighthouses_.back().address);
+}
+
+void Simulation::supervise() {
+  const Time now = scheduler.now();
+  for (Incarnation& incarnation : incarnations_) {
+    const bool reachable = network.connected(manager.host, incarnation.host);
+    if (reachable) incarnation.lighthouse = lighthouses_.back().address;
+    if (reachable && incarnation.replaced && random.chance(10)) kill(incarnation);
+    if (incarnation.killed && !incarnation.replaced && !stopping_)
+      start(incarnation.replica, incarnation.host, incarnation.lighthouse);
+  }
+  for (const auto& [id, incarnation] : current_) {
+    const bool reachable = network.connected(manager.host, incarnation->host);
+    if (reachable) unreachable_since_[id] = now;
+    if (now - unreachable_since_[id] > kHostLostAfter) fence(*incarnation);
+    if (reachable && incarnation->number > dead_below_[id] && random.chance(2)) {
+      dead_below_[id] = incarnation->number;
+      tell_lighthouse([id, number = incarnation->number](Lighthouse& lighthouse, Time time) {
+        return lighthouse.declare_dead(id, number - 1, time);
+      });
+    }
+  }
+}
+
+}  // namespace viceroy::simulation

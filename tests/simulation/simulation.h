@@ -1,36 +1,142 @@
-// The shipped Lighthouse and Voter, among simulated processes, links, supervisors and a manager.
+// The shipped Lighthouse, Member and Participant, with all that they are made of, among simulated hosts,
+// links, supervisors and a manager.
 #pragma once
 
-#include <cstdint>
-#include <stdexcept>
+#include "quorum/lighthouse.h"
+#include "trace.h"
+#include "trainer.h"
+#include "transport.h"
 
-namespace viceroy::quorum {
-
-struct Violation : std::runtime_error {
-  using std::runtime_error::runtime_error;
-};
-
-struct Scenario {
-  std::uint64_t seed = 0;
-  std::uint32_t replicas = 0;  // Zero leaves it to the seed.
-  std::uint32_t ranks = 0;
-  bool faults = true;
-  bool traced = false;
-};
-
-struct Tally {
-  std::uint64_t commits = 0;
-  std::uint64_t faults = 0;
-  std::uint64_t successions = 0;
-  std::uint64_t rollbacks = 0;
-  std::uint64_t lost = 0;  // Runs that lost every holder, and had no checkpoint.
-  // What the lighthouse handled from its first commit on.
-  std::uint64_t messages = 0;
-  std::uint64_t bytes = 0;
-  double seconds = 0;
-};
+namespace viceroy::simulation {
 
 // Throws Violation.
 void simulate(const Scenario& scenario, Tally& tally);
 
-}  // namespace viceroy::quorum
+class Simulation {
+ public:
+  Simulation(Scenario settings, Tally& tally);
+  void run();
+
+  // ---- For scripts.
+
+  void run_for(Duration duration);
+  // The next such event that the manager hears.
+  template <class Kind>
+  Kind await(Duration limit, const char* promise, const std::function<bool(const Kind&)>& test = nullptr) {
+    const Time deadline = scheduler.now() + limit;
+    for (std::size_t next = events_.size();; ++next) {
+      while (next == events_.size()) {
+        require(scheduler.now() <= deadline, promise);
+        scheduler.run_next();
+      }
+      const Kind* found = std::get_if<Kind>(&events_[next]);
+      if (found && (!test || test(*found))) return *found;
+    }
+  }
+  // A commit of that many replicas.
+  quorum::Record await_commit(std::size_t replicas, Duration limit, const char* promise);
+  template <class Kind>
+  std::vector<Kind> all() const {
+    std::vector<Kind> found;
+    for (const quorum::Event& event : events_) {
+      if (const Kind* kind = std::get_if<Kind>(&event)) found.push_back(*kind);
+    }
+    return found;
+  }
+  Incarnation& incarnation(quorum::ReplicaId replica) { return *current_.at(replica); }
+  void kill(Incarnation& incarnation);
+  void pause(quorum::ReplicaId replica, Duration duration);
+  void cut(quorum::ReplicaId from, quorum::ReplicaId to, Cut cut);
+  void kill_lighthouse(bool loses_messages = true);
+  Duration step_time() const;  // With all replicas, and no fault.
+  std::uint64_t commits_made_by(std::size_t lighthouse) const {
+    return std::next(lighthouses_.begin(), lighthouse)->commits;
+  }
+
+  // ---- For trainers.
+
+  std::unique_ptr<quorum::Uplink> make_uplink(Trainer& trainer);
+  // The odds are for a job of four processes.
+  bool strikes(Fault fault, std::uint32_t one_in);
+  void misfortune(Trainer& trainer);
+  void exited(Trainer& trainer, const std::string& cause);
+  double rate_for(Duration state_time) const;
+
+  const Scenario scenario;
+  const quorum::Course course;
+  Random random;
+  Scheduler scheduler;
+  Network network;
+  Fabric fabric;
+  History history;
+  std::uint64_t bad_batch = UINT64_MAX;
+  std::optional<quorum::ReplicaId> odd_replica;  // Its calls are never the others'.
+  Process manager;
+  // The lighthouse dies once, as it is about to send a message for which this holds.
+  std::function<bool(const quorum::FromLighthouse&, const Trainer&)> last_message;
+
+ private:
+  class Uplink;
+  struct Link;
+  struct LighthouseProcess {
+    Process process;
+    std::string address;
+    std::optional<quorum::Lighthouse> core;
+    std::shared_ptr<Pipe> to_manager, from_manager;
+    std::map<quorum::LinkId, std::shared_ptr<Link>> links;
+    std::map<quorum::ReplicaId, const Incarnation*> members;  // The last to vote under each number.
+    bool warranted = true;
+    std::uint64_t commits = 0;
+    std::optional<Time> overtaken;  // A successor made its first commit then.
+    Time attempt_began;
+  };
+
+  template <class... Values>
+  void trace(const Values&... values) const {
+    if (!scenario.traced) return;
+    std::cout << std::chrono::duration<double>(scheduler.now() - began_).count() << ' ';
+    (print(values), ...);
+    std::cout << '\n';
+  }
+
+  // The run, in simulation.cpp.
+  void tick();
+  void strike_at_random();
+  void await_recovery();
+  bool recovered() const;
+  void start(quorum::ReplicaId replica, Host host, const std::string& lighthouse);
+  void supervise();
+  void fence(Incarnation& incarnation);
+
+  // The lighthouse and its manager, in control.cpp.
+  void start_lighthouse(Host host);
+  void perform(LighthouseProcess& lighthouse, const quorum::Effects& effects);
+  void judge_commit(LighthouseProcess& lighthouse, const quorum::Record& record);
+  void tell_lighthouse(std::function<quorum::Effects(quorum::Lighthouse&, Time)> call);
+  void greet_manager(LighthouseProcess& lighthouse);
+  void poll_lighthouse(LighthouseProcess& lighthouse);
+  void keep_lighthouse();
+  void manage(const quorum::Event& event);
+  void check_eviction(const quorum::Evicted& evicted) const;
+
+  Tally& tally_;
+  const Time began_ = scheduler.now();
+  quorum::LighthouseOptions options_;
+  std::list<LighthouseProcess> lighthouses_;
+  std::list<Incarnation> incarnations_;
+  std::map<quorum::ReplicaId, Incarnation*> current_;
+  std::map<quorum::ReplicaId, std::uint64_t> dead_below_;  // What the manager has been told.
+  std::map<quorum::ReplicaId, Time> unreachable_since_;
+  std::deque<quorum::Event> events_;
+  std::optional<quorum::Record> checkpoint_;
+  Host last_host_ = 0;
+  quorum::LinkId last_link_ = 0;
+  Time heard_lighthouse_;
+  Time leases_end_;  // Of all earlier lighthouses.
+  Time faults_end_;
+  std::uint32_t wanted_ = scenario.replicas;
+  bool stopping_ = false;
+  bool over_ = false;  // No replica holds the state, or will.
+};
+
+}  // namespace viceroy::simulation

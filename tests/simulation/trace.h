@@ -3,12 +3,13 @@
 
 #include <cxxabi.h>
 
+#include <cstring>
 #include <iostream>
 #include <memory>
 
 #include "quorum/events.h"
 
-namespace viceroy::quorum {
+namespace viceroy::simulation {
 
 template <class T>
 void print(const T& value) {
@@ -20,6 +21,10 @@ void print(const T& value) {
     print("[");
     for (const auto& item : value) print(item);
     print("]");
+  } else if constexpr (std::is_same_v<T, std::string>) {
+    std::cout << (value.find('\0') == std::string::npos ? value : "...") << ' ';
+  } else if constexpr (std::is_enum_v<T>) {
+    print(static_cast<int>(value));
   } else if constexpr (requires { std::cout << value; }) {
     std::cout << value << ' ';
   } else {
@@ -28,11 +33,12 @@ void print(const T& value) {
     std::cout << std::strrchr(name.get(), ':') + 1 << '(';
     if constexpr (requires { value.fields(); }) {
       std::apply([](const auto&... field) { (print(field), ...); }, value.fields());
-    } else if constexpr (requires { value.reason; }) {
-      print(value.reason);
+    } else {
+      if constexpr (requires { value.replica; }) print(value.replica);
+      if constexpr (requires { value.reason; }) print(value.reason);
     }
     print(")");
   }
 }
 
-}  // namespace viceroy::quorum
+}  // namespace viceroy::simulation

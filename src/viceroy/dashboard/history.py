@@ -105,6 +105,10 @@ class History:
             self._held_out.append((now, event.get("step", self._step), float(event["loss"])))
         elif kind in ("waiting", "requeued"):
             self._phase = "Waiting for replicas" if kind == "waiting" else "Waiting for machines"
+        elif kind == "heal_wait":
+            self._phase = f"Waiting for replica {int(event['replica'])} to heal"
+        elif kind == "fenced":
+            self._phase = "Waiting for the controller"
         self.incidents.add(now, self._step, event)
         if kind in ENDINGS:
             self._end(ENDINGS[kind][0], now)

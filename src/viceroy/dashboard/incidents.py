@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from viceroy.dashboard.lanes import donors
+from viceroy.train import wording
 from viceroy.train.events import Event
 
 _MOST_KEPT = 5000
@@ -22,12 +23,19 @@ _STAGES = {
     "healing": "heal",
     "healed": "first step",
 }
-_KINDS = {"silent": "silence", "stalled": "hang", "nan": "bad numbers", "corrupt": "corruption"}
+_KINDS = {
+    "silent": "silence",
+    "stalled": "hang",
+    "nan": "bad numbers",
+    "corrupt": "corruption",
+    "unreachable": "broken path",
+}
 _OF_THE_RUN = {
     "lighthouse_failed": "lighthouse",
     "manager_replaced": "manager",
     "checkpoint_failed": "checkpoint",
     "host_set_aside": "host",
+    "mismatch": "mismatch",
     "run_failed": "run",
 }
 
@@ -46,6 +54,7 @@ class Incident:
     log: list[str] = field(default_factory=list)
     stacks: list[dict[str, Any]] = field(default_factory=list)
     healed: str = ""
+    awaited: str = ""  # Why the others waited for its heal, if they did.
     outcome: str | None = None
     ended: float | None = None
     marks: dict[str, float] = field(default_factory=dict)
@@ -129,6 +138,10 @@ class Incidents:
         kind = event["event"]
         if kind in _STAGES and (kind != "proc_started" or "failure" in incident.marks):
             incident.marks.setdefault(kind, time)
+        if kind == "heal_progress":
+            incident.healed = f"{wording.heal_progress(event)} so far"
+        if kind == "heal_wait":
+            incident.awaited = str(event["cause"])
         if kind == "healed":
             incident.healed = f"{event['bytes'] / 1e6:,.1f} MB from {donors(event)}"
         if kind != "proc_started" and event.get("rank") is not None and incident.rank is None:

@@ -3,6 +3,7 @@
 from collections import deque
 from typing import Any
 
+from viceroy.train import wording
 from viceroy.train.events import Event
 
 _MOST_KEPT = 200_000
@@ -42,6 +43,10 @@ class Lanes:
             slow = event["slowdown"] > 1
             note = f"{event['slowdown']:.1f} times as slow" * slow
             self._enter(replica, time, "slow" if slow else "training", note)
+        elif kind == "heal_progress" and state != "dead":
+            if state != "healing":
+                self._enter(replica, time, "healing")
+            self.now[replica] = (self.now[replica][0], "healing", wording.heal_progress(event))
         elif kind in _STATE_AFTER and (kind, state) != ("suspended", "dead"):
             if kind == "healed" and state == "healing":
                 self.now[replica] = (self.now[replica][0], state, f"from {donors(event)}")

@@ -56,7 +56,7 @@ class _Rank(Actor):
 
 
 class _Ours(_Rank):
-    """From and to an ordinary tensor, with the vote and the commit."""
+    """In place, with the copy into the all-reduce's input, the vote and the commit."""
 
     def __init__(self, size: int, on_gpu: bool, seat: ft.Seat, rounds: int) -> None:
         super().__init__(size, on_gpu)
@@ -69,13 +69,14 @@ class _Ours(_Rank):
             audit_every=64,
             layout=0,
             initialised=True,
-            result=self.tensor,
+            like=self.tensor[:1].clone(),
             buckets=[size // BUCKETS] * BUCKETS,
             fragments=[],
             pieces=[],
             heal_rate=0,
             stream=0,
         )
+        self.tensor = self.member.result()
         self.parts = list(zip(self.member.sum().chunk(BUCKETS), self.tensor.chunk(BUCKETS), strict=True))
 
     def _reduce(self) -> None:

@@ -43,7 +43,8 @@ class Rounds:
                 continue
             contributed = isinstance(action, _core.Apply) and not action.replay and not commit["skipped"]
             if isinstance(action, _core.Apply) and not commit["skipped"]:
-                outer.step(self._fragments(commit["round"], commit["step"]), commit["weight"], contributed)
+                fragments = self._fragments(commit["round"], commit["step"])
+                outer.step(session.member.result(), fragments, commit["weight"], contributed)
             self._stale |= not contributed
             self._begin_round()
         outer.reset_inner()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import traceback
 from collections.abc import Callable
+from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
 
@@ -11,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_flatten_with_path
 
+from viceroy import _core
 from viceroy.ft import snapshot
 from viceroy.ft.tensors import is_sharded, local
 
@@ -78,11 +80,29 @@ def _in_place(description: bytes, targets: object) -> dict[int, Tensor]:
     return room
 
 
+@dataclass(frozen=True)
+class Room:
+    state: dict[str, Any]
+    tensors: dict[int, Tensor]
+    """Those of the state that are still to be filled, by their place among the donor's."""
+    kind: _core.Room
+
+    def lend(self) -> list[Any]:
+        return [_lend(self.tensors[index]) for index in range(len(self.tensors))]
+
+
 def make_room(
-    description: bytes, device: torch.device, own_state: Callable[[], Any], targets: object
-) -> tuple[dict[str, Any], list[Any]]:
-    """The state, and those of its tensors that are still to be filled."""
+    description: bytes,
+    device: torch.device,
+    own_state: Callable[[], Any],
+    targets: object,
+    earlier: Room | None,
+) -> Room:
+    """The tensors of an `earlier` try are used again where they fit, since they may be right already."""
     room = _in_place(description, targets) if targets else {}
+    kind = _core.Room.own if room else _core.Room.used if earlier else _core.Room.fresh
+    taken = {tensor.data_ptr() for tensor in room.values()}
+    used = {at: t for at, t in earlier.tensors.items() if t.data_ptr() not in taken} if earlier else {}
     examples: dict[str, Any] = {}
 
     def note(value: object) -> object:
@@ -97,6 +117,8 @@ def make_room(
             part: Tensor = snapshot.decode(source).to(where)
         elif source in room:
             part = room[source]
+        elif source in used and (used[source].shape, used[source].dtype) == (shape, getattr(torch, dtype)):
+            part = room[source] = used[source]
         else:
             try:
                 part = torch.empty(shape, dtype=getattr(torch, dtype), device=where)
@@ -120,4 +142,4 @@ def make_room(
     state = snapshot.decode(description, resolve)
     if isinstance(state, str):
         raise RuntimeError(f"the donor could not give its state:\n{state}")
-    return state, [_lend(room[index]) for index in range(len(room))]
+    return Room(state, room, kind)

@@ -125,8 +125,9 @@ class Job:
             parameters,
             outer,
         )
-        # Only now, since making the optimizer's state takes a gradient's worth of memory for a moment.
-        result = outer.result if outer else layout.zeros(torch.int64 if exact else reduce_dtype)
+        dtype = outer.dtype if outer else torch.int64 if exact else reduce_dtype
+        if device.type != "cpu":
+            torch.cuda.empty_cache()  # The all-reduce takes its buffers from the driver.
         reduce = reduce or seat.reduce
         self._courier = courier_for(reduce, seat, device)
         self._member = _core.Member(
@@ -148,11 +149,12 @@ class Job:
                 *["solo"] * solo,
             ),
             initialised=initialised,
-            result=export(result, "the gradient"),
-            buckets=outer.bucket_bytes if outer else [size * result.itemsize for size in layout.bucket_sizes],
+            like=export(torch.empty(1, dtype=dtype, device=device), "the gradient"),
+            buckets=outer.bucket_bytes if outer else [size * dtype.itemsize for size in layout.bucket_sizes],
             fragments=layout.buckets_in_fragments(),
             pieces=registry.pieces(),
             heal_rate=heal_rate,
+            backup=registry.fits_a_backup(device, seat.ranks),
             courier=self._courier.native if self._courier else None,
             solo=solo,
             stream=stream_of(device),
@@ -166,7 +168,12 @@ class Job:
             self._mode = Rounds(self._session, outer, parameters, steps)
         else:
             gradients = (ExactGradients if exact else GraphedGradients if graphed else Gradients)(
-                parameters, layout, self._member, result, micro_batch / global_batch, not replicated
+                parameters,
+                layout,
+                self._member,
+                self._member.result(),
+                micro_batch / global_batch,
+                not replicated,
             )
             self._mode = Lockstep(self._session, gradients, global_batch * tokens_per_sample)
         self._ended = False

@@ -24,6 +24,9 @@ class Lighthouse:
     To replace one that has died, give the same `address`, a higher `term`, and as `last` the newest commit
     that was logged, or `{}`. With `checkpoints`, a job that loses every replica goes on from the newest
     one there; `resume` starts from it.
+
+    One whose successor may get another address needs a `lease`, in seconds, and calls of `renew`. Unless it
+    is known to be dead, the successor is given what may be left of that as `predecessor_lease`.
     """
 
     def __init__(
@@ -44,6 +47,8 @@ class Lighthouse:
         absence_timeout: float = 1.0,
         silence_timeout: float = 10.0,
         step_timeout: float = 600.0,
+        lease: float = 0.0,
+        predecessor_lease: float = 0.0,
     ) -> None:
         if address.startswith("tcp://") and not network:
             raise ValueError("a lighthouse at a tcp:// address needs a Network")
@@ -69,6 +74,8 @@ class Lighthouse:
             address=address,
             credentials=network.credentials if network else None,
             origin=origin,
+            lease=lease,
+            predecessor_lease=predecessor_lease,
         )
         self.address = self._native.address
 
@@ -86,7 +93,8 @@ class Lighthouse:
                 event["event"] = "stopped"
             elif event["event"] == "lost":
                 origin = self._newest()
-                self._native.restore(origin)
+                if self._shelf:
+                    self._native.restore(origin)
                 event["checkpoint"] = origin and origin[1]
             self._events.append(event)
         events, self._events = self._events, []
@@ -101,6 +109,13 @@ class Lighthouse:
         Give that commit's `epoch` if the job may have rolled back since the event was taken.
         """
         self._native.logged(round, epoch)
+
+    def renew(self, as_of: float, heard: bool) -> None:
+        """No successor had been started at that `time.monotonic()`.
+
+        With `heard`, the word comes from whoever would start one, who has the events up to then.
+        """
+        self._native.renew(as_of, heard)
 
     def declare_dead(self, replica: int, incarnation: int) -> None:
         """That incarnation and all before it."""

@@ -4,7 +4,7 @@ from collections.abc import Generator, Iterator
 
 from viceroy import _core
 from viceroy.ft.gradients import Gradients
-from viceroy.ft.session import Action, Session
+from viceroy.ft.session import Action, Missed, Session
 from viceroy.ft.work import Batch, Step
 
 
@@ -18,7 +18,7 @@ class Lockstep:
     def steps(self) -> Generator[Step, None, _core.Finished]:
         session = self._session
         while not isinstance(action := session.next(), _core.Finished):
-            if isinstance(action, _core.Discard):
+            if isinstance(action, _core.Discard | Missed):
                 continue
             replay = isinstance(action, _core.Apply)
             step = Step(session.commit["step"] + (not replay))
@@ -26,6 +26,7 @@ class Lockstep:
             step._batches = self._batches(step, action)
             yield step
             if self._cut_short:
+                self._cut_short = False
                 session.roll_back()
         return action
 
@@ -42,7 +43,7 @@ class Lockstep:
                 session.seal(gradients.finite() or session.tally.may_overflow())
             elif isinstance(action, _core.Discard):
                 gradients.begin_step()
-            else:  # It was released in mid-step.
+            else:  # It was released in mid-step, or left out for too long.
                 step.healing = step.skipped = self._cut_short = True
                 return
             action = session.next()

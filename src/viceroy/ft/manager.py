@@ -24,7 +24,7 @@ from viceroy.ft import coordination, donation
 from viceroy.ft.checkpointing import CheckpointTransport, HTTPTransport, PGTransport
 from viceroy.ft.courier import courier_for
 from viceroy.ft.seat import Stopped, launcher
-from viceroy.ft.sums import Roles, Sums, make_buffer, wait_for
+from viceroy.ft.sums import Roles, Sums, buffer_place, wait_for
 from viceroy.ft.tensors import stream_of
 from viceroy.ft.work import hash_of
 
@@ -117,6 +117,8 @@ class Manager:
         self._open = self._ended = False
         self._roles = Roles(0, [], 0, 0)
         self._error: ExceptionWithTraceback | None = None
+        self._said = ""  # The last mismatch that was printed.
+        self._room: donation.Room | None = None  # Where a donor's state arrives.
         self._received: dict[str, Any] | None = None  # A donor's state, which is yet to be loaded.
         launcher.managers.append(self)
         launcher.on_join()
@@ -143,18 +145,19 @@ class Manager:
         if self._ended:
             raise RuntimeError("this Manager has been shut down")
         if not self._sums:
-            result = make_buffer()
-            courier = courier_for(self._reduce, self._seat, result.device)
+            device, size = buffer_place()
+            courier = courier_for(self._reduce, self._seat, device)
             native = _core.Participant(
                 self._seat,
                 fewest=self._min_replica_size,
-                layout=hash_of(result.device.type, self._use_async_quorum, self._most, self._reduce),
+                layout=hash_of(device.type, self._use_async_quorum, self._most, self._reduce),
                 digest=secrets.randbits(64) if self._init_sync and not self._step else hash_of(self._step),
                 fresh_quorums=self._seat.ranks == 1 and not self._use_async_quorum,
-                result=torch.utils.dlpack.to_dlpack(result),
+                like=torch.utils.dlpack.to_dlpack(torch.empty(1, dtype=torch.int8, device=device)),
+                bytes=size,
                 courier=courier.native if courier else None,
             )
-            self._sums = Sums(native, result, courier, self._timeout + self._quorum_timeout, self._note)
+            self._sums = Sums(native, courier, self._timeout + self._quorum_timeout, self._note)
         return self._sums
 
     def _roles_in(self, quorum: _core.Quorum) -> Roles:
@@ -180,13 +183,14 @@ class Manager:
             while True:
                 match answer := wait_for(ask, seconds, what):
                     case _core.Donate():
-                        native.donate(*donation.describe(self._whole_state), stream_of(device))
+                        state = partial(self._state_to_donate, answer.received)
+                        native.donate(*donation.describe(state), stream_of(device))
                     case _core.Receive():
                         targets = self._targets() if self._targets else None
-                        self._received, room = donation.make_room(
-                            answer.description, device, self._own_state, targets
+                        self._room = donation.make_room(
+                            answer.description, device, self._own_state, targets, self._room
                         )
-                        native.receive(room, stream_of(device))
+                        native.receive(self._room.lend(), self._room.kind, stream_of(device))
                     case _core.Over():
                         if not answer.released:
                             print("viceroy: the job at this lighthouse has ended", file=sys.stderr)
@@ -204,18 +208,20 @@ class Manager:
         user = {key: save() for key, (_, save) in self._states.items()}
         return {"user": user, "torchft": self.state_dict()}
 
-    def _whole_state(self) -> dict[str, Any]:
-        return self._received or self._own_state()
+    def _state_to_donate(self, received: bool) -> dict[str, Any]:
+        return self._room.state if received and self._room else self._own_state()
 
     def _load_received(self) -> None:
         received, self._received = self._received, None
-        if received is None:
+        if received is None or not self._sums:
             return
+        self._sums.native.loading(True)
         try:
             if received["user"].keys() != self._states.keys():
                 raise ValueError(f"the donor has state for {[*received['user']]}, not {[*self._states]}")
             for key, (load, _) in self._states.items():
                 load(received["user"][key])
+            self._sums.native.loading(False)
         except BaseException:
             self.close(failed=True)
             raise
@@ -235,8 +241,10 @@ class Manager:
         quorum = self._serve(partial(sums.native.open, shrink_only or not allow_heal), seconds, "a quorum")
         assert isinstance(quorum, _core.Quorum)
         self._open = True
-        if self._received:
-            self.load_state_dict(self._received["torchft"])
+        room, self._room = self._room, None
+        if room and quorum.received:
+            self._received = room.state
+            self.load_state_dict(room.state["torchft"])
         if not self._use_async_quorum:
             self._load_received()
         self._roles = self._roles_in(quorum)
@@ -276,6 +284,11 @@ class Manager:
         decision = self._serve(self._sums.native.decide, seconds, "the step's decision")
         assert isinstance(decision, _core.Decision)
         self._open = False
+        if mismatch := self._sums.native.mismatch():
+            self._error = ExceptionWithTraceback(RuntimeError(f"the step was discarded: {mismatch}"))
+            if mismatch != self._said and not launcher.seat:  # Few scripts look at `errored`.
+                print(f"viceroy: step {self._step + 1} was discarded: {mismatch}", file=sys.stderr)
+            self._said = mismatch
         if decision.committed:
             self._roles = self._roles_in(decision.quorum)
             self._step += 1

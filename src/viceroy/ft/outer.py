@@ -26,13 +26,14 @@ class Outer:
         self.weights = layout.views(self._weights)
         self.momentum = layout.views(self._momentum)
         torch._foreach_copy_(self.weights, self._inner)
-        self.result = layout.zeros(dtype)
+        self.dtype = dtype
+        """Of the all-reduce's buffers."""
         self.bucket_bytes = [size * dtype.itemsize for size in layout.bucket_sizes]
         self._change = layout.zeros(torch.float32)
         if options.quantise:
             self._residual = layout.zeros(torch.float32)
             self.bucket_bytes = [block8.packed_size(size) for size in layout.bucket_sizes]
-            self.result = torch.zeros(sum(self.bucket_bytes), dtype=torch.int8, device=layout.device)
+            self.dtype = torch.int8
 
     def _spans(self, fragments: range) -> tuple[slice, slice]:
         """Where they lie in the flat buffers, and in those of the all-reduce."""
@@ -61,12 +62,12 @@ class Outer:
             member.release(bucket, stream_of(self._layout.device))
         return finite
 
-    def step(self, fragments: range, total_weight: float, contributed: bool) -> None:
+    def step(self, result: Tensor, fragments: range, total_weight: float, contributed: bool) -> None:
         options = self.options
         flat, wire = self._spans(fragments)
         if options.quantise and contributed:
             self._residual[flat] = self._change[flat]
-        total = block8.unpack(self.result[wire]) if options.quantise else self.result[wire].float()
+        total = block8.unpack(result[wire]) if options.quantise else result[wire].float()
         change = total.div_(total_weight or 1)
         direction = self._momentum[flat].mul_(options.outer_momentum).add_(change)
         if options.nesterov:

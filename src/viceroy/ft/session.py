@@ -16,7 +16,12 @@ from viceroy.ft.work import Tally
 if TYPE_CHECKING:
     from viceroy.ft.checkpoint import Writer
 
-Action = _core.Batch | _core.Seal | _core.Discard | _core.Apply | _core.Finished
+
+class Missed:
+    """A commit whose gradient this replica could not read. Its tensors must stay as they are."""
+
+
+Action = _core.Batch | _core.Seal | _core.Discard | _core.Apply | Missed | _core.Finished
 
 _SIGNAL_CHECK_SECONDS = 0.2
 
@@ -44,6 +49,7 @@ class Session:
                     continue
                 case _core.Load():
                     self._load(action.snapshot)
+                    self.commit = self.member.applied()
                     continue
                 case _core.Restore():
                     from viceroy.ft import checkpoint
@@ -53,6 +59,8 @@ class Session:
                 case _core.Offer():
                     self._offer(stream)
                     continue
+                case _core.Apply() if action.replay and not self._all_can_replay(action):
+                    return Missed()
                 case _core.Apply():
                     self.commit, self._save_due = self.member.applied(), action.save
                     self.tally.batches.clear()
@@ -61,6 +69,12 @@ class Session:
                 case _ if not self.commit:
                     self.commit = self.member.applied()
             return action
+
+    def _all_can_replay(self, apply: _core.Apply) -> bool:
+        """One rank's missing gradient would spoil the others' updates too, through the clipping norm."""
+        partial, missed = sum_over_ranks([not apply.whole, not apply.fetched], self.seat.ranks, self.device)
+        self.member.agree(whole=not partial, fetched=not missed)
+        return not missed
 
     def _load(self, snapshot: bytes) -> None:
         self._snapshot = snapshot

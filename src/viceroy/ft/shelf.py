@@ -75,6 +75,19 @@ def published(folder: Path) -> list[Path]:
     return [folder / name for name in sorted(names, key=lambda name: int(name[5:]))]
 
 
+def _commit_in(checkpoint: Path) -> Event | None:
+    """Unchecked."""
+    try:
+        commit: Event = json.loads((checkpoint / MANIFEST).read_bytes())["commit"]
+        return {name: commit[name] for name in ("step", "epoch", "chain")}
+    except (OSError, ValueError, KeyError, TypeError):
+        return None
+
+
+def _set_aside(checkpoint: Path, why: str) -> None:
+    checkpoint.rename(checkpoint.with_name(f"{why}-{checkpoint.name}-{os.urandom(2).hex()}"))
+
+
 class Shelf:
     def __init__(self, folder: Path, keep: int) -> None:
         if keep < 1:
@@ -85,7 +98,8 @@ class Shelf:
     def publish(self, step: int, name: str, error: str) -> Event:
         draft, path = self.drafts / Path(name).name, self._folder / f"step-{step:09d}"
         try:
-            if not error and not path.exists():  # If it does, the same step was saved twice.
+            error = error or self._make_way_for(draft)
+            if not error and not path.exists():  # If it does, the same commit was saved twice.
                 draft.rename(path)
                 _sync(self._folder)
         except OSError as failure:
@@ -101,6 +115,26 @@ class Shelf:
                 shutil.rmtree(old.rename(self.drafts / f"0-{old.name}"))
         return {"event": "checkpoint", "step": step, "path": str(path)}
 
+    def _make_way_for(self, draft: Path) -> str:
+        """Returns why it must not be published, if it must not.
+
+        Within one history, steps and epochs rise together. Where they cross, the earlier epoch was abandoned.
+        """
+        if not (new := _commit_in(draft)):
+            return "its manifest cannot be read"
+        others = [(path, _commit_in(path)) for path in published(self._folder)]
+        rivals = [(path, old) for path, old in others if old and old["chain"] != new["chain"]]
+        for path, old in rivals:
+            if old["epoch"] > new["epoch"] and old["step"] <= new["step"]:
+                return f"its history was abandoned, and {path.name} is of a later one"
+        for path, old in rivals:
+            if old["epoch"] <= new["epoch"] and old["step"] >= new["step"]:
+                _set_aside(path, "abandoned")
+        for path, old in others:
+            if not old and int(path.name[5:]) == new["step"]:
+                _set_aside(path, "damaged")
+        return ""
+
     def newest(self, report: Callable[[Event], None]) -> tuple[Event, str] | None:
         """The commit and the path of the newest whole one. Damaged ones are set aside under another name."""
         for path in reversed(published(self._folder)):
@@ -109,5 +143,5 @@ class Shelf:
             except Damaged as error:
                 report({"event": "checkpoint_failed", "step": int(path.name[5:]), "cause": str(error)})
                 with contextlib.suppress(OSError):
-                    path.rename(path.with_name(f"damaged-{path.name}-{os.urandom(2).hex()}"))
+                    _set_aside(path, "damaged")
         return None

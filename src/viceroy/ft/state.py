@@ -7,6 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from viceroy import _linux
+from viceroy._core import PieceKind
 from viceroy.ft import snapshot
 from viceroy.ft.outer import Outer
 from viceroy.ft.tensors import describe, export, local, shaped_like
@@ -75,13 +77,17 @@ class State:
             shared = {p: [w, m] for p, w, m in zip(trained, outer.weights, outer.momentum, strict=True)}
         self._model = model
         self._shared = shared
-        self._pieces: list[tuple[str, list[Tensor], bool]] = []
+        self._pieces: list[tuple[str, list[Tensor], PieceKind]] = []
         for name, parameter in self._parameters.items():
             moments = self._moments(parameter)
             if parameter in shared:
-                self._pieces += [(name, shared[parameter], False), (name, moments, True)]
+                self._pieces += [
+                    (name, shared[parameter], PieceKind.trained),
+                    (name, moments, PieceKind.local),
+                ]
             else:
-                self._pieces.append((name, [parameter, *moments], False))
+                kind = PieceKind.trained if parameter.requires_grad else PieceKind.frozen
+                self._pieces.append((name, [parameter, *moments], kind))
         self._addresses = self._current_addresses()
         self.snapshot()  # Refuse at once, before joining, what cannot be encoded.
 
@@ -103,11 +109,18 @@ class State:
             state = self._optimizer.state.get(parameter, {})
             yield from ((state, key) for key, value in state.items() if not self._in_place(value))
 
-    def pieces(self) -> list[tuple[list[Any], bool]]:
-        return [([export(t, name) for t in tensors], is_local) for name, tensors, is_local in self._pieces]
+    def pieces(self) -> list[tuple[list[Any], PieceKind]]:
+        return [([export(t, name) for t in tensors], kind) for name, tensors, kind in self._pieces]
+
+    def fits_a_backup(self, device: torch.device, ranks: int) -> bool:
+        """Whether the host has ample room for a copy, even if all its trainers make one at once."""
+        size = sum(local(t).nbytes for _, tensors, _ in self._pieces for t in tensors)
+        # On the CPU the host also holds the state itself, and perhaps other replicas'.
+        copies = 8 * ranks if device.type == "cpu" else 4 * torch.cuda.device_count()
+        return copies * size <= _linux.memory_limit()
 
     def shared_weights(self) -> list[Tensor]:
-        return [local(tensors[0]).data for _, tensors, is_local in self._pieces if not is_local]
+        return [local(tensors[0]).data for _, tensors, kind in self._pieces if kind != PieceKind.local]
 
     def named_tensors(self) -> dict[str, Tensor]:
         """What a checkpoint holds besides the snapshot, under names that do not depend on the sharding."""

@@ -23,7 +23,6 @@ from viceroy.ft.tensors import local, stream_of
 T = TypeVar("T")
 
 _SLICE_SECONDS = 0.2  # Between checks for signals.
-_EXCUSED_SECONDS = 600.0  # More, for a heal or a step that the lighthouse is watching.
 _LINGER_SECONDS = 2.0
 _MOST_QUEUED = 1 << 16
 _FOLDS: list[tuple[Any, Callable[[Tensor], Tensor]]] = [
@@ -36,22 +35,24 @@ _FOLDS: list[tuple[Any, Callable[[Tensor], Tensor]]] = [
 
 
 def wait_for(ask: Callable[[float], T | _core.Pending], seconds: float, what: str) -> T:
-    """Slices are counted and not timed, so that a pause of this process is not blamed on the others."""
-    waited = excused = 0.0
+    """Slices are counted and not timed, so that a pause of this process is not blamed on the others.
+
+    A heal or a step that is under way does not count: the lighthouse ends any that makes no progress.
+    """
+    waited = 0.0
     while isinstance(answer := ask(_SLICE_SECONDS), _core.Pending):
         if answer.moved:
-            waited = excused = 0.0
-        elif answer.excused and excused < _EXCUSED_SECONDS:
-            excused += _SLICE_SECONDS
-        elif (waited := waited + _SLICE_SECONDS) >= seconds:
-            raise TimeoutError(f"waited {waited + excused:.1f} s for {what}")
+            waited = 0.0
+        elif not answer.excused and (waited := waited + _SLICE_SECONDS) >= seconds:
+            raise TimeoutError(f"waited {waited:.1f} s for {what}")
     return answer
 
 
-def make_buffer() -> Tensor:
+def buffer_place() -> tuple[torch.device, int]:
+    """The device and the size of the buffers through which all tensors pass."""
     if torch.cuda.is_initialized():
-        return torch.empty(128 << 20, dtype=torch.int8, device=torch.cuda.current_device())
-    return torch.empty(32 << 20, dtype=torch.int8)
+        return torch.device("cuda", torch.cuda.current_device()), 128 << 20
+    return torch.device("cpu"), 32 << 20
 
 
 @dataclass(frozen=True)
@@ -105,15 +106,16 @@ class Sums:
     def __init__(
         self,
         native: _core.Participant,
-        result: Tensor,
         courier: Courier | None,
         timeout: float,
         on_error: Callable[[Exception], None],
     ) -> None:
-        self.native, self.device = native, result.device
         self._input: Tensor = native.sum()
-        self._result, self._courier, self._timeout, self._on_error = result, courier, timeout, on_error
-        self._stream = torch.cuda.Stream(self.device) if result.is_cuda else None
+        self._result: Tensor = native.result()  # Peers read it, so it is never changed here.
+        self.native, self.device = native, self._input.device
+        self._courier, self._timeout, self._on_error = courier, timeout, on_error
+        self._stream = torch.cuda.Stream(self.device) if self._input.is_cuda else None
+        self._call = ""  # The one that is being served, as all replicas must describe it.
         self._queue: queue.Queue[Callable[[], object] | None] = queue.Queue(_MOST_QUEUED)
         self._unsettled = False  # No commit has shown that the peers are done with this rank's last sum.
         self._thread = threading.Thread(target=self._work, name="viceroy-sums", daemon=True)
@@ -181,6 +183,8 @@ class Sums:
     def _reduce(self, tensor: Tensor, op: Any, quantise: bool, cast: Callable[[_core.Quorum], Roles]) -> None:
         """Until a result has been handed back, a lost peer costs only another try."""
         flat = tensor.contiguous().view(-1)
+        kind, name = str(flat.dtype).removeprefix("torch."), next(k.name for k, _ in _FOLDS if op == k)
+        self._call = f"allreduce({len(flat)} of {kind}, {name}{', quantised' * quantise})"
         while quorum := wait_for(self.native.quorum, self._timeout, "a quorum"):
             roles = cast(quorum)
             divisor = max(roles.count, 1) if op == ReduceOp.AVG else 1
@@ -194,10 +198,11 @@ class Sums:
                 if not tensor.is_contiguous():
                     tensor.copy_(flat.view_as(tensor))
                 return
-        raise RuntimeError("the all-reduce was given up: a replica has failed, or has reported an error")
+        cause = self.native.mismatch() or "a replica has failed, or has reported an error"
+        raise RuntimeError(f"the all-reduce was given up: {cause}")
 
     def _exchange(self, attempt: int, dtype: _core.Dtype, size: int) -> None:
-        self.native.reduce(attempt, dtype, size, stream_of(self.device))
+        self.native.reduce(attempt, dtype, size, self._call, stream_of(self.device))
         try:
             good = wait_for(self.native.reduced, self._timeout, "the other replicas' all-reduce")
         except TimeoutError:
@@ -219,7 +224,7 @@ class Sums:
             if divisor != 1 and part.device == total.device:
                 torch.div(total, divisor, out=part)
             else:
-                part.copy_(total if divisor == 1 else total.div_(divisor))
+                part.copy_(total if divisor == 1 else total / divisor)
 
     def _add_quantised(self, attempt: int, flat: Tensor, contributes: bool, divisor: int) -> None:
         for part in flat.split(len(self._input) // 1024 * block8.VALUES) if len(flat) else ():

@@ -47,6 +47,10 @@ class Keeper:
         """`term` is the manager's."""
         self.tenure: Tenure | None = None
         self._fleet, self._cluster, self._placement, self._term = fleet, cluster, placement, term
+        self._heard_at = 0.0  # By the lighthouse's clock.
+        self._known_dead = True  # The last lighthouse, if there was one.
+        # Until then an earlier one may commit. The manager before this one may just have replaced one.
+        self._leases_end = time.monotonic() + lighthouse.LEASE_SECONDS * (term > 0)
         self._options: dict[str, Any] = {
             "job": job,
             "network": cluster.network,
@@ -76,15 +80,30 @@ class Keeper:
             host, mesh = None, this_host()
             address = before or cluster.lighthouse
         warrant: Path | None = None
-        if fleet.lease and cluster.shared_out:
+        moves = cluster.lighthouse is None and cluster.network is not None
+        if (fleet.lease or moves) and cluster.shared_out:
+            await self._revoke_warrants()
             warrant = reign.issue_warrant(fleet.out, f"{self._options['job']}-{term}")
+        if not self._known_dead:
+            self._leases_end = time.monotonic() + lighthouse.LEASE_SECONDS
         name, resume = f"lighthouse.{term}.", fleet.resume and not last
         options = self._options | {"address": address, "term": term, "last": last, "resume": resume}
+        if moves:
+            left = max(0.0, self._leases_end - time.monotonic())
+            options |= {"lease": lighthouse.LEASE_SECONDS, "predecessor_lease": left}
         procs = mesh.spawn_procs(name=name, preload=[lighthouse.__name__], lease=fleet.lease)
         actor: Any = procs.spawn(name, lighthouse.LighthouseActor, options, warrant)
-        self.tenure = Tenure(term, host, procs, actor, before)
+        self.tenure, self._heard_at = Tenure(term, host, procs, actor, before), 0.0
         with contextlib.suppress(SupervisionError):
             actor.collect.broadcast()
+
+    async def _revoke_warrants(self) -> None:
+        """An earlier lighthouse that still sees its own would go on committing."""
+        for _ in range(math.ceil(self._fleet.patience)):
+            with contextlib.suppress(OSError):
+                return reign.revoke_warrants(self._fleet.out)
+            await asyncio.sleep(1)
+        reign.revoke_warrants(self._fleet.out)
 
     async def inherit(self) -> None:
         assert self.tenure
@@ -101,13 +120,19 @@ class Keeper:
 
     async def end(self, seconds: float) -> None:
         if self.tenure:
-            await asyncio.wait([end_procs(self.tenure.procs).as_asyncio()], timeout=seconds)
+            ended, _ = await asyncio.wait([end_procs(self.tenure.procs).as_asyncio()], timeout=seconds)
+            self._known_dead = bool(ended)
+
+    async def confirm_end(self) -> None:
+        """The loss of its host ends the wait for its death too, so only a host that answers is believed."""
+        if self.tenure and self.tenure.host is not None and self._known_dead:
+            self._known_dead = bool(await self._placement.answers(self.tenure.host))
 
     async def listen(self, hear: Callable[[Event], None], wait: float = lighthouse.POLL_SECONDS) -> bool:
         """Passes on some of its events, and returns whether there were any."""
         tenure = self.tenure
         assert tenure
-        taken = await self._ask("take", self._term, tenure.heard, wait)
+        self._heard_at, taken = await self._ask("take", self._term, tenure.heard, self._heard_at, wait)
         for number, age, event in taken:
             if number > tenure.heard:
                 tenure.heard = number

@@ -264,9 +264,10 @@ class OrchestrationManager(Actor):
             if tries > fleet.max_restarts:
                 raise RunFailed(f"The lighthouse keeps failing: {cause}")
             # Two cannot listen at one address, so a successor is safe even if this wait times out.
-            # One on a host that has fallen silent is deserted instead, for another at a new address.
+            # One that moves gets another address, and waits out the lease of any that may still live.
             moves = self._cluster.lighthouse is None
             await keeper.end(fleet.silence_timeout if not moves else 1 if lost is None else 0)
+            await keeper.confirm_end()
             if lost is not None:
                 supervisors.desert(lost)
             await asyncio.sleep(backoff(tries))

@@ -1,11 +1,8 @@
 """Whether a job fits in memory, and what to change if it does not."""
 
-import contextlib
-import os
-from pathlib import Path
-
 import torch
 
+from viceroy import _linux
 from viceroy.train.config import Config
 
 _GIB = 2**30
@@ -19,13 +16,7 @@ class TooLarge(Exception):
 def _capacity(device: torch.device) -> int:
     if device.type != "cpu":
         return int(torch.cuda.get_device_properties(device).total_memory)
-    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
-    with contextlib.suppress(OSError):
-        group = Path(Path("/proc/self/cgroup").read_text().rpartition("0::")[2].strip().lstrip("/"))
-        for folder in (group, *group.parents):
-            with contextlib.suppress(OSError, ValueError):
-                limits.append(int(Path("/sys/fs/cgroup", folder, "memory.max").read_text()))
-    return min(limits)
+    return _linux.memory_limit()
 
 
 def state_bytes(config: Config, solo: bool) -> int:
@@ -34,7 +25,7 @@ def state_bytes(config: Config, solo: bool) -> int:
     own = 12 if exchanged == 4 else 16  # Weights, two moments, and the gradient unless it is the result.
     if config.sync == "diloco":  # Also the gradient, the global weights, their momentum and the change.
         own, exchanged = 28, 1 if config.diloco.quantise else exchanged
-    copies = 1 if solo else 2 + 1 / config.replicas  # The result, the unreduced sum, and the store.
+    copies = 1 if solo else 2  # The result, and the unreduced sum.
     return int((own + copies * exchanged) * config.shape.parameters / config.procs_per_replica)
 
 

@@ -63,8 +63,10 @@ class Reactions:
                     standing.straggles = False
                     if replica not in members:  # No lighthouse was there to see it go.
                         standing.out_of_epoch()
-            case {"event": "lost", "checkpoint": checkpoint}:
-                roster.lost(checkpoint is not None)
+            case {"event": "lost", "checkpoint": checkpoint, "fallback": fallback}:
+                roster.lost(checkpoint is not None or fallback is not None)
+            case {"event": "mismatch"}:
+                roster.mismatch = self._record(event)["cause"]
             case {"event": "restored"}:
                 roster.last = event.pop("commit")
                 self._record(event)

@@ -67,9 +67,8 @@ def die_if_deposed(out: Path) -> None:
 
 
 def issue_warrant(out: Path, name: str) -> Path | None:
-    """A file without which a lighthouse does not go on alone. It ends all earlier ones."""
+    """A file without which a lighthouse does not go on alone."""
     try:
-        revoke_warrants(out)
         (path := job_folder(out) / f"warrant-{name}").touch()
     except OSError:
         return None

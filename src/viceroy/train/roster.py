@@ -51,6 +51,8 @@ class Roster:
         """Why the run cannot go on, if the number of replicas is not the reason."""
         self.advice: str | None = None
         """The same, where the user must change something and the failures tell no more."""
+        self.mismatch = ""
+        """How the replicas' calls have differed since the last step that counted."""
         self._fleet = fleet
         self._highest_step = self._rollbacks = self._skips = 0
 
@@ -75,6 +77,9 @@ class Roster:
                 "The script reported an error" if event.get("tokens") == 0 else "The gradient was not finite"
             )
             self.trouble = f"{what} in {MOST_SKIPS} steps in a row."
+            if self.mismatch:
+                self.trouble = f"{MOST_SKIPS} steps in a row were discarded: {self.mismatch}."
+        self.mismatch = self.mismatch if event["skipped"] else ""
         newcomers = [replica for replica in event["replicas"] if not self.replicas[replica].contributing]
         for replica in newcomers:
             self.replicas[replica].contributing = True
@@ -89,9 +94,9 @@ class Roster:
                 standing.out_of_epoch()
         return commit | {"replicas": living}
 
-    def lost(self, has_checkpoint: bool) -> None:
+    def lost(self, can_go_back: bool) -> None:
         self._rollbacks += 1
-        self.stopped = not has_checkpoint
+        self.stopped = not can_go_back
         if self.stopped:
             self.trouble = f"Every replica that held step {self.step} is gone, and there is no checkpoint."
         elif self._rollbacks > self._fleet.max_restarts + 1:

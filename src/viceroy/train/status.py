@@ -6,6 +6,7 @@ from viceroy.train.config import Config
 from viceroy.train.events import Event
 
 RATE_WINDOW_SECONDS = 10.0
+WAITS = ("waiting", "heal_wait", "fenced")  # No step is taken from one of these until the next commit.
 
 _STATE_AFTER = {
     "proc_started": "starting",
@@ -20,16 +21,50 @@ _STATE_AFTER = {
 }
 
 
-class Status:
+class Replicas:
+    """What each is doing, and why nobody trains, if nobody does."""
+
+    def __init__(self, count: int) -> None:
+        self.states = dict.fromkeys(range(count), "starting")
+        self.waiting: Event | None = None
+        self._healed: dict[int, float] = {}  # The share of its state that each healer holds.
+
+    def add(self, event: Event) -> None:
+        kind, replica = event["event"], event.get("replica")
+        if kind in _STATE_AFTER and replica is not None:
+            self.states[replica] = _STATE_AFTER[kind]
+            self._healed.pop(replica, None)
+            if self.waiting and self.waiting.get("replica") == replica:
+                self.waiting = None
+        if kind == "heal_progress":
+            self.states[event["replica"]] = "healing"
+            self._healed[event["replica"]] = event["bytes"] / max(event["total"], 1)
+        elif kind in WAITS:
+            self.waiting = event
+        elif kind == "commit":
+            self.waiting = None
+            for member in event["replicas"]:
+                # Not one that is restarting: its last work can be logged after its death.
+                if self.states.get(member) in ("starting", "spare", "suspended") or member in self._healed:
+                    self.states[member] = "training"
+                    self._healed.pop(member, None)
+
+    def described(self) -> dict[int, str]:
+        return {
+            replica: f"{state} {self._healed[replica]:.0%}" if replica in self._healed else state
+            for replica, state in self.states.items()
+        }
+
+
+class Status(Replicas):
     def __init__(self, config: Config) -> None:
+        super().__init__(config.replicas + config.spares)
         self.config = config
-        self.states = dict.fromkeys(range(config.replicas + config.spares), "starting")
         self.step = 0
         self.loss: float | None = None
         self.steps_lost = 0
         self.faults = 0
         self.recoveries: deque[float] = deque(maxlen=100_000)
-        self.waiting: Event | None = None
         self.evaluated: Event | None = None
         self.checkpoint: str | None = None
         self.ending: Event | None = None
@@ -45,8 +80,7 @@ class Status:
         self.seconds = event["time"] - self._started
         # The end of one that was left out is the same fault.
         known = kind == "failure" and self.states.get(event["replica"]) == "suspended"
-        if kind in _STATE_AFTER and event.get("replica") is not None:
-            self.states[event["replica"]] = _STATE_AFTER[kind]
+        super().add(event)
         match kind:
             case "run_started":
                 self._peak_flops = event.get("peak_flops")
@@ -64,8 +98,6 @@ class Status:
                 self.checkpoint = event["path"]
             case "rejoined":
                 self.recoveries.append(event["seconds"])
-            case "waiting":
-                self.waiting = event
             case "evaluated" if "sample" in event:  # The final weights'.
                 self.evaluated = event
             case "run_finished" | "run_failed":
@@ -89,11 +121,7 @@ class Status:
     def _commit(self, event: Event) -> None:
         # Too high, and steps were skipped; too low, and they are being done again.
         self.steps_lost += abs(event["step"] - min(self.step + self.config.steps_in_round, self.config.steps))
-        self.step, self.loss, self.waiting = event["step"], event["loss"], None
-        for replica in event["replicas"]:
-            # Not one that is restarting: its last work can be logged after its death.
-            if self.states.get(replica) in ("starting", "spare", "suspended"):
-                self.states[replica] = "training"
+        self.step, self.loss = event["step"], event["loss"]
         self._commits.append({key: event[key] for key in ("time", "step", "tokens")})
         while len(self._commits) > 2 and event["time"] - self._commits[0]["time"] > RATE_WINDOW_SECONDS:
             self._commits.popleft()

@@ -133,7 +133,10 @@ class Supervisors:
                 self._handle({"event": "retired", "replica": replica})
 
     def desert(self, host: int) -> None:
-        """A lighthouse's successor needs a majority, of those that have not been declared dead."""
+        """A lighthouse's successor needs a majority, of those that have not been declared dead.
+
+        They may only be cut off. Their lighthouse then commits nothing, since it has lost the manager too.
+        """
         members = [replica for replica in self.live if self._roster.replicas[replica].contributing]
         there = [replica for replica in members if host in self._roster.replicas[replica].hosts]
         if len(there) < len(members) <= 2 * len(there):

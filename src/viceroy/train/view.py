@@ -24,6 +24,7 @@ if TYPE_CHECKING:
 
 REFRESH_SECONDS = 0.25
 LINE_EVERY_SECONDS = 2.0
+HEAL_LINE_EVERY_SECONDS = 5.0
 LATEST_NEWS = 6
 
 _COLOURS = {
@@ -99,19 +100,20 @@ class View:
             _Output(sys.stderr).write(f"viceroy: the run failed: {cause}\n")
 
     def _plain(self) -> None:
-        shown, due, last = 0, 0.0, False
+        shown, due, last = (0, ""), 0.0, False
         while not last:
             last = self._closing.wait(REFRESH_SECONDS)
             with self._lock:
-                lines = list(self._news)
+                status, lines = self._status, list(self._news)
                 self._news.clear()
-                if self._status.step != shown and (last or time.monotonic() >= due):
-                    shown, due = self._status.step, time.monotonic() + LINE_EVERY_SECONDS
-                    states = list(self._status.states.values())
+                heals = "".join(f"; {n} {text}" for n, text in status.described().items() if "%" in text)
+                if (status.step, heals) != shown and (last or time.monotonic() >= due):
+                    shown, due = (status.step, heals), time.monotonic() + LINE_EVERY_SECONDS
+                    states = list(status.states.values())
                     counts = ", ".join(
                         f"{states.count(state)} {state}" for state in _COLOURS if state in states
                     )
-                    lines.append(f"{wording.progress(self._status)}  replicas: {counts}")
+                    lines.append(f"{wording.progress(status)}  replicas: {counts}{heals}")
             self._out.write("".join(line + "\n" for line in lines))
 
     def _live(self) -> None:
@@ -139,7 +141,10 @@ class View:
             top.add_column(width=min(66, 56 + 2 * len(str(status.config.steps))), no_wrap=True)
             top.add_column(ratio=1)
             top.add_row(Text(wording.progress(status), "bold"), ProgressBar(status.config.steps, status.step))
-            replicas = [Text.assemble(f"{n}: ", (f"{s:<10}", _COLOURS[s])) for n, s in status.states.items()]
+            replicas = [
+                Text.assemble(f"{n}: ", (f"{text:<10}", _COLOURS[status.states[n]]))
+                for n, text in status.described().items()
+            ]
             tally = Text(f"faults {status.faults}  steps lost {status.steps_lost}")
             news = [
                 Text(f"  {line}", "dim", no_wrap=True, overflow="ellipsis")
@@ -155,12 +160,16 @@ class Bulletin:
         self._out = _Output(sys.stderr)
         self._lines: deque[str | None] = deque(maxlen=1000)
         self._waiting = threading.Semaphore(0)
+        self._heal_line_due = 0.0
         self._writer = threading.Thread(target=self._write, name="view", daemon=True)
         self._writer.start()
 
     def on_event(self, event: Event) -> None:
         if event["event"] == "run_failed":
             self._say("the run failed: " + "\n".join(wording.safe_lines(event["cause"])))
+        elif event["event"] == "heal_progress" and time.monotonic() >= self._heal_line_due:
+            self._heal_line_due = time.monotonic() + HEAL_LINE_EVERY_SECONDS
+            self._say(f"replica {event['replica']} is healing: {wording.heal_progress(event)}")
         elif line := wording.news(event):
             self._say(line)
 

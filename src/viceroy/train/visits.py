@@ -17,7 +17,7 @@ from viceroy.train import events, reign, wording
 from viceroy.train.events import Event
 from viceroy.train.limits import UsageError
 from viceroy.train.settings import make_config
-from viceroy.train.status import Status
+from viceroy.train.status import Replicas, Status
 from viceroy.train.supply import job_folder, state_path
 from viceroy.train.text import printable
 from viceroy.train.view import Bulletin, View
@@ -177,14 +177,16 @@ class Review:
 
 def review(out: Path, listener: Callable[[Event], None]) -> Review:
     with _visiting(out):
-        going, job, standing, step = is_going(out), saved_job(out), None, 0
+        going, job, step = is_going(out), saved_job(out), 0
+        standing: Replicas | None = None
         last, elsewhere = None, False
         for event in Reader(out):
             last, step = event["event"], event.get("step", step) if event["event"] == "commit" else step
             if last == "run_started":
                 elsewhere = event.get("launcher") not in ("local", "slurm") or event["config"].get("workers")
-            if last == "run_started" and "model" in event["config"]:
-                standing = Status(make_config(**event["config"]))
+                config = event["config"]
+                count = config.get("replicas", 0) + config.get("spares", 0)
+                standing = Status(make_config(**config)) if "model" in config else Replicas(count)
             if standing:
                 with contextlib.suppress(*MALFORMED):
                     standing.add(event)
@@ -194,8 +196,11 @@ def review(out: Path, listener: Callable[[Event], None]) -> Review:
         replicas, lines = {}, [f"step {step}"]
         if standing and going and not waiting:
             replicas = standing.states
-            each = ", ".join(f"{number} {word}" for number, word in replicas.items())
-            lines = [wording.progress(standing), f"replicas: {each}"]
+            if isinstance(standing, Status):
+                lines = [wording.progress(standing)]
+            elif standing.waiting:
+                lines[0] += f"  {wording.news(standing.waiting)}"
+            lines.append("replicas: " + ", ".join(f"{n} {text}" for n, text in standing.described().items()))
         if job:
             lines.append(
                 printable((isinstance(job, SlurmJob) and job.can_ask and job.describe()) or f"on {job}")

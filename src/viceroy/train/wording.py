@@ -77,6 +77,9 @@ def news(event: Event) -> str | None:
             return f"held-out loss at step {event['step']}: {_loss(event['loss'])}"
         case "evaluation_failed":
             return f"no evaluation of step {event['step']}: {_last_line(event['cause'])}"
+        case "restored" if event.get("tier") == "replica":
+            holders = ", ".join(map(str, event["replicas"]))
+            return f"going back to step {event['step']}, the newest that a replica still holds ({holders})"
         case "restored":
             return f"going on from the checkpoint of step {event['step']}"
         case "stopping":
@@ -84,12 +87,27 @@ def news(event: Event) -> str | None:
         case "failure":
             rank = "" if event.get("rank") is None else f" (rank {event['rank']})"
             return f"{who}{rank} failed: {_last_line(event['cause'])}"
+        case "heal_wait":
+            return f"waiting for {who} to heal: {event['cause']}"
+        case "standby" if event.get("cause"):
+            return f"{who} stands by without the state, and heals when it is needed: {event['cause']}"
+        case "path_broken":
+            reader, owner = event["replicas"]
+            return f"replica {reader} cannot reach replica {owner}: {_last_line(event['cause'])}"
+        case "path_mended":
+            return "replicas {} and {} reach each other again".format(*event["replicas"])
+        case "mismatch":
+            return f"step {event['step']} cannot commit: {_last_line(event['cause'])}"
+        case "fenced":
+            return f"waiting after step {event['step']}: the lighthouse could not reach the controller"
         case "healed":
             donors = event["donors"]
             peers = _count(donors if isinstance(donors, int) else len(donors), "peer")
-            return (
-                f"{who} healed: {event['bytes'] / 1e6:,.1f} MB from {peers} in {_duration(event['seconds'])}"
+            took = _duration(event["seconds"])
+            waited = (
+                f", of which the others waited {_duration(event['waited'])}" if event.get("waited") else ""
             )
+            return f"{who} healed: {event['bytes'] / 1e6:,.1f} MB from {peers} in {took}{waited}"
         case "rejoined":
             return f"{who} rejoined at step {event['step']}, {_duration(event['seconds'])} after it failed"
         case "retired":
@@ -100,6 +118,10 @@ def news(event: Event) -> str | None:
                 f"waiting for replicas: {have if isinstance(have, int) else len(have)} of {event['needed']}"
             )
     return None
+
+
+def heal_progress(event: Event) -> str:
+    return f"{event['bytes'] / 1e6:,.1f} of {event['total'] / 1e6:,.1f} MB"
 
 
 def summary(status: Status) -> list[str]:

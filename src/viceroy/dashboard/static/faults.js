@@ -46,6 +46,7 @@ function story(fault, view) {
   });
   const stages = fault.stages.map(([name, seconds]) => key(STAGE_TONES[name], `${name} ${duration(seconds)}`));
   const facts = [`At step ${whole(fault.step)}.`, fault.injected && `Injected: ${fault.injected}.`, fault.healed && `Healed ${fault.healed}.`];
+  if (fault.awaited) facts.push(`The others waited for its heal: ${fault.awaited}.`);
   const tabs = fault.replica === null ? [] : view.live ? ["Logs", "Processes", "Stacks"] : ["Logs"];
   return el(
     "div",

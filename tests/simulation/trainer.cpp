@@ -1,0 +1,313 @@
+#include "trainer.h"
+
+#include "base/overloaded.h"
+#include "simulation.h"
+
+namespace viceroy::simulation {
+
+using namespace quorum;
+
+namespace {
+
+constexpr auto kSlice = 1s;  // Between checks for a kill.
+
+}  // namespace
+
+Trainer::Trainer(Simulation& simulation, Incarnation& incarnation, std::uint32_t rank)
+    : incarnation(incarnation),
+      rank(rank),
+      process{incarnation.host},
+      simulation_(simulation),
+      scenario_(simulation.scenario),
+      model_(scenario_, rank),
+      local_(scenario_.large_words),
+      working_{model_, Words(model_.weights.size())} {
+  if (incarnation.initialised) return;
+  std::ranges::fill(model_.weights, 0);
+  std::ranges::fill(model_.frozen, 0);
+}
+
+Time Trainer::now() { return simulation_.scheduler.now(); }
+std::unique_ptr<Condition> Trainer::make_condition() { return simulation_.scheduler.make_condition(); }
+std::unique_ptr<Thread> Trainer::start_thread(std::function<void()> body) {
+  return simulation_.scheduler.start_thread(process, std::move(body));
+}
+std::unique_ptr<Uplink> Trainer::make_uplink(const net::Limits& /*limits*/) {
+  return simulation_.make_uplink(*this);
+}
+
+void Trainer::start() {
+  fiber_ = &simulation_.scheduler.start(process, [this] { main(); });
+}
+
+// A fiber may not wait inside a handler, so the clean-up comes after it.
+void Trainer::main() {
+  std::string cause;
+  try {
+    spend(scenario_.restart_time);
+    scenario_.mode == Mode::kTorchFt ? run_participant() : run_member();
+  } catch (const Killed&) {
+    cause = "killed";
+  } catch (const Violation&) {
+    throw;
+  } catch (const std::runtime_error& error) {
+    cause = error.what();
+  }
+  if (member_) member_->close(cause.empty());
+  if (participant_) participant_->close(cause.empty());
+  member_.reset();
+  participant_.reset();
+  simulation_.exited(*this, cause);
+}
+
+DelegateOptions Trainer::seat() {
+  return {
+      .lighthouse = incarnation.lighthouse,
+      .join = {"job", incarnation.replica, incarnation.number, rank, scenario_.ranks, "", simulation_.course},
+      .resigns = &resigns,
+      .platform = this};
+}
+
+void Trainer::spend(Duration time) {
+  simulation_.scheduler.sleep(time);
+  if (!process.dead) simulation_.misfortune(*this);
+  if (process.dead) throw Killed();
+}
+
+std::uint64_t Trainer::collective(std::uint64_t operation, std::uint64_t value) {
+  auto& all = incarnation.collectives;
+  const std::size_t index = collectives_++;
+  if (index == all.size()) all.push_back({operation});
+  require(process.dead || all[index].operation == operation, "a replica's ranks do the same things in order");
+  all[index].sum += value;
+  if (++all[index].arrived == scenario_.ranks) {
+    for (Trainer& sibling : incarnation.trainers) simulation_.scheduler.wake(*sibling.fiber_);
+  }
+  while (all[index].arrived < scenario_.ranks && !process.dead)
+    simulation_.scheduler.wait_until(now() + kSlice);
+  if (process.dead) throw Killed();
+  return all[index].sum;
+}
+
+void Trainer::update(std::span<const std::uint64_t> gradient, Tensors tensors) {
+  const std::uint64_t norm = collective(1, model_.share_of_norm(gradient, scenario_.coupling, tensors));
+  model_.update(gradient, norm, scenario_.coupling, tensors);
+  spend(scenario_.batch_time / 8);
+}
+
+// ---- The loop of ft.Job.
+
+void Trainer::run_member() {
+  const std::size_t large = 8 * model_.large_words(), all = 8 * model_.weights.size();
+  MemberOptions options{.seat = seat(),
+                        .initialised = incarnation.initialised,
+                        .buckets = {.dtype = memory::Dtype::kInt64, .sizes = {large, all - large}},
+                        .pieces = model_.pieces(),
+                        .heal_rate = simulation_.rate_for(scenario_.limited_time),
+                        .backup = scenario_.backup};
+  if (scenario_.fragments) options.buckets.fragments = {1, 1};
+  if (scenario_.mode == Mode::kDiLoCo) options.pieces.push_back({{span_of(local_)}, Piece::Kind::kLocal});
+  member_ = std::make_unique<Member>(simulation_.fabric.make_transport(process), std::move(options), nullptr);
+  for (bool ended = false; !ended;) {
+    const Member::Action action = member_->next(nullptr, now() + kSlice);
+    if (process.dead) throw Killed();
+    std::visit(Overloaded{
+                   [](std::monostate) {},
+                   [&](const Batch& batch) { compute(batch); },
+                   [&](const Seal&) { seal(); },
+                   [&](const Discard&) { working_ = {model_, Words(model_.weights.size())}; },
+                   [&](const Apply& commit) { apply(commit); },
+                   [&](const Load& load) { model_.rate = std::stoul(load.snapshot); },
+                   [&](const Restore& restore) {
+                     const Model& saved =
+                         simulation_.history.model(wire::decode<Head>(restore.checkpoint), rank);
+                     model_ = saved;  // In place, since the sizes are the same.
+                   },
+                   [&](const Offer&) { offer(); },
+                   [&](const Finished& ending) {
+                     if (ending.save) save();
+                     if (ending.holds_state) finished = member_->applied().head;
+                     // Those that come late heal from it.
+                     const Voter& voter = member_->delegate().voter();
+                     while (finished && !voter.dismissal() && !voter.release()) spend(kSlice);
+                     ended = true;
+                   },
+               },
+               action);
+  }
+}
+
+void Trainer::compute(const Batch& batch) {
+  collective(mix(2, batch.id));
+  if (simulation_.strikes(kFlip, 60)) {
+    model_.weights[1] ^= 1 + simulation_.random.below(1 << 30);
+    // A healer that copies it now is found only by the others' digests.
+    simulation_.history.drifted = true;
+  }
+  model_.add_gradient(batch.id, working_.sum);
+  working_.flipped |= model_.weights != offered_->weights;
+  working_.poisoned |= batch.id == simulation_.bad_batch || simulation_.strikes(kPoison, 60);
+  if (scenario_.mode != Mode::kDiLoCo) std::ranges::copy(working_.sum, words_of(member_->sum()).begin());
+  spend(scenario_.batch_time);
+  if (scenario_.mode == Mode::kDiLoCo) {
+    member_->state().withdraw_local();
+    for (std::uint64_t& word : local_) word = mix(word, batch.id);
+    spend(scenario_.batch_time / 8);
+    member_->state().offer_local(nullptr);
+  }
+  part_.reset();
+}
+
+void Trainer::seal() {
+  working_.model = model_;
+  // It is asked to seal again in each new attempt, when a peer may already be reading the sum.
+  if (!part_ || part_->sum != working_.sum) std::ranges::copy(working_.sum, words_of(member_->sum()).begin());
+  part_ = working_;
+  for (const std::size_t bucket : {0, 1}) member_->release(bucket, nullptr);
+  member_->seal({.tokens = 1, .finite = !working_.poisoned}, nullptr);
+}
+
+void Trainer::apply(const Apply& apply) {
+  const Record& record = apply.record;
+  require(apply.replay == (std::ranges::count(record.replicas, incarnation.replica) == 0),
+          "a replica uses its own result just when it took part");
+  working_ = {model_, Words(model_.weights.size())};
+  part_.reset();
+  save_due_ = apply.save;
+  collective(record.head.chain);
+  if (apply.replay) {
+    const Readiness all{collective(3, !apply.readiness.whole) == 0,
+                        collective(4, !apply.readiness.fetched) == 0};
+    member_->agree(all);
+    if (!all.fetched) return;
+  }
+  if (record.skipped) return;
+  const Tensors tensors = synced_in(record.head, scenario_);
+  const auto result = words_of(member_->result());
+  const std::size_t first = model_.extent(tensors.first).first,
+                    end = model_.extent(tensors.second - 1).second;
+  const Words& expected = simulation_.history.gradient(record.head, rank);
+  require(std::equal(&result[first], &result[first] + (end - first), &expected[first]),
+          "every replica gets the committed gradient");
+  const Words gradient(result.begin(), result.end());
+  std::fill(&result[first], &result[first] + (end - first), 0);  // Clipping changes it in place.
+  update(gradient, tensors);
+  if (simulation_.strikes(kDrift, 60)) {
+    ++model_.weights[2];
+    simulation_.history.drifted = true;
+  }
+}
+
+void Trainer::offer() {
+  const Head head = member_->applied().head;
+  require(simulation_.history.drifted || model_ == simulation_.history.model(head, rank),
+          "a replica offers only the state of its commit");
+  offered_ = model_;
+  member_->offer(std::to_string(model_.rate), nullptr);
+  member_->state().offer_local(nullptr);
+  if (std::exchange(save_due_, false)) save();
+}
+
+void Trainer::save() {
+  if (rank == 0) member_->delegate().saved({member_->applied().head});
+}
+
+// ---- The loop of a TorchFT script.
+
+// Donates and receives state until there is another answer.
+template <class Ask>
+auto Trainer::serve(const Ask& ask) {
+  const auto tensors_of = [](Model& model) {
+    return std::vector{span_of(model.frozen), span_of(model.weights), span_of(model.momentum),
+                       span_of(model.counts)};
+  };
+  for (;;) {
+    auto answer = ask(now() + kSlice);
+    if (process.dead) throw Killed();
+    const auto settled = Overloaded{
+        [](const Pending&) { return false; },
+        [&](const Donate& donate) {
+          Model& model = donate.received ? *room_ : model_;
+          const Words description{model.rate, donate.received ? received_step_ : step_};
+          participant_->donate(wire::encode(description), tensors_of(model), nullptr);
+          return false;
+        },
+        [&](const Receive& receive) {
+          const auto description = wire::decode<Words>(receive.description);
+          const bool again = room_.has_value();
+          if (!again) room_ = model_;
+          room_->rate = description.at(0);
+          received_step_ = description.at(1);
+          participant_->receive(tensors_of(*room_), again ? Room::kUsed : Room::kFresh, nullptr);
+          return false;
+        },
+        [](const auto&) { return true; },
+    };
+    if (std::visit(settled, answer)) return answer;
+  }
+}
+
+void Trainer::load_received() {
+  if (!received_) return;
+  participant_->loading(true);
+  spend(scenario_.load_time);
+  participant_->loading(false);
+  model_ = *std::exchange(received_, {});
+  ++loads;
+}
+
+// Two sums. With `odd`, the second is too short, or is left out.
+void Trainer::sum_up(Words& gradient, bool odd) {
+  const std::size_t large = model_.large_words();
+  const std::size_t rest = !odd ? gradient.size() - large : step_ % 2 * Model::kSmallWords;
+  for (const std::span tensor :
+       {std::span(gradient).first(large), std::span(gradient).subspan(large, rest)}) {
+    for (bool good = tensor.empty(); !good;) {
+      const auto quorum = std::get<1>(serve([&](Time deadline) { return participant_->quorum(deadline); }));
+      if (!quorum) return participant_->spoil();
+      std::ranges::copy(tensor, words_of(participant_->sum()).begin());
+      participant_->reduce(quorum->attempt, memory::Dtype::kInt64, tensor.size_bytes(),
+                           "a sum of " + std::to_string(tensor.size()), nullptr);
+      good = std::get<bool>(serve([&](Time deadline) { return participant_->reduced(deadline); }));
+      if (good) std::copy_n(words_of(participant_->result()).begin(), tensor.size(), tensor.begin());
+    }
+  }
+}
+
+void Trainer::run_participant() {
+  const bool overlapped = scenario_.seed % 2 == 0;  // TorchFT's asynchronous quorum.
+  participant_ = std::make_unique<Participant>(
+      ParticipantOptions{.seat = seat(),
+                         .digest = incarnation.initialised,
+                         .fresh_quorums = scenario_.ranks == 1 && !overlapped,
+                         .buckets = {.sizes = {8 * model_.weights.size()}},
+                         .make_transport = [this] { return simulation_.fabric.make_transport(process); }});
+  for (;;) {
+    const auto opened = serve([&](Time deadline) { return participant_->open(false, deadline); });
+    if (std::holds_alternative<Over>(opened)) return;
+    const auto& quorum = std::get<Quorum>(opened);
+    if (auto room = std::exchange(room_, {}); quorum.received) {
+      received_ = std::move(room);
+      step_ = received_step_;
+    }
+    if (!overlapped) load_received();
+    collective(mix(5, step_));
+    Words gradient(model_.weights.size());
+    if (!received_) model_.add_gradient(mix(incarnation.replica, step_), gradient);
+    spend(scenario_.batch_time);
+    const bool odd = simulation_.strikes(kMismatch, 20) || incarnation.replica == simulation_.odd_replica;
+    if (odd) std::ranges::fill(std::span(gradient).subspan(model_.large_words()), 0);
+    part_ = {.model = received_.value_or(model_), .sum = gradient, .odd = odd};
+    sum_up(gradient, odd);
+    load_received();
+    const auto decided = serve([&](Time deadline) { return participant_->decide(deadline); });
+    if (std::holds_alternative<Over>(decided)) return;
+    const auto& decision = std::get<Decision>(decided);
+    collective(mix(6, decision.committed));
+    if (!decision.committed) continue;
+    update(gradient, {0, model_.counts.size()});
+    ++step_;
+  }
+}
+
+}  // namespace viceroy::simulation

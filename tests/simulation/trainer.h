@@ -1,0 +1,98 @@
+// A training process. Its loop stands where Python would, and calls the shipped Member or Participant.
+#pragma once
+
+#include "history.h"
+#include "quorum/member.h"
+#include "quorum/participant.h"
+#include "scheduler.h"
+
+namespace viceroy::simulation {
+
+class Trainer;
+
+// One life of a replica's processes.
+struct Incarnation {
+  quorum::ReplicaId replica;
+  std::uint64_t number;
+  std::uint32_t host;
+  bool initialised;
+  std::string lighthouse;  // Its supervisor keeps this up to date.
+  std::list<Trainer> trainers;
+  bool killed = false;
+  bool replaced = false;
+
+  struct Collective {
+    std::uint64_t operation;
+    std::uint32_t arrived = 0;
+    std::uint64_t sum = 0;
+  };
+  std::vector<Collective> collectives;
+};
+
+class Trainer final : public quorum::Platform {
+ public:
+  Trainer(Simulation& simulation, Incarnation& incarnation, std::uint32_t rank);
+
+  void start();
+  // What it last put into an all-reduce.
+  const Part* part() const { return part_ ? &*part_ : nullptr; }
+
+  Time now() override;
+  std::unique_ptr<quorum::Condition> make_condition() override;
+  std::unique_ptr<quorum::Thread> start_thread(std::function<void()> body) override;
+  std::unique_ptr<quorum::Uplink> make_uplink(const net::Limits& limits) override;
+  std::optional<std::string> redirection(const std::string& /*job*/) override {
+    return incarnation.lighthouse;
+  }
+
+  Incarnation& incarnation;
+  const std::uint32_t rank;
+  Process process;
+  std::atomic<bool> resigns = false;
+  std::optional<quorum::Head> finished;  // It has the job's last state.
+  int loads = 0;
+  std::function<void()> reset_link;
+
+ private:
+  struct Killed {};
+
+  void main();
+  quorum::DelegateOptions seat();
+  void spend(Duration time);
+  std::uint64_t collective(std::uint64_t operation, std::uint64_t value = 0);
+  void update(std::span<const std::uint64_t> gradient, Tensors tensors);
+
+  // The loop of ft.Job.
+  void run_member();
+  void compute(const quorum::Batch& batch);
+  void seal();
+  void apply(const quorum::Apply& apply);
+  void offer();
+  void save();
+
+  // That of a TorchFT script.
+  void run_participant();
+  template <class Ask>
+  auto serve(const Ask& ask);
+  void load_received();
+  void sum_up(Words& gradient, bool odd);
+
+  Simulation& simulation_;
+  const Scenario& scenario_;
+  Scheduler::Fiber* fiber_ = nullptr;
+  Model model_;
+  Words local_;  // DiLoCo's inner optimizer.
+  std::size_t collectives_ = 0;
+
+  std::unique_ptr<quorum::Member> member_;
+  Part working_;
+  std::optional<Model> offered_;
+  std::optional<Part> part_;
+  bool save_due_ = false;
+
+  std::unique_ptr<quorum::Participant> participant_;
+  std::optional<Model> room_, received_;
+  std::uint64_t step_ = 0, received_step_ = 0;
+};
+
+}  // namespace viceroy::simulation
