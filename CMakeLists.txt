@@ -83,6 +83,8 @@ if(VICEROY_TESTS)
     add_custom_command(TARGET hip_${major} POST_BUILD COMMAND "${CMAKE_COMMAND}" -E create_symlink
                        libamdhip64.so.${major} "${PROJECT_BINARY_DIR}/hip-${major}/lib/libhiprtc.so.${major}")
   endforeach()
+  # Its users compile it for themselves. It is here for the linters.
+  add_executable(delay EXCLUDE_FROM_ALL tests/network/delay.cpp)
   file(GLOB simulation_sources CONFIGURE_DEPENDS tests/simulation/*.cpp)
   add_executable(simulate ${simulation_sources})
   target_link_libraries(simulate PRIVATE viceroy_core)

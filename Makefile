@@ -1,4 +1,4 @@
-.PHONY: demo setup bench build test lint format site
+.PHONY: demo setup bench build check test lint format site
 
 BIN := .venv/bin
 DEMO := runs/demo-$(shell date +%Y%m%d-%H%M%S)
@@ -14,11 +14,19 @@ setup:
 build:
 	@PATH="$(CURDIR)/$(BIN):$$PATH" cmake --build build
 
+# About a minute. The core's tests take one core, and the Python tests the other.
+check:
+	@scripts/setup.sh --tests
+	@(build/core_tests --gtest_brief=1 && build/simulate) >build/check.log 2>&1 & core=$$!; \
+	$(BIN)/python -m pytest -q -m 'not heavy and not slow'; python=$$?; \
+	wait $$core; core=$$?; grep -v -e Skipped -e '^needs ' build/check.log; [ $$core$$python = 00 ]
+
 test:
 	@scripts/setup.sh --tests
 	build/core_tests --gtest_brief=1
 	build/simulate
-	$(BIN)/python -m pytest -q
+	build/simulate 1000 2000
+	$(BIN)/python -m pytest -q --durations=20
 
 bench: setup
 	@scripts/peers.sh

@@ -19,6 +19,7 @@ COMMANDS = {
     "memory-on-a-gpu": [*ISOLATED, "bench/rdma/main.py", "--only", "gpu"],
     "training": [*ISOLATED, "bench/train/main.py", "--only", "recovery", "step", "exact", "reduce", "memory"],
     "paced": [*ISOLATED, "bench/train/main.py", "--only", "faults", "heal"],
+    "links": [sys.executable, "bench/links/main.py"],
     "script": [*ISOLATED, "bench/train/main.py", "--only", "script", "script_paced", "--peer-kills", "5"],
     "tensors": [*ISOLATED, "bench/tensor/main.py"],
     "dashboard": [*ISOLATED, "bench/dashboard/main.py"],

@@ -13,6 +13,8 @@ need "Python's venv module" python3-venv "$python" -c 'import ensurepip'
 need "Python's headers" python3-dev test -f "$("$python" -c 'import sysconfig; print(sysconfig.get_path("include"))')/Python.h"
 [ -z "$tests" ] || need GoogleTest libgtest-dev has_header gtest/gtest.h
 [ -z "$tests" ] && [ "$(id -u)" != 0 ] || need "OpenSSL's headers" libssl-dev has_header openssl/ssl.h
+# The tests' own networks. Where a user lacks these, those tests are skipped.
+[ -z "$tests" ] || [ "$(id -u)" != 0 ] || { need "the ip command" iproute2 command -v ip; need nftables nftables command -v nft; }
 
 pip() { .venv/bin/python -m pip --disable-pip-version-check install --quiet "$@"; }
 

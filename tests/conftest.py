@@ -9,6 +9,13 @@ import pytest
 signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if {"train", "start", "cluster"} & set(item.fixturenames):
+            item.add_marker(pytest.mark.slow)
+
+
 @pytest.fixture
 def faults(monkeypatch):
     """The failures that reach the client. Where there is no Viceroy, the tests are run on Monarch."""

@@ -109,6 +109,12 @@ def kills(setup: Setup, workdir: Path) -> dict[str, float]:
     return _medians(each) | {"repeated": repeated}
 
 
+def tls_kills(setup: Setup, workdir: Path) -> dict[str, float]:
+    """Two replicas through kills, over TCP with TLS as between hosts."""
+    settings = setup.settings(2) | {"steps": 12 + 9 * setup.kills}
+    return own_runs.kills_over_tls(settings, workdir, setup.kills, random.Random(0), COUNTS)
+
+
 def torchft_kills(setup: Setup, workdir: Path) -> dict[str, float]:
     """TorchFT through the same."""
     config = setup.config(setup.replicas)
@@ -129,5 +135,5 @@ def torchft_steady(setup: Setup, workdir: Path) -> dict[str, float]:
     )
 
 
-_ALL = one, titan, titan_ft, several, kills, torchft_kills, steady, torchft_steady
+_ALL = one, titan, titan_ft, several, kills, tls_kills, torchft_kills, steady, torchft_steady
 ALL = {each.__name__: each for each in _ALL}

@@ -10,6 +10,11 @@ def rows(found: dict[str, dict[str, float]], setup: dict[str, Any]) -> Iterator[
     yield from _speed(found, setup)
     if own := found.get("kills"):
         yield from _kills(own, found.get("torchft_kills"))
+    if own := found.get("tls_kills"):
+        times = f"{own['rejoin_s']:.1f} s (median of {own['kills']}, worst {own['worst_s']:.1f} s)"
+        shown = f"{times}; the other waits {own['waited_s']:.1f} s; a step takes {own['step_s']:.2f} s"
+        what = "Kill until the replacement contributes, two replicas over TLS"
+        yield what, shown, "", "10 s each, and equal digests", own["worst_s"] <= 10 and bool(own["alike"])
     if own := found.get("steady"):
         peer = found.get("torchft_steady")
         what = f"Tokens a second with a kill every {setup['kill_every']:g} s"
@@ -45,7 +50,7 @@ def _kills(own: dict[str, float], peer: dict[str, float] | None) -> Iterator[Row
     shown = [each and f"{each['rejoin_s']:.2f} s (median of {each['kills']})" for each in (own, peer)]
     target = "3 s, and a tenth of the peer's"
     yield (
-        "Kill until the replacement contributes",
+        "Kill until the replacement contributes, over GPU IPC",
         shown[0],
         f"TorchFT {shown[1]}" if peer else "",
         target,

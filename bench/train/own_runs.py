@@ -12,7 +12,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +29,7 @@ class Run:
         script: list[Any],
         variables: dict[str, Any],
         traced: bool = False,
+        before: Sequence[str] = (),
     ) -> None:
         self.folder = Path(tempfile.mkdtemp(prefix="viceroy-", dir=workdir))
         self.events: list[Event] = []
@@ -38,7 +39,15 @@ class Run:
         variables = variables | {"PYTHONPATH": path, "TRACE": self.folder / "trace"}
         with open(self.folder / "output.log", "wb") as log:
             self.process = subprocess.Popen(
-                [sys.executable, *program, *map(str, command), "--out", self.folder / "run", *script],
+                [
+                    *before,
+                    sys.executable,
+                    *program,
+                    *map(str, command),
+                    "--out",
+                    self.folder / "run",
+                    *script,
+                ],
                 env=os.environ | {name: str(value) for name, value in variables.items()},
                 stdout=log,
                 stderr=log,
@@ -77,13 +86,17 @@ class Run:
         self.process.wait(PATIENCE_SECONDS)
 
 
-def _train(settings: dict[str, Any], workdir: Path, traced: bool = False) -> contextlib.closing[Run]:
+def _train(
+    settings: dict[str, Any], workdir: Path, traced: bool = False, **variables: str
+) -> contextlib.closing[Run]:
     lines = []
     for key, value in settings.items():
         pairs = [(f"{key}.{k}", v) for k, v in value.items()] if isinstance(value, dict) else [(key, value)]
         lines += [f"{name} = {json.dumps(each)}\n" for name, each in pairs]
     (workdir / "config.toml").write_text("".join(lines))
-    return contextlib.closing(Run(workdir, ["train", "--config", workdir / "config.toml"], [], {}, traced))
+    return contextlib.closing(
+        Run(workdir, ["train", "--config", workdir / "config.toml"], [], variables, traced)
+    )
 
 
 def healing_run(settings: dict[str, Any], workdir: Path, on_started: Callable[[list[int]], None]) -> None:
@@ -106,6 +119,34 @@ def plain_run(
         on_started(list(run.trainers().values()))
         run.reach(settings["steps"])
         return [commit["time"] for commit in run.commits()[: settings["steps"]]]
+
+
+def kills_over_tls(
+    settings: dict[str, Any], workdir: Path, count: int, rng: random.Random, counts: Counts
+) -> dict[str, float]:
+    """The replicas talk as they do between hosts. The run goes on to its end, which must come after the kills."""
+    with _train(settings, workdir, VICEROY_TRANSPORT="tcp") as run:
+        run.reach(counts.warm_up + counts.ordinary)
+        step_s = statistics.median(gaps(commit["time"] for commit in run.commits()[counts.warm_up :]))
+        took, waited = [], []
+        for _ in range(count):
+            pid = rng.choice(list(run.trainers().values()))
+            time.sleep(rng.uniform(0, step_s))
+            killed_at, start = time.time(), len(run.events)
+            os.kill(pid, signal.SIGKILL)
+            waited.append(run.wait_for("healed", start)["waited"])
+            rejoined = run.wait_for("rejoined", start)
+            took.append(rejoined["time"] - killed_at)
+            run.reach(rejoined["step"] + counts.between_kills)
+        digests = run.wait_for("run_finished", 0)["digests"]
+    return {
+        "kills": count,
+        "step_s": step_s,
+        "rejoin_s": statistics.median(took),
+        "worst_s": max(took),
+        "waited_s": statistics.median(waited),
+        "alike": len(digests) == settings["replicas"] and len(set(digests.values())) == 1,
+    }
 
 
 def kills(

@@ -159,7 +159,7 @@ class StreamRoute final : public TcpRoute {
   using Pendings = std::map<std::uint64_t, Pending>;
 
   static std::string lost(const std::exception& error) {
-    return std::string("its owner has gone, or is out of reach: ") + error.what();
+    return kOutOfReach + std::string(error.what());
   }
 
   void start_timer() {

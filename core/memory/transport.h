@@ -73,6 +73,8 @@ struct Completion {
   bool timed_out = false;  // So another try would take as long.
 };
 
+inline constexpr const char* kOutOfReach = "its owner has gone, or is out of reach: ";  // Then comes why.
+
 // A queue of reads, driven by one thread. The caller bounds how many are outstanding.
 class Reader {
  public:

@@ -83,6 +83,7 @@ void Lighthouse::probe(Replica& replica, const std::set<ReplicaId>& peers) {
 
 // Those at the ends of broken paths, and healers whose reads have failed.
 void Lighthouse::probe_in_background() {
+  if (survey_) return;  // It ends when no member is probing, which might then never be.
   std::map<ReplicaId, std::set<ReplicaId>> partners;
   for (const auto& [pair, path] : paths_) {
     if (!path.broken()) continue;

@@ -1,5 +1,7 @@
 #include "quorum/prober.h"
 
+#include <cstring>
+
 #include "quorum/registry.h"
 
 namespace viceroy::quorum {
@@ -30,8 +32,9 @@ std::optional<Probed> Prober::poll() {
   if (!reader_) return {};
   for (const memory::Completion& completion : reader_->poll({})) {
     --left_;
-    if (completion.status == memory::Completion::Status::kFailed)
-      outcome_.failures.push_back({peers_[completion.id].replica, completion.cause});
+    if (completion.status != memory::Completion::Status::kFailed) continue;
+    const std::size_t known = completion.cause.starts_with(memory::kOutOfReach) ? std::strlen(memory::kOutOfReach) : 0;
+    outcome_.failures.push_back({peers_[completion.id].replica, completion.cause.substr(known)});
   }
   if (left_ > 0) return {};
   stop();

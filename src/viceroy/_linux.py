@@ -1,4 +1,4 @@
-"""System calls and limits that `os` lacks, always or in a Python built against an old C library, as conda's is."""
+"""What `os` lacks, always or in a Python built against an old C library, as conda's is."""
 
 import contextlib
 import ctypes

@@ -30,6 +30,8 @@ from viceroy.actor import (
     this_host,
 )
 
+pytestmark = pytest.mark.slow
+
 OPEN = {"ca": "trust_all_connections"}
 
 

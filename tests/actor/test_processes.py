@@ -18,6 +18,8 @@ import pytest
 from viceroy import _linux, configured
 from viceroy.actor import Actor, ActorError, SupervisionError, default_bootstrap_cmd, endpoint, this_host
 
+pytestmark = pytest.mark.slow
+
 
 class Probe(Actor):
     @endpoint

@@ -8,6 +8,8 @@ from pathlib import Path
 
 import pytest
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parents[2]
 # Without what conftest.py has put there, `monarch` cannot be imported.
 PLAIN = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"} | {

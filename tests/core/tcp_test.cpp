@@ -217,6 +217,25 @@ TEST_F(Tcp, ABadReplyFailsItsReadAndTheNextReadDialsAgain) {
   }
 }
 
+TEST_F(Tcp, AReadGivesUpOnASilentPathAndNotOnALateStamp) {
+  const Fd deaf = net::listen_socket("tcp://127.0.0.1:0");
+  const auto late = make_transport(Way::kTcpOpen);
+  const auto reader = late->reader();
+  Read read{.owner = late->address(), .slot = 5, .stamp = 2, .kind = Read::Kind::kStamp, .timeout = 900ms};
+  reader->post(read);
+  read.id = 1;
+  read.owner = net::with_bound_port("tcp://127.0.0.1:0", deaf.get()) + "/1";
+  // The second begins when the first has timed out, so the late one has waited twice as long.
+  for (int turn = 0; turn < 2; ++turn) {
+    reader->post(read);
+    const std::vector<Completion> done = reader->poll(Clock::now() + 20s);
+    ASSERT_EQ(done.size(), 1U);
+    EXPECT_TRUE(done[0].id == 1 && done[0].status == Status::kFailed && done[0].timed_out);
+  }
+  late->publish(5, 1, 2);
+  EXPECT_EQ(reader->poll(Clock::now() + 20s).at(0).status, Status::kOk);
+}
+
 TEST(Socket, KnowsItsOwnAddressTowardAnother) {
   EXPECT_EQ(net::local_host_toward("tcp://127.0.0.1:1"), "127.0.0.1");
   EXPECT_THROW(net::local_host_toward("ipc://@name"), std::invalid_argument);

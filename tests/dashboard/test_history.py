@@ -143,3 +143,23 @@ def test_the_stored_log_opens_and_a_later_format_is_refused(tmp_path):
     (tmp_path / "events.jsonl").write_text('{"time": 1, "event": "run_started", "format": 2}\n')
     with pytest.raises(UsageError, match="format"):
         History(tmp_path).read()
+
+
+def test_a_heal_shows_its_progress_and_why_the_others_wait(tmp_path):
+    diary = Diary(tmp_path)
+    diary.commits(3)
+    diary.add("suspended", replica=2, kind="unreachable", cause="the path is broken")
+    diary.add("heal_wait", 1, replica=2, step=3, cause="it is slow")
+    diary.add("heal_progress", 1, replica=2, bytes=1_000_000, total=4_000_000)
+    view = view_of(diary)
+    (fault,) = view["incidents"]
+    assert view["phase"] == "Waiting for replica 2 to heal"
+    assert (fault["kind"], fault["healed"], fault["awaited"]) == (
+        "broken path",
+        "1.0 of 4.0 MB so far",
+        "it is slow",
+    )
+    assert [stretch[3:] for stretch in view["stretches"] if stretch[0] == 2][-1] == [
+        "healing",
+        "1.0 of 4.0 MB",
+    ]

@@ -9,6 +9,8 @@ from diaries import Diary
 from runs import command
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
+pytestmark = pytest.mark.slow
+
 AWKWARD = "_a $x$ <b>&"
 
 

@@ -4,10 +4,13 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 from diaries import Diary
 from prometheus_client.parser import text_string_to_metric_families
 from runs import all_end
 from visitor import Visitor
+
+pytestmark = pytest.mark.slow
 
 ACTORS = """
 import sys, threading

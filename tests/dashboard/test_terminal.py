@@ -3,9 +3,12 @@ import os
 import subprocess
 import sys
 
+import pytest
 from diaries import Diary
 from runs import command
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+pytestmark = pytest.mark.slow
 
 HOST = os.uname().nodename
 

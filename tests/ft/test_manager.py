@@ -15,7 +15,7 @@ from loops import events, wait_for
 from torch.distributed import ReduceOp
 
 from viceroy import ft
-from viceroy.actor import ActorError, SupervisionError
+from viceroy.actor import ActorError, Channel, SupervisionError
 from viceroy.ft.manager import WorldSizeMode
 
 cloudpickle.register_pickle_by_value(sys.modules[__name__])
@@ -447,3 +447,92 @@ def test_what_is_left_out_is_named(alone):
     }.items():
         with pytest.raises(NotImplementedError, match=name):
             attempt()
+
+
+def loading_slowly(seat, options):
+    state, loads, tries = {"total": torch.zeros(5000)}, [], []
+
+    def load(received):
+        loads.append(time.sleep(4))  # Twice as long as the others wait for a replica that has hung.
+        state.update(received)
+
+    ft.launcher.seat = seat
+    manager = ft.Manager(None, load, lambda: state, 1, init_sync=False, **options)
+    while state["total"][1] < 3:  # It counts the steps that both took.
+        manager.start_quorum()
+        part = torch.zeros(5000).index_fill_(0, torch.tensor(seat.replica), 1)
+        manager.allreduce(part, reduce_op=ReduceOp.SUM)
+        tries.append(manager.should_commit())
+        state["total"] = state["total"] + part * tries[-1]
+        time.sleep(0.01)
+    manager.shutdown()
+    return len(loads), all(tries), state["total"][:2].tolist()
+
+
+@pytest.mark.parametrize("overlapped", [True, False])
+def test_a_slow_load_happens_once_and_costs_nobody_a_step(start, overlapped):
+    lighthouse, seen = ft.Lighthouse("job", 2, start_grace=0), []
+    options = {"use_async_quorum": overlapped, "timeout": timedelta(seconds=1)}
+    donor = start(loading_slowly, lighthouse.seat(0), options)
+    wait_for(lighthouse, "commit", seen)
+    loads, all_committed, total = start(loading_slowly, lighthouse.seat(1), options).get(120)
+    assert (loads, all_committed) == (1, True)
+    assert donor.get(120) == (0, True, total)
+
+
+def test_the_job_goes_back_to_a_script_that_is_behind_when_the_newer_one_dies(start):
+    def run(seat):
+        def stop_or_die(manager):
+            (freeze if seat.replica == 0 else die)(manager)
+
+        return counting(seat, 6, {}, (seat.replica, 2 if seat.replica == 0 else 5, 0, stop_or_die))
+
+    def announced(seat, path):
+        path.send(os.getpid())
+        return run(seat)
+
+    lighthouse, seen = ft.Lighthouse("job", 2, silence_timeout=60), []
+    port, pids = Channel.open()
+    behind = start(announced, lighthouse.seat(0), port)
+    start(run, lighthouse.seat(1))
+    wait_for(lighthouse, "evicted", seen)
+    os.kill(pids.recv().get(120), signal.SIGCONT)
+    assert wait_for(lighthouse, "restored", seen)["step"] == 2
+    assert behind.get(120) == ([11, 11, None, 1, 1, 1, 1], 26)
+
+
+UNLIKE = {
+    "allreduce(16 of float32, AVG)": lambda manager: manager.allreduce(torch.ones(16)),
+    "allreduce(9000000 of float32, AVG)": lambda manager: manager.allreduce(torch.ones(9_000_000)),
+    "allreduce(8 of float16, AVG)": lambda manager: manager.allreduce(torch.ones(8).half()),
+    "allreduce(8 of float32, SUM)": lambda manager: manager.allreduce(torch.ones(8), reduce_op=ReduceOp.SUM),
+    "allreduce(8 of float32, MAX)": lambda manager: manager.allreduce(torch.ones(8), reduce_op=ReduceOp.MAX),
+    "should_commit": lambda manager: None,
+}
+
+
+def disagreeing(seat, reduce):
+    manager, outcomes = manager_for(seat, reduce=reduce), []
+    for odd_call in [*UNLIKE.values(), None]:
+        manager.start_quorum()
+        manager.allreduce(torch.ones(3))
+        odd_call(manager) if odd_call and seat.replica == 2 else manager.allreduce(torch.ones(8))
+        outcomes.append((manager.should_commit(), str(manager.errored())))
+    afterwards = torch.ones(4 + seat.replica // 2)
+    manager.allreduce(afterwards).wait()
+    failed = manager.errored() is not None
+    manager.shutdown()
+    return outcomes, failed
+
+
+@both_ways
+def test_unlike_calls_discard_the_step_everywhere_and_name_both_sides(start, reduce):
+    lighthouse = lighthouse_for(3)
+    for future in on_all(start, lighthouse, 3, disagreeing, reduce):
+        (*discarded, last), failed_between_steps = future.get(120)
+        for call, (committed, error) in zip(UNLIKE, discarded, strict=True):
+            assert not committed
+            assert f"replica 2 called {call}" in error
+            assert "called allreduce(8 of float32, AVG)" in error
+        assert (last, failed_between_steps) == ((True, "None"), True)
+    assert len(events(lighthouse, "mismatch")) == len(UNLIKE)

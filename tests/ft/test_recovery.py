@@ -16,6 +16,7 @@ from viceroy.actor import SupervisionError
 cloudpickle.register_pickle_by_value(sys.modules[__name__])
 
 STATE_BYTES = 3 * 4 * 600 * 600
+FROZEN_BYTES = 16 << 20
 
 
 def check_ends_as(futures, expected):
@@ -143,3 +144,79 @@ def test_all_but_one_replica_die_in_the_same_step(start):
     for future in futures[1:]:
         with pytest.raises(SupervisionError):
             future.get(120)
+
+
+def large_and_frozen(seat, folder, options):
+    """Goes on until three steps after the healer's first."""
+    torch.set_num_threads(1)
+    model = torch.nn.ParameterDict({"large": torch.zeros(1 << 17), "frozen": torch.arange(FROZEN_BYTES / 4)})
+    model["frozen"].requires_grad = False
+    optimizer = torch.optim.Adam([model["large"]], 0.01)
+    job = ft.Job(model, optimizer, seat=seat, steps=10**6, global_batch=2, micro_batch=1, **options)
+    replays = 0
+    for step in job.steps():
+        for batch in step:
+            time.sleep(0.03)  # As on a GPU, the work leaves the cores to the heal.
+            batch.backward(
+                (model["large"] - model["frozen"][-(1 << 17) :].add(batch.number).sin()).square().sum()
+            )
+        optimizer.step()
+        replays += step.healing
+        if seat.replica and not step.healing and not list(folder.iterdir()):
+            (folder / str(step.number + 3)).touch()
+        if (folder / str(step.number)).exists():
+            return model["large"].detach(), replays
+
+
+@pytest.mark.parametrize(("initialised", "rate"), [(True, 1e6), (False, 8e6)])
+def test_a_parameter_that_takes_many_steps_heals_and_frozen_weights_are_copied_once_at_most(
+    start, tmp_path, initialised, rate
+):
+    lighthouse, seats = lighthouse_and_seats(2, start_grace=0)
+    donor, seen = start(large_and_frozen, seats[0], tmp_path, {}), []
+    wait_for(lighthouse, "commit", seen)
+    healer = start(large_and_frozen, seats[1], tmp_path, {"heal_rate": rate, "initialised": initialised})
+    healed = wait_for(lighthouse, "healed", seen)
+    weights, replays = healer.get(120)
+    assert torch.equal(weights, donor.get(120)[0])
+    assert replays > 0
+    assert "heal_progress" in [event["event"] for event in seen]
+    # A busy machine may make it miss a gradient and copy the trained part again, which is small.
+    assert healed["bytes"] // FROZEN_BYTES == (not initialised)
+
+
+def paused_and_slow(seat, folder, options):
+    def meddle(step, batch, model, loss):
+        if step.number == 3 and not seat.incarnation and not (folder / f"pid-{seat.replica}").exists():
+            (folder / f"pid-{seat.replica}").write_text(str(os.getpid()))
+            if seat.replica == 0:
+                os.kill(os.getpid(), signal.SIGSTOP)
+        if step.number == 7 and seat.replica == 1 and not seat.incarnation:
+            time.sleep(600)
+        return loss
+
+    return loop(seat, options, 0, 0.0, None, meddle)
+
+
+@pytest.mark.parametrize("diloco", [None, ft.DiLoCo(2)])
+@pytest.mark.parametrize("in_mid_heal", [False, True])
+def test_the_job_goes_back_to_a_replica_that_is_behind_when_the_newer_one_dies(
+    start, tmp_path, in_mid_heal, diloco
+):
+    lighthouse, seats = lighthouse_and_seats(2, silence_timeout=60)
+    options, seen = {"steps": 8} | ({"diloco": diloco} if diloco else {}), []
+    behind = start(paused_and_slow, seats[0], tmp_path, options | {"heal_rate": STATE_BYTES / 60})
+    start(paused_and_slow, seats[1], tmp_path, options)
+    while not any(event["event"] == "commit" and event["step"] == 6 for event in seen):
+        wait_for(lighthouse, "commit", seen)
+    paused, newer = (int((tmp_path / f"pid-{replica}").read_text()) for replica in range(2))
+    if in_mid_heal:
+        os.kill(paused, signal.SIGCONT)
+        while not any(event["event"] == "heal_progress" and event["bytes"] for event in seen):
+            wait_for(lighthouse, "heal_progress", seen)
+    os.kill(newer, signal.SIGKILL)
+    os.kill(paused, signal.SIGCONT)
+    restored = wait_for(lighthouse, "restored", seen)
+    assert (restored["step"], restored["tier"], restored["replicas"]) == (2, "replica", [0])
+    assert behind.get(120)[2] == (8, 8)  # The schedule's steps, and the optimizer's.
+    check_ends_as([behind], None if diloco else plain_loop(8)[0])

@@ -9,6 +9,8 @@ import pytest
 
 from viceroy.inspection import Inspector, Unavailable
 
+pytestmark = pytest.mark.slow
+
 STUCK = """
 class Worker(Actor):
     @endpoint

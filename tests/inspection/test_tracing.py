@@ -4,6 +4,8 @@ import threading
 
 import pytest
 
+pytestmark = pytest.mark.slow
+
 PIPELINE = """
 from viceroy import inspection
 

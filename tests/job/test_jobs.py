@@ -15,6 +15,8 @@ from runs import all_end, descendants_of
 from viceroy import job
 from viceroy.job.kubernetes import ImageSpec, KubernetesJob
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def viceroy(tmp_path):

@@ -18,6 +18,8 @@ from viceroy.train import sharding
 from viceroy.train.succession import Will
 from viceroy.train.visits import last_event
 
+pytestmark = pytest.mark.slow
+
 
 def test_a_successor_adopts_the_trainers_of_a_killed_manager(start, tmp_path):
     run = start("--detach", "--replicas", 2, "--steps", 20_000)  # It would outlive a test run that is killed.

@@ -11,6 +11,8 @@ from diaries import Diary
 
 from viceroy._extras import EXTRAS
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parents[2]
 WITHOUT = """
 import importlib.metadata as metadata, sys

@@ -12,6 +12,8 @@ import pytest
 from viceroy import cli
 from viceroy.train import settings
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parents[2]
 PAGES = {page.stem: page for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]}
 MESH = """

@@ -9,6 +9,8 @@ from pathlib import Path
 import pytest
 from runs import Run, check_ledger, kill
 
+pytestmark = pytest.mark.slow
+
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
 

@@ -1,6 +1,8 @@
 import pytest
 from suites import needs_gpu, python, stand_in
 
+pytestmark = pytest.mark.slow
+
 DOCTOR = "-m", "viceroy", "doctor"
 
 

@@ -5,6 +5,8 @@ import json
 import pytest
 from suites import python, stand_in
 
+pytestmark = pytest.mark.slow
+
 ROCR, HIP, CUDA = (f"{name}_VISIBLE_DEVICES" for name in ("ROCR", "HIP", "CUDA"))
 SCRIPT = """
 import json, os

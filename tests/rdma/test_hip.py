@@ -6,6 +6,8 @@ import subprocess
 import pytest
 from suites import BUILD, python, stand_in, suite
 
+pytestmark = pytest.mark.slow
+
 PRELUDE = """
 import ctypes, glob, os, time, warnings
 from viceroy import _core, rdma

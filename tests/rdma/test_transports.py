@@ -8,6 +8,8 @@ from suites import needs_gpu, python, suite
 
 from viceroy import rdma
 
+pytestmark = pytest.mark.slow
+
 needs_card = pytest.mark.skipif(not rdma.is_ibverbs_available(), reason="see scripts/test-verbs.sh")
 VERBS = [pytest.param(name, marks=needs_card) for name in ("verbs", "verbs-staged")]
 

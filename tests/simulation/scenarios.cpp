@@ -178,6 +178,15 @@ void add_paths(Named& all) {
                    Scenario{.replicas = 5, .script = cut_off({{0, 1}, {2, 3}}, Cut::kDrop, {0, 2, 4})});
 }
 
+void probes_that_end_apart(Simulation& run) {
+  warm_up(run);
+  run.cut(0, 1, Cut::kDrop);
+  run.cut(1, 0, Cut::kDrop);
+  run.run_for(4s);
+  run.pause(1, 500ms);
+  run.await_commit(2, 5s, "a survey ends, though its probes do not end together");
+}
+
 // ---- Going back.
 
 // Replica 0 is left out, and the others die while it is frozen or `heals` after it has woken.
@@ -322,6 +331,7 @@ Named named_scenarios() {
         .frozen_words = 2048,
         .state_time = 10s,
         .script = a_new_epoch_in_a_scripts_heal}},
+      {"path/probes-that-end-apart", {.replicas = 3, .script = probes_that_end_apart}},
       {"back/to-a-frozen-replica", {.ranks = 2, .script = lose_the_newer_holders(0s)}},
       {"back/in-diloco", {.mode = Mode::kDiLoCo, .replicas = 3, .script = lose_the_newer_holders(0s)}},
       {"back/in-a-torchft-script", {.mode = Mode::kTorchFt, .script = lose_the_newer_holders(0s)}},

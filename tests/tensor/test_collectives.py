@@ -7,6 +7,8 @@ import torch
 
 from viceroy.tensor import Stream, inspect, reduce, reduce_, slice_mesh, to_mesh
 
+pytestmark = pytest.mark.slow
+
 
 def everywhere(tensor):
     """Each proc's value, in order of rank."""

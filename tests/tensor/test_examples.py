@@ -8,6 +8,8 @@ from pathlib import Path
 
 import pytest
 
+pytestmark = pytest.mark.slow
+
 EXAMPLES = Path(__file__).parents[2] / "examples" / "tensor"
 NAMES = ["data_parallel", "tensor_parallel", "pipeline"]
 

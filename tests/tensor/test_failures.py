@@ -12,6 +12,8 @@ from viceroy.actor import Actor, Channel, SupervisionError, endpoint, replace
 from viceroy.tensor import RemoteException, fetch_shard, inspect, remote, replayed, shard
 from viceroy.tensor._engine import BATCH, WINDOW
 
+pytestmark = pytest.mark.slow
+
 
 def fails_on_last_rank(procs):
     return torch.ones(3, 2).index_select(0, procs.rank_tensor(())[None])  # The line of the error.

@@ -13,6 +13,8 @@ from viceroy.actor import Actor, endpoint
 from viceroy.builtins.random import set_manual_seed_remote
 from viceroy.tensor import Tensor, inspect, to_mesh
 
+pytestmark = pytest.mark.slow
+
 SEED = 42  # The database's own, for random operators.
 
 # The operators that do not pass, by cause.

@@ -13,6 +13,8 @@ from viceroy.builtins.random import get_rng_state_remote, set_manual_seed_remote
 from viceroy.tensor import RemoteException, inspect, remote, replayed, shard
 from viceroy.tensor._random import KEPT
 
+pytestmark = pytest.mark.slow
+
 both_checkpoints = pytest.mark.parametrize("reentrant", [False, True])
 pieces = remote(lambda x: tuple(x.to_local().flatten().tolist()))
 values = remote(lambda x: tuple(x.flatten().tolist()))

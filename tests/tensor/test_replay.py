@@ -11,6 +11,8 @@ from torch.testing import assert_close
 
 from viceroy.tensor import RemoteException, Stream, inspect, replayed, shard
 
+pytestmark = pytest.mark.slow
+
 
 def test_python_runs_twice_for_each_signature_and_results_stay_apart(active):
     runs, total = [], torch.zeros(())

@@ -9,6 +9,8 @@ from torch.testing import assert_close
 
 from viceroy.tensor import inspect, remote, shard, shard_module
 
+pytestmark = pytest.mark.slow
+
 pieces = remote(lambda x: x.to_local().tolist())
 
 

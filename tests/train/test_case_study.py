@@ -13,6 +13,8 @@ from runs import PATIENCE, command
 
 from viceroy.train.settings import make_config
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parents[2]
 STUDY = ROOT / "bench/case_study"
 

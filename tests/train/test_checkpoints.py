@@ -12,6 +12,7 @@ import torch
 from runs import DEVICES, all_end, command, kill
 from safetensors.torch import load_file
 
+from viceroy.ft import shelf
 from viceroy.ft.checkpoint import read_model
 
 SMALL = ["--exact", "--global-batch", 8, "--steps", 60]
@@ -120,3 +121,21 @@ def test_a_run_that_was_stored_in_the_first_formats_resumes(train, tmp_path):
     run.finish()
     expected = json.loads((stored / "losses.json").read_text())
     assert [commit["loss"] for commit in run.all("commit")[2:]] == pytest.approx(expected, abs=1e-4)
+
+
+def test_an_abandoned_historys_checkpoint_never_takes_the_place_of_the_live_ones(tmp_path):
+    store = shelf.Shelf(tmp_path, keep=2)
+
+    def publish(step, epoch):
+        (draft := store.drafts / f"{step}-{epoch}").mkdir(parents=True)
+        shelf.seal(draft, {"step": step, "epoch": epoch, "chain": f"{step}.{epoch}", "loss": 1.0})
+        return store.publish(step, draft.name, "")["event"]
+
+    def kept():
+        return [shelf.verify(path)["chain"] for path in shelf.published(tmp_path)]
+
+    assert [publish(20, 1), publish(30, 1), publish(20, 7)] == ["checkpoint"] * 3
+    assert kept() == ["20.7"]
+    assert [publish(20, 2), publish(40, 2), publish(10, 1)] == ["checkpoint_failed"] * 2 + ["checkpoint"]
+    assert kept() == ["10.1", "20.7"]
+    assert len(list(tmp_path.glob("abandoned-*"))) == 2

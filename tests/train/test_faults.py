@@ -9,7 +9,7 @@ import time
 
 import pytest
 import torch
-from runs import DEVICES, all_end, check_against_plain_loop, check_ledger, kill
+from runs import DEVICES, all_end, check_against_plain_loop, check_ledger, kill, needs_gpu
 
 ENDLESS = 10**6
 
@@ -323,3 +323,32 @@ def test_gpu_memory_heals_through_the_host_only_if_it_cannot_be_shared(train, de
     run.finish()
     check_ledger(run)
     assert ("through the host" in run.output) == ("Async" in allocator)
+
+
+@pytest.mark.parametrize("transport", [pytest.param(name, marks=needs_gpu) for name in ("auto", "tcp")])
+def test_survivors_finish_the_step_and_donate_with_the_rest_of_the_card_taken(train, monkeypatch, transport):
+    """The lost replicas are frozen, since a death would free their memory."""
+    monkeypatch.setenv("VICEROY_TRANSPORT", transport)
+    run = train(
+        "--device", "gpu", "--model", "small", "--replicas", 3, "--steps", 10**6, "--silence-timeout", 120
+    )
+    run.wait_for("commit", lambda event: len(event["replicas"]) == 3 and event["step"] > 10)
+    taken = []
+    for size in (1 << shift for shift in range(36, 19, -1)):
+        with contextlib.suppress(torch.OutOfMemoryError):
+            while True:
+                taken.append(torch.empty(size, dtype=torch.uint8, device="cuda"))
+    try:
+        assert torch.cuda.mem_get_info()[0] < 8 << 20
+        for members in ([0, 1], [0]):
+            os.kill(run.pid("trainer", replica=len(members)), signal.SIGSTOP)
+            for _ in range(3):
+                run.wait_for("commit", lambda event, members=members: event["replicas"] == members)
+        for replica in (1, 2):
+            os.kill(run.pid("trainer", replica=replica), signal.SIGCONT)
+        run.wait_for_all_replicas()
+        assert not run.all("failure")
+        assert [event["bytes"] > 0 for event in run.all("healed")] == [True, True]
+    finally:
+        taken.clear()
+        torch.cuda.empty_cache()

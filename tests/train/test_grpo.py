@@ -12,6 +12,8 @@ import pytest
 import torch
 from runs import all_end, descendants_of, kill
 
+pytestmark = pytest.mark.slow
+
 EXAMPLE = Path(__file__).parents[2] / "examples/grpo.py"
 
 

@@ -17,6 +17,8 @@ from viceroy.train.model import Llama
 from viceroy.train.settings import make_config
 from viceroy.train.weights import fill, stored_rows
 
+pytestmark = pytest.mark.slow
+
 SMALL = {
     "hidden_size": 24, "num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2,
     "intermediate_size": 40, "vocab_size": 259, "max_position_embeddings": 32, "initializer_range": 0.2,

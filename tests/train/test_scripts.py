@@ -13,6 +13,8 @@ import torch
 import user_script
 from runs import PATIENCE, command
 
+pytestmark = pytest.mark.slow
+
 EXAMPLE = Path(__file__).parents[2] / "examples/own_loop.py"
 
 

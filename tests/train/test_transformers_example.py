@@ -2,7 +2,10 @@
 
 from pathlib import Path
 
+import pytest
 import torch
+
+pytestmark = pytest.mark.slow
 
 EXAMPLE = Path(__file__).parents[2] / "examples/transformers_loop.py"
 KILL = """\

@@ -7,6 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from viceroy.train import events, visits
 from viceroy.train.settings import make_config
 from viceroy.train.status import Status
 from viceroy.train.view import Bulletin, open_view
@@ -36,9 +37,9 @@ STORY = [
 ]
 
 
-def show(events):
+def show(story):
     with open_view(make_config(steps=3, replicas=2)) as view:
-        for each in events:
+        for each in story:
             view.on_event(each)
         view.summary()
 
@@ -182,3 +183,19 @@ def test_a_resumed_run_that_writes_no_checkpoint_names_the_one_that_it_began_fro
     status = Status(make_config())
     status.add(event("restored", step=14, path="/runs/a/checkpoints/step-14"))
     assert "step-14; go on with --resume" in "".join(summary(status))
+
+
+@pytest.mark.parametrize("config", [make_config(replicas=2).as_dict(), {"replicas": 2, "spares": 0}])
+def test_status_shows_a_heals_progress_and_why_the_others_wait(tmp_path, config):
+    story = [
+        event("run_started", launcher="local", config=config),
+        commit(1),
+        event("healing", replica=1),
+        event("heal_wait", replica=1, step=1, cause="it is slow"),
+        event("heal_progress", replica=1, bytes=3, total=4),
+    ]
+    with events.claim(tmp_path, resume=False):
+        events.log_path(tmp_path).write_text("".join(events.as_line(each) + "\n" for each in story))
+        waiting, replicas = visits.review(tmp_path, len).lines
+    assert waiting.endswith("  waiting for replica 1 to heal: it is slow")
+    assert replicas == "replicas: 0 training, 1 healing 75%"
