@@ -10,6 +10,7 @@
 #include <map>
 #include <mutex>
 #include <sstream>
+#include <vector>
 
 namespace viceroy::gpu {
 namespace {
@@ -20,6 +21,35 @@ Resource own(int device, void* handle, Status (*release)(void*)) {
             const KeptChoice kept;
             if (vendor().use_device(device) == 0) release(owned);
           }};
+}
+
+struct SpareStreams {
+  std::mutex mutex;
+  std::map<int, std::vector<void*>> by_device;
+};
+
+SpareStreams& spare_streams() {
+  static auto* const spare = new SpareStreams;  // Never freed: the driver may be gone at exit.
+  return *spare;
+}
+
+void* create_stream(int device) {
+  void* stream = nullptr;
+  check(on(device).stream_create(&stream, kStreamNonBlocking), "create a stream");
+  return stream;
+}
+
+// A stream that still has work would hold up its next user, so only an idle one is kept.
+void release_stream(int device, void* stream) {
+  const KeptChoice kept;
+  if (vendor().use_device(device) != 0) return;
+  if (vendor().stream_query(stream) != 0) {
+    vendor().stream_destroy(stream);
+    return;
+  }
+  SpareStreams& spare = spare_streams();
+  const std::lock_guard lock(spare.mutex);
+  spare.by_device[device].push_back(stream);
 }
 
 std::filesystem::path cache_folder() {
@@ -86,9 +116,20 @@ Resource allocate_pinned(int device, std::size_t size) {
 }
 
 Resource make_stream(int device) {
-  void* stream = nullptr;
-  check(on(device).stream_create(&stream, kStreamNonBlocking), "create a stream");
-  return own(device, stream, vendor().stream_destroy);
+  SpareStreams& spare = spare_streams();
+  const std::lock_guard lock(spare.mutex);
+  std::vector<void*>& idle = spare.by_device[device];
+  if (idle.empty()) idle.push_back(create_stream(device));
+  void* stream = idle.back();
+  idle.pop_back();
+  return {stream, [device](void* used) { release_stream(device, used); }};
+}
+
+void reserve_streams(int device, std::size_t count) {
+  SpareStreams& spare = spare_streams();
+  const std::lock_guard lock(spare.mutex);
+  for (std::vector<void*>& idle = spare.by_device[device]; idle.size() < count;)
+    idle.push_back(create_stream(device));
 }
 
 Resource open_ipc(int device, const IpcHandle& handle) {

@@ -35,6 +35,8 @@ Resource allocate(int device, std::size_t size);
 // Host memory that any device can copy to and from by itself.
 Resource allocate_pinned(int device, std::size_t size);
 Resource make_stream(int device);
+// A new stream takes device memory. After this, `make_stream` needs none until `count` more are in use.
+void reserve_streams(int device, std::size_t count);
 
 // Maps another process's allocation, which stays allocated while it is mapped. Null if the driver refuses.
 Resource open_ipc(int device, const IpcHandle& handle);

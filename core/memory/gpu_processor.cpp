@@ -110,8 +110,12 @@ extern "C" __global__ void checksum(const unsigned char* data, u64 size, u64* ou
 constexpr unsigned kThreads = 256;  // The kernels above rely on it.
 constexpr std::size_t kChecksumsAtOnce = 1024;
 
-// Where checksums are added up. A process has one for each device from its first kernel on, so that a thread
-// which starts to serve a healer needs no memory on a card that is full by then.
+// Two for each processor that a trainer can have: the state's, the healer's, the reducer's two, those of two
+// owners' threads, and those of the two routes of three readers.
+constexpr std::size_t kTrainerStreams = 24;
+
+// Where checksums are added up. A process has one for each device from its first kernel on, and spare
+// streams, so that a thread which starts to heal or to serve a healer needs no memory on a full card.
 struct Totals {
   gpu::Resource memory;
   std::mutex mutex;
@@ -122,7 +126,10 @@ Totals& totals_on(int device) {
   static auto* const all = new std::map<int, Totals>;  // Never freed: the driver may be gone at exit.
   const std::lock_guard lock(mutex);
   Totals& totals = (*all)[device];
-  if (!totals.memory) totals.memory = gpu::allocate(device, 8 * kChecksumsAtOnce);
+  if (!totals.memory) {
+    gpu::reserve_streams(device, kTrainerStreams);
+    totals.memory = gpu::allocate(device, 8 * kChecksumsAtOnce);
+  }
   return totals;
 }
 

@@ -158,9 +158,7 @@ class StreamRoute final : public TcpRoute {
  private:
   using Pendings = std::map<std::uint64_t, Pending>;
 
-  static std::string lost(const std::exception& error) {
-    return kOutOfReach + std::string(error.what());
-  }
+  static std::string lost(const std::exception& error) { return kOutOfReach + std::string(error.what()); }
 
   void start_timer() {
     if (ticking_) return;

@@ -96,8 +96,11 @@ bool Lighthouse::waits_for_heals() {
 
 // A long heal reports less often, so that it takes a bounded part of the log.
 void Lighthouse::report_progress(Replica& replica) {
-  if (!replica.follows() || replica.admitted() || replica.lag() == Lag::kLate || replica.ready_at(head()))
+  if (!replica.follows() || replica.admitted() || replica.lag() == Lag::kLate || replica.ready_at(head()) ||
+      rests(replica)) {
+    replica.reported = now_;
     return;
+  }
   if (now_ - std::max(replica.since, replica.reported) < std::max(kReportEvery, (now_ - replica.since) / 100))
     return;
   HealProgress progress{replica.id};
@@ -107,6 +110,7 @@ void Lighthouse::report_progress(Replica& replica) {
   }
   if (std::exchange(replica.reported_bytes, progress.bytes) == progress.bytes) return;
   replica.reported = now_;
+  replica.standby.reset();
   effects_.emplace_back(progress);
 }
 

@@ -33,7 +33,8 @@ std::optional<Probed> Prober::poll() {
   for (const memory::Completion& completion : reader_->poll({})) {
     --left_;
     if (completion.status != memory::Completion::Status::kFailed) continue;
-    const std::size_t known = completion.cause.starts_with(memory::kOutOfReach) ? std::strlen(memory::kOutOfReach) : 0;
+    const std::size_t known =
+        completion.cause.starts_with(memory::kOutOfReach) ? std::strlen(memory::kOutOfReach) : 0;
     outcome_.failures.push_back({peers_[completion.id].replica, completion.cause.substr(known)});
   }
   if (left_ > 0) return {};

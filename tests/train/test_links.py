@@ -2,12 +2,13 @@
 
 import collections
 import json
+import os
 import signal
 import textwrap
 
 import pytest
 from cluster import Training
-from runs import check_against_plain_loop, command, kill
+from runs import check_against_plain_loop, kill
 
 heavy = pytest.mark.heavy
 FOR_EVER = ["--steps", 10**6]
@@ -69,10 +70,11 @@ def test_a_killed_replica_gets_back_in(train, cluster, link, flags):
 
 @heavy
 def test_a_spare_that_cannot_keep_up_rests_and_heals_when_it_is_needed(train, cluster):
-    flags = [*cluster.flags(3, megabits=50), "--replicas", 2, "--spares", 1, *FOR_EVER]
-    run = train(*flags, toml=WIDE, before=cluster.inside)
+    flags = [*cluster.flags(3, megabits=100), "--replicas", 2, "--spares", 1, *FOR_EVER]
+    run = train(*flags, toml=WIDE.replace("1024", "8192"), before=cluster.inside)
     spare = run.wait_for("standby", lambda event: not event["current"])["replica"]
-    command("scale", run.out, 3)
+    member = run.wait_for("commit")["replicas"][0]
+    os.kill(cluster.pid_outside(member, run.pid("trainer", replica=member)), signal.SIGTERM)
     run.wait_for("commit", lambda event: spare in event["replicas"])
     stop(run)
     assert not run.all("failure")

@@ -106,7 +106,9 @@ class View:
             with self._lock:
                 status, lines = self._status, list(self._news)
                 self._news.clear()
-                heals = "".join(f"; replica {n} {text}" for n, text in status.described().items() if "%" in text)
+                heals = "".join(
+                    f"; replica {n} {text}" for n, text in status.described().items() if "%" in text
+                )
                 if (status.step, heals) != shown and (last or time.monotonic() >= due):
                     shown, due = (status.step, heals), time.monotonic() + LINE_EVERY_SECONDS
                     states = list(status.states.values())
