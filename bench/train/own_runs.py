@@ -124,7 +124,7 @@ def plain_run(
 def kills_over_tls(
     settings: dict[str, Any], workdir: Path, count: int, rng: random.Random, counts: Counts
 ) -> dict[str, float]:
-    """The replicas talk as they do between hosts. The run goes on to its end, which must come after the kills."""
+    """The replicas talk as between hosts. The run goes on to its end, which must come after the kills."""
     with _train(settings, workdir, VICEROY_TRANSPORT="tcp") as run:
         run.reach(counts.warm_up + counts.ordinary)
         step_s = statistics.median(gaps(commit["time"] for commit in run.commits()[counts.warm_up :]))

@@ -135,6 +135,7 @@ void Follower::protect_fallback(Lock& lock) {
   lock.unlock();
   backup_ = parts_.state.back_up();
   lock.lock();
+  if (!backup_) fallback_.reset();
   pace_.restart();
 }
 

@@ -97,7 +97,10 @@ Effects Lighthouse::receive(LinkId link, const ToLighthouse& message, Time now) 
                    // Its first rank may still have a checkpoint to report.
                    if (released && rank.join.rank != 0) return void(links_.erase(link));
                    const bool done = finished() || course_->pausing_heals;
-                   left_when_done_ |= done && replica.admitted();
+                   // When the last holder leaves by choice, as in an early stop, nothing is to be restored.
+                   const auto holds = [](const auto& entry) { return entry.second.admitted(); };
+                   left_when_done_ |=
+                       replica.admitted() && (done || std::ranges::count_if(replicas_, holds) == 1);
                    effects_.emplace_back(Left{replica.id, replica.incarnation});
                    remove(replica, {"one of its ranks left the job", done || released});
                  },

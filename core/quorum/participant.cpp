@@ -364,7 +364,8 @@ std::variant<Pending, std::optional<Quorum>> Participant::quorum(Deadline deadli
       return quorum_of(*plan, plan->view->epoch != step_.before.epoch);
     }
     blocked_ = true;
-    if (!delegate_.wait(lock, deadline)) return Pending{.excused = true};
+    // No attempt runs, perhaps for lack of replicas, so the lighthouse would not end this wait.
+    if (!delegate_.wait(lock, deadline)) return Pending{};
   }
 }
 

@@ -78,7 +78,9 @@ std::string State::snapshot() const {
 
 std::unique_ptr<Backup> State::back_up() {
   const std::size_t size = bytes_of(pieces_);
-  auto backup = std::make_unique<Backup>(Backup{std::make_unique_for_overwrite<std::byte[]>(size)});
+  auto backup =
+      std::make_unique<Backup>(Backup{std::unique_ptr<std::byte[]>(new (std::nothrow) std::byte[size])});
+  if (!backup->bytes) return nullptr;
   std::byte* place = backup->bytes.get();
   use_huge_pages(place, size);
   populate(place, size);

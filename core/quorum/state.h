@@ -52,7 +52,7 @@ class State {
   void withdraw_local();
   std::string snapshot() const;  // The last that was offered.
 
-  // No update may be running.
+  // No update may be running. Null if there is no memory for it.
   std::unique_ptr<Backup> back_up();
   void restore(const Backup& backup, void* stream);
 

@@ -25,12 +25,20 @@ def die_with_parent() -> None:
 def memory_limit() -> int:
     """The host's memory in bytes, or as much of it as this process's control group allows."""
     limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
-    with contextlib.suppress(OSError):
-        group = Path(Path("/proc/self/cgroup").read_text().rpartition("0::")[2].strip().lstrip("/"))
+    for line in Path("/proc/self/cgroup").read_text().splitlines():
+        _, controllers, path = line.split(":", 2)
+        group = Path(path.lstrip("/"))
+        name = "memory.limit_in_bytes" if controllers else "memory.max"  # Version 1 names its controllers.
         for folder in (group, *group.parents):
             with contextlib.suppress(OSError, ValueError):
-                limits.append(int(Path("/sys/fs/cgroup", folder, "memory.max").read_text()))
+                limits.append(int(Path("/sys/fs/cgroup", controllers, folder, name).read_text()))
     return min(limits)
+
+
+def memory_available() -> int:
+    """The bytes that the host could give without swapping, and at most `memory_limit`."""
+    sizes = dict(line.split(":") for line in Path("/proc/meminfo").read_text().splitlines())
+    return min(memory_limit(), int(sizes["MemAvailable"].split()[0]) << 10)
 
 
 def memfd_create(name: str) -> int:

@@ -536,3 +536,22 @@ def test_unlike_calls_discard_the_step_everywhere_and_name_both_sides(start, red
             assert "called allreduce(8 of float32, AVG)" in error
         assert (last, failed_between_steps) == ((True, "None"), True)
     assert len(events(lighthouse, "mismatch")) == len(UNLIKE)
+
+
+def left_alone_in_a_step(seat):
+    second = timedelta(seconds=1)
+    manager = manager_for(seat, fewest=2, timeout=second, quorum_timeout=timedelta(seconds=60))
+    manager.start_quorum()
+    manager.allreduce(torch.ones(4)).wait()
+    assert manager.should_commit()
+    manager.start_quorum(timeout=second)
+    manager.wait_quorum()
+    if seat.replica:
+        os.kill(os.getpid(), signal.SIGKILL)
+    manager.allreduce(torch.ones(4)).wait()
+    return str(manager.errored())
+
+
+def test_an_all_reduce_ends_when_too_few_replicas_remain(start):
+    lighthouse = lighthouse_for(2)
+    assert "waited" in on_all(start, lighthouse, 2, left_alone_in_a_step)[0].get(120)

@@ -187,6 +187,7 @@ def test_a_parameter_that_takes_many_steps_heals_and_frozen_weights_are_copied_o
 
 def paused_and_slow(seat, folder, options):
     def meddle(step, batch, model, loss):
+        assert ft.launcher.jobs[0].committed_samples() <= batch.samples.start
         if step.number == 3 and not seat.incarnation and not (folder / f"pid-{seat.replica}").exists():
             (folder / f"pid-{seat.replica}").write_text(str(os.getpid()))
             if seat.replica == 0:
@@ -220,3 +221,39 @@ def test_the_job_goes_back_to_a_replica_that_is_behind_when_the_newer_one_dies(
     assert (restored["step"], restored["tier"], restored["replicas"]) == (2, "replica", [0])
     assert behind.get(120)[2] == (8, 8)  # The schedule's steps, and the optimizer's.
     check_ends_as([behind], None if diloco else plain_loop(8)[0])
+
+
+def beside_a_spare(seat, ending, folder):
+    """Its loop zeroes the gradients in place before each step."""
+    model = torch.nn.ParameterDict({"w": torch.zeros(1 << 16)})
+    optimizer = torch.optim.SGD(model.parameters(), 1.0)
+    with ft.Job(model, optimizer, seat=seat, steps=10**6, global_batch=2, micro_batch=1) as job:
+        try:
+            for step in job.steps():
+                optimizer.zero_grad(set_to_none=False)
+                for batch in step:
+                    time.sleep(0.02)
+                    batch.backward(model["w"].sum())
+                optimizer.step()
+                if step.healing and not list(folder.iterdir()):
+                    (folder / str(step.number + 10)).touch()
+                if (folder / str(step.number)).exists() and not step.healing:
+                    if ending == "death" and not seat.replica:
+                        os.kill(os.getpid(), signal.SIGKILL)
+                    break
+                if seat.replica and not step.healing:
+                    break
+        except ft.Stopped:
+            return None
+    return (model["w"] + step.number).unique().tolist()
+
+
+@pytest.mark.parametrize(("ending", "errors"), [("death", [0]), ("break", None)])
+def test_a_spare_neither_sees_the_loops_zeroing_nor_undoes_an_early_stop(start, tmp_path, ending, errors):
+    lighthouse, seen = ft.Lighthouse("job", 1), []
+    member = start(beside_a_spare, lighthouse.seat(0), ending, tmp_path)
+    wait_for(lighthouse, "commit", seen)
+    assert start(beside_a_spare, lighthouse.seat(1), ending, tmp_path).get(120) == errors
+    if ending == "break":
+        assert member.get(120) == [0]
+        assert not {"lost", "restored"} & {event["event"] for event in seen + lighthouse.take_events(0.0)}

@@ -11,7 +11,7 @@ import tempfile
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
-SEEDS = 60_000
+SEEDS = 4000
 
 # A guard's name, its file in core/quorum, its text, and what takes its place.
 GUARDS = [
@@ -21,13 +21,13 @@ GUARDS = [
     ("a suspended replica's work is void", "lighthouse", "joined(replica.voided, replica.batches), {kDiscard}", "joined(replica.voided, replica.batches), {}"),
     ("a healer must hold the head", "lighthouse", "entry.second.ready->head == head", "(void(head), true)"),
     ("a heal that was called off does not count", "lighthouse", " || ready.heal != replica.heal", ""),
-    ("a lost job never starts over", "lighthouse", "stopping_ || (head().round > 0 && origin_.empty())", "stopping_"),
+    ("a lost job never starts over", "lighthouse_loss", "stopping_ || (head().round > 0 && origin_.empty())", "stopping_"),
     ("stale votes are fenced", "lighthouse_rounds", " || vote.epoch != epoch_ || vote.attempt != attempt_", ""),
     ("a doubled vote counts once", "lighthouse_rounds", " || rank.vote.attempt == attempt_", ""),
     ("every rank must vote", "lighthouse_rounds", "members.size() * ranks_", "members.size()"),
     ("a failed read is a vote against", "lighthouse_rounds", "if (vote.unreachable) return", "if (false) return"),
     ("weights are checked after an update", "lighthouse_rounds", "!vote.contribution.intact", "false"),
-    ("digests are compared", "lighthouse_rounds", " && audit()", ""),
+    ("digests are compared", "lighthouse_rounds", "else if (audit())", "else if (true)"),
     ("a gradient must be finite", "lighthouse_rounds", "!vote.contribution.finite && !accept_not_finite(replica)", "false"),
     ("a successor takes a new term", "lighthouse_succession", "if (known) epoch_ =", "if (known) epoch_ = recency(*newest).first - 1; if (false) epoch_ ="),
     ("a successor waits for the members", "lighthouse_succession", "!absent.empty() && !(grace_over && members.size() > absent.size())", "false"),
@@ -35,7 +35,12 @@ GUARDS = [
     ("a successor reports an unlogged rollback", "lighthouse_succession", "lineage_.epoch > last_.epoch", "false"),
     ("another history is refused", "lighthouse_succession", " || !continues(replica, last_)", ""),
     ("a doubled commit is applied once", "voter", "record.head.round <= announced_.head.round", "false"),
-    ("a healer that missed an update says so", "voter", "std::nullopt : std::optional(Missed{})", "std::nullopt : std::optional<Missed>()"),
+    ("a healer that missed an update says so", "follower", "parts_.delegate.send(Missed{});", ";"),
+    ("the others wait for a heal that gains no ground", "lighthouse_heals", "if (lag == Lag::kNone || course_", "if (true || course_"),
+    ("a copy is checked again after an update", "healer", "set_stage(slice, std::min(slice.stage, Stage::kCopied));", ";"),
+    ("a missed update spoils the copy", "follower", "all.fetched ? healer_->updated_in_part() : healer_->missed_update();", ""),
+    ("a fallback is backed up", "follower", "if (backup) parts_.state.restore(*backup, stream);", ""),
+    ("a lighthouse commits only under its lease", "lighthouse_succession", "if (options_.lease == Duration()) return true;", "return true;"),
 ]  # fmt: skip
 
 
@@ -48,8 +53,11 @@ def verdict(file, old, new, folder):
     objects = (ROOT / "build/CMakeFiles/simulate.dir").rglob("*.o")
     compiler = [os.environ.get("CXX", "g++"), "-std=c++20", "-w", f"-I{ROOT}/core", "-o", folder / "simulate"]
     subprocess.run([*compiler, folder / "mutant.cpp", *objects, ROOT / "build/libviceroy_core.a"], check=True)
-    run = subprocess.run([folder / "simulate", "0", str(SEEDS)], capture_output=True, text=True, check=False)
-    return (run.stdout.strip() or f"It crashed with status {run.returncode}.") if run.returncode else None
+    for arguments in ([""], *([str(first), "200"] for first in range(0, SEEDS, 200))):
+        run = subprocess.run([folder / "simulate", *arguments], capture_output=True, text=True, check=False)
+        if run.returncode:
+            return run.stdout.partition("\n")[0] or f"It crashed with status {run.returncode}."
+    return None
 
 
 def main():

@@ -12,6 +12,7 @@ import torch
 from runs import DEVICES, all_end, command, kill
 from safetensors.torch import load_file
 
+from viceroy import ft
 from viceroy.ft import shelf
 from viceroy.ft.checkpoint import read_model
 
@@ -139,3 +140,9 @@ def test_an_abandoned_historys_checkpoint_never_takes_the_place_of_the_live_ones
     assert [publish(20, 2), publish(40, 2), publish(10, 1)] == ["checkpoint_failed"] * 2 + ["checkpoint"]
     assert kept() == ["10.1", "20.7"]
     assert len(list(tmp_path.glob("abandoned-*"))) == 2
+    assert [publish(31, 7), publish(30, 7)] == ["checkpoint"] * 2  # The earlier one took longer to write.
+    assert kept() == ["30.7", "31.7"]
+
+    ft.Lighthouse("another", 1, checkpoints=tmp_path)
+    assert (publish(40, 1), kept()) == ("checkpoint", ["40.1"])
+    assert len(list(tmp_path.glob("earlier-*"))) == 2

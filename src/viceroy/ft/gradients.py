@@ -57,6 +57,10 @@ class Gradients:
     def begin_step(self) -> None:
         self._in_sum.clear()
         self._released.clear()
+        self.withdraw()
+
+    def withdraw(self) -> None:
+        """Healers read the result between steps, so the loop must not reach it through `.grad` then."""
         for parameter in self._parameters:
             parameter.grad = None
 

@@ -225,8 +225,7 @@ class Job:
 
     def committed_samples(self) -> int:
         """How many samples from the stream's start are committed, so that no micro-batch will hold them."""
-        ledger = self.commit.get("ledger")
-        return int(ledger[0][1]) if ledger and ledger[0][0] == 0 else 0
+        return self._session.committed_samples()
 
     def weights(self) -> dict[str, Tensor]:
         """The `state_dict` that the replicas share, not copied. In DiLoCo it has the global weights."""

@@ -59,6 +59,8 @@ class Lighthouse:
         origin = self._newest() if resume else None
         if resume and not origin:
             raise ValueError(f"there is no whole checkpoint to resume from in {checkpoints}")
+        if self._shelf and not resume and last is None:
+            self._shelf.start_anew()
         self._native = _core.Lighthouse(
             job=job,
             term=term,

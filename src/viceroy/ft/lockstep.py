@@ -25,6 +25,7 @@ class Lockstep:
             step.healing = replay
             step._batches = self._batches(step, action)
             yield step
+            self._gradients.withdraw()
             if self._cut_short:
                 self._cut_short = False
                 session.roll_back()

@@ -26,6 +26,11 @@ Action = _core.Batch | _core.Seal | _core.Discard | _core.Apply | Missed | _core
 _SIGNAL_CHECK_SECONDS = 0.2
 
 
+def _committed_samples(commit: dict[str, Any]) -> int:
+    ledger = commit.get("ledger")
+    return int(ledger[0][1]) if ledger and ledger[0][0] == 0 else 0
+
+
 class Session:
     def __init__(
         self, seat: Seat, member: _core.Member, state: State, tally: Tally, device: torch.device
@@ -36,6 +41,8 @@ class Session:
         self.device = device
         self.commit: dict[str, Any] = {}
         """The last one that was applied."""
+        self._held: dict[str, Any] = {}  # The last one that it held as a member. A healer may go back to it.
+        self._promised = 0
         self._state = state
         self._snapshot = state.snapshot()
         self._save_due = False
@@ -50,6 +57,8 @@ class Session:
                 case _core.Load():
                     self._load(action.snapshot)
                     self.commit = self.member.applied()
+                    if _committed_samples(self.commit) < self._promised:
+                        raise _core.Excluded("the job has gone back to samples that this rank has let go")
                     continue
                 case _core.Restore():
                     from viceroy.ft import checkpoint
@@ -68,7 +77,13 @@ class Session:
                     self.roll_back()
                 case _ if not self.commit:
                     self.commit = self.member.applied()
+            if not isinstance(action, _core.Discard) and not getattr(action, "replay", False):
+                self._held = self.commit
             return action
+
+    def committed_samples(self) -> int:
+        self._promised = max(self._promised, _committed_samples(self._held))
+        return self._promised
 
     def _all_can_replay(self, apply: _core.Apply) -> bool:
         """One rank's missing gradient would spoil the others' updates too, through the clipping norm."""

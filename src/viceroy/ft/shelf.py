@@ -110,7 +110,8 @@ class Shelf:
             shutil.rmtree(gone, ignore_errors=True)
         if error:
             return {"event": "checkpoint_failed", "step": step, "cause": error}
-        for old in published(self._folder)[: -self._keep]:
+        abandoned = sorted(self._folder.glob("abandoned-step-*"))
+        for old in published(self._folder)[: -self._keep] + abandoned[: -self._keep]:
             with contextlib.suppress(OSError):
                 shutil.rmtree(old.rename(self.drafts / f"0-{old.name}"))
         return {"event": "checkpoint", "step": step, "path": str(path)}
@@ -128,12 +129,17 @@ class Shelf:
             if old["epoch"] > new["epoch"] and old["step"] <= new["step"]:
                 return f"its history was abandoned, and {path.name} is of a later one"
         for path, old in rivals:
-            if old["epoch"] <= new["epoch"] and old["step"] >= new["step"]:
+            if old["step"] == new["step"] or (old["epoch"] < new["epoch"] and old["step"] > new["step"]):
                 _set_aside(path, "abandoned")
         for path, old in others:
             if not old and int(path.name[5:]) == new["step"]:
                 _set_aside(path, "damaged")
         return ""
+
+    def start_anew(self) -> None:
+        """Another job's checkpoints must not be taken for this one's."""
+        for path in published(self._folder):
+            _set_aside(path, "earlier")
 
     def newest(self, report: Callable[[Event], None]) -> tuple[Event, str] | None:
         """The commit and the path of the newest whole one. Damaged ones are set aside under another name."""

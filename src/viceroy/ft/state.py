@@ -117,7 +117,7 @@ class State:
         size = sum(local(t).nbytes for _, tensors, _ in self._pieces for t in tensors)
         # On the CPU the host also holds the state itself, and perhaps other replicas'.
         copies = 8 * ranks if device.type == "cpu" else 4 * torch.cuda.device_count()
-        return copies * size <= _linux.memory_limit()
+        return copies * size <= _linux.memory_available()
 
     def shared_weights(self) -> list[Tensor]:
         return [local(tensors[0]).data for _, tensors, kind in self._pieces if kind != PieceKind.local]

@@ -50,5 +50,7 @@ class Script:
         finally:  # The proc is killed when the run ends.
             for stream in (sys.stdout, sys.stderr):
                 stream.flush()
+        for job in [job for job in ft.launcher.jobs if not job._ended]:  # It left its loop early.
+            job.close()
         for manager in list(ft.launcher.managers):
             manager.close()
