@@ -131,8 +131,8 @@ class Shelf:
         for path, old in rivals:
             if old["step"] == new["step"] or (old["epoch"] < new["epoch"] and old["step"] > new["step"]):
                 _set_aside(path, "abandoned")
-        for path, old in others:
-            if not old and int(path.name[5:]) == new["step"]:
+        for path, readable in others:
+            if not readable and int(path.name[5:]) == new["step"]:
                 _set_aside(path, "damaged")
         return ""
 
