@@ -109,8 +109,10 @@ Fields describe(const Event& event) {
             return event_of("waiting", "replicas"_a = e.replicas, "needed"_a = e.needed);
           },
           [](const Saved& e) {
-            return event_of("saved", "step"_a = e.head.step, "draft"_a = e.draft, "error"_a = e.error);
+            return event_of("saved", "step"_a = e.head.step, "round"_a = e.head.round, "draft"_a = e.draft,
+                            "error"_a = e.error, "cost"_a = e.cost);
           },
+          [](const Published&) { return event_of("published"); },
           [](const Rebuilt& e) {
             return event_of("rebuilt", "term"_a = e.term, "step"_a = e.step, "replicas"_a = e.replicas);
           },
@@ -120,7 +122,9 @@ Fields describe(const Event& event) {
                             "tier"_a = holders.empty() ? "disk" : "replica", "seconds"_a = seconds(e.took),
                             "path"_a = e.checkpoint, "replicas"_a = holders, "commit"_a = describe(e.record));
           },
-          [](const Lost& e) { return event_of("lost", "step"_a = e.step, "fallback"_a = e.fallback); },
+          [](const Lost& e) {
+            return event_of("lost", "step"_a = e.step, "fallback"_a = e.fallback, "savable"_a = e.savable);
+          },
       },
       event);
 }
@@ -152,9 +156,9 @@ void bind_lighthouse(nanobind::module_& module) {
           "__init__",
           [](Server* self, std::string job, std::uint32_t term, std::uint32_t replicas,
              std::uint32_t min_replicas, double start_grace, double absence_timeout, double silence_timeout,
-             double step_timeout, std::string drafts, std::uint64_t checkpoint_every,
-             const std::optional<Fields>& last, const std::string& address, const Pems& credentials,
-             const Checkpoint& origin, double lease, double predecessor_lease) {
+             double step_timeout, std::string drafts, std::uint64_t checkpoint_every, bool saves_last,
+             bool must_save, const std::optional<Fields>& last, const std::string& address,
+             const Pems& credentials, const Checkpoint& origin, double lease, double predecessor_lease) {
             new (self) Server({.job = std::move(job),
                                .term = term,
                                .replicas = replicas,
@@ -165,6 +169,8 @@ void bind_lighthouse(nanobind::module_& module) {
                                .step_timeout = duration(step_timeout),
                                .drafts = std::move(drafts),
                                .checkpoint_every = checkpoint_every,
+                               .saves_last = saves_last,
+                               .must_save = must_save,
                                .successor = last ? std::optional(record_from(*last)) : std::nullopt,
                                .lease = duration(lease),
                                .predecessor_lease = duration(predecessor_lease)},
@@ -172,8 +178,8 @@ void bind_lighthouse(nanobind::module_& module) {
           },
           nb::kw_only(), "job"_a, "term"_a, "replicas"_a, "min_replicas"_a, "start_grace"_a,
           "absence_timeout"_a, "silence_timeout"_a, "step_timeout"_a, "drafts"_a, "checkpoint_every"_a,
-          "last"_a.none(), "address"_a, "credentials"_a.none(), "origin"_a.none(), "lease"_a,
-          "predecessor_lease"_a)
+          "saves_last"_a, "must_save"_a, "last"_a.none(), "address"_a, "credentials"_a.none(),
+          "origin"_a.none(), "lease"_a, "predecessor_lease"_a)
       .def_prop_ro("address", &Server::address)
       .def(
           "take_events",
@@ -215,6 +221,15 @@ void bind_lighthouse(nanobind::module_& module) {
             server.call(&Lighthouse::release, replica);
           },
           "replica"_a.none(), WithoutGil())
+      .def(
+          "request_checkpoint", [](Server& server) { server.call(&Lighthouse::request_checkpoint); },
+          WithoutGil())
+      .def(
+          "published",
+          [](Server& server, std::uint64_t round, bool whole) {
+            server.call(&Lighthouse::published, round, whole);
+          },
+          "round"_a, "whole"_a, WithoutGil())
       .def(
           "restore",
           [](Server& server, const Checkpoint& origin) {

@@ -40,8 +40,8 @@ void bind_actions(nb::module_& module) {
   nb::class_<Restore>(module, "Restore").def_ro("checkpoint", &Restore::checkpoint);
   nb::class_<Finished>(module, "Finished")
       .def_ro("holds_state", &Finished::holds_state)
-      .def_ro("released", &Finished::released)
-      .def_ro("save", &Finished::save);
+      .def_ro("released", &Finished::released);
+  nb::class_<Save>(module, "Save").def_ro("serial", &Save::serial);
 }
 
 memory::Dtype dtype_of(const Tensor& tensor) {
@@ -137,6 +137,12 @@ void bind_member(nb::module_& module) {
           "stream"_a)
       .def("withdraw_local", [](BoundMember& self) { self.member->state().withdraw_local(); })
       .def("applied", [](BoundMember& self) { return describe(self.member->applied()); })
+      .def("held",
+           [](BoundMember& self) {
+             const auto record = self.member->held();
+             return record ? std::optional(describe(*record)) : std::nullopt;
+           })
+      .def("report_progress", [](BoundMember& self) { self.member->report_progress(); })
       .def("drafts",
            [](BoundMember& self) {
              const auto lock = self.member->delegate().lock();
@@ -144,10 +150,11 @@ void bind_member(nb::module_& module) {
            })
       .def(
           "saved",
-          [](BoundMember& self, const Fields& commit, std::string draft, std::string error) {
-            self.member->delegate().saved({record_from(commit).head, std::move(draft), std::move(error)});
+          [](BoundMember& self, const Fields& commit, std::string draft, std::string error, double cost) {
+            self.member->delegate().saved(
+                {record_from(commit).head, std::move(draft), std::move(error), cost});
           },
-          "commit"_a, "draft"_a, "error"_a)
+          "commit"_a, "draft"_a, "error"_a, "cost"_a)
       .def("resign", [](BoundMember& self) { self.member->delegate().resign(); })
       .def(
           "close",

@@ -3,6 +3,7 @@
 #include <sys/prctl.h>
 #include <sys/wait.h>
 
+#include <algorithm>
 #include <csignal>
 #include <system_error>
 #include <unordered_map>
@@ -74,6 +75,8 @@ class Agent {
   void ended(Proc& proc, Cause cause);
   void orphan(const std::function<bool(const ProcRef& owner)>& is_gone);
   void on_host_lost(const std::string& host, const Cause& cause);
+  void lose_client();
+  bool has_leases() const;
   void shut_down();
   Proc* find(const ProcId& id);
   Proc& find_or_add(const ProcRef& ref);
@@ -175,7 +178,7 @@ void Agent::connect(Proc& proc, Fd socket) {
     route(std::move(parcel));
   };
   const auto on_close = [this, &proc](const std::string& reason) {
-    if (proc.ref.id == options_.client) return shut_down();
+    if (proc.ref.id == options_.client) return loop_.post([this] { lose_client(); });
     if (proc.verdict) return;
     // Nearly always it is exiting, and its status will say more. If not, it is of no use any longer.
     loop_.cancel(proc.deadline);
@@ -438,6 +441,19 @@ void Agent::on_host_lost(const std::string& host, const Cause& cause) {
   }
 }
 
+bool Agent::has_leases() const {
+  return std::ranges::any_of(procs_, [](const auto& entry) { return entry.second->lease > 0ms; });
+}
+
+// The client has died. Its agent stays for as long as procs with a lease do.
+void Agent::lose_client() {
+  Proc* client = find(*options_.client);
+  if (client == nullptr) return;
+  if (!has_leases()) return shut_down();
+  ended(*client, {.text = "the client has ended"});
+  orphan([&](const ProcRef& owner) { return owner.id == options_.client; });
+}
+
 void Agent::shut_down() {
   if (std::exchange(closing_, true)) return;
   launcher_.kill_servers();
@@ -454,7 +470,10 @@ bool Agent::run() {
     loop_.run([&] {
       loop_.poll();  // A command to stop a proc was sent before the proc could obey it.
       reap();
-      if (signal != SIGCHLD || getppid() != options_.starter) shut_down();
+      if (signal == kStarterDied && options_.client) lose_client();
+      const bool spent = options_.client && find(*options_.client) == nullptr && !has_leases();
+      if ((signal != SIGCHLD && signal != kStarterDied) || getppid() != options_.starter || spent)
+        shut_down();
       done = closing_ && children_.empty();
     });
     if (done) break;
@@ -475,7 +494,7 @@ bool Agent::run() {
 sigset_t agent_signals() {
   sigset_t signals;
   sigemptyset(&signals);
-  for (const int signal : {SIGCHLD, SIGINT, SIGHUP}) sigaddset(&signals, signal);
+  for (const int signal : {SIGCHLD, SIGINT, SIGHUP, kStarterDied}) sigaddset(&signals, signal);
   struct sigaction inherited{};
   sigaction(SIGTERM, nullptr, &inherited);
   if (inherited.sa_handler != SIG_IGN) sigaddset(&signals, SIGTERM);

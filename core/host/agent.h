@@ -23,6 +23,8 @@ struct AgentOptions {
 // The signals that an agent waits for, and which its caller must have blocked. SIGTERM is among them unless
 // it is ignored: SLURM sends it to every process of a job as a warning, minutes before the end.
 sigset_t agent_signals();
+// From the keeper of a client's agent. The client's socket may stay open in a process that it has forked.
+inline constexpr int kStarterDied = SIGUSR1;
 
 // Takes over the process's children. Returns when the host has been shut down, by a signal, by the
 // starter's end or by command, and its processes have been reaped: true if it was by command.

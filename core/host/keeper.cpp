@@ -75,11 +75,11 @@ class Keeper {
   void wait(net::Clock::duration limit) {
     const sigset_t signals = agent_signals();
     const timespec timeout{limit / 1s, (limit % 1s).count()};
-    const int signal =
-        getppid() == options_.starter || leaving_ ? sigtimedwait(&signals, nullptr, &timeout) : SIGHUP;
-    if (signal > 0 && signal != SIGCHLD) {
+    const bool orphaned = getppid() != options_.starter && !leaving_;
+    const int signal = orphaned ? SIGHUP : sigtimedwait(&signals, nullptr, &timeout);
+    if (signal > 0 && signal != SIGCHLD && signal != kStarterDied) {
       leaving_ = true;
-      if (agent_ != 0) kill(agent_, SIGHUP);
+      if (agent_ != 0) kill(agent_, orphaned && options_.client ? kStarterDied : SIGHUP);
       if (agent_ != 0) kill(agent_, SIGCONT);
     }
     reap();

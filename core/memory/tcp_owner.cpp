@@ -234,15 +234,13 @@ class TcpDoor final : public Door {
         client.waiting.size() + client.ready.size() + client.verdicts.size() >= kMostRequests) {
       throw Malformed("a request out of bounds");
     }
-    if (request.serial == 0 && verb == Verb::kStamp) {
+    if (request.serial == 0 ? verb == Verb::kStamp : verb == Verb::kOffer) {
       client.ready.push_back(request);
     } else if (request.serial == 0) {
       client.waiting.clear();
       client.ready.clear();
     } else if (brings_bytes(verb)) {
       expect(client, request);
-    } else if (verb == Verb::kOffer) {
-      client.ready.push_back(request);
     } else if (verb > Verb::kStamp && verb != Verb::kLocate) {
       const auto outcome =
           for_cards ? client.cards->stage(request, processors_) : registry_.perform(request, processors_);

@@ -50,6 +50,8 @@ void Delegate::connect() {
 
 void Delegate::send(const ToLighthouse& message) { uplink_->send(wire::encode(message)); }
 
+Duration Delegate::unanswered() const { return unanswered_beats_ * kBeatEvery; }
+
 void Delegate::vote_if_due() {
   if (const auto vote = voter_.vote()) send(*vote);
 }
@@ -76,7 +78,7 @@ void Delegate::on_close(const std::string& reason) {
   last_error_ = ": " + reason;
   if (reason.starts_with("malformed")) exclude("the lighthouse refused its link" + last_error_);
   if (voter_.dismissal() || voter_.release()) return;
-  uplink_->after(unanswered_beats_ * kBeatEvery < 2s ? 10ms : kBeatEvery, [this] { connect(); });
+  uplink_->after(unanswered() < 2s ? 10ms : kBeatEvery, [this] { connect(); });
 }
 
 void Delegate::follow_redirection() {

@@ -42,6 +42,8 @@ class Delegate {
   bool wait(Lock& lock, Time deadline);
   void notify() { changed_->notify_all(); }
   void send(const ToLighthouse& message);
+  // For how long no lighthouse has answered.
+  Duration unanswered() const;
   void beat_now();
   void vote_if_due();
   void exclude(std::string reason);

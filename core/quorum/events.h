@@ -94,10 +94,13 @@ struct Restored {
 struct Lost {
   std::uint64_t step;
   std::optional<std::uint64_t> fallback;  // The newest step that one does hold.
+  bool savable = false;                   // The job has steps that belong in its checkpoints.
 };
+// Marks the place among the events of a call of `published`.
+struct Published {};
 
-using Event =
-    std::variant<Record, Healing, Healed, Standby, Lapsed, Straggling, Evicted, Left, Waiting, Saved, Rebuilt,
-                 Restored, Lost, HealProgress, HealWait, PathBroken, PathMended, Disagreed, Fenced>;
+using Event = std::variant<Record, Healing, Healed, Standby, Lapsed, Straggling, Evicted, Left, Waiting,
+                           Saved, Rebuilt, Restored, Lost, HealProgress, HealWait, PathBroken, PathMended,
+                           Disagreed, Fenced, Published>;
 
 }  // namespace viceroy::quorum

@@ -160,7 +160,7 @@ std::optional<std::string> Lighthouse::objection(const Join& join) const {
   if (!join.course.steps || !join.course.micro_batches || !join.course.micro_batch ||
       !join.course.audit_every)
     return "it has no work to do";
-  if (join.course.pausing_heals && (options_.checkpoint_every || !origin_.empty()))
+  if (join.course.pausing_heals && (options_.must_save || !origin_.empty()))
     return "a script with a Manager saves and loads its own checkpoints, so the job cannot";
   if (const auto fence = lowest_incarnation_.find(join.replica);
       fence != lowest_incarnation_.end() && join.incarnation < fence->second) {
@@ -245,6 +245,7 @@ void Lighthouse::welcome(Replica& replica, bool holds_state) {
   replica.since = replica.advanced = now_;
   replica.voided.clear();
   replica.saved.reset();
+  replica.writing.reset();
   replica.trusted_from = replica.voted_on = 0;
   for (auto& [index, rank] : replica.ranks) rank.ready.reset();
   if (!holds_state) effects_.emplace_back(Healing{replica.id});
@@ -257,6 +258,7 @@ void Lighthouse::welcome(Replica& replica, bool holds_state) {
                         .holds_state = holds_state,
                         .checkpoint = origin_,
                         .drafts = options_.drafts,
+                        .saves_last = options_.saves_last,
                         .patience_ms = in_ms(std::max(options_.step_timeout, 2 * options_.silence_timeout)),
                         .read_timeout_ms = in_ms(3 * options_.absence_timeout),
                         .lineage = lineage_});
@@ -351,18 +353,15 @@ void Lighthouse::shrink() {
 }
 
 // No attempt is running.
-void Lighthouse::release_resigned() {
-  auto holders = std::ranges::count_if(replicas_, [](const auto& entry) { return entry.second.admitted(); });
+void Lighthouse::release_resigned(bool keep_holders) {
   for (auto& [id, replica] : replicas_) {
-    if (!replica.resigns || !replica.follows()) continue;
-    const bool save = replica.admitted() && --holders == 0 && !options_.drafts.empty() && head().round > 0 &&
-                      origin_.empty() && !finished();
+    if (!replica.resigns || !replica.follows() || (keep_holders && replica.admitted())) continue;
     left_when_done_ |= finished() && replica.admitted();
     if (replica.in_epoch()) suspend(replica);
     replica.standing = Standing::kReleased;
     replica.advanced = now_;
     pass_on_saved(replica);
-    tell(replica, Released{save});
+    tell(replica, Released{});
   }
 }
 
@@ -379,6 +378,7 @@ void Lighthouse::remove(Replica& replica, const Dismissed& notice) {
     for (auto& [id, other] : replicas_) other.strikes = 0;  // They may have been this one's fault.
     survey_.reset();
   }
+  abandon_save(replica);
   tell(replica, notice);
   for (const LinkId link : replica.links()) {
     effects_.emplace_back(Close{link});

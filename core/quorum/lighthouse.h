@@ -27,7 +27,9 @@ struct LighthouseOptions {
   Duration step_timeout = std::chrono::minutes(10);     // Without progress, in a step or in a heal.
   std::uint64_t max_unlogged = 1 << 16;                 // Training pauses at this many records.
   std::string drafts;  // Where checkpoints are written. If it is set, a lost job waits for `restore`.
-  std::uint64_t checkpoint_every = 0;
+  std::uint64_t checkpoint_every = 0;  // Steps. The owner may also ask for one at any time.
+  bool saves_last = false;             // The last step has a checkpoint too.
+  bool must_save = false;              // A script that saves its own checkpoints is refused.
   // Set if the job may have had a lighthouse before: the last record that was logged.
   std::optional<Record> successor;
   // Zero if a successor needs this one's address, and so its death. Otherwise how long `renew` lets it
@@ -64,6 +66,10 @@ class Lighthouse {
   // Before anyone joins, or after Lost. The job goes on from the checkpoint or from the replicas' fallback,
   // whichever is newer. With neither, it is over.
   Effects restore(std::optional<Restored> checkpoint, Time now);
+  // Of the next commit.
+  Effects request_checkpoint(Time now);
+  // The answer to each Saved.
+  Effects published(std::uint64_t round, bool whole, Time now);
   // No successor had been started at the time `as_of`. With `heard`, whoever would start one has also heard
   // all events up to then.
   Effects renew(Time as_of, bool heard, Time now);
@@ -117,6 +123,8 @@ class Lighthouse {
     Pace pace;
     Ranges voided;  // The start of its work in this round, up to the last kDiscard.
     Ranges batches;
+    std::optional<Head> writing;
+    bool may_finish = false;
     std::optional<Saved> saved;  // Held back until the state in it has been voted on.
     std::uint64_t trusted_from = 0;
     std::uint64_t voted_on = 0;
@@ -164,6 +172,16 @@ class Lighthouse {
     bool begun = false;
   };
 
+  struct LastSave {
+    Head head;
+    std::optional<ReplicaId> writer;
+    bool publishing = false;
+    Time due;  // Of the present try, or of the next.
+    int failures = 0;
+    std::set<ReplicaId> failed;
+    bool settled = false;  // It is whole, or has been given up.
+  };
+
   // Membership, in lighthouse.cpp.
   Effects settled();
   void join(LinkId link, const Join& join);
@@ -179,7 +197,7 @@ class Lighthouse {
   void discard(Replica& replica);
   void suspend(Replica& replica);
   void shrink();
-  void release_resigned();
+  void release_resigned(bool keep_holders);
   void evict(Replica& replica, const std::string& reason, bool alive);
   void remove(Replica& replica, const Dismissed& notice);
   void announce();
@@ -200,7 +218,17 @@ class Lighthouse {
   bool audit();
   void judge_paces();
   void commit();
+
+  // Checkpoints, in lighthouse_saves.cpp.
+  bool can_save() const { return !options_.drafts.empty() && course_ && !course_->pausing_heals; }
+  bool checkpoint_due(std::uint64_t step);
   void pass_on_saved(Replica& replica);
+  void abandon_save(Replica& replica);
+  bool needs_last_save() const;
+  void settle_last_save();
+  void fail_last_save();
+  bool awaits_last_save();
+  void let_finish();
 
   // Time, in lighthouse_watch.cpp.
   bool silent(const Replica& replica) const { return now_ - replica.heard() > options_.absence_timeout; }
@@ -305,7 +333,11 @@ class Lighthouse {
   std::uint64_t recall_ = 0;
   std::optional<Time> recall_began_;
   std::optional<Time> lost_at_;
+
   bool checkpointed_ = false;
+  bool checkpoint_wanted_ = false;
+  std::optional<LastSave> last_save_;
+  std::uint64_t saves_asked_ = 0;
 
   // Since when each has been unaccounted for. A successor could go on from any of them.
   std::map<ReplicaId, Time> missing_;

@@ -65,8 +65,10 @@ void Lighthouse::give_up() {
   const bool ended = stopping_ || left_when_done_;
   const Record* const fallback = ended ? nullptr : newest_fallback();
   lost_at_ = recall_began_.value_or(now_);
-  if (lost && !left_when_done_)
-    effects_.emplace_back(Lost{head().step, fallback ? std::optional(fallback->head.step) : std::nullopt});
+  if (stopping_ || (lost && !left_when_done_)) {
+    effects_.emplace_back(Lost{head().step, fallback ? std::optional(fallback->head.step) : std::nullopt,
+                               can_save() && head().round > 0 && origin_.empty()});
+  }
   if (fallback && options_.drafts.empty()) return go_back_to_replica(*fallback);
   if (lost) phase_ = ended || options_.drafts.empty() ? Phase::kOver : Phase::kLost;
   if (!lost && origin_.empty()) phase_ = Phase::kUnfounded;
@@ -147,6 +149,7 @@ Restored Lighthouse::go_back(Restored origin) {
     return each.head.round <= logged_ || each.head.round > head().round;
   });
   pool_.reset();
+  last_save_.reset();
   suspects_.clear();
   for (auto& [id, replica] : replicas_) {
     if (replica.standing == Standing::kReleased) replica.trusted_from = UINT64_MAX;

@@ -26,13 +26,18 @@ void Lighthouse::advance() {
   const bool surveying = surveys();
   if (!surveying) leave_out_for_paths();
   if (running_) return;
-  release_resigned();
+  const bool saving = awaits_last_save();
+  if (!saving) let_finish();
+  release_resigned(saving);
   rest_surplus();
   const bool waits = waits_for_heals();
   const std::vector<Replica*> members = fill_epoch();
   // An invited replica still needs a donor for the last of its heal.
   if (std::ranges::none_of(members, &Replica::admitted)) {
-    const auto holds = [&](const auto& entry) { return entry.second.kept == head(); };
+    // One that was released may have finished, and would not leave before its run does.
+    const auto holds = [&](const auto& entry) {
+      return entry.second.kept == head() && (!stopping_ || entry.second.follows());
+    };
     if (std::ranges::none_of(replicas_, holds)) recall();
     return;
   }
@@ -54,7 +59,7 @@ void Lighthouse::advance() {
     }
     if (!std::ranges::all_of(members, &Replica::admitted)) return;
   }
-  if (surveying || waits || fenced()) return;
+  if (saving || surveying || waits || fenced()) return;
   deal(members);
   attempt_ = ++highest_attempt_;
   running_ = true;
@@ -260,7 +265,7 @@ void Lighthouse::commit() {
                 .skipped = skipping_};
   std::vector<LinkId> followers;
   std::vector<Replica*> candidates, healers;
-  const Replica* eldest = nullptr;
+  Replica* eldest = nullptr;
   Ranges batches;
   for (auto& [id, replica] : replicas_) {
     if (!replica.follows()) continue;
@@ -297,8 +302,9 @@ void Lighthouse::commit() {
   record.loss /= static_cast<double>(std::max<std::uint64_t>(record.tokens, 1));
   record.head.chain = chain_of(head().chain, record);
 
-  const std::uint64_t every = options_.checkpoint_every;
-  const bool save = every && record.head.step / every > head().step / every;
+  const bool save = checkpoint_due(record.head.step);
+  if (save) eldest->writing = record.head;
+  last_save_.reset();
   last_ = unlogged_.emplace_back(record);
   origin_.clear();
   running_ = left_when_done_ = false;
@@ -319,19 +325,6 @@ void Lighthouse::commit() {
     }
   }
   for (Replica* healer : healers) consider_waiting_for(*healer);
-}
-
-// Only a live link can publish, and only a state that no vote has since called into doubt.
-void Lighthouse::pass_on_saved(Replica& replica) {
-  if (!replica.saved) return;
-  Saved& saved = *replica.saved;
-  const bool last_word = replica.standing == Standing::kReleased || (replica.follows() && finished());
-  if (saved.head.round < replica.trusted_from && saved.error.empty()) {
-    saved.error = "the state of replica " + std::to_string(replica.id) + " was in doubt";
-  }
-  if (saved.error.empty() && !last_word && replica.voted_on < saved.head.round) return;
-  checkpointed_ |= saved.error.empty();
-  effects_.emplace_back(*std::exchange(replica.saved, {}));
 }
 
 }  // namespace viceroy::quorum

@@ -199,6 +199,7 @@ void Lighthouse::resume(Replica& replica, bool member) {
     holds &= past.holds_state;
     replica.has_held &= past.has_held;
     doubt |= past.heal != heal;
+    if (past.may_finish) last_save_ = {.head = head(), .settled = true};
     replica.heal = std::max(replica.heal, past.heal);
   }
   const auto live = std::find(work.rbegin(), work.rend(), kDiscard).base();

@@ -70,7 +70,8 @@ void Lighthouse::watch(Replica& replica) {
   const bool returns = replica.standing == Standing::kJoining && replica.ranks.begin()->second.join.past;
   if (returns && !parked && now_ - std::max(replica.joined, phase_began_) > options_.silence_timeout)
     return evict(replica, "some of its ranks did not find the new lighthouse", true);
-  const bool excused = parked || rests(replica) || recall_began_ || (fenced_since_ && !may_commit());
+  const bool done = finished() && replica.standing == Standing::kReleased;
+  const bool excused = parked || done || rests(replica) || recall_began_ || (fenced_since_ && !may_commit());
   if (excused) replica.advanced = now_;
   const bool hung = std::min(idle, now_ - replica.debugged) > options_.step_timeout;
   if (!excused && !replica.admitted() && !replica.ready_at(head()) && hung)

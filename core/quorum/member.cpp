@@ -4,7 +4,15 @@
 
 namespace viceroy::quorum {
 
+namespace {
+
+using namespace std::chrono_literals;
 using Status = memory::Completion::Status;
+
+constexpr Duration kSaveAloneAfter = 5s;
+constexpr Duration kTurn = 15s;
+
+}  // namespace
 
 Member::Member(std::unique_ptr<memory::Transport> transport, MemberOptions options, void* stream)
     : platform_(*options.seat.platform),
@@ -34,6 +42,31 @@ void Member::close(bool leave) {
 Record Member::applied() {
   const Lock lock = delegate_.lock();
   return voter_.applied();
+}
+
+std::optional<Record> Member::held() {
+  const Lock lock = delegate_.lock();
+  const bool holds = voter_.admitted() && !has_last_step_ && !voter_.release() && !voter_.dismissal();
+  return holds ? std::optional(voter_.applied()) : std::nullopt;
+}
+
+void Member::report_progress() {
+  const Lock lock = delegate_.lock();
+  ++progress_;
+}
+
+// With no lighthouse, nobody may be left to ask for a checkpoint. The members then write one in turn, and
+// each finds out first whether another has.
+std::optional<Save> Member::save_due() {
+  if (const auto save = voter_.take_save()) return save;
+  const auto& peers = voter_.view()->peers;
+  const auto place = std::ranges::find(peers, self_, &Peer::replica) - peers.begin();
+  const Head& head = voter_.applied().head;
+  if (delegate_.unanswered() < kSaveAloneAfter + place * kTurn || platform_.now() < next_save_alone_ ||
+      voter_.welcome()->drafts.empty() || head.round == 0 || !voter_.idle())
+    return {};
+  next_save_alone_ = platform_.now() + kTurn;
+  return Save{head};
 }
 
 Beat Member::pulse() {
@@ -69,6 +102,7 @@ Member::Action Member::next(void* stream, Time deadline) {
     if (voter_.admitted()) {
       stop_following(lock);
       if (offered_ != voter_.applied().head) return Offer{};
+      if (const auto save = save_due()) return *save;
     }
     // Its siblings may be waiting to agree on a commit that it has taken.
     if (const auto finished = follower_ && follower_->replays() ? std::nullopt : ending()) return *finished;
@@ -84,17 +118,18 @@ Member::Action Member::next(void* stream, Time deadline) {
 }
 
 std::optional<Finished> Member::ending() {
-  has_last_step_ = offered_ == voter_.applied().head && offered_->step >= course_.steps;
+  has_last_step_ =
+      offered_ == voter_.applied().head && offered_->step >= course_.steps && voter_.may_finish();
   if (has_last_step_) {
     react();
-    return Finished{true, false, false};
+    return Finished{true, false};
   }
-  if (voter_.release() && voter_.idle()) return Finished{false, true, voter_.release()->save};
+  if (voter_.release() && voter_.idle()) return Finished{false, true};
   // A commit that came before the end is still good: a sibling's leaving must not cost the last update.
   const auto& dismissal = voter_.dismissal();
   if (!dismissal || (voter_.admitted() && voter_.behind())) return {};
   if (!dismissal->job_done) delegate_.throw_excluded();
-  return Finished{false, false, false};
+  return Finished{false, false};
 }
 
 // This and `take_work` return nothing if there is nothing to do, and the first alternative to be called

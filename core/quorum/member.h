@@ -15,7 +15,6 @@ struct Offer {};
 struct Finished {
   bool holds_state;  // Of the last step. False if it came too late to copy that, or was released before it.
   bool released;
-  bool save;  // Write a checkpoint before leaving.
 };
 
 struct MemberOptions {
@@ -31,7 +30,8 @@ struct MemberOptions {
 class Member {
  public:
   // The first alternative means that the deadline has passed.
-  using Action = std::variant<std::monostate, Batch, Seal, Discard, Apply, Load, Restore, Offer, Finished>;
+  using Action =
+      std::variant<std::monostate, Batch, Seal, Discard, Apply, Load, Restore, Offer, Save, Finished>;
 
   Member(std::unique_ptr<memory::Transport> transport, MemberOptions options, void* stream);
   ~Member() { close(false); }  // NOLINT(bugprone-exception-escape): only leaving can throw.
@@ -50,6 +50,10 @@ class Member {
   void seal(Contribution contribution, void* stream);
   void offer(std::string_view snapshot, void* stream);
   Record applied();
+  // The commit whose state it holds as a member, if it is one. From any thread, like the next.
+  std::optional<Record> held();
+  // It is slow for a good reason, such as a checkpoint, and must not be taken to have stalled.
+  void report_progress();
   State& state() { return state_; }
   Delegate& delegate() { return delegate_; }
 
@@ -62,6 +66,7 @@ class Member {
   void react();
   Beat pulse();
   std::optional<Finished> ending();
+  std::optional<Save> save_due();
   std::optional<Action> follow(Lock& lock, void* stream, Time deadline);
   void stop_following(Lock& lock);
   std::optional<Action> take_work(Lock& lock);
@@ -83,6 +88,7 @@ class Member {
   std::optional<Head> offered_;
   std::uint64_t progress_ = 0;
   bool has_last_step_ = false;
+  Time next_save_alone_;
   bool closed_ = false;
 
   // For the thread that trains.

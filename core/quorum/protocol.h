@@ -110,7 +110,9 @@ struct Past {
   std::uint64_t heal = 0;
   bool has_held = false;  // Some state, which nobody has doubted since.
   Record lineage;
-  VICEROY_FIELDS(last, unlogged, view, attempt, work, admitted, holds_state, heal, has_held, lineage)
+  bool may_finish = false;
+  VICEROY_FIELDS(last, unlogged, view, attempt, work, admitted, holds_state, heal, has_held, lineage,
+                 may_finish)
 };
 
 struct Join {
@@ -182,7 +184,8 @@ struct Saved {
   Head head;
   std::string draft;
   std::string error;
-  VICEROY_FIELDS(head, draft, error)
+  double cost = 0;  // The seconds that it has taken from training.
+  VICEROY_FIELDS(head, draft, error, cost)
 };
 
 // It was invited into the epoch, and could not apply the last commit.
@@ -238,11 +241,13 @@ struct Welcome {
   std::vector<Record> unlogged;
   bool holds_state = false;  // It does already, or will once it has loaded `checkpoint`.
   std::string checkpoint;
-  std::string drafts;  // The folder for new checkpoints.
+  std::string drafts;       // The folder for new checkpoints.
+  bool saves_last = false;  // After the last step, wait for MayFinish.
   std::uint64_t patience_ms = 0;
   std::uint64_t read_timeout_ms = 0;
   Record lineage;  // The one that the job last went back to, which may not be logged yet.
-  VICEROY_FIELDS(last, unlogged, holds_state, checkpoint, drafts, patience_ms, read_timeout_ms, lineage)
+  VICEROY_FIELDS(last, unlogged, holds_state, checkpoint, drafts, saves_last, patience_ms, read_timeout_ms,
+                 lineage)
 };
 
 struct BeatReply {
@@ -304,10 +309,16 @@ struct Commit {
 };
 
 // It may go in peace, once it has done what it was told before.
-struct Released {
-  bool save = false;  // It is the last to hold the state.
-  VICEROY_FIELDS(save)
+struct Released {};
+
+// Write a checkpoint of this commit, which the job waits for.
+struct Save {
+  Head head;
+  std::uint64_t serial = 0;  // Zero if a rank has decided it alone.
+  VICEROY_FIELDS(head, serial)
 };
+// The last step's checkpoint is whole, or has been given up.
+struct MayFinish {};
 
 struct Dismissed {
   std::string reason;
@@ -316,6 +327,6 @@ struct Dismissed {
 };
 
 using FromLighthouse = std::variant<Welcome, View, HealAgain, Admitted, Suspended, Attempt, Commit, Released,
-                                    Dismissed, BeatReply, Doomed, Probe, Recall>;
+                                    Dismissed, BeatReply, Doomed, Probe, Recall, Save, MayFinish>;
 
 }  // namespace viceroy::quorum

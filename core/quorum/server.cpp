@@ -17,7 +17,7 @@ LighthouseOptions checked(LighthouseOptions options) {
     throw std::invalid_argument(
         "absence_timeout and silence_timeout must be at least 0.5 s, and step_timeout positive");
   }
-  if (options.checkpoint_every && options.drafts.empty())
+  if ((options.must_save || options.saves_last) && options.drafts.empty())
     throw std::invalid_argument("checkpoint_every needs a folder for the checkpoints");
   return options;
 }

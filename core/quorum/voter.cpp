@@ -61,6 +61,8 @@ void Voter::receive(const FromLighthouse& message) {
                  [&](const Released& released) { release_ = released; },
                  [&](const Dismissed& dismissed) { dismissal_ = dismissed; },
                  [&](const BeatReply& reply) { resting_ = reply.rest; },
+                 [&](const Save& save) { save_ = save; },
+                 [&](const MayFinish&) { may_finish_ = true; },
                  [](const Probe&) {},
              },
              message);
@@ -112,7 +114,14 @@ std::optional<Past> Voter::past() const {
               holds_state_,
               heal_,
               has_held_,
-              welcome_->lineage};
+              welcome_->lineage,
+              may_finish_};
+}
+
+std::optional<Save> Voter::take_save() {
+  if (!save_ || save_->head.round > applied_.head.round) return {};
+  const auto save = std::exchange(save_, {});
+  return save->head == applied_.head ? save : std::nullopt;
 }
 
 bool Voter::admitted() const {

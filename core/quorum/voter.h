@@ -65,6 +65,8 @@ class Voter {
   std::optional<Vote> vote();
   // The rank holds the applied state. Yields a report of that, unless the lighthouse has it.
   std::optional<Ready> ready();
+  // Yields each request once, when its commit has been applied.
+  std::optional<Save> take_save();
 
   const std::optional<Welcome>& welcome() const { return welcome_; }
   const std::optional<Released>& release() const { return release_; }
@@ -72,6 +74,7 @@ class Voter {
   const std::shared_ptr<const View>& view() const { return view_; }
   // As the thread that trains must see it: a suspension counts from its Discard on.
   bool admitted() const;
+  bool may_finish() const { return may_finish_ || !welcome_->saves_last || dismissal_ || release_; }
   std::uint64_t heal() const { return heal_; }
   const Doomed& doomed() const { return doomed_; }
   std::uint64_t recall() const { return recall_; }  // Zero unless one is in force.
@@ -118,6 +121,8 @@ class Voter {
   bool holds_state_ = false;  // That of the last record, with no help from a donor.
   bool has_held_ = false;
   bool resting_ = false;
+  bool may_finish_ = false;
+  std::optional<Save> save_;
   std::uint64_t heal_ = 0;
   std::uint64_t newest_attempt_ = 0;
   std::uint64_t recall_ = 0;

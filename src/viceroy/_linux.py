@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import os
+from collections.abc import Iterator
 from pathlib import Path
 
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -22,23 +23,29 @@ def die_with_parent() -> None:
     _checked(_libc.prctl(_PR_SET_PDEATHSIG, *map(ctypes.c_ulong, (_SIGKILL, 0, 0, 0))))
 
 
+def _control_groups() -> Iterator[tuple[int, int]]:
+    """The limit of each that holds this process, and how much of that is used and cannot be reclaimed."""
+    for line in Path("/proc/self/cgroup").read_text().splitlines():
+        _, controllers, path = line.split(":", 2)  # Only version 1 names its controllers.
+        group = Path(path.lstrip("/"))
+        for folder in (Path("/sys/fs/cgroup", controllers, each) for each in (group, *group.parents)):
+            with contextlib.suppress(OSError, ValueError):
+                limit = int((folder / ("memory.limit_in_bytes" if controllers else "memory.max")).read_text())
+                used = dict(entry.split() for entry in (folder / "memory.stat").read_text().splitlines())
+                yield limit, sum(int(used.get(key, 0)) for key in ("anon", "shmem", "total_rss"))
+
+
 def memory_limit() -> int:
     """The host's memory in bytes, or as much of it as this process's control group allows."""
-    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
-    for line in Path("/proc/self/cgroup").read_text().splitlines():
-        _, controllers, path = line.split(":", 2)
-        group = Path(path.lstrip("/"))
-        name = "memory.limit_in_bytes" if controllers else "memory.max"  # Version 1 names its controllers.
-        for folder in (group, *group.parents):
-            with contextlib.suppress(OSError, ValueError):
-                limits.append(int(Path("/sys/fs/cgroup", controllers, folder, name).read_text()))
-    return min(limits)
+    physical = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return min([physical, *(limit for limit, _ in _control_groups())])
 
 
 def memory_available() -> int:
-    """The bytes that the host could give without swapping, and at most `memory_limit`."""
+    """The bytes that this process could still take, without swapping or passing its control group's limit."""
     sizes = dict(line.split(":") for line in Path("/proc/meminfo").read_text().splitlines())
-    return min(memory_limit(), int(sizes["MemAvailable"].split()[0]) << 10)
+    on_host = int(sizes["MemAvailable"].split()[0]) << 10
+    return min([on_host, *(limit - used for limit, used in _control_groups())])
 
 
 def memfd_create(name: str) -> int:

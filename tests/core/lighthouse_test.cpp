@@ -328,17 +328,17 @@ TEST_F(Story, TheLastToResignSavesAndOnlyALiveLinkPublishes) {
   begin({.replicas = 2, .drafts = "drafts"});
   say(0, 1, Resign{});
   vote({0, 1});
-  EXPECT_FALSE(last<Released>(0).save);
+  last<Released>(0);
   say(0, 0, Leave{});
   say(0, 0, Saved{head(), "late"});
   take(lighthouse->release({}, now));
   vote({1});
-  EXPECT_TRUE(last<Released>(1).save);
+  EXPECT_EQ(last<Save>(1).head, head());
   say(1, 0, Saved{head(), "last"});
-  EXPECT_TRUE(all<Lost>().empty());
-  say(1, 0, Leave{});
   ASSERT_EQ(all<Saved>().size(), 1U);
   EXPECT_EQ(all<Saved>()[0].draft, "last");
+  EXPECT_TRUE(all<Lost>().empty());
+  take(lighthouse->published(head().round, true, now));
   EXPECT_EQ(all<Lost>().at(0).step, 2U);
 }
 

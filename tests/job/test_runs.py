@@ -15,8 +15,8 @@ from viceroy.cli import main
 from viceroy.ft.shelf import published
 from viceroy.job import job_load
 from viceroy.train import sharding
+from viceroy.train.events import last_event
 from viceroy.train.succession import Will
-from viceroy.train.visits import last_event
 
 pytestmark = pytest.mark.slow
 

@@ -17,7 +17,7 @@ from cluster import (
     viceroy,
 )
 
-from viceroy.train.visits import Reader, last_event
+from viceroy.train.events import Reader, last_event
 
 pytestmark = needs("slurm")
 

@@ -35,7 +35,7 @@ class Simulation::Uplink final : public quorum::Uplink {
       end_at_lighthouse();
     };
   }
-  ~Uplink() override {
+  ~Uplink() override {  // NOLINT(bugprone-exception-escape): its link is owned by a shared pointer.
     stop();
     trainer_.reset_link = nullptr;
   }
@@ -256,9 +256,14 @@ void Simulation::manage(const Event& event) {
             random.chance(2) && network.connected(manager.host, life.host) ? kill(life) : fence(life);
           },
           [&](const Saved& saved) {
-            if (!saved.error.empty()) return;
+            const bool whole = saved.error.empty() && !full_disk;
+            tell_lighthouse(
+                [=](Lighthouse& core, Time now) { return core.published(saved.head.round, whole, now); });
+            if (!whole) return;
             require(history.logged(saved.head), "a checkpoint holds a logged step");
-            checkpoint_ = history.record(saved.head);
+            if (!checkpoint_ || checkpoint_->head.round < saved.head.round ||
+                !history.logged(checkpoint_->head))
+              checkpoint_ = history.record(saved.head);
           },
           [&](const Lost& lost) {
             if (stopping_) return void(over_ = true);

@@ -36,7 +36,7 @@ void kill_and_rejoin(Simulation& run) {
   const int copies = scenario.coupling == Coupling::kElement ? 2 : 3;
   await_all(run, 500ms + copies * state_time + 3 * run.step_time() + scenario.load_time,
             "a replica is back within its restart, twice the state's time and three steps");
-  require(frozen_bytes_copied(run) - before < 1.25 * 8 * scenario.frozen_words * scenario.ranks,
+  require(frozen_bytes_copied(run) - before < 10 * scenario.frozen_words * scenario.ranks,
           "frozen weights are copied once");
   require(run.all<Evicted>().size() == 1 && run.all<Lapsed>().empty(), "a heal costs nobody else");
 }
@@ -138,7 +138,8 @@ void a_new_epoch_in_a_scripts_heal(Simulation& run) {
 
 // ---- Broken paths.
 
-std::function<void(Simulation&)> cut_off(std::vector<Pair> paths, Cut kind, std::vector<ReplicaId> expected) {
+std::function<void(Simulation&)> cut_off(const std::vector<Pair>& paths, Cut kind,
+                                         const std::vector<ReplicaId>& expected) {
   return [=](Simulation& run) {
     warm_up(run);
     for (const auto& [from, to] : paths) run.cut(from, to, kind);
@@ -214,6 +215,29 @@ void a_checkpoint_that_is_newer(Simulation& run) {
   run.kill(run.incarnation(0));
   require(run.await<Restored>(5s, "the job goes back").record.replicas.empty(),
           "a newer checkpoint is preferred");
+}
+
+// Each writer dies as it is asked, until one replica is left.
+void writers_die_at_a_stop(Simulation& run) {
+  warm_up(run);
+  run.await<Saved>(10s, "checkpoints are written");
+  int deaths = 0;
+  run.on_save = [&](Trainer& writer) {
+    if (writer.rank == 0 && deaths++ < 2) run.kill(writer.incarnation);
+  };
+  run.stop();
+  const std::uint64_t step = run.await<Lost>(10s, "the job stops").step;
+  require(deaths == 3 && run.all<Saved>().back().head.step == step && run.all<Saved>().back().error.empty(),
+          "if the writer dies, another writes");
+}
+
+void the_disk_is_full_at_a_stop(Simulation& run) {
+  warm_up(run);
+  run.full_disk = true;
+  run.stop();
+  run.run_for(5s);
+  require(run.all<Lost>().empty(), "the holders stay while the save is tried again");
+  run.await<Lost>(15s, "the save is given up");
 }
 
 // ---- Two lighthouses.
@@ -337,6 +361,8 @@ Named named_scenarios() {
       {"back/in-a-torchft-script", {.mode = Mode::kTorchFt, .script = lose_the_newer_holders(0s)}},
       {"back/from-the-middle-of-a-heal",
        {.ranks = 2, .limited_time = 4s, .script = lose_the_newer_holders(1s)}},
+      {"stop/writers-die", {.replicas = 3, .ranks = 2, .checkpoints = true, .script = writers_die_at_a_stop}},
+      {"stop/a-full-disk", {.checkpoints = true, .script = the_disk_is_full_at_a_stop}},
       {"back/to-a-newer-checkpoint", {.checkpoints = true, .script = a_checkpoint_that_is_newer}},
       {"partition/half-with-the-lighthouse", {.remote_lighthouse = true, .script = partition_with(1)}},
       {"partition/most-with-the-lighthouse",

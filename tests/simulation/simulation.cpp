@@ -46,6 +46,7 @@ Simulation::Simulation(Scenario settings, Tally& tally)
                .step_timeout = 60s,
                .drafts = scenario.checkpoints ? "drafts" : "",
                .checkpoint_every = scenario.checkpoints ? 3U : 0U,
+               .saves_last = scenario.checkpoints,
                .lease = scenario.remote_lighthouse ? 3s : 0s},
       faults_end_(scenario.faults ? began_ + kTimeWithFaults : began_) {
   if (scenario.faults) network.jitter = random.one_of<Duration>({100us, 2ms, 10ms});
@@ -87,18 +88,24 @@ void Simulation::run() {
   await_recovery();
   tally_.lost += over_;
 
-  stopping_ = true;
   if (!scenario.steps && !over_) {
-    tell_lighthouse([](Lighthouse& lighthouse, Time now) { return lighthouse.release({}, now); });
+    stop();
     for (const Time deadline = scheduler.now() + 10s + 4 * step_time() + scenario.load_time; !over_;) {
       require(scheduler.now() < deadline, "a job that is told to stop ends");
       if (scheduler.running_fibers() == 0) break;
       scheduler.run_next();
     }
+    if (scenario.checkpoints && !scenario.faults && !scenario.script)
+      require(checkpoint_ && checkpoint_->head == history.last().head, "a stop saves the last commit");
   }
   over_ = true;
   for (Incarnation& incarnation : incarnations_) kill(incarnation);
   while (scheduler.running_fibers() > 0) scheduler.run_next();
+}
+
+void Simulation::stop() {
+  stopping_ = true;
+  tell_lighthouse([](Lighthouse& lighthouse, Time now) { return lighthouse.release({}, now); });
 }
 
 // The bound is below the timeouts that end a wait which makes no progress.

@@ -48,6 +48,7 @@ class Simulation {
   void pause(quorum::ReplicaId replica, Duration duration);
   void cut(quorum::ReplicaId from, quorum::ReplicaId to, Cut cut);
   void kill_lighthouse(bool loses_messages = true);
+  void stop();
   Duration step_time() const;  // With all replicas, and no fault.
   std::uint64_t commits_made_by(std::size_t lighthouse) const {
     return std::next(lighthouses_.begin(), lighthouse)->commits;
@@ -72,6 +73,8 @@ class Simulation {
   std::uint64_t bad_batch = UINT64_MAX;
   std::optional<quorum::ReplicaId> odd_replica;  // Its calls are never the others'.
   Process manager;
+  bool full_disk = false;
+  std::function<void(Trainer&)> on_save;  // Of a checkpoint that the lighthouse waits for.
   // The lighthouse dies once, as it is about to send a message for which this holds.
   std::function<bool(const quorum::FromLighthouse&, const Trainer&)> last_message;
 

@@ -111,29 +111,35 @@ void Trainer::run_member() {
   for (bool ended = false; !ended;) {
     const Member::Action action = member_->next(nullptr, now() + kSlice);
     if (process.dead) throw Killed();
-    std::visit(Overloaded{
-                   [](std::monostate) {},
-                   [&](const Batch& batch) { compute(batch); },
-                   [&](const Seal&) { seal(); },
-                   [&](const Discard&) { working_ = {model_, Words(model_.weights.size())}; },
-                   [&](const Apply& commit) { apply(commit); },
-                   [&](const Load& load) { model_.rate = std::stoul(load.snapshot); },
-                   [&](const Restore& restore) {
-                     const Model& saved =
-                         simulation_.history.model(wire::decode<Head>(restore.checkpoint), rank);
-                     model_ = saved;  // In place, since the sizes are the same.
-                   },
-                   [&](const Offer&) { offer(); },
-                   [&](const Finished& ending) {
-                     if (ending.save) save();
-                     if (ending.holds_state) finished = member_->applied().head;
-                     // Those that come late heal from it.
-                     const Voter& voter = member_->delegate().voter();
-                     while (finished && !voter.dismissal() && !voter.release()) spend(kSlice);
-                     ended = true;
-                   },
-               },
-               action);
+    std::visit(
+        Overloaded{
+            [](std::monostate) {},
+            [&](const Batch& batch) { compute(batch); },
+            [&](const Seal&) { seal(); },
+            [&](const Discard&) { working_ = {model_, Words(model_.weights.size())}; },
+            [&](const Apply& commit) { apply(commit); },
+            [&](const Load& load) { model_.rate = std::stoul(load.snapshot); },
+            [&](const Restore& restore) {
+              const Model& saved = simulation_.history.model(wire::decode<Head>(restore.checkpoint), rank);
+              model_ = saved;  // In place, since the sizes are the same.
+            },
+            [&](const Offer&) { offer(); },
+            [&](const Save& request) {
+              require(request.head == member_->applied().head, "a checkpoint is of the applied commit");
+              if (request.serial == 0) return;  // The folder of one that has no lighthouse is not simulated.
+              if (simulation_.on_save) simulation_.on_save(*this);
+              spend(scenario_.batch_time);
+              save();
+            },
+            [&](const Finished& ending) {
+              if (ending.holds_state) finished = member_->applied().head;
+              // Those that come late heal from it.
+              const Voter& voter = member_->delegate().voter();
+              while (finished && !voter.dismissal() && !voter.release()) spend(kSlice);
+              ended = true;
+            },
+        },
+        action);
   }
 }
 

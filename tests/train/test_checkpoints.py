@@ -128,9 +128,11 @@ def test_an_abandoned_historys_checkpoint_never_takes_the_place_of_the_live_ones
     store = shelf.Shelf(tmp_path, keep=2)
 
     def publish(step, epoch):
-        (draft := store.drafts / f"{step}-{epoch}").mkdir(parents=True)
-        shelf.seal(draft, {"step": step, "epoch": epoch, "chain": f"{step}.{epoch}", "loss": 1.0})
-        return store.publish(step, draft.name, "")["event"]
+        draft = store.drafts / f"{step}-{epoch}"
+        shelf.seal(draft, {"step": step, "epoch": epoch, "chain": f"{step}.{epoch}", "loss": 1.0}, {})
+        if (outcome := store.publish(step, draft.name, "")["event"]) == "checkpoint":
+            store.prune(step)
+        return outcome
 
     def kept():
         return [shelf.verify(path)["chain"] for path in shelf.published(tmp_path)]

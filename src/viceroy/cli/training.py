@@ -10,7 +10,14 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
+from viceroy.ft.storage import Location, is_url
 from viceroy.train.limits import UsageError, within
+
+
+def _local_path(text: str) -> Path:
+    if is_url(text):
+        raise argparse.ArgumentTypeError(f"it must be on this machine, and {text} is a URL")
+    return Path(text)
 
 
 def _lighthouse(flags: argparse.Namespace) -> int:
@@ -20,6 +27,7 @@ def _lighthouse(flags: argparse.Namespace) -> int:
 
     if flags.address.startswith("tcp://") and not flags.credentials and not flags.trust_all_connections:
         raise UsageError("a tcp:// address needs --credentials DIR or --trust-all-connections.")
+    every = flags.checkpoint_every or ("auto" if flags.checkpoints else "off")
     try:
         lighthouse = ft.Lighthouse(
             flags.job,
@@ -30,7 +38,8 @@ def _lighthouse(flags: argparse.Namespace) -> int:
             term=term_by_clock(),
             last={},
             checkpoints=flags.checkpoints,
-            checkpoint_every=flags.checkpoint_every,
+            checkpoint_every=every,
+            checkpoint_last=every not in ("off", "0"),
             keep_checkpoints=flags.keep_checkpoints,
             resume=flags.resume,
             absence_timeout=flags.absence_timeout,
@@ -62,20 +71,19 @@ def _scale(flags: argparse.Namespace) -> int:
 def _export(flags: argparse.Namespace) -> int:
     from viceroy.ft import shelf
 
-    source, target = flags.checkpoint, flags.file
-    source = (shelf.published(source / "checkpoints") or shelf.published(source) or [source])[-1]
+    source, target = Location.of(flags.checkpoint), flags.file
     if os.path.lexists(target):
         raise UsageError(f"{target} exists already.")
-    from safetensors import SafetensorError
     from safetensors.torch import save_file
 
     from viceroy.ft.checkpoint import read_model
     from viceroy.train.events import write_model
 
     try:
+        source = (shelf.published(source / "checkpoints") or shelf.published(source) or [source])[-1]
         weights = read_model(source)
         write_model(target, lambda draft: save_file(weights, draft, {"format": "pt"}))
-    except (OSError, ValueError, SafetensorError) as error:
+    except Exception as error:  # Each store's library has errors of its own.
         raise UsageError(f"{error}.") from None
     print(f"Wrote {len(weights)} tensors from {source} to {target}.")
     return 0
@@ -111,8 +119,8 @@ def add_training_commands(add: Callable[[str, str, object], argparse.ArgumentPar
     access = parser.add_mutually_exclusive_group()
     access.add_argument("--credentials", type=Path, metavar="DIR", help="admit only holders of these")
     access.add_argument("--trust-all-connections", action="store_true", help="admit anyone, unencrypted")
-    parser.add_argument("--checkpoints", type=Path, metavar="DIR", help="a folder that the replicas see too")
-    parser.add_argument("--checkpoint-every", type=int, default=0, metavar="STEPS")
+    parser.add_argument("--checkpoints", metavar="DIR|URL", help="one that the replicas see too")
+    parser.add_argument("--checkpoint-every", metavar="STEPS|TIME", help="as in `viceroy train`")
     parser.add_argument("--keep-checkpoints", type=int, default=3, metavar="N")
     parser.add_argument("--resume", action="store_true", help="start from the newest checkpoint")
     for name, seconds in [("absence", 1.0), ("silence", 10.0), ("step", 600.0)]:
@@ -125,8 +133,10 @@ def add_training_commands(add: Callable[[str, str, object], argparse.ArgumentPar
     parser.add_argument("replicas", type=int, metavar="N")
 
     parser = add("export", "Write a checkpoint's weights as safetensors.", _export)
-    parser.add_argument("checkpoint", type=Path, help="a checkpoint, or a run's folder for its newest")
-    parser.add_argument("file", type=Path)
+    parser.add_argument(
+        "checkpoint", metavar="PATH", help="a checkpoint, or a run's folder or URL for its newest"
+    )
+    parser.add_argument("file", type=_local_path, metavar="FILE")
 
     parser = add(
         "prepare", "Tokenise text into shards. Run it again to go on after an interruption.", _prepare
@@ -137,7 +147,7 @@ def add_training_commands(add: Callable[[str, str, object], argparse.ArgumentPar
     parser.add_argument("--text-field", default="text", metavar="NAME")
     parser.add_argument("--tokenizer", default="bytes", metavar="NAME|PATH")
     parser.add_argument("--end-token", default="", metavar="TOKEN")
-    parser.add_argument("--out", type=Path, required=True, metavar="DIR")
+    parser.add_argument("--out", type=_local_path, required=True, metavar="DIR")
     parser.add_argument(
         "--jobs", type=int, default=4, metavar="N", help="shards to make at once (default: 4)"
     )

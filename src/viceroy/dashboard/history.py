@@ -14,9 +14,9 @@ from viceroy.dashboard import incidents
 from viceroy.dashboard.curves import Curves
 from viceroy.dashboard.lanes import Lanes
 from viceroy.train import events, wording
-from viceroy.train.events import Event
+from viceroy.train.events import ENDINGS, Event, Reader
 from viceroy.train.limits import UsageError
-from viceroy.train.visits import ENDINGS, MALFORMED, UNSAID, Reader, is_going
+from viceroy.train.visits import MALFORMED, UNSAID, is_going
 
 _QUIET_SECONDS = 10.0  # Or five usual steps, if that is longer, with no commit is a stall.
 

@@ -15,8 +15,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from viceroy.train.events import Event
-from viceroy.train.visits import Reader
+from viceroy.train.events import Event, Reader
 
 _TRAIN = sys.executable, "-m", "viceroy", "train"
 _PATIENCE = 600

@@ -2,94 +2,179 @@
 
 from __future__ import annotations
 
-import threading
+import contextlib
+import io
+import pickle
 import warnings
-from collections.abc import Callable
-from pathlib import Path
-from typing import Any
+import zlib
+from collections.abc import Callable, Iterator
+from pathlib import PurePosixPath
+from typing import IO, Any
 
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import Tensor
+from torch.distributed.checkpoint import filesystem, metadata
 
 from viceroy.ft import shelf
+from viceroy.ft.storage import Location, retried
 
 _SNAPSHOT = "snapshot.bin"
+_METADATA = ".metadata"
 _MODEL = "model/"
+_PIECE_BYTES = 8 << 20
 
 warnings.filterwarnings("ignore", "torch.distributed is disabled, unavailable or uninitialized")
 
 
-def _cause(error: BaseException) -> str:
+def cause_of(error: BaseException) -> str:
     if isinstance(error, dcp.CheckpointException):
         error = next(iter(error.failures.values()))[0]
     # Torch's writer answers a failed write with an assertion of its own.
     while error.__context__ and not isinstance(error, OSError):
         error = error.__context__
-    return f"{type(error).__name__}: {error}"
+    return shelf.describe(error)
 
 
-class Writer:
-    """Copies the state on the caller's thread, and writes it on another. All of a replica's ranks use one."""
+class _Summing(io.RawIOBase):
+    """Takes a file's size and CRC as it is written, so that it need not be read back."""
 
-    def __init__(self, rank: int, ranks: int) -> None:
-        self._rank = rank
-        # Its collectives run beside those of training.
-        self._group = dist.new_group(backend="gloo") if ranks > 1 else None
-        self._thread: threading.Thread | None = None
+    def __init__(self, file: IO[bytes], on_progress: Callable[[], None]) -> None:
+        self._file, self._on_progress = file, on_progress
+        self.size = self.checksum = 0
 
-    def busy(self) -> bool:
-        return self._thread is not None and self._thread.is_alive()
+    def writable(self) -> bool:
+        return True
 
-    def wait(self) -> None:
-        if self._thread:
-            self._thread.join()
+    def tell(self) -> int:
+        return self.size
 
-    def start(
-        self,
-        draft: Path,
-        tensors: dict[str, Tensor],
-        snapshot: bytes,
-        commit: dict[str, Any],
-        done: Callable[[str], None],
-    ) -> None:
-        """Rank 0 calls `done` with the error, or with no text."""
-        copies = {name: _on_host(tensor) for name, tensor in tensors.items()}
-
-        def write() -> None:
-            error = ""
-            try:
-                dcp.save(copies, checkpoint_id=draft, process_group=self._group, no_dist=not self._group)
-                if self._rank == 0:
-                    (draft / _SNAPSHOT).write_bytes(snapshot)
-                    shelf.seal(draft, commit)
-            except (Exception, dcp.CheckpointException) as failure:
-                error = _cause(failure)
-            if self._rank == 0:
-                done(error)
-
-        self._thread = threading.Thread(target=write, name="checkpoint", daemon=True)
-        self._thread.start()
+    def write(self, data: Any) -> int:
+        view = memoryview(data).cast("B")
+        for start in range(0, len(view), _PIECE_BYTES):
+            self._file.write(piece := view[start : start + _PIECE_BYTES])
+            self.checksum = zlib.crc32(piece, self.checksum)
+            self._on_progress()
+        self.size += len(view)
+        return len(view)
 
 
-def _on_host(tensor: Tensor) -> Tensor:
-    return tensor.detach().to("cpu", copy=True)
+class _Files(filesystem.FileSystem):
+    """One checkpoint's folder, for torch. A draft is not seen before it is whole, so nothing is renamed."""
+
+    def __init__(self, folder: Location, on_progress: Callable[[], None] = lambda: None) -> None:
+        self._folder, self._on_progress = folder, on_progress
+        self.written: dict[str, list[int]] = {}
+
+    @contextlib.contextmanager
+    def create_stream(self, path: Any, mode: str) -> Iterator[Any]:
+        name = PurePosixPath(path).name.removesuffix(".tmp")
+        if "r" in mode:
+            with (self._folder / name).reader() as file:
+                yield file
+            return
+        with (self._folder / name).writer() as file:
+            yield (stream := _Summing(file, self._on_progress))
+        self.written[name] = [stream.size, stream.checksum]
+
+    def exists(self, path: Any) -> bool:
+        return False
+
+    def mkdir(self, path: Any) -> None:
+        pass
+
+    def rename(self, path: Any, new_path: Any) -> None:
+        pass
 
 
-def load(checkpoint: Path, tensors: dict[str, Tensor]) -> bytes:
+def write(
+    draft: Location,
+    tensors: dict[str, Tensor],
+    snapshot: bytes,
+    commit: dict[str, Any],
+    group: dist.ProcessGroup | None,
+    on_progress: Callable[[], None],
+) -> None:
+    """All ranks of the group call it. Tensors on a device are copied to the host one at a time."""
+    on_host = all(tensor.device.type == "cpu" for tensor in tensors.values())
+    # Torch holds all of a file's tensors on the host until it has written that file.
+    writer = dcp.FileSystemWriter(
+        ".", single_file_per_rank=on_host, sync_files=False, per_thread_copy_ahead=0
+    )
+    writer.fs = files = _Files(draft, on_progress)
+    dcp.save(tensors, storage_writer=writer, process_group=group, no_dist=not group)
+    parts: list[Any] = [files.written] * (group.size() if group else 1)
+    if group:
+        dist.all_gather_object(parts, files.written, group)
+    if not group or group.rank() == 0:
+        with files.create_stream(_SNAPSHOT, "wb") as file:
+            file.write(snapshot)
+        shelf.seal(
+            draft, commit, {name: entry for part in (*parts, files.written) for name, entry in part.items()}
+        )
+
+
+class _MetadataUnpickler(pickle.Unpickler):
+    _OTHERS = (
+        ("torch", "Size"),
+        ("torch.serialization", "_get_layout"),
+        (filesystem.__name__, "_StorageInfo"),
+    )
+    # An entry of bytes is not among them, because torch would unpickle those bytes too.
+    _CLASSES = (
+        "ChunkStorageMetadata", "Metadata", "MetadataIndex", "StorageMeta", "TensorProperties",
+        "TensorStorageMetadata", "_MEM_FORMAT_ENCODING",
+    )  # fmt: skip
+
+    def find_class(self, module: str, name: str) -> Any:
+        if module in ("pathlib", "pathlib._local") and name == "PosixPath":
+            return PurePosixPath
+        is_dtype = module == "torch" and isinstance(vars(torch).get(name), torch.dtype)
+        if (
+            is_dtype
+            or (module, name) in self._OTHERS
+            or (module == metadata.__name__ and name in self._CLASSES)
+        ):
+            return super().find_class(module, name)
+        raise ValueError(
+            f"its {_METADATA} names {module}.{name}, which is not among torch's metadata classes"
+        )
+
+
+class _Reader(dcp.FileSystemReader):
+    """Runs no code from the checkpoint. Torch loads the tensors themselves with `weights_only`."""
+
+    def __init__(self, checkpoint: Location) -> None:
+        super().__init__(".")
+        self.fs = _Files(checkpoint)
+        data = retried((checkpoint / _METADATA).read_bytes)
+        try:
+            self.metadata: metadata.Metadata = _MetadataUnpickler(io.BytesIO(data)).load()
+            entries = self.metadata.state_dict_metadata.values()
+            if not all(isinstance(entry, metadata.TensorStorageMetadata) for entry in entries):
+                raise ValueError("it holds more than tensors")
+        except Exception as error:
+            raise ValueError(f"{checkpoint} cannot be opened: {error}") from None
+
+    def read_metadata(self, *args: Any, **kwargs: Any) -> metadata.Metadata:
+        return self.metadata
+
+
+def load(checkpoint: shelf.Place, tensors: dict[str, Tensor]) -> bytes:
     """Fills the tensors in place, however they are sharded now, and returns the snapshot."""
+    checkpoint = Location.of(checkpoint)
     try:
-        dcp.load(dict(tensors), checkpoint_id=checkpoint, no_dist=True)
+        dcp.load(dict(tensors), storage_reader=_Reader(checkpoint), no_dist=True)
     except dcp.CheckpointException as error:
-        raise RuntimeError(f"{checkpoint} does not fit this job: {_cause(error)}") from None
-    return (checkpoint / _SNAPSHOT).read_bytes()
+        raise RuntimeError(f"{checkpoint} does not fit this job: {cause_of(error)}") from None
+    return retried((checkpoint / _SNAPSHOT).read_bytes)
 
 
-def read_model(checkpoint: Path) -> dict[str, Tensor]:
+def read_model(checkpoint: shelf.Place) -> dict[str, Tensor]:
     """The model's whole `state_dict`. In DiLoCo, its global weights."""
     shelf.verify(checkpoint)
-    entries: dict[str, Any] = dcp.FileSystemReader(checkpoint).read_metadata().state_dict_metadata
+    entries: dict[str, Any] = _Reader(Location.of(checkpoint)).metadata.state_dict_metadata
     tensors = {
         name: torch.empty(entry.size, dtype=entry.properties.dtype)
         for name, entry in entries.items()

@@ -25,6 +25,7 @@ from viceroy.ft.lighthouse import Lighthouse
 from viceroy.ft.lockstep import Lockstep
 from viceroy.ft.options import DiLoCo
 from viceroy.ft.outer import Outer
+from viceroy.ft.saver import Saver, writers_group
 from viceroy.ft.scaling import Scaling
 from viceroy.ft.seat import Seat, Stopped, launcher
 from viceroy.ft.session import Session
@@ -130,6 +131,7 @@ class Job:
             torch.cuda.empty_cache()  # The all-reduce takes its buffers from the driver.
         reduce = reduce or seat.reduce
         self._courier = courier_for(reduce, seat, device)
+        writers = writers_group(seat)
         self._member = _core.Member(
             seat,
             steps=steps,
@@ -162,7 +164,8 @@ class Job:
         if self._courier:
             self._courier.start(self._member.sum())
         tally = Tally(seat, device, micro_batch, tokens_per_sample, seed, scaling)
-        self._session = Session(seat, self._member, registry, tally, device)
+        saver = Saver(seat, self._member, registry, device, writers)
+        self._session = Session(seat, self._member, registry, saver, tally, device)
         self._mode: Lockstep | Rounds
         if outer:
             self._mode = Rounds(self._session, outer, parameters, steps)
@@ -209,10 +212,7 @@ class Job:
                 self._own_lighthouse.logged(self._session.commit["round"])
 
     def _end(self, ending: _core.Finished) -> None:
-        self._session.wait_for_checkpoint()
-        if ending.save:
-            self._session.save()
-            self._session.wait_for_checkpoint()
+        self._session.saver.wait()
         self._ended = True
         if not ending.holds_state:
             self.close()
@@ -245,6 +245,7 @@ class Job:
         if self in launcher.jobs:
             launcher.jobs.remove(self)
             self._member.close(leave=not failed)
+            self._session.saver.close()
             self._mode.close()
             if self._courier:
                 self._courier.join()

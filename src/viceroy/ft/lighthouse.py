@@ -2,15 +2,21 @@
 
 from __future__ import annotations
 
+import collections
+import errno
 import os
 import time
-from pathlib import Path
+from concurrent.futures import ThreadPoolExecutor
 
 from viceroy import _core
+from viceroy.ft.cadence import Cadence, Interval
 from viceroy.ft.seat import Network, Seat
-from viceroy.ft.shelf import Event, Shelf
+from viceroy.ft.shelf import Event, Shelf, describe
+from viceroy.ft.storage import retried
 
 _TERMS_BEGAN = 1_735_689_600
+_MOST_PUBLISHING = 64
+_NO_ROOM = os.strerror(errno.ENOSPC), os.strerror(errno.EDQUOT)
 
 
 def term_by_clock() -> int:
@@ -22,8 +28,10 @@ class Lighthouse:
     """Decides membership, deals the work and commits steps, on a native thread.
 
     To replace one that has died, give the same `address`, a higher `term`, and as `last` the newest commit
-    that was logged, or `{}`. With `checkpoints`, a job that loses every replica goes on from the newest
-    one there; `resume` starts from it.
+    that was logged, or `{}`. With `checkpoints`, a folder or an fsspec URL, a job that loses every replica
+    goes on from the newest one there; `resume` starts from it. `checkpoint_every` is a number of steps, a
+    time such as "10m", or "auto". With `checkpoint_last` the replicas' loops end only when the last step
+    has a checkpoint too.
 
     One whose successor may get another address needs a `lease`, in seconds, and calls of `renew`. Unless it
     is known to be dead, the successor is given what may be left of that as `predecessor_lease`.
@@ -40,8 +48,9 @@ class Lighthouse:
         term: int = 0,
         last: Event | None = None,
         checkpoints: str | os.PathLike[str] | None = None,
-        checkpoint_every: int = 0,
+        checkpoint_every: int | str = 0,
         keep_checkpoints: int = 3,
+        checkpoint_last: bool = False,
         resume: bool = False,
         start_grace: float = 20.0,
         absence_timeout: float = 1.0,
@@ -53,14 +62,24 @@ class Lighthouse:
         if address.startswith("tcp://") and not network:
             raise ValueError("a lighthouse at a tcp:// address needs a Network")
         self._job, self._network = job, network
-        self._shelf = Shelf(Path(checkpoints).absolute(), keep_checkpoints) if checkpoints else None
+        try:
+            interval = Interval.parse(checkpoint_every)
+        except ValueError as error:
+            raise ValueError(f"checkpoint_every {error}") from None
+        self._shelf = Shelf(checkpoints, keep_checkpoints) if checkpoints else None
         self._events: list[Event] = []
         self._stopping = False
-        origin = self._newest() if resume else None
+        self._step_timeout = step_timeout
+        self._cadence = Cadence(interval, has_checkpoint=resume or bool(last))
+        # Slow or hung storage must not hold up the events.
+        self._storage = ThreadPoolExecutor(1, "checkpoints")
+        self._outcomes: collections.deque[Event] = collections.deque()
+        self._publishing = 0
+        origin = self._storage.submit(self._newest).result() if resume else None
         if resume and not origin:
             raise ValueError(f"there is no whole checkpoint to resume from in {checkpoints}")
         if self._shelf and not resume and last is None:
-            self._shelf.start_anew()
+            self._storage.submit(retried, self._shelf.start_anew).result()
         self._native = _core.Lighthouse(
             job=job,
             term=term,
@@ -71,7 +90,9 @@ class Lighthouse:
             silence_timeout=silence_timeout,
             step_timeout=step_timeout,
             drafts=str(self._shelf.drafts) if self._shelf else "",
-            checkpoint_every=checkpoint_every,
+            checkpoint_every=interval.steps,
+            saves_last=checkpoint_last,
+            must_save=bool(interval) and not interval.auto,
             last=None if origin else last,
             address=address,
             credentials=network.credentials if network else None,
@@ -80,30 +101,74 @@ class Lighthouse:
             predecessor_lease=predecessor_lease,
         )
         self.address = self._native.address
+        self._ask_if_due()
 
     def seat(self, replica: int, incarnation: int = 0, rank: int = 0, ranks: int = 1) -> Seat:
         """What that rank passes to `Job` to join this lighthouse."""
         return Seat(self.address, self._job, replica, incarnation, rank, ranks, self._network)
 
     def take_events(self, timeout: float) -> list[Event]:
-        """Waits for events and takes them all. Checkpoints are published and restored within this call."""
+        """Waits for events and takes them all. Call it often: it also tends the checkpoints."""
         for event in self._native.take_events(0.0 if self._events else timeout):
-            if event["event"] == "saved":
-                assert self._shelf
-                event = self._shelf.publish(event["step"], event["draft"], event["error"])
-            elif event["event"] == "lost" and self._stopping:
-                event["event"] = "stopped"
-            elif event["event"] == "lost":
-                origin = self._newest()
-                if self._shelf:
-                    self._native.restore(origin)
-                event["checkpoint"] = origin and origin[1]
+            match event["event"]:
+                case "saved":
+                    self._publishing += 1
+                    if self._publishing > _MOST_PUBLISHING:  # The storage hangs.
+                        self._publishing -= 1
+                    else:
+                        self._storage.submit(self._publish, event)
+                    continue
+                case "published":
+                    self._publishing -= 1
+                    event = self._outcomes.popleft()
+                    self._cadence.ended(time.monotonic(), event["event"] == "checkpoint", event["cost"])
+                case "commit":
+                    self._cadence.committed(time.monotonic())
+                case "lost" if self._stopping:
+                    event["event"] = "stopped"
+                case "lost":
+                    origin = self._storage.submit(self._newest_after_loss).result()
+                    if self._shelf:
+                        self._native.restore(origin)
+                    event["checkpoint"] = origin and origin[1]
             self._events.append(event)
+        self._ask_if_due()
         events, self._events = self._events, []
         return events
 
+    def _ask_if_due(self) -> None:
+        if self._cadence.take_due(time.monotonic()):
+            self._native.request_checkpoint()
+
+    def _publish(self, saved: Event) -> None:
+        assert self._shelf
+        outcome = self._shelf.publish(saved["step"], saved["draft"], saved["error"])
+        if whole := outcome["event"] == "checkpoint":
+            self._shelf.prune(saved["step"])
+        elif any(text in outcome["cause"] for text in _NO_ROOM):
+            self._shelf.make_room()
+        self._outcomes.append(outcome | {"cost": saved["cost"]})
+        self._native.published(saved["round"], whole)
+
     def _newest(self) -> tuple[Event, str] | None:
         return self._shelf.newest(self._events.append) if self._shelf else None
+
+    def _newest_after_loss(self) -> tuple[Event, str] | None:
+        deadline = time.monotonic() + self._step_timeout
+        if self._shelf:
+            self._shelf.await_writers(deadline)
+        while True:
+            try:
+                return self._newest()
+            except Exception as error:
+                if isinstance(error, ValueError) or time.monotonic() > deadline:
+                    self._events.append({"event": "checkpoint_failed", "step": 0, "cause": describe(error)})
+                    return None
+
+    def make_room(self) -> None:
+        """For a full disk. Removes all checkpoints that are older than the newest whole one."""
+        if self._shelf:
+            self._storage.submit(self._shelf.make_room)
 
     def logged(self, round: int, epoch: int = 2**64 - 1) -> None:
         """Members keep records until this is said of them. Training pauses at 65,536 unlogged ones.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -78,6 +79,8 @@ class Launcher:
     on_join: Callable[[], object] = lambda: None
     on_commit: Callable[[dict[str, Any]], object] = lambda commit: None
     """For a script whose commits another library decides. Any number of its replicas may tell of each."""
+    on_event: Callable[[dict[str, Any]], object] = lambda event: print("viceroy:", event, file=sys.stderr)
+    """For one that belongs in the run's log."""
     jobs: list[Any] = field(default_factory=list)
     """Those that are open."""
     managers: list[Any] = field(default_factory=list)

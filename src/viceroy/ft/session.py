@@ -2,19 +2,16 @@
 
 from __future__ import annotations
 
-from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from viceroy import _core
+from viceroy.ft.saver import PERIODIC, Saver
 from viceroy.ft.seat import Seat
 from viceroy.ft.state import State
 from viceroy.ft.tensors import stream_of, sum_over_ranks
 from viceroy.ft.work import Tally
-
-if TYPE_CHECKING:
-    from viceroy.ft.checkpoint import Writer
 
 
 class Missed:
@@ -23,6 +20,17 @@ class Missed:
 
 Action = _core.Batch | _core.Seal | _core.Discard | _core.Apply | Missed | _core.Finished
 
+_Request = (
+    _core.Batch
+    | _core.Seal
+    | _core.Discard
+    | _core.Apply
+    | _core.Load
+    | _core.Restore
+    | _core.Offer
+    | _core.Save
+    | _core.Finished
+)
 _SIGNAL_CHECK_SECONDS = 0.2
 
 
@@ -33,7 +41,7 @@ def _committed_samples(commit: dict[str, Any]) -> int:
 
 class Session:
     def __init__(
-        self, seat: Seat, member: _core.Member, state: State, tally: Tally, device: torch.device
+        self, seat: Seat, member: _core.Member, state: State, saver: Saver, tally: Tally, device: torch.device
     ) -> None:
         self.seat = seat
         self.member = member
@@ -46,12 +54,13 @@ class Session:
         self._state = state
         self._snapshot = state.snapshot()
         self._save_due = False
-        self._writer: Writer | None = None
+        self.saver = saver
+        self._room_checked = bool(seat.replica or seat.incarnation)
 
     def next(self) -> Action:
         stream = stream_of(self.device)
         while True:
-            match action := self.member.next(stream, _SIGNAL_CHECK_SECONDS):
+            match action := self._ask(stream):
                 case None:
                     continue
                 case _core.Load():
@@ -63,10 +72,13 @@ class Session:
                 case _core.Restore():
                     from viceroy.ft import checkpoint
 
-                    self._load(checkpoint.load(Path(action.checkpoint), self._state.named_tensors()))
+                    self._load(checkpoint.load(action.checkpoint, self._state.named_tensors()))
                     continue
                 case _core.Offer():
                     self._offer(stream)
+                    continue
+                case _core.Save():
+                    self.saver.save(self._snapshot, action.serial)
                     continue
                 case _core.Apply() if action.replay and not self._all_can_replay(action):
                     return Missed()
@@ -80,6 +92,14 @@ class Session:
             if not isinstance(action, _core.Discard) and not getattr(action, "replay", False):
                 self._held = self.commit
             return action
+
+    def _ask(self, stream: int) -> _Request | None:
+        try:
+            return self.member.next(stream, _SIGNAL_CHECK_SECONDS)
+        except _core.Excluded:
+            if self.saver.writes_alone():
+                self.saver.wait()
+            raise
 
     def committed_samples(self) -> int:
         self._promised = max(self._promised, _committed_samples(self._held))
@@ -101,7 +121,10 @@ class Session:
         self.member.offer_local(stream)
         if self._save_due:
             self._save_due = False
-            self.save()
+            self.saver.save(self._snapshot, PERIODIC)
+        if not self._room_checked:
+            self._room_checked = True
+            self.saver.check_room()
 
     def roll_back(self) -> None:
         """Buffers, the schedule and the counters become those of the last commit."""
@@ -111,22 +134,6 @@ class Session:
     def seal(self, finite: bool, weight: float = 0.0) -> None:
         self.member.seal(self.tally.loss_sum(), self.tally.tokens(), weight, finite, stream_of(self.device))
 
-    def save(self) -> None:
-        from viceroy.ft.checkpoint import Writer
-
-        seat, commit = self.seat, self.member.applied()
-        name = f"{commit['step']}-{seat.replica}-{seat.incarnation}"
-        self._writer = self._writer or Writer(seat.rank, seat.ranks)
-
-        def done(error: str) -> None:
-            self.member.saved(commit, name, error)
-
-        if not sum_over_ranks([self._writer.busy()], seat.ranks, self.device)[0]:
-            draft = Path(self.member.drafts(), name)
-            self._writer.start(draft, self._state.named_tensors(), self._snapshot, commit, done)
-        elif seat.rank == 0:
-            done("the one before it was still being written")
-
-    def wait_for_checkpoint(self) -> None:
-        if self._writer:
-            self._writer.wait()
+    def holds_unsaved_steps(self) -> bool:
+        """From any thread."""
+        return self.saver.writes_alone() or bool((commit := self.member.held()) and self.saver.lacks(commit))

@@ -1,67 +1,69 @@
-"""A folder of checkpoints. Replicas write drafts; only the lighthouse's owner publishes and prunes."""
+"""A folder of checkpoints. Replicas write drafts, and the lighthouse's owner publishes and prunes them."""
 
 import contextlib
 import json
 import math
 import os
 import re
-import shutil
+import time
 import zlib
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
+
+from viceroy.ft.storage import Location, UrlStore, retried
 
 FORMAT = 1
 MANIFEST = "manifest.json"
+ALONE = "alone"  # It ends the name of a draft that its writer publishes, for lack of a lighthouse.
+_DRAFTS = "drafts"
+_STILL_SECONDS = 2.0  # A draft that does not grow for this long has lost its writer.
 
 Event = dict[str, Any]
+Place = Location | str | os.PathLike[str]
 
 
 class Damaged(ValueError):
     pass
 
 
-def _fingerprint(path: Path) -> list[int]:
+def describe(error: BaseException) -> str:
+    return f"{type(error).__name__}: {error}"
+
+
+def _fingerprint(path: Location) -> list[int]:
     size = checksum = 0
-    with path.open("rb") as file:
+    with path.reader() as file:
         while chunk := file.read(1 << 22):
             size, checksum = size + len(chunk), zlib.crc32(chunk, checksum)
     return [size, checksum]
 
 
-def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
-
-
-def seal(draft: Path, commit: Event) -> None:
-    """Lists the draft's files, and puts all on the disk."""
-    files = {path.name: _fingerprint(path) for path in sorted(draft.iterdir())}
+def seal(draft: Location, commit: Event, files: dict[str, list[int]]) -> None:
+    """Lists the draft's files, each with its size and its CRC-32."""
     commit = commit | {"loss": commit["loss"] if math.isfinite(commit["loss"]) else None}
-    content = {"format": FORMAT, "commit": commit, "files": files}
-    (draft / MANIFEST).write_text(json.dumps(content | {"checksum": _checksum_of(content)}))
-    for path in [*draft.iterdir(), draft]:
-        _sync(path)
+    content = {"format": FORMAT, "commit": commit, "files": dict(sorted(files.items()))}
+    (draft / MANIFEST).write_bytes(json.dumps(content | {"checksum": _checksum_of(content)}).encode())
 
 
 def _checksum_of(content: object) -> int:
     return zlib.crc32(json.dumps(content).encode())
 
 
-def verify(checkpoint: Path) -> Event:
-    """Reads every byte, and returns its commit. Raises Damaged, or ValueError if it is too new."""
+def verify(checkpoint: Place) -> Event:
+    """Reads every byte, and returns its commit.
+
+    Raises Damaged, ValueError if it is too new, or the store's own error if it cannot be read.
+    """
+    checkpoint = Location.of(checkpoint)
     try:
-        manifest = json.loads((checkpoint / MANIFEST).read_bytes())
+        manifest = json.loads(retried((checkpoint / MANIFEST).read_bytes))
         newer = manifest["format"] > FORMAT
         if not newer and manifest.pop("checksum") != _checksum_of(manifest):
             raise ValueError(f"{MANIFEST} has changed")
         for name, expected in () if newer else manifest["files"].items():
-            if _fingerprint(checkpoint / name) != expected:
+            if retried(lambda: _fingerprint(checkpoint / name)) != expected:  # noqa: B023
                 raise ValueError(f"{name} has changed")
-    except (OSError, ValueError, KeyError, TypeError) as error:
+    except (FileNotFoundError, ValueError, KeyError, TypeError) as error:
         raise Damaged(f"{checkpoint} is not a whole checkpoint: {error}") from None
     if newer:
         raise ValueError(f"{checkpoint} has format {manifest['format']}, which needs a newer Viceroy")
@@ -69,85 +71,158 @@ def verify(checkpoint: Path) -> Event:
     return commit | {"loss": math.nan if commit["loss"] is None else commit["loss"]}
 
 
-def published(folder: Path) -> list[Path]:
+def step_of(checkpoint: Location) -> int:
+    return int(checkpoint.name.removeprefix("step-"))
+
+
+def _numbered(folder: Location) -> list[Location]:
+    names = [name for name in folder.names() if re.fullmatch(r"step-\d+", name)]
+    return sorted((folder / name for name in names), key=step_of)
+
+
+def published(folder: Place) -> list[Location]:
     """The oldest first."""
-    names = [path.name for path in folder.glob("step-*") if re.fullmatch(r"step-\d+", path.name)]
-    return [folder / name for name in sorted(names, key=lambda name: int(name[5:]))]
+    folder = Location.of(folder)
+    return [path for path in _numbered(folder) if folder.store.atomic or MANIFEST in path.names()]
 
 
-def _commit_in(checkpoint: Path) -> Event | None:
+def _commit_in(checkpoint: Location) -> Event | None:
     """Unchecked."""
     try:
         commit: Event = json.loads((checkpoint / MANIFEST).read_bytes())["commit"]
         return {name: commit[name] for name in ("step", "epoch", "chain")}
-    except (OSError, ValueError, KeyError, TypeError):
+    except (FileNotFoundError, ValueError, KeyError, TypeError):
         return None
 
 
-def _set_aside(checkpoint: Path, why: str) -> None:
-    checkpoint.rename(checkpoint.with_name(f"{why}-{checkpoint.name}-{os.urandom(2).hex()}"))
+def _step_of_draft(name: str) -> int | None:
+    return int(found[1]) if (found := re.match(r"(\d+)-", name)) else None
 
 
 class Shelf:
-    def __init__(self, folder: Path, keep: int) -> None:
+    def __init__(self, folder: Place, keep: int) -> None:
         if keep < 1:
             raise ValueError("at least one checkpoint must be kept")
-        self._folder, self._keep = folder, keep
-        self.drafts = folder / "drafts"
+        self.folder, self._keep = Location.of(folder), keep
+        self.drafts = self.folder / _DRAFTS
+
+    @staticmethod
+    def around(drafts: str) -> "Shelf":
+        """For a replica, which may publish but never prunes."""
+        return Shelf(drafts.removesuffix(f"/{_DRAFTS}"), 1)
+
+    def has(self, step: int) -> bool:
+        """Whether there is one of that step or a later one."""
+        return any(step_of(path) >= step for path in published(self.folder))
+
+    def _move(self, source: Location, target: Location) -> None:
+        source.store.move(source.text, target.text, MANIFEST)
+
+    def _set_aside(self, checkpoint: Location, why: str) -> None:
+        self._move(checkpoint, self.folder / f"{why}-{checkpoint.name}-{os.urandom(2).hex()}")
+
+    def _remove(self, path: Location) -> None:
+        with contextlib.suppress(Exception):  # It is met again after the next checkpoint.
+            if path.store.atomic and path.name.startswith("step-"):  # Half of one would look damaged.
+                self._move(path, path := self.drafts / f"0-{path.name}")
+            path.store.remove(path.text, MANIFEST)
 
     def publish(self, step: int, name: str, error: str) -> Event:
-        draft, path = self.drafts / Path(name).name, self._folder / f"step-{step:09d}"
+        """Gives the draft of that name its place, or removes it if it has an `error`."""
+        draft, path = self.drafts / name.rpartition("/")[2], self.folder / f"step-{step:09d}"
         try:
-            error = error or self._make_way_for(draft)
-            if not error and not path.exists():  # If it does, the same commit was saved twice.
-                draft.rename(path)
-                _sync(self._folder)
-        except OSError as failure:
-            error = str(failure)
-        # Drafts of earlier steps belong to writers that have died.
-        stale = [d for d in self.drafts.glob("[0-9]*-*") if not error and int(d.name.split("-")[0]) < step]
-        for gone in [draft, *stale]:
-            shutil.rmtree(gone, ignore_errors=True)
+            error = error or retried(lambda: self._place(draft, path))
+        except Exception as failure:
+            error = describe(failure)
+        if name:
+            self._remove(draft)
         if error:
             return {"event": "checkpoint_failed", "step": step, "cause": error}
-        abandoned = sorted(self._folder.glob("abandoned-step-*"))
-        for old in published(self._folder)[: -self._keep] + abandoned[: -self._keep]:
-            with contextlib.suppress(OSError):
-                shutil.rmtree(old.rename(self.drafts / f"0-{old.name}"))
         return {"event": "checkpoint", "step": step, "path": str(path)}
 
-    def _make_way_for(self, draft: Path) -> str:
+    def _place(self, draft: Location, path: Location) -> str:
         """Returns why it must not be published, if it must not.
 
         Within one history, steps and epochs rise together. Where they cross, the earlier epoch was abandoned.
         """
-        if not (new := _commit_in(draft)):
-            return "its manifest cannot be read"
-        others = [(path, _commit_in(path)) for path in published(self._folder)]
-        rivals = [(path, old) for path, old in others if old and old["chain"] != new["chain"]]
-        for path, old in rivals:
+        others = {other: _commit_in(other) for other in published(self.folder)}
+        if not (new := _commit_in(draft)):  # An earlier try may have failed only after the move.
+            return "" if others.get(path) else "its manifest cannot be read"
+        rivals = [(other, old) for other, old in others.items() if old and old["chain"] != new["chain"]]
+        for other, old in rivals:
             if old["epoch"] > new["epoch"] and old["step"] <= new["step"]:
-                return f"its history was abandoned, and {path.name} is of a later one"
-        for path, old in rivals:
-            if old["step"] == new["step"] or (old["epoch"] < new["epoch"] and old["step"] > new["step"]):
-                _set_aside(path, "abandoned")
-        for path, readable in others:
-            if not readable and int(path.name[5:]) == new["step"]:
-                _set_aside(path, "damaged")
+                return f"its history was abandoned, and {other.name} is of a later one"
+        for other, old in rivals:
+            if other == path or (old["epoch"] < new["epoch"] and old["step"] > new["step"]):
+                self._set_aside(other, "abandoned")
+                del others[other]
+        if path in others and not others[path]:
+            self._set_aside(path, "damaged")
+        if not others.get(path):  # Otherwise the same commit was saved twice.
+            self._move(draft, path)
         return ""
+
+    def prune(self, step: int) -> None:
+        """After a checkpoint of that step was published. Removes only what is older than that."""
+        with contextlib.suppress(Exception):
+            whole = published(self.folder)
+            unfinished = [path for path in _numbered(self.folder) if path not in whole]
+            abandoned = sorted(name for name in self.folder.names() if name.startswith("abandoned-step-"))
+            for path in whole[: -self._keep] + unfinished:
+                if step_of(path) < step:
+                    self._remove(path)
+            for name in abandoned[: -self._keep]:
+                self._remove(self.folder / name)
+
+            def writer_has_died(name: str) -> bool:
+                return (of := _step_of_draft(name)) is not None and of < step
+
+            for name in filter(writer_has_died, self.drafts.names()):
+                self._remove(self.drafts / name)
+            if isinstance(store := self.drafts.store, UrlStore):
+                store.abort_uploads(self.drafts.text, writer_has_died)
+
+    def make_room(self) -> None:
+        """For a full disk. Removes all that are older than the newest whole one."""
+        with contextlib.suppress(Exception):
+            if len(published(self.folder)) > 1 and (newest := self.newest(lambda event: None)):
+                Shelf(self.folder, 1).prune(newest[0]["step"])
 
     def start_anew(self) -> None:
         """Another job's checkpoints must not be taken for this one's."""
-        for path in published(self._folder):
-            _set_aside(path, "earlier")
+        for path in published(self.folder):
+            self._set_aside(path, "earlier")
+
+    def await_writers(self, deadline: float) -> None:
+        """Replicas that have been cut off from the lighthouse may still be saving what it has lost."""
+        before = None
+        with contextlib.suppress(Exception):
+            while time.monotonic() < deadline:
+                names = [name for name in self.drafts.names() if name.endswith(ALONE)]
+                sizes = {name: self.drafts.store.size((self.drafts / name).text) for name in names}
+                if not sizes or sizes == before:
+                    return
+                before = sizes
+                time.sleep(_STILL_SECONDS)
 
     def newest(self, report: Callable[[Event], None]) -> tuple[Event, str] | None:
-        """The commit and the path of the newest whole one. Damaged ones are set aside under another name."""
-        for path in reversed(published(self._folder)):
+        """The commit and the path of the newest whole one. Damaged ones are set aside under another name.
+
+        If none is whole and some could not be read, it raises the store's error.
+        """
+        trouble: Exception | None = None
+        for path in reversed(retried(lambda: published(self.folder))):
             try:
                 return verify(path), str(path)
             except Damaged as error:
-                report({"event": "checkpoint_failed", "step": int(path.name[5:]), "cause": str(error)})
-                with contextlib.suppress(OSError):
-                    _set_aside(path, "damaged")
+                report({"event": "checkpoint_failed", "step": step_of(path), "cause": str(error)})
+                with contextlib.suppress(Exception):
+                    self._set_aside(path, "damaged")
+            except ValueError:
+                raise
+            except Exception as error:
+                report({"event": "checkpoint_failed", "step": step_of(path), "cause": describe(error)})
+                trouble = error
+        if trouble:
+            raise trouble
         return None

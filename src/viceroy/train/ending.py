@@ -1,18 +1,27 @@
 """The end of `viceroy train`: one replica saves the model and evaluates it."""
 
 import asyncio
+import errno
 import json
+import os
+import shutil
+import time
 from collections.abc import Awaitable, Callable
 from pathlib import Path
 
 from viceroy.actor import ActorError
+from viceroy.ft.shelf import describe
+from viceroy.ft.storage import Location
 from viceroy.train import events, hub
 from viceroy.train.config import Config
 from viceroy.train.data import tokenizer
 from viceroy.train.events import Event
+from viceroy.train.keeper import Keeper
 from viceroy.train.limits import UsageError
 from viceroy.train.roster import Roster
 from viceroy.train.supervisors import Supervisors
+
+_LONGEST_PAUSE_SECONDS = 10.0
 
 
 class RunFailed(Exception):
@@ -33,30 +42,34 @@ def _describe_model(config: Config, folder: Path) -> Callable[[list[int]], str]:
     return lambda tokens: bytes(tokens).decode(errors="replace") if max(tokens) < 256 else str(tokens)
 
 
+def _copy_model(source: Path, target: Location) -> None:
+    """The weights go last, so a copy that has them is whole."""
+    for path in sorted(source.iterdir(), key=lambda path: path.suffix == ".safetensors"):
+        if str(path) != str(target / path.name):
+            with path.open("rb") as file, (target / path.name).writer() as copy:
+                shutil.copyfileobj(file, copy, 8 << 20)
+
+
 class Finale:
     def __init__(
         self,
         config: Config,
         roster: Roster,
         supervisors: Supervisors,
+        keeper: Keeper,
         until: Callable[..., Awaitable[None]],
         cut_short: Callable[[], object],
         record: Callable[[Event], Event],
     ) -> None:
         self._config, self._roster, self._supervisors = config, roster, supervisors
+        self._keeper = keeper
         self._until, self._cut_short, self._record = until, cut_short, record
 
     async def run(self) -> Event | None:
         """None if training did not get to its end."""
-        if (saved := await self._ask("save")) is None:
+        if not (decode := await self._save_patiently()):
             return None
         path = events.model_path(self._config.out)
-        try:
-            if contents := saved["contents"]:
-                events.write_model(path, lambda draft: draft.write_bytes(contents))
-            decode = await asyncio.to_thread(_describe_model, self._config, path.parent)
-        except (OSError, UsageError) as error:
-            raise RunFailed(f"Could not save the final model: {error}") from None
         try:
             evaluated = await self._ask("evaluate")
             if evaluated:
@@ -71,6 +84,39 @@ class Finale:
         if len(set(digests.values())) > 1:
             raise RunFailed(f"The replicas ended with different weights; those that most have are in {path}.")
         return {"event": "run_finished", "digests": digests, "model": str(path)}
+
+    async def _save_patiently(self) -> Callable[[list[int]], str] | None:
+        """The replicas keep the weights meanwhile."""
+        limit, pause, deadline = self._config.step_timeout, 0.5, None
+        while True:
+            try:
+                return await self._save()
+            except Exception as error:  # Each store's library has errors of its own.
+                cause = str(error) if isinstance(error, RunFailed | UsageError) else describe(error)
+            if deadline is None:
+                deadline = time.monotonic() + limit
+                self._record({"event": "model_failed", "cause": cause, "seconds": limit})
+            if os.strerror(errno.ENOSPC) in cause or os.strerror(errno.EDQUOT) in cause:
+                self._keeper.tell("make_room")
+            await self._until(self._cut_short, pause)
+            if self._cut_short() or time.monotonic() > deadline:
+                rest = (
+                    self._roster.unsaved()
+                    or "Its checkpoint is whole, and --resume writes the model from that."
+                )
+                raise RunFailed(f"Could not save the final model: {cause.strip().splitlines()[-1]}. {rest}")
+            pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
+
+    async def _save(self) -> Callable[[list[int]], str] | None:
+        if (saved := await self._ask("save")) is None:
+            return None
+        path = events.model_path(self._config.out)
+        if contents := saved["contents"]:
+            await asyncio.to_thread(events.write_model, path, lambda draft: draft.write_bytes(contents))
+        decode = await asyncio.to_thread(_describe_model, self._config, path.parent)
+        if self._config.checkpoint_dir:
+            await asyncio.to_thread(_copy_model, path.parent, self._config.checkpoints / path.parent.name)
+        return decode
 
     async def _ask(self, request: str) -> Event | None:
         """Waits for the end of training. If the replica that is asked dies, another is asked."""

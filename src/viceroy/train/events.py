@@ -1,7 +1,7 @@
 """A run's folder and its log, `events.jsonl`."""
 
 import contextlib
-import errno
+import io
 import json
 import math
 import os
@@ -16,6 +16,8 @@ from viceroy.train.locks import lock_or_refuse
 
 FORMAT = 1
 _MOST_UNWRITTEN = 256 << 20
+_parse = json.JSONDecoder(parse_constant=lambda _: None).decode  # As the writer has NaN and infinity.
+ENDINGS = {"run_finished": ("Finished", 0), "run_failed": ("Failed", 1), "run_interrupted": ("Stopped", 130)}
 Event = dict[str, Any]
 
 
@@ -27,8 +29,8 @@ def model_path(out: Path) -> Path:
     return out / "model" / "model.safetensors"
 
 
-def checkpoints_path(out: Path) -> Path:
-    return out / "checkpoints"
+def stop_path(out: Path) -> Path:
+    return out / "stop"
 
 
 def _taken(out: Path) -> UsageError:
@@ -37,7 +39,7 @@ def _taken(out: Path) -> UsageError:
 
 def check_free(out: Path) -> None:
     try:
-        if log_path(out).exists() or model_path(out).parent.exists() or checkpoints_path(out).exists():
+        if log_path(out).exists() or model_path(out).parent.exists() or (out / "checkpoints").exists():
             raise _taken(out)
         if out.exists() and not out.is_dir():
             raise UsageError(f"--out must be a folder, and {out} is not one.")
@@ -50,7 +52,7 @@ def claim(out: Path, resume: bool) -> Iterator[None]:
     """Makes the folder and its log, and locks that. Of two runs that race for it, one is refused."""
     try:
         out.mkdir(parents=True, exist_ok=True)
-        log = log_path(out).open("r+b" if resume else "xb", buffering=0)
+        log = log_path(out).open("a+b" if resume else "xb", buffering=0)
     except OSError as error:
         if not resume:
             check_free(out)
@@ -63,9 +65,14 @@ def claim(out: Path, resume: bool) -> Iterator[None]:
 def write_model(path: Path, write: Callable[[Path], object]) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_suffix(".partial")
-    write(draft)
-    draft.chmod(path.parent.stat().st_mode & 0o666)  # safetensors makes it private, whatever the umask.
-    draft.replace(path)
+    try:
+        write(draft)
+        draft.chmod(path.parent.stat().st_mode & 0o666)  # safetensors makes it private, whatever the umask.
+        with draft.open("rb") as file:
+            os.fsync(file)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
 
 
 def proc_started(role: str, pid: int | None = None, **fields: Any) -> Event:
@@ -86,25 +93,70 @@ def as_line(event: Event) -> str:
 
 
 class EventLog:
-    """Lines that a full disk refuses are kept, up to a bound, and written when there is room."""
+    """Lines that cannot be written, for whatever reason, are kept until `flush` has written them."""
 
     def __init__(self, out: Path) -> None:
-        self._file = log_path(out).open("a+b", buffering=0)
-        size = self._file.seek(0, os.SEEK_END)
-        cut_off = size and os.pread(self._file.fileno(), 1, size - 1) != b"\n"
-        self._unwritten = bytearray(b"\n" if cut_off else b"")
+        self._path = log_path(out)
+        self._file: io.FileIO | None = None
+        self._unwritten = bytearray()
+        self._began = False
+        self.error: OSError | None = None
+        """Why some lines are only in memory, if they are."""
+        self.flush()
 
     def append(self, event: Event) -> Event:
         """Returns the event with its time."""
         event = {"time": time.time(), **event}
-        self._unwritten += as_line(event).encode() + b"\n"
-        try:
-            while self._unwritten:
-                del self._unwritten[: self._file.write(self._unwritten)]
-        except OSError as error:
-            if error.errno not in (errno.ENOSPC, errno.EDQUOT) or len(self._unwritten) > _MOST_UNWRITTEN:
-                raise
+        # Training pauses long before commits alone could take that much.
+        if event["event"] == "commit" or len(self._unwritten) < _MOST_UNWRITTEN:
+            self._unwritten += as_line(event).encode() + b"\n"
+        if not self.error:
+            self.flush()
         return event
 
+    def flush(self) -> bool:
+        """After an error it opens the file again, since a network file system may have dropped the handle."""
+        try:
+            self._file = file = self._file or self._path.open("a+b", buffering=0)
+            if not self._began and (size := file.seek(0, os.SEEK_END)):
+                self._unwritten[:0] = b"" if os.pread(file.fileno(), 1, size - 1) == b"\n" else b"\n"
+            self._began = True
+            while self._unwritten:
+                del self._unwritten[: file.write(self._unwritten)]
+            self.error = None
+        except OSError as error:
+            self.error = error
+            self.close()
+        return not self.error
+
     def close(self) -> None:
-        self._file.close()
+        if file := self._file:
+            self._file = None
+            with contextlib.suppress(OSError):
+                file.close()
+
+
+class Reader:
+    def __init__(self, out: Path, offset: int = 0) -> None:
+        self._path, self._offset = log_path(out), offset
+
+    def __iter__(self) -> Iterator[Event]:
+        """Those that it has not given before."""
+        with contextlib.suppress(FileNotFoundError), self._path.open("rb") as log:
+            log.seek(self._offset)
+            while (line := log.readline()).endswith(b"\n"):
+                self._offset += len(line)
+                with contextlib.suppress(ValueError):  # It was cut off.
+                    if isinstance(event := _parse(line.decode()), dict) and "event" in event:
+                        yield event
+
+
+def last_event(out: Path, kind: str | None = None) -> Event | None:
+    size = os.path.getsize(log_path(out)) if log_path(out).exists() else 0
+    for offset in (max(0, size - (1 << 20)), 0):
+        last = None
+        for event in Reader(out, offset):
+            last = event if kind in (None, event["event"]) else last
+        if last:
+            return last
+    return None

@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
+from viceroy.ft.cadence import Interval
+from viceroy.ft.storage import Location
 from viceroy.train.launch import NAMES, Launch
 from viceroy.train.limits import UsageError, multiple, positive, within
 
@@ -43,7 +45,8 @@ class Fleet(Launch):
     silence_timeout: float = 10.0
     step_timeout: float = 600.0
     out: Path = field(default_factory=_new_run_folder)
-    checkpoint_every: int = 0
+    checkpoint_dir: str = ""
+    checkpoint_every: int | str = "auto"
     keep_checkpoints: int = 3
     resume: bool = False
 
@@ -72,7 +75,10 @@ class Fleet(Launch):
         within("--absence-timeout", self.absence_timeout, 0.5, MAX_SECONDS)
         within("--silence-timeout", self.silence_timeout, 1, MAX_SECONDS)
         positive("--step-timeout", self.step_timeout, MAX_SECONDS)
-        within("--checkpoint-every", self.checkpoint_every, 0, 10**9)
+        try:
+            within("--checkpoint-every", Interval.parse(self.checkpoint_every).steps, 0, 10**9)
+        except ValueError as error:
+            raise UsageError(f"--checkpoint-every {error}.") from None
         within("--keep-checkpoints", self.keep_checkpoints, 1, 10**6)
         if self.workers and not self.credentials:
             raise UsageError("--workers needs --credentials: the workers' folder, or trust_all_connections.")
@@ -102,9 +108,18 @@ class Fleet(Launch):
         return self.procs_per_replica // self.hosts_per_replica
 
     @property
-    def lease(self) -> float:
-        """Seconds for which the lighthouse and the replicas go on without a manager."""
+    def checkpoints(self) -> Location:
+        return Location.of(self.checkpoint_dir or self.out / "checkpoints")
+
+    @property
+    def succession_seconds(self) -> float:
+        """For how long training goes on after the controller has gone. Then it stops, with a checkpoint."""
         return 300.0 if self.detach else 0.0
+
+    @property
+    def lease(self) -> float:
+        """Seconds after the controller has gone at which the hosts end all that is left of the run."""
+        return self.succession_seconds + 2 * self.patience
 
     @property
     def patience(self) -> float:

@@ -23,6 +23,7 @@ from viceroy.actor import (
 )
 from viceroy.config import configured
 from viceroy.ft.seat import read_credentials
+from viceroy.ft.storage import is_url
 from viceroy.job._workers import Worker, tcp
 from viceroy.train import routes
 from viceroy.train.fleet import Fleet
@@ -35,12 +36,16 @@ TRUST_ALL = "trust_all_connections"
 
 class Probe(Actor):
     @endpoint
-    def look(self, marker: str, count_gpus: bool) -> tuple[bool, int, str]:
+    def look(self, markers: list[str], count_gpus: bool) -> tuple[list[bool], int, str]:
         import torch
 
         usable = count_gpus and gpu.platform() != "none" and torch.cuda.is_available()
         gpus = torch.cuda.device_count() if usable else 0
-        return Path(marker).exists(), gpus, torch.cuda.get_device_name(0) if gpus else ""
+        return (
+            [os.path.exists(marker) for marker in markers],
+            gpus,
+            torch.cuda.get_device_name(0) if gpus else "",
+        )
 
 
 @dataclass
@@ -54,6 +59,7 @@ class Cluster:
     gpus: int = 0  # On each host.
     gpu_name: str = ""  # If all are alike.
     shared_out: bool = True  # Whether they all see the controller's `--out`.
+    shared_checkpoints: bool = True
 
 
 def _lighthouse_address(workers: list[str]) -> str:
@@ -138,19 +144,21 @@ class Survey:
     def __init__(self, cluster: Cluster, fleet: Fleet, preload: list[str], count_gpus: bool) -> None:
         self._cluster, self._fleet = cluster, fleet
         self._stack = contextlib.ExitStack()
-        marker = "/"
-        with contextlib.suppress(OSError):  # An `--out` that cannot be written is reported later.
-            parent = next(path for path in [fleet.out, *fleet.out.parents] if path.is_dir())
-            if fleet.remote:
-                marker = self._stack.enter_context(
-                    tempfile.TemporaryDirectory(prefix=".viceroy-", dir=parent)
-                )
+        markers = [self._marker_near(str(folder)) for folder in (fleet.out, fleet.checkpoints)]
         self._answers = []
         for host in cluster.hosts:
             procs = host.spawn_procs(name="probe", preload=preload)
             self._stack.callback(procs.kill)
             if count_gpus or fleet.remote or preload != PRELOAD:
-                self._answers.append(procs.spawn("probe", Probe).look.call_one(marker, count_gpus))
+                self._answers.append(procs.spawn("probe", Probe).look.call_one(markers, count_gpus))
+
+    def _marker_near(self, folder: str) -> str:
+        """A path that a host has only if it sees that folder."""
+        with contextlib.suppress(OSError):  # One that cannot be written is reported later.
+            if self._fleet.remote and not is_url(folder):
+                parent = next(path for path in [Path(folder), *Path(folder).parents] if path.is_dir())
+                return self._stack.enter_context(tempfile.TemporaryDirectory(prefix=".viceroy-", dir=parent))
+        return "/"
 
     def finish(self) -> None:
         try:
@@ -159,12 +167,9 @@ class Survey:
             raise UsageError(f"A trainer cannot start: {str(error).strip().splitlines()[-1]}") from None
         names = {name for _, _, name in answers}
         self._cluster.gpu_name = names.pop() if len(names) == 1 else ""
-        self._cluster.shared_out = all(sees for sees, _, _ in answers)
+        self._cluster.shared_out = all(sees[0] for sees, _, _ in answers)
+        self._cluster.shared_checkpoints = all(sees[1] for sees, _, _ in answers)
         self._cluster.gpus = min((gpus for _, gpus, _ in answers), default=0)
-        if not self._cluster.shared_out and (self._fleet.checkpoint_every or self._fleet.resume):
-            raise UsageError(
-                f"Checkpoints need a folder that every worker sees, and {self._fleet.out} is not one."
-            )
         if "gpu-error" in self._fleet.fault and not self._cluster.gpus:
             raise UsageError("--fault gpu-error needs a GPU.")
 

@@ -12,7 +12,7 @@ from typing import Any
 from viceroy import ft
 from viceroy.actor import ActorError, ProcMesh, SupervisionError, this_host
 from viceroy.job._workers import tcp
-from viceroy.train import events, lighthouse, reign, routes
+from viceroy.train import file_server, lighthouse, reign, routes
 from viceroy.train.events import Event
 from viceroy.train.fleet import Fleet
 from viceroy.train.hosts import Cluster
@@ -39,14 +39,25 @@ class Tenure:
     actor: Any
     address: str  # Its forerunner's, until it has been met.
     met: bool = False
-    heard: int = 0
+    logged: int = 0  # The number of the last event that is on the disk, with all before it.
 
 
 class Keeper:
-    def __init__(self, fleet: Fleet, cluster: Cluster, placement: Placement, job: str, term: int) -> None:
+    def __init__(
+        self,
+        fleet: Fleet,
+        cluster: Cluster,
+        placement: Placement,
+        job: str,
+        term: int,
+        controller: Any,
+        files: Any,
+    ) -> None:
         """`term` is the manager's."""
         self.tenure: Tenure | None = None
         self._fleet, self._cluster, self._placement, self._term = fleet, cluster, placement, term
+        self._controller, self._files = controller, files
+        self._heard = 0
         self._heard_at = 0.0  # By the lighthouse's clock.
         self._known_dead = True  # The last lighthouse, if there was one.
         # Until then an earlier one may commit. The manager before this one may just have replaced one.
@@ -56,7 +67,8 @@ class Keeper:
             "network": cluster.network,
             "replicas": fleet.replicas,
             "min_replicas": fleet.min_replicas,
-            "checkpoints": events.checkpoints_path(fleet.out) if cluster.shared_out else None,
+            "checkpoints": file_server.PREFIX * (files is not None) + str(fleet.checkpoints),
+            "checkpoint_last": fleet.checkpoint_every != "off",
             "checkpoint_every": fleet.checkpoint_every,
             "keep_checkpoints": fleet.keep_checkpoints,
             "absence_timeout": min(fleet.absence_timeout, fleet.silence_timeout),
@@ -81,7 +93,7 @@ class Keeper:
             address = before or cluster.lighthouse
         warrant: Path | None = None
         moves = cluster.lighthouse is None and cluster.network is not None
-        if (fleet.lease or moves) and cluster.shared_out:
+        if (fleet.detach or moves) and cluster.shared_out:
             await self._revoke_warrants()
             warrant = reign.issue_warrant(fleet.out, f"{self._options['job']}-{term}")
         if not self._known_dead:
@@ -92,10 +104,10 @@ class Keeper:
             left = max(0.0, self._leases_end - time.monotonic())
             options |= {"lease": lighthouse.LEASE_SECONDS, "predecessor_lease": left}
         procs = mesh.spawn_procs(name=name, preload=[lighthouse.__name__], lease=fleet.lease)
-        actor: Any = procs.spawn(name, lighthouse.LighthouseActor, options, warrant)
-        self.tenure, self._heard_at = Tenure(term, host, procs, actor, before), 0.0
+        actor: Any = procs.spawn(name, lighthouse.LighthouseActor, fleet, options, warrant, self._files)
+        self.tenure, self._heard, self._heard_at = Tenure(term, host, procs, actor, before), 0, 0.0
         with contextlib.suppress(SupervisionError):
-            actor.collect.broadcast()
+            actor.serve.broadcast(self._controller)
 
     async def _revoke_warrants(self) -> None:
         """An earlier lighthouse that still sees its own would go on committing."""
@@ -109,12 +121,13 @@ class Keeper:
         assert self.tenure
         if not await self._answer(self.tenure.procs.claim(self._term).as_asyncio()):
             raise LighthouseFailed("it had ended")
+        self._heard = self.tenure.logged
 
     async def meet(self) -> Event | None:
         """Learns its address. The first time, it returns the event of its start."""
         assert self.tenure
         started: Event
-        self.tenure.address, started = await self._ask("introduce")
+        self.tenure.address, started = await self._ask("introduce", self._term, self._controller, self._files)
         met, self.tenure.met = self.tenure.met, True
         return None if met else started
 
@@ -132,13 +145,20 @@ class Keeper:
         """Passes on some of its events, and returns whether there were any."""
         tenure = self.tenure
         assert tenure
-        self._heard_at, taken = await self._ask("take", self._term, tenure.heard, self._heard_at, wait)
+        self._heard_at, taken = await self._ask(
+            "take", self._term, self._heard, tenure.logged, self._heard_at, wait
+        )
         for number, age, event in taken:
-            if number > tenure.heard:
-                tenure.heard = number
+            if number > self._heard:
+                self._heard = number
                 hear({"time": time.time() - age, **event} if age > _LATE_SECONDS else event)
         reign.die_if_deposed(self._fleet.out)  # Its log has no name then, and these must not count as heard.
         return bool(taken)
+
+    def mark_logged(self) -> None:
+        """All that has been heard is on the disk."""
+        if self.tenure:
+            self.tenure.logged = max(self.tenure.logged, self._heard)
 
     async def _ask(self, endpoint: str, *arguments: object) -> Any:
         async def call() -> Any:

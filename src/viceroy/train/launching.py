@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import os
 import pickle
 import shlex
@@ -16,12 +15,11 @@ from pathlib import Path
 
 from viceroy import compat
 from viceroy.actor import this_host
-from viceroy.ft import shelf
 from viceroy.job import SlurmJob
 from viceroy.job._system import MARK, Process, end
 from viceroy.job._trait import say, write_private
 from viceroy.job._workers import WorkerJob
-from viceroy.train import events, reign, resuming, run, visits
+from viceroy.train import events, presence, reign, resuming, run, visits
 from viceroy.train.config import Config
 from viceroy.train.data import prepare
 from viceroy.train.limits import UsageError
@@ -61,6 +59,11 @@ def launch(program: Program) -> int:
     again = (
         fleet.launcher == "slurm" and "SLURM_RESTART_COUNT" in os.environ and events.log_path(out).exists()
     )
+    if fleet.resume and presence.some_may_save(out) and not visits.is_going(out):
+        presence.let_save(out)
+    if fleet.resume and isinstance(fleet, Config) and resuming.has_finished(fleet):
+        say(printable(f"the run in {out} has finished its {fleet.steps} steps; a higher --steps goes on"))
+        return 0
     if not again:
         run.check(fleet)
     elif visits.outcome(out)[1] == 0 and not fleet.resume:
@@ -68,12 +71,12 @@ def launch(program: Program) -> int:
         return 0
     if job is None and not fleet.detach:
         with contextlib.suppress(OSError):
-            visits.stop_path(out).unlink()
+            events.stop_path(out).unlink()
         with Watch(out, None):
             return run.conduct(program, None)
     if isinstance(fleet, Config):
         data = prepare(fleet).fingerprint()
-        if fleet.resume:
+        if fleet.resume and resuming.checkpoints(fleet):
             resuming.check_same_job(fleet, data)
     with as_usage_error(), visits.occupy(out) as lock:
         if fleet.detach:
@@ -141,15 +144,6 @@ def release(job: WorkerJob) -> None:
         say(printable(f"{job} could not be released: {error}. Try `viceroy stop` on the run's folder."))
 
 
-def going_on(program: Program) -> Program:
-    """The same run in a new allocation. It never starts over once it has trained."""
-    out = program.fleet.out
-    if not shelf.published(events.checkpoints_path(out)) and visits.last_event(out, "commit"):
-        raise RuntimeError("the run lost its machines, and had no checkpoint")
-    resume = bool(shelf.published(events.checkpoints_path(out)))
-    return dataclasses.replace(program, fleet=dataclasses.replace(program.fleet, resume=resume))
-
-
 def fail(out: Path, error: Exception) -> int:
     reign.die_if_deposed(out)
     cause = str(error).rstrip(".")
@@ -167,7 +161,7 @@ def steer(
     supply = Supply(job, fleet, program.script) if job else None
     while True:
         try:
-            status = run.conduct(going_on(program) if again and not will else program, supply, again, will)
+            status = run.conduct(program, supply, again, will)
             if status == 0 or watch.stopping or not isinstance(job, SlurmJob) or not job.warned():
                 return status
             if _idle_starts(out) > fleet.max_restarts:
@@ -198,7 +192,7 @@ def _idle_starts(out: Path) -> int:
 
 
 class Watch:
-    """Takes SIGTERM and `viceroy stop` for Ctrl-C, and prints what the workers write."""
+    """Takes SIGTERM, SIGHUP and `viceroy stop` for Ctrl-C, and prints what the workers write."""
 
     def __init__(self, out: Path, job: WorkerJob | None) -> None:
         self._out, self._job = out, job
@@ -215,7 +209,7 @@ class Watch:
         finally:
             signal.signal(signal.SIGTERM, before)
         signal.signal(signal.SIGUSR2, self._interrupt)  # From the thread below.
-        for number in (signal.SIGINT, signal.SIGTERM):
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
             if signal.getsignal(number) != signal.SIG_IGN:
                 signal.signal(number, self._interrupt)
         self._thread.start()
@@ -225,7 +219,9 @@ class Watch:
         self._ending.set()
         self._thread.join(2)
 
-    def _interrupt(self, *_: object) -> None:
+    def _interrupt(self, number: int, _frame: object) -> None:
+        if number == signal.SIGHUP and self.stopping:  # A terminal that closes sends several.
+            return
         self.stopping = True
         raise KeyboardInterrupt
 
@@ -235,7 +231,7 @@ class Watch:
             last = self._ending.wait(_POLL_SECONDS)
             with contextlib.suppress(OSError):
                 if not last:
-                    visits.stop_path(self._out).unlink()
+                    events.stop_path(self._out).unlink()
                     signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGUSR2)
             for path in list(self._job.logs()) if self._job else ():
                 with contextlib.suppress(OSError, ValueError):

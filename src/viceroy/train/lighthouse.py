@@ -5,7 +5,6 @@ import collections
 import contextlib
 import itertools
 import os
-import signal
 import threading
 import time
 from pathlib import Path
@@ -14,7 +13,10 @@ from typing import Any
 from viceroy import ft
 from viceroy.actor import Actor, concurrent_endpoint, endpoint
 from viceroy.job._workers import tcp
+from viceroy.train import events, file_server, presence
 from viceroy.train.events import Event, proc_started
+from viceroy.train.fleet import Fleet
+from viceroy.train.locks import is_locked
 
 POLL_SECONDS = 0.5
 LEASE_SECONDS = 3.0
@@ -25,10 +27,13 @@ _MOST_TAKEN = 1024
 
 class LighthouseActor(Actor):
     """With no manager, it goes on only while the file `warrant` is there, so that a successor or a later run
-    can end it. The manager's calls and that file both renew its lease.
+    can end it. The manager's calls and that file both renew its lease. When no manager will come back, it
+    stops the job with a checkpoint.
     """
 
-    def __init__(self, options: dict[str, Any], warrant: Path | None) -> None:
+    def __init__(self, fleet: Fleet, options: dict[str, Any], warrant: Path | None, files: Any) -> None:
+        self._fleet, self._watch = fleet, presence.ControllerWatch(fleet)
+        file_server.use(files)
         if options["address"].endswith(":0") and (host := os.environ.get("VICEROY_HOST")):
             options["address"] = tcp(host, 0)  # By its worker's --interface.
         self._lighthouse = ft.Lighthouse(**options)
@@ -40,17 +45,63 @@ class LighthouseActor(Actor):
             threading.Thread(target=self._watch_warrant, args=[warrant], name="warrant", daemon=True).start()
 
     @endpoint
-    async def introduce(self) -> tuple[str, Event]:
+    async def introduce(self, manager_term: int, controller: Any, files: Any) -> tuple[str, Event]:
+        if self._obeys(manager_term):
+            self._watch.follow(controller)
+            file_server.use(files)
         return self._lighthouse.address, proc_started("lighthouse")
 
     @concurrent_endpoint
-    async def collect(self) -> None:
+    async def serve(self, controller: Any) -> None:
+        self._watch.follow(controller)
+        with presence.may_have_to_save(self._fleet.out):
+            tasks = [asyncio.create_task(each) for each in (self._collect(), self._outlive_controller())]
+            done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+            done.pop().result()
+            presence.end_this_proc()
+
+    async def _outlive_controller(self) -> None:
+        await self._watch.abandoned()
+        self._lighthouse.stop()
+        while not any(event["event"] == "stopped" for _, _, event in reversed(self._held)):
+            self._news.clear()
+            await self._news.wait()
+        with contextlib.suppress(OSError):
+            if presence.marker(self._fleet.out).exists() and not is_locked(events.log_path(self._fleet.out)):
+                self._end_log()
+                presence.marker(self._fleet.out).unlink()
+
+    def _end_log(self) -> None:
+        """Adds the commits and the checkpoints that the controller has missed, and how the run has ended."""
+        out, now = self._fleet.out, time.monotonic()
+        before, commit, checkpoint = (events.last_event(out, kind) for kind in (None, "commit", "checkpoint"))
+        place = (commit["epoch"], commit["round"]) if commit else (0, 0)
+        step, saved, savable = commit["step"] if commit else 0, checkpoint and checkpoint["step"], False
+        with contextlib.closing(events.EventLog(out)) as log:
+            for _, when, event in self._held:
+                match event:
+                    case {"event": "commit"} if (event["epoch"], event["round"]) > place:
+                        step = log.append({"time": time.time() - now + when, **event})["step"]
+                    case {"event": "checkpoint"} if event["step"] != saved:
+                        saved = log.append(event)["step"]
+                    case {"event": "checkpoint_failed"}:
+                        log.append(event)
+                    case {"event": "stopped"}:
+                        savable = event["savable"]
+            ending = {"event": "run_interrupted", "step": step, "cause": "the controller was lost"}
+            if savable and saved != step:
+                ending |= {
+                    "event": "run_failed",
+                    "cause": f"The controller was lost, and step {step} was not saved.",
+                }
+            log.append(before if before and before["event"] in events.ENDINGS else ending)
+
+    async def _collect(self) -> None:
         while len(self._held) < _MOST_HELD:
             for event in await asyncio.to_thread(self._lighthouse.take_events, POLL_SECONDS):
                 self._count += 1
-                self._held.append((self._count, time.monotonic(), event))
+                self._held.append((self._count, time.monotonic(), file_server.with_plain_path(event)))
                 self._news.set()
-        os.kill(os.getpid(), signal.SIGKILL)
 
     def _watch_warrant(self, warrant: Path) -> None:
         while True:
@@ -60,7 +111,7 @@ class LighthouseActor(Actor):
                 self._lighthouse.renew(now, heard=False)
             except FileNotFoundError:
                 if now - self._asked > _ALONE_SECONDS:
-                    os.kill(os.getpid(), signal.SIGKILL)
+                    presence.end_this_proc()
             except OSError:
                 pass  # The file system is in trouble, which says nothing about the run.
             time.sleep(POLL_SECONDS)
@@ -71,10 +122,11 @@ class LighthouseActor(Actor):
 
     @concurrent_endpoint
     async def take(
-        self, manager_term: int, heard: int, heard_at: float, wait: float
+        self, manager_term: int, heard: int, logged: int, heard_at: float, wait: float
     ) -> tuple[float, list[tuple[int, float, Event]]]:
         """This host's time, and the events after that one, each with its number and its age in seconds.
 
+        Those up to `logged` are no longer kept for a successor.
         `heard_at` is the time of the last answer. The lease counts from then, however late this call comes.
         """
         if not self._obeys(manager_term):
@@ -82,14 +134,15 @@ class LighthouseActor(Actor):
             return 0.0, []
         self._asked = time.monotonic()
         self._lighthouse.renew(heard_at, heard=True)
-        while self._held and self._held[0][0] <= heard:
+        while self._held and self._held[0][0] <= logged:
             self._held.popleft()
-        if not self._held and wait and heard_at:
+        if self._count <= heard and wait and heard_at:
             self._news.clear()
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(wait):
                     await self._news.wait()
-        now, oldest = time.monotonic(), itertools.islice(self._held, _MOST_TAKEN)
+        first = max(0, len(self._held) - (self._count - heard))
+        now, oldest = time.monotonic(), itertools.islice(self._held, first, first + _MOST_TAKEN)
         return now, [(number, now - when, event) for number, when, event in oldest]
 
     @endpoint
@@ -100,7 +153,7 @@ class LighthouseActor(Actor):
     @endpoint
     async def die(self) -> None:
         """For `--fault lighthouse`."""
-        os.kill(os.getpid(), signal.SIGKILL)
+        presence.end_this_proc()
 
     def _handle_undeliverable_message(self, envelope: object) -> bool:
         return True  # The manager has died, and may have a successor.

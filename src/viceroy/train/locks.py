@@ -1,6 +1,7 @@
 """Keeps two commands from writing to one folder."""
 
 import fcntl
+from pathlib import Path
 from typing import IO, Any
 
 from viceroy.train.limits import UsageError
@@ -14,3 +15,12 @@ def lock_or_refuse(file: int | IO[Any], refusal: str) -> None:
         raise UsageError(refusal) from None
     except OSError:
         pass  # The file system has no locks.
+
+
+def is_locked(path: Path) -> bool:
+    try:
+        with path.open("rb") as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except OSError as error:
+        return isinstance(error, BlockingIOError)
+    return False

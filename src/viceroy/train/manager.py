@@ -15,7 +15,8 @@ from viceroy.actor import (
     endpoint,
     this_host,
 )
-from viceroy.train import control, ending, reign
+from viceroy.job._trait import say
+from viceroy.train import control, ending, presence, reign
 from viceroy.train.config import Config
 from viceroy.train.ending import RunFailed
 from viceroy.train.events import FORMAT, Event, EventLog, proc_started
@@ -29,10 +30,14 @@ from viceroy.train.replica import backoff, cause_of
 from viceroy.train.roster import Roster
 from viceroy.train.succession import Will
 from viceroy.train.supervisors import Supervisors
+from viceroy.train.text import printable
 from viceroy.train.trainer import Run, Workload
 from viceroy.train.view import open_view
 
 _WARNING_POLL_SECONDS = 0.25
+_CONFIRM_SECONDS = 0.25  # Between tries to write a log that has failed, and words on what is logged.
+_LAST_FLUSH_SECONDS = 30.0
+_LONGEST_STOP_SECONDS = 6 * 3600.0
 _REPORT_SECONDS = 3.0  # How long a run that has failed waits for the causes.
 
 
@@ -45,7 +50,10 @@ class OrchestrationManager(Actor):
         first_term: int,
         about: Event,
         will: Will | None,
+        controller: Any,
+        files: Any,
     ) -> None:
+        self._controller, self._files = controller, files
         self._fleet, self._workload, self._cluster = fleet, workload, cluster
         self._first_term, self._about = first_term, about
         self._will = will
@@ -57,7 +65,7 @@ class OrchestrationManager(Actor):
         self._port, receiver = Channel[Event].open()
         self._events: PortReceiver[Event] = receiver
         self._changed = asyncio.Event()
-        self._keeper = Keeper(fleet, cluster, self._placement, self._job, self._term)
+        self._keeper = Keeper(fleet, cluster, self._placement, self._job, self._term, controller, files)
         self._keeper.tenure = will.lighthouse if will else None
         self._reactions: Reactions = Reactions(
             fleet, cluster.supply, self._roster, self._placement, self._keeper, self._record, self._write_will
@@ -79,6 +87,9 @@ class OrchestrationManager(Actor):
             else:
                 about = {"launcher": fleet.launcher, **self._about}
                 self._record({"event": "run_started", "format": FORMAT, "config": fleet.as_dict(), **about})
+            with contextlib.suppress(OSError):
+                presence.marker(fleet.out).touch()
+            logging = asyncio.create_task(self._keep_log())
             last: Event = {"event": "run_interrupted"}
             try:
                 last = (
@@ -89,15 +100,53 @@ class OrchestrationManager(Actor):
                 )
             except RunFailed as error:
                 last = {"event": "run_failed", "cause": str(error)}
+                await self._let_trainers_save()
+            except Exception:
+                await self._let_trainers_save()
+                raise
             finally:
                 if self._supervisors:
                     await self._supervisors.stop()
                 await self._keeper.end(_REPORT_SECONDS)
+                with contextlib.suppress(OSError):
+                    presence.marker(fleet.out).unlink()
             self._record(last | {"step": self._roster.step})
+            await self._until(lambda: not self._log.error or self._interruptions > 1, _LAST_FLUSH_SECONDS)
+            logging.cancel()
+            if self._log.error:
+                say(printable(f"the last events are not in the log: {self._log.error}"))
             if fleet.detach:
                 Will.revoke(fleet.out)
         self._display.summary()
         return {"run_finished": 0, "run_failed": 1, "run_interrupted": 130}[last["event"]]
+
+    async def _let_trainers_save(self) -> None:
+        """With no lighthouse they do so by themselves, unless their state is saved already."""
+        if self._supervisors and self._roster.commits and not self._roster.stopped:
+            await self._keeper.end(_REPORT_SECONDS)
+            await self._first_of(
+                self._supervisors.until_saved(), self._until(lambda: self._interruptions > 1)
+            )
+
+    async def _keep_log(self) -> None:
+        """Until the lighthouse hears that a commit is logged, it and the replicas keep the record."""
+        confirmed, complained = None, False
+        while True:
+            await asyncio.sleep(_CONFIRM_SECONDS)
+            if self._log.error:
+                reign.die_if_deposed(self._fleet.out)  # It would open its successor's log.
+                if not self._log.flush():
+                    if not complained:
+                        self._record({"event": "log_failed", "cause": str(self._log.error)})
+                    complained = True
+                    continue
+                complained = False
+                self._changed.set()
+                self._write_will()
+            self._keeper.mark_logged()
+            if (last := self._roster.last) and last is not confirmed:
+                self._keeper.tell("logged", last["round"], last["epoch"])
+                confirmed = last
 
     @endpoint
     async def interrupt(self) -> None:
@@ -118,8 +167,9 @@ class OrchestrationManager(Actor):
 
     def _write_will(self) -> None:
         """What a successor needs to take this manager's place."""
-        if self._fleet.detach and self._supervisors and self._keeper.tenure:
+        if self._fleet.detach and self._supervisors and self._keeper.tenure and not self._log.error:
             reign.die_if_deposed(self._fleet.out)
+            self._keeper.mark_logged()
             cluster, live = self._cluster, self._supervisors.live
             will = Will(
                 self._term,
@@ -129,6 +179,7 @@ class OrchestrationManager(Actor):
                 live,
                 cluster.workers,
                 cluster.shared_out,
+                cluster.shared_checkpoints,
                 cluster.network,
                 self._workload,
                 self._reactions.stopping,
@@ -173,7 +224,9 @@ class OrchestrationManager(Actor):
                 await self._meet_lighthouse()
             except LighthouseFailed as error:
                 raise RunFailed(f"The lighthouse did not start: {error}") from None
-        run = Run(fleet, self._workload, self._keeper.seat(), self._port, self._term)
+        run = Run(
+            fleet, self._workload, self._keeper.seat(), self._port, self._term, self._controller, self._files
+        )
         supervisors = Supervisors(run, roster, self._placement, self._reactions.handle, self._write_will)
         self._reactions.supervisors = supervisors
         for replica, standing in enumerate(roster.replicas):
@@ -197,7 +250,9 @@ class OrchestrationManager(Actor):
             return self._interruptions or roster.advice or roster.trouble or roster.too_few()
 
         if isinstance(fleet, Config):
-            finale = ending.Finale(fleet, roster, supervisors, self._until, cut_short, self._record)
+            finale = ending.Finale(
+                fleet, roster, supervisors, self._keeper, self._until, cut_short, self._record
+            )
             if finished := await finale.run():
                 return finished
         else:
@@ -218,10 +273,13 @@ class OrchestrationManager(Actor):
             self._record({"event": "stopping"})
             self._write_will()
             self._keeper.tell("stop")
-            await self._until(lambda: roster.stopped, fleet.step_timeout + fleet.patience)
+            # The lighthouse gives up a step or a save that makes no progress. A large save may take hours.
+            await self._until(lambda: roster.stopped, _LONGEST_STOP_SECONDS)
         if roster.advice:
             raise RunFailed(roster.advice)
         if not failure:
+            if unsaved := roster.unsaved():
+                raise RunFailed(f"The run has stopped without saving. {unsaved}")
             return None
         await self._until(roster.all_reported, _REPORT_SECONDS)
         raise RunFailed(f"{failure} {roster.first_cause()}")

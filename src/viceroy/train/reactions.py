@@ -11,7 +11,6 @@ from viceroy.train.roster import Roster, Standing
 from viceroy.train.supervisors import Supervisors
 from viceroy.train.supply import Supply
 
-_CONFIRM_EVERY = 32  # Commits, between telling the lighthouse what is logged.
 _WILL_EVERY = 1024  # Commits. A successor reads those since from the log.
 
 
@@ -69,9 +68,14 @@ class Reactions:
                 roster.mismatch = self._record(event)["cause"]
             case {"event": "restored"}:
                 roster.last = event.pop("commit")
+                roster.saved_step = event["step"] if event["tier"] == "disk" else roster.saved_step
                 self._record(event)
             case {"event": "stopped"}:
-                roster.stopped = True
+                roster.stopped, roster.savable = True, event["savable"]
+            case {"event": "checkpoint"}:
+                roster.saved_step, roster.save_failure = self._record(event)["step"], None
+            case {"event": "checkpoint_failed"}:
+                roster.save_failure = self._record(event)["cause"]
             case _:
                 self._record(event)
 
@@ -138,8 +142,6 @@ class Reactions:
         if event["round"] == 1:
             for replica in range(len(self._roster.replicas)):
                 self.supervisors.tell(replica, "job_advanced")
-        if event["round"] % _CONFIRM_EVERY == 0:
-            self._keeper.tell("logged", event["round"], event["epoch"])
         for replica in self._roster.commit(event):
             self.supervisors.tell(replica, "contributed")
             standing = self._roster.replicas[replica]

@@ -5,6 +5,7 @@ import contextlib
 import dataclasses
 import os
 import random
+import secrets
 import signal
 import socket
 import time
@@ -13,23 +14,24 @@ from typing import Any
 from viceroy import ft
 from viceroy.actor import (
     Actor,
+    ActorError,
     Channel,
     HostMesh,
     MeshFailure,
-    Port,
     PortReceiver,
     SupervisionError,
     concurrent_endpoint,
     endpoint,
     this_host,
 )
-from viceroy.train import evidence, faults, routes
+from viceroy.train import evidence, faults, presence, routes
 from viceroy.train.events import Event, proc_started
 from viceroy.train.fleet import Fault
 from viceroy.train.trainer import Done, Failed, Joined, Noted, Place, Report, Run, Started, Trainer, Usher
 
 _CAUSE_SECONDS = 2.0  # How long an echo waits for the failure behind it.
 _MOST_LAST_WORDS = 256
+_UNANSWERED_SECONDS = 15.0  # A trainer that cannot say whether its state is saved will not save it either.
 _FIRST_BACKOFF_SECONDS = 0.05
 _LONGEST_BACKOFF_SECONDS = 10.0
 
@@ -75,6 +77,18 @@ class _Life:
         except Exception as error:
             self.inbox.send(Failed(0, str(error)))
 
+    async def until_saved(self) -> None:
+        """Returns when its state is in a checkpoint, or it holds none."""
+        usher: Any = self.ranks.slice(ranks=0).spawn(f"usher-{secrets.token_hex(4)}", Usher)
+        with contextlib.suppress(SupervisionError, TimeoutError):
+            async with asyncio.timeout(_UNANSWERED_SECONDS) as deadline:
+                while True:
+                    with contextlib.suppress(ActorError):  # The storage has trouble.
+                        if not await usher.holds_unsaved_steps.call_one():
+                            return
+                        deadline.reschedule(asyncio.get_running_loop().time() + _UNANSWERED_SECONDS)
+                    await asyncio.sleep(0.2)
+
     async def inquest(self, failed: Failed) -> Event:
         """The evidence of a failure, which is gone once the procs are killed."""
         known: Event = {"rank": failed.rank, "host": self.hosts.get(failed.rank or 0) or socket.gethostname()}
@@ -101,6 +115,7 @@ class ReplicaActor(Actor):
         self._dismissed = False
         self._life: _Life | None = None
         self._supervising: asyncio.Task[None] | None = None
+        self._controller = presence.ControllerWatch(run.fleet)
         # What a manager's successor may have missed, and when.
         self._last_words: list[tuple[Event, float]] = []
         run.manager.send(proc_started("replica", replica=replica))
@@ -124,19 +139,41 @@ class ReplicaActor(Actor):
     @concurrent_endpoint
     async def supervise(self) -> None:
         """Returns when it has given up or been dismissed. A manager's successor calls it too."""
-        self._supervising = self._supervising or asyncio.create_task(self._supervise())
+        if not self._supervising:
+            self._controller.follow(self._run.controller)
+            self._supervising = asyncio.create_task(self._supervise())
+            self._outliving = asyncio.create_task(self._outlive_controller())
         await asyncio.shield(self._supervising)
 
+    async def _outlive_controller(self) -> None:
+        with presence.may_have_to_save(self._run.fleet.out):
+            await self._controller.abandoned()
+            self._dismissed = True
+            try:
+                if life := self._life:
+                    await life.until_saved()
+                    await asyncio.wait([life.procs.kill().as_asyncio()], timeout=_UNANSWERED_SECONDS)
+            finally:
+                presence.end_this_proc()
+
+    @concurrent_endpoint
+    async def until_saved(self) -> None:
+        """For a run that ends with no lighthouse to stop it. Its trainers then save by themselves."""
+        if self._life:
+            await self._life.until_saved()
+
     @endpoint
-    async def follow(self, term: int, manager: Port[Event], seat: ft.Seat) -> list[tuple[Event, float]]:
+    async def follow(self, term: int, run: Run) -> list[tuple[Event, float]]:
         """A new manager, or a lighthouse at a new address. Returns its last words, with their ages."""
         if self._fences(term):
             return []
-        self._run = dataclasses.replace(self._run, manager=manager, seat=seat, term=term)
+        if term > self._run.term:
+            self._controller.follow(run.controller)
+        self._run = run
         with contextlib.suppress(SupervisionError):
             if self._life:
                 usher: Any = self._life.procs.spawn("usher", Usher)
-                usher.redirect.broadcast(seat)
+                usher.redirect.broadcast(run.seat, run.files)
                 usher.stop()
         return [(event, time.monotonic() - when) for event, when in self._last_words]
 

@@ -20,7 +20,7 @@ from viceroy import compat
 from viceroy.job import SlurmJob
 from viceroy.job._trait import say
 from viceroy.job._workers import beside_worker
-from viceroy.train import events, launching, reign, visits
+from viceroy.train import events, launching, presence, reign, visits
 from viceroy.train.limits import UsageError
 from viceroy.train.replica import backoff
 from viceroy.train.run import Program
@@ -42,8 +42,8 @@ def _program(out: Path) -> Program:
 
 
 def _ending(out: Path, since: float) -> int | None:
-    last = visits.last_event(out)
-    ended = last and last["time"] > since and last["event"] in visits.ENDINGS
+    last = events.last_event(out)
+    ended = last and last["time"] > since and last["event"] in events.ENDINGS
     return visits.outcome(out)[1] if ended else None
 
 
@@ -84,9 +84,10 @@ def _keep_controller(out: Path, number: int, held: list[int]) -> int | None:
             return None
         if (status := child.returncode if child.returncode >= 0 else _ending(out, began)) is not None:
             return status
-        commit = visits.last_event(out, "commit")
+        commit = events.last_event(out, "commit")
         tries = 1 if step != (step := commit and commit["step"]) else tries + 1
         if tries > most:
+            presence.let_save(out)
             return launching.fail(out, RuntimeError("its controller keeps being killed"))
         say(f"the controller was killed by signal {-child.returncode}; starting its successor")
         time.sleep(backoff(tries))
@@ -110,6 +111,7 @@ def _reign(out: Path, wanted: Callable[[], object], may_begin: bool, held: list[
 
 
 def _release(out: Path) -> None:
+    presence.let_save(out)
     if job := visits.saved_job(out):
         launching.release(job)
 
@@ -156,6 +158,7 @@ def undertaker(out: Path) -> int:
             time.sleep(reign.PULSE_SECONDS)
     else:
         visits.program_path(out).unlink(missing_ok=True)
+    presence.let_save(out)
     if job:
         say(f"the controller was killed; releasing {job}")
         launching.release(job)

@@ -47,6 +47,11 @@ class Roster:
         self.commits = 0
         self.stopped = False
         """The lighthouse has no replica left, and will take no more."""
+        self.savable = False
+        """It had steps that belong in a checkpoint when it stopped."""
+        self.saved_step: int | None = None
+        self.save_failure: str | None = None
+        """Of a checkpoint after that one."""
         self.trouble: str | None = None
         """Why the run cannot go on, if the number of replicas is not the reason."""
         self.advice: str | None = None
@@ -120,6 +125,16 @@ class Roster:
             return "No failure was reported."
         _, index, cause = min(failed)
         return f"First cause, on replica {index}: {cause}"
+
+    def unsaved(self) -> str | None:
+        """What a stop has lost, and why."""
+        if (self.stopped and not self.savable) or not self.commits or self.saved_step == self.step:
+            return None
+        why = self.save_failure or (
+            "no replica held it any more" if self.stopped else "the wait for it ended"
+        )
+        older = "There is none" if self.saved_step is None else f"The newest is of step {self.saved_step}"
+        return f"Step {self.step} has no checkpoint: {why}. {older}."
 
     def all_reported(self) -> bool:
         return all(standing.failed_at is not None or standing.gone for standing in self.replicas)

@@ -5,12 +5,14 @@ import importlib.util
 import math
 import os
 import sys
+from collections.abc import Iterator
 from dataclasses import dataclass, field
+from typing import Any
 
 from viceroy import actor, inspection
-from viceroy.actor import ActorError, SupervisionError, this_proc
+from viceroy.actor import ActorError, SupervisionError, this_host, this_proc
 from viceroy.config import configure
-from viceroy.train import events, hosts, hub, llama, resuming, standby
+from viceroy.train import events, file_server, hosts, hub, llama, presence, resuming, standby
 from viceroy.train.config import Config
 from viceroy.train.data import prepare
 from viceroy.train.fleet import Fleet
@@ -38,7 +40,7 @@ class Program:
 def check(fleet: Fleet) -> None:
     if not fleet.workers and importlib.util.find_spec("torch") is None:
         raise UsageError("Training needs PyTorch: pip install torch.")
-    resuming.check_checkpoint(fleet.out) if fleet.resume else events.check_free(fleet.out)
+    resuming.check_checkpoint(fleet) if fleet.resume else resuming.check_free(fleet)
 
 
 def conduct(program: Program, supply: Supply | None, again: bool = False, will: Will | None = None) -> int:
@@ -46,7 +48,9 @@ def conduct(program: Program, supply: Supply | None, again: bool = False, will: 
 
     `again` adds to the log that is there, and with a `will`, takes over from the manager that left it.
     """
-    fleet = program.fleet
+    fleet, again = program.fleet, again or program.fleet.resume
+    if again and not will:
+        fleet = resuming.going_on(fleet)
     actor.unhandled_fault_hook = lambda failure: None  # Whatever matters here also fails a call.
     # The lighthouse judges frozen trainers. This later limit is for the supervisors.
     configure(get_proc_state_max_idle=f"{max(60, round(2 * fleet.silence_timeout))}s")
@@ -56,7 +60,8 @@ def conduct(program: Program, supply: Supply | None, again: bool = False, will: 
         else hosts.connect(fleet, not will)
     )
     if will:
-        cluster.shared_out, cluster.network = will.shared_out, will.network
+        cluster.shared_out, cluster.shared_checkpoints = will.shared_out, will.shared_checkpoints
+        cluster.network = will.network
         return _orchestrate(fleet, will.workload, cluster, {}, True, will)
     if fleet.detach and fleet.workers:
         standby.start(cluster.hosts, fleet)
@@ -97,6 +102,18 @@ def _llama(config: Config, cluster: hosts.Cluster, groups: int) -> llama.Llama:
     return llama.Llama(config, corpus, data, cluster.gpus, groups, cluster.shared_out, preload)
 
 
+@contextlib.contextmanager
+def _file_server(fleet: Fleet, controller: Any) -> Iterator[Any]:
+    """A detached run's next controller has one of its own."""
+    procs = this_host().spawn_procs(name="files", lease=0.0 if fleet.detach else fleet.lease)
+    server: Any = procs.spawn("files", file_server.FileServer)
+    server.serve.broadcast(fleet, controller)
+    try:
+        yield server
+    finally:
+        procs.kill()
+
+
 def _orchestrate(
     fleet: Fleet,
     workload: Workload,
@@ -105,13 +122,16 @@ def _orchestrate(
     again: bool,
     will: Will | None = None,
 ) -> int:
-    with events.claim(fleet.out, fleet.resume or again):
+    with events.claim(fleet.out, again), contextlib.ExitStack() as stack:
         inspection.serve(fleet.out)
         if not will:
             Will.revoke(fleet.out)
-        term = resuming.next_term(fleet.out) if fleet.resume and not will else 0
+            resuming.describe_run(fleet, about)
+        term = resuming.next_term(fleet.out) if again and not will else 0
+        controller = this_proc().spawn("presence", presence.Presence)
+        files = None if cluster.shared_checkpoints else stack.enter_context(_file_server(fleet, controller))
         manager = this_proc().spawn(
-            "manager", OrchestrationManager, fleet, workload, cluster, term, about, will
+            "manager", OrchestrationManager, fleet, workload, cluster, term, about, will, controller, files
         )
         ending = manager.run.call_one()
         try:
@@ -121,7 +141,7 @@ def _orchestrate(
                 manager.interrupt.broadcast()
             ending.exception(_STOP_SECONDS)
             return 130
-        except (SupervisionError, ActorError) as error:  # It has lost its host, or cannot write its log.
+        except (SupervisionError, ActorError) as error:  # It has lost its host.
             cause = str(
                 error.failure.cause if isinstance(error, SupervisionError) and error.failure else error
             )

@@ -5,11 +5,13 @@ import dataclasses
 import difflib
 import math
 import os
+import re
 import tomllib
 from collections.abc import Container, Iterable, Mapping
 from pathlib import Path
 from typing import Any, Literal, get_args, get_origin, get_type_hints
 
+from viceroy.ft.storage import Location, is_url
 from viceroy.train import hub, launch, resuming
 from viceroy.train.config import MICRO_BATCHES, PRESETS, PRETRAINED, Config, DiLoCo, Preset, Schedule, Shape
 from viceroy.train.fleet import Fault, Fleet
@@ -58,9 +60,18 @@ _FLAGS = [
     ("silence_timeout", "SECONDS", "a trainer that is silent for this long has failed"),
     ("step_timeout", "SECONDS", "a trainer that makes no progress for this long has failed"),
     ("out", "DIR", "where the events, checkpoints and model go (default: a new folder in runs/)"),
-    ("checkpoint_every", "STEPS", "steps between checkpoints (default: only when the run is stopped)"),
+    (
+        "checkpoint_dir",
+        "DIR|URL",
+        "a folder or an fsspec URL for the checkpoints and model (default: in --out)",
+    ),
+    ("checkpoint_every", "STEPS|TIME", "such as 500, 10m or off (default: auto, at most 10 minutes apart)"),
     ("keep_checkpoints", "N", "older ones are removed"),
-    ("resume", None, "go on from the newest checkpoint in --out, with that run's settings as defaults"),
+    (
+        "resume",
+        None,
+        "go on from the newest checkpoint, if there is one, with that run's settings as defaults",
+    ),
 ]
 _KINDS = {int: "a whole number", float: "a number", bool: "true or false", str: "text", Path: "a path"}
 
@@ -119,7 +130,8 @@ def _after_earlier_run(settings: dict[str, Any], schema: type[Fleet]) -> dict[st
         return settings
     if "out" not in settings:
         raise UsageError("--resume needs --out, the folder of the run to go on with.")
-    earlier = resuming.earlier_settings(settings["out"])
+    if not (earlier := resuming.earlier_settings(settings["out"], settings.get("checkpoint_dir", ""))):
+        return settings
     if ("model" in earlier) != (schema is Config):
         raise UsageError(
             f"The run in {settings['out']} was made by `viceroy {'train' if 'model' in earlier else 'run'}`."
@@ -289,6 +301,13 @@ def _convert(name: str, value: Any, kind: Any) -> Any:
                 f"{name} must be a list{'' if more is ... else ' of two numbers'}, not {value!r}."
             )
         return tuple(_convert(name, each, item) for each in value)
+    if kind == int | str:
+        text = value.strip().lower() if isinstance(value, str) else str(_convert(name, value, int))
+        return (int(text) or "off") if re.fullmatch("[0-9]{1,18}", text) else text
+    if name.endswith(("checkpoint-dir", "checkpoint_dir")) and isinstance(value, str | Path):
+        return str(Location.of(os.path.expanduser(_convert(name, value, str))))
+    if kind is Path and isinstance(value, str) and is_url(value):
+        raise UsageError(f"{name} must be a folder, not the URL {value}. Give that as --checkpoint-dir.")
     if kind in (str, Path) and isinstance(value, str | Path):
         if not str(value) or "\0" in str(value):
             raise UsageError(f"{name} cannot be {value!r}.")

@@ -18,7 +18,7 @@ from viceroy.train.supervisors import Handle
 from viceroy.train.supply import job_folder
 from viceroy.train.trainer import Workload
 
-_FORMAT = b"viceroy will 1\n"
+_FORMAT = b"viceroy will 2\n"
 
 
 def _path(out: Path) -> Path:
@@ -34,6 +34,7 @@ class Will:
     supervisors: dict[int, Handle]
     workers: list[Worker]
     shared_out: bool
+    shared_checkpoints: bool
     network: ft.Network | None
     workload: Workload
     stopping: bool

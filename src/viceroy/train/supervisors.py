@@ -63,7 +63,7 @@ class Supervisors:
         if not await procs.claim(term):
             return self._run.manager.send({"event": "mesh_failed", "name": name, "cause": "it had ended"})
         with self._reporting(name):
-            missed = await actor.follow.call_one(term, self._run.manager, self._run.seat)
+            missed = await actor.follow.call_one(term, self._run)
             for event, age in missed:
                 if (
                     event["event"] == "failure"
@@ -87,7 +87,7 @@ class Supervisors:
             return
         self._run = dataclasses.replace(self._run, seat=seat)
         for replica in self.live:
-            self.tell(replica, "follow", self._run.manager, seat)
+            self.tell(replica, "follow", self._run)
 
     async def _supervise(self, replica: int) -> None:
         standing, placement = self._roster.replicas[replica], self._placement
@@ -174,6 +174,14 @@ class Supervisors:
                 answer: Event | None = await self.live[replica][2].ask.call_one(request)
                 return answer
         return None
+
+    async def until_saved(self) -> None:
+        answers = []
+        for _, _, actor in self.live.values():
+            with contextlib.suppress(SupervisionError):
+                answers.append(actor.until_saved.call_one())
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(asyncio.gather(*answers, return_exceptions=True), self._run.fleet.patience)
 
     async def stop(self) -> None:
         """Trainers first, as they would take the end of the others for a fault."""

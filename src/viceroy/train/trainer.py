@@ -10,7 +10,7 @@ from typing import Any, Literal, Protocol, Self
 
 from viceroy import _core, ft
 from viceroy.actor import Actor, Port, current_rank, endpoint
-from viceroy.train import routes
+from viceroy.train import file_server, routes
 from viceroy.train.events import Event, proc_started
 from viceroy.train.fleet import Fleet
 
@@ -65,6 +65,8 @@ class Run:
     seat: ft.Seat  # Of replica 0.
     manager: Port[Event]
     term: int  # The manager's.
+    controller: Any  # Its Presence.
+    files: Any  # Its FileServer, if the hosts do not see the checkpoints' folder.
 
 
 @dataclass(frozen=True)
@@ -104,6 +106,7 @@ Report = Started | Noted | Joined | Done | Failed
 class Trainer(Actor):
     def __init__(self, run: Run, seat: ft.Seat, owner: Port[Report]) -> None:
         self._workload = run.workload
+        file_server.use(run.files)
         self._seat = replace(seat, rank=current_rank().rank)
         self._owner, self._fleet, self._joined = owner, run.fleet, False
         if seat.network and "VICEROY_HOST" in os.environ:  # From its worker's --interface.
@@ -131,6 +134,7 @@ class Trainer(Actor):
         place = replace(place, owner=self._owner)
         ft.launcher.seat = self._seat
         ft.launcher.on_join = self._on_join
+        ft.launcher.on_event = lambda event: place.tell(file_server.with_plain_path(event))
         ft.launcher.on_commit = lambda commit: place.tell({"event": "commit", **commit})
         try:
             if self._fleet.hosts_per_replica > 1:
@@ -171,5 +175,10 @@ class Usher(Actor):
     """Shares a trainer's proc but not its thread, which is busy."""
 
     @endpoint
-    def redirect(self, seat: ft.Seat) -> None:
+    def redirect(self, seat: ft.Seat, files: Any) -> None:
         _core.redirect_members(seat.job, seat.lighthouse)
+        file_server.use(files)
+
+    @endpoint
+    def holds_unsaved_steps(self) -> bool:
+        return any(job._session.holds_unsaved_steps() for job in list(ft.launcher.jobs))

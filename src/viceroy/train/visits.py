@@ -2,7 +2,6 @@
 
 import contextlib
 import fcntl
-import json
 import os
 import socket
 import time
@@ -13,9 +12,10 @@ from pathlib import Path
 from viceroy.job import SlurmJob, job_load
 from viceroy.job._trait import say
 from viceroy.job._workers import WorkerJob
-from viceroy.train import events, reign, wording
-from viceroy.train.events import Event
+from viceroy.train import events, presence, reign, wording
+from viceroy.train.events import ENDINGS, Event, Reader, last_event, stop_path
 from viceroy.train.limits import UsageError
+from viceroy.train.locks import is_locked
 from viceroy.train.settings import make_config
 from viceroy.train.status import Replicas, Status
 from viceroy.train.supply import job_folder, state_path
@@ -27,18 +27,12 @@ _ASK_SECONDS = 2.0
 _STOP_SECONDS = 1800.0
 _RELEASE_SECONDS = 60.0
 MALFORMED = (LookupError, TypeError, ValueError, AttributeError, ArithmeticError)  # From a damaged event.
-_parse = json.JSONDecoder(parse_constant=lambda _: None).decode  # As the writer has NaN and infinity.
 UNSAID = "Ended without a word"
-ENDINGS = {"run_finished": ("Finished", 0), "run_failed": ("Failed", 1), "run_interrupted": ("Stopped", 130)}
 
 
 def program_path(out: Path) -> Path:
     """It is there for as long as a detached run wants its wardens."""
     return job_folder(out) / "program.pkl"
-
-
-def stop_path(out: Path) -> Path:
-    return out / "stop"
 
 
 def saved_job(out: Path) -> WorkerJob | None:
@@ -51,15 +45,6 @@ def saved_job(out: Path) -> WorkerJob | None:
     assert isinstance(job, WorkerJob)
     job._cache = str(state_path(out))
     return job
-
-
-def _is_locked(path: Path) -> bool:
-    try:
-        with path.open("rb") as file:
-            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-    except OSError as error:
-        return isinstance(error, BlockingIOError)
-    return False
 
 
 def _batch_job(out: Path) -> SlurmJob | None:
@@ -83,7 +68,7 @@ def standing_by(out: Path) -> Iterator[None]:
 
 
 def has_standbys(out: Path) -> bool:
-    return program_path(out).exists() and any(map(_is_locked, job_folder(out).glob("standby-*")))
+    return program_path(out).exists() and any(map(is_locked, job_folder(out).glob("standby-*")))
 
 
 def is_run(out: Path) -> bool:
@@ -91,14 +76,15 @@ def is_run(out: Path) -> bool:
 
 
 def is_going(out: Path) -> bool:
-    if _is_locked(job_folder(out) / "lock") or _is_locked(events.log_path(out)) or has_standbys(out):
+    if is_locked(job_folder(out) / "lock") or is_locked(events.log_path(out)) or has_standbys(out):
         return True
     return bool((job := _batch_job(out)) and job.states())
 
 
 def _release_leftovers(out: Path) -> None:
-    reign.revoke_warrants(out)
     program_path(out).unlink(missing_ok=True)
+    presence.let_save(out)
+    reign.revoke_warrants(out)
     if job := saved_job(out):
         say(printable(f"releasing what is left of {job}"))
         job.kill()
@@ -120,32 +106,6 @@ def occupy(out: Path) -> Iterator[int]:
             pass  # The file system has no locks.
         _release_leftovers(out)
         yield lock.fileno()
-
-
-class Reader:
-    def __init__(self, out: Path, offset: int = 0) -> None:
-        self._path, self._offset = events.log_path(out), offset
-
-    def __iter__(self) -> Iterator[Event]:
-        """Those that it has not given before."""
-        with contextlib.suppress(FileNotFoundError), self._path.open("rb") as log:
-            log.seek(self._offset)
-            while (line := log.readline()).endswith(b"\n"):
-                self._offset += len(line)
-                with contextlib.suppress(ValueError):  # It was cut off.
-                    if isinstance(event := _parse(line.decode()), dict) and "event" in event:
-                        yield event
-
-
-def last_event(out: Path, kind: str | None = None) -> Event | None:
-    size = os.path.getsize(events.log_path(out)) if events.log_path(out).exists() else 0
-    for offset in (max(0, size - (1 << 20)), 0):
-        last = None
-        for event in Reader(out, offset):
-            last = event if kind in (None, event["event"]) else last
-        if last:
-            return last
-    return None
 
 
 @contextlib.contextmanager
@@ -248,8 +208,6 @@ def stop(out: Path) -> int:
             time.sleep(_POLL_SECONDS)  # Only the run itself can release its nodes.
         _release_leftovers(out)
         checkpoint = last_event(out, "checkpoint")
-        print(
-            outcome(out)[0]
-            + (f". The newest checkpoint is of step {checkpoint['step']}" if checkpoint else "")
-        )
-    return 0
+        words, status = outcome(out)
+        print(words + (f". The newest checkpoint is of step {checkpoint['step']}" if checkpoint else ""))
+    return int(asked and status == 1 and words.startswith("Failed"))

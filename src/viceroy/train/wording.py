@@ -73,6 +73,14 @@ def news(event: Event) -> str | None:
             return f"checkpoint of step {event['step']} is in {_path(event['path'])}"
         case "checkpoint_failed":
             return f"no checkpoint of step {event['step']}: {_last_line(event['cause'])}"
+        case "low_storage":
+            room = f"{event['free'] / 1e6:,.1f} MB free, and checkpoints need {event['needed'] / 1e6:,.1f} MB"
+            return f"{_path(event['path'])} has {room}; make room, or give a --checkpoint-dir"
+        case "log_failed":
+            return f"the events are kept until the log can be written: {_last_line(event['cause'])}"
+        case "model_failed":
+            cause = _last_line(event["cause"])
+            return f"cannot save the final model, and will try for {_duration(event['seconds'])}: {cause}"
         case "evaluated" if "sample" not in event:  # The last one is in the summary.
             return f"held-out loss at step {event['step']}: {_loss(event['loss'])}"
         case "evaluation_failed":
@@ -83,7 +91,7 @@ def news(event: Event) -> str | None:
         case "restored":
             return f"going on from the checkpoint of step {event['step']}"
         case "stopping":
-            return "stopping at the next commit, with a checkpoint; Ctrl-C stops at once"
+            return "stopping at the next commit, with a checkpoint; Ctrl-C stops at once, without it"
         case "failure":
             rank = "" if event.get("rank") is None else f" (rank {event['rank']})"
             return f"{who}{rank} failed: {_last_line(event['cause'])}"

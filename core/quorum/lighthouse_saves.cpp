@@ -1,0 +1,129 @@
+// Checkpoints: who writes them, which may be published, and the last one, which its holders wait for.
+#include <utility>
+
+#include "quorum/lighthouse.h"
+
+namespace viceroy::quorum {
+namespace {
+
+using namespace std::chrono_literals;
+
+// The pause after each failure doubles, so the last save is tried for 15 s.
+constexpr int kLastSaveTries = 5;
+constexpr Duration kFirstPause = 1s;
+
+}  // namespace
+
+Effects Lighthouse::request_checkpoint(Time /*now*/) {
+  checkpoint_wanted_ = true;
+  return {};
+}
+
+Effects Lighthouse::published(std::uint64_t round, bool whole, Time now) {
+  now_ = now;
+  checkpointed_ |= whole;
+  effects_.emplace_back(Published{});
+  if (last_save_ && last_save_->head.round == round) {
+    if (whole) settle_last_save();
+    if (!whole && last_save_->writer) fail_last_save();
+  }
+  return settled();
+}
+
+// Whether a checkpoint is to be written of the commit that comes next, which has that step.
+bool Lighthouse::checkpoint_due(std::uint64_t step) {
+  if (!can_save() || (options_.saves_last && step >= course_->steps)) return false;
+  const std::uint64_t every = options_.checkpoint_every;
+  return std::exchange(checkpoint_wanted_, false) || (every && step / every > head().step / every);
+}
+
+// Only a live link can publish, and only a state that no vote has since called into doubt.
+void Lighthouse::pass_on_saved(Replica& replica) {
+  if (!replica.saved) return;
+  Saved& saved = *replica.saved;
+  const bool no_more_votes = replica.standing == Standing::kReleased ||
+                             (replica.follows() && (finished() || (last_save_ && !last_save_->settled)));
+  if (saved.head.round < replica.trusted_from && saved.error.empty()) {
+    saved.error = "the state of replica " + std::to_string(replica.id) + " was in doubt";
+  }
+  if (saved.error.empty() && !no_more_votes && replica.voted_on < saved.head.round) return;
+  if (replica.writing == saved.head) replica.writing.reset();
+  if (last_save_ && last_save_->head == saved.head && last_save_->writer == replica.id)
+    last_save_->publishing = true;
+  effects_.emplace_back(*std::exchange(replica.saved, {}));
+}
+
+// The replica is being removed.
+void Lighthouse::abandon_save(Replica& replica) {
+  if (last_save_ && last_save_->writer == replica.id && !last_save_->publishing) last_save_->writer.reset();
+  if (replica.writing && replica.writing->round <= head().round)
+    effects_.emplace_back(
+        Saved{*replica.writing, "", "replica " + std::to_string(replica.id) + " was lost as it wrote"});
+}
+
+// The job ends, or all who hold the head want to leave.
+bool Lighthouse::needs_last_save() const {
+  if (!can_save() || head().round == 0 || !origin_.empty()) return false;
+  if (last_save_ && last_save_->head == head() && last_save_->settled) return false;
+  if (finished()) return options_.saves_last;
+  const auto stays = [](const auto& entry) { return entry.second.admitted() && !entry.second.resigns; };
+  return std::ranges::none_of(replicas_, stays);
+}
+
+void Lighthouse::settle_last_save() {
+  last_save_->settled = true;
+  unsettled_ = true;
+}
+
+void Lighthouse::fail_last_save() {
+  LastSave& save = *last_save_;
+  save.failed.insert(*std::exchange(save.writer, {}));
+  save.due = now_ + kFirstPause * (1 << save.failures);
+  if (++save.failures >= kLastSaveTries) settle_last_save();
+}
+
+// No attempt is running. True while the holders must stay, so that another can write if one dies.
+bool Lighthouse::awaits_last_save() {
+  const auto holds = [](const auto& entry) { return entry.second.admitted(); };
+  if (!needs_last_save() || std::ranges::none_of(replicas_, holds)) return false;
+  if (!last_save_ || last_save_->head != head()) last_save_ = {.head = head()};
+  LastSave& save = *last_save_;
+  if (save.writer) {
+    const auto found = replicas_.find(*save.writer);
+    Replica* const writer = found == replicas_.end() ? nullptr : &found->second;
+    const bool absent = !writer || !writer->admitted() || (silent(*writer) && stand_in_for(*writer));
+    if (absent && !save.publishing) {
+      save.writer.reset();
+    } else if (now_ - std::max(save.due, writer ? writer->advanced : Time()) > options_.step_timeout) {
+      effects_.emplace_back(Saved{head(), "", "its writing made no progress"});
+      save.failures = std::max(save.failures, kLastSaveTries - 2);  // One more try, since each takes so long.
+      fail_last_save();
+    }
+  }
+  if (save.settled) return false;
+  if (save.writer || now_ < save.due) return true;
+  Replica* best = nullptr;
+  const auto rank_of = [&](const Replica& each) {
+    return std::tuple(silent(each), save.failed.contains(each.id), each.since);
+  };
+  for (auto& [id, replica] : replicas_) {
+    if (replica.admitted() && (!best || rank_of(replica) < rank_of(*best))) best = &replica;
+  }
+  save.writer = best->id;
+  save.publishing = false;
+  save.due = now_;
+  best->writing = head();
+  // The term is in the number, so that no other lighthouse uses the same.
+  tell(*best, Save{head(), (epoch_ >> kTermShift << kTermShift) + ++saves_asked_});
+  return true;
+}
+
+// After the last step the members wait to hear that its checkpoint is settled.
+void Lighthouse::let_finish() {
+  if (!finished() || !options_.saves_last) return;
+  for (auto& [id, replica] : replicas_) {
+    if (replica.admitted() && !std::exchange(replica.may_finish, true)) tell(replica, MayFinish{});
+  }
+}
+
+}  // namespace viceroy::quorum

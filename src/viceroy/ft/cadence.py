@@ -1,0 +1,80 @@
+"""When checkpoints are due. No I/O and no clock."""
+
+import math
+import re
+from dataclasses import dataclass
+
+LONGEST_SECONDS = 600.0
+# The cost of one checkpoint varies, so the aim is a little below 1% of the training time.
+_TRAINING_PER_COST = 125
+_REST_PER_WRITE = 4  # Early in a run, the storage is still idle most of the time.
+_FIRST_RETRY_SECONDS = 2.0
+_AFTER_RESUMING_SECONDS = 30.0
+_UNITS = {"s": 1, "m": 60, "min": 60, "h": 3600}
+
+
+@dataclass(frozen=True)
+class Interval:
+    """All its fields are false if checkpoints are written only at a stop."""
+
+    steps: int = 0
+    seconds: float = 0.0
+    auto: bool = False
+
+    def __bool__(self) -> bool:
+        return bool(self.steps or self.seconds or self.auto)
+
+    @staticmethod
+    def parse(value: int | str) -> "Interval":
+        text = str(value).strip().lower()
+        if text in ("auto", "off"):
+            return Interval(auto=text == "auto")
+        if re.fullmatch(r"[0-9]{1,10}", text):
+            return Interval(steps=int(text))
+        found = re.fullmatch(r"([0-9]{1,9}(?:\.[0-9]+)?) ?(s|m|min|h)", text)
+        if not found or not float(found[1]):
+            raise ValueError(
+                f"must be a number of steps, a time such as 30s, 10m or 2h, auto or off, not {value!r}"
+            )
+        return Interval(seconds=float(found[1]) * _UNITS[found[2]])
+
+
+class Cadence:
+    """With `auto`, the first is of the first commit. The pauses then double, up to ten minutes."""
+
+    def __init__(self, interval: Interval, has_checkpoint: bool) -> None:
+        self._interval = interval
+        self._first = _AFTER_RESUMING_SECONDS * has_checkpoint if interval.auto else interval.seconds
+        self._began: float | None = None
+        self._asked: float | None = None
+        self._due = -math.inf if interval.auto and not has_checkpoint else math.inf
+        self._failures = 0
+
+    def committed(self, now: float) -> None:
+        if self._began is None:
+            self._began = now
+            if self._first:
+                self._due = now + self._first
+
+    def take_due(self, now: float) -> bool:
+        """Whether to ask for one."""
+        if now < self._due:
+            return False
+        # Its outcome can be lost with a link.
+        self._asked, self._due = now, now + max(LONGEST_SECONDS, self._interval.seconds)
+        return True
+
+    def ended(self, now: float, whole: bool, cost: float) -> None:
+        """`cost` is the time that it has taken from training."""
+        if self._asked is None or self._began is None:
+            return
+        asked = max(self._asked, self._began)
+        pause = self._interval.seconds or min(
+            LONGEST_SECONDS, max(now - self._began, _REST_PER_WRITE * (now - asked), _FIRST_RETRY_SECONDS)
+        )
+        self._failures = 0 if whole else self._failures + 1
+        self._due = asked + pause
+        if self._failures:
+            self._due = now + min(pause, _FIRST_RETRY_SECONDS * 2 ** min(self._failures - 1, 16))
+        if self._interval.auto:
+            self._due = max(self._due, asked + _TRAINING_PER_COST * cost)

@@ -1,0 +1,200 @@
+"""One rank's part in checkpoints: copies the state on the thread that trains, and writes it on another."""
+
+from __future__ import annotations
+
+import contextlib
+import queue
+import threading
+import time
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from viceroy import _core
+from viceroy.ft import shelf
+from viceroy.ft.seat import Seat, launcher
+from viceroy.ft.staging import Staging
+from viceroy.ft.state import State
+from viceroy.ft.storage import Location
+
+PERIODIC = -1
+ALONE = 0
+"""In place of the serial number of a checkpoint that the lighthouse waits for."""
+
+_IDLE_SECONDS = 120.0  # Without progress, after which a write is no longer waited for.
+_MOST_QUEUED = 64
+_SAVED = "another replica has saved it"
+_BUSY = "the one before it was still being written"
+
+
+@dataclass
+class _Request:
+    commit: dict[str, Any]
+    serial: int
+    snapshot: bytes
+    tensors: dict[str, Tensor] | None = None  # None if this rank cannot take part.
+    cost: float = 0.0
+
+
+def writers_group(seat: Seat) -> dist.ProcessGroup | None:
+    """A rank may wait in it until the next checkpoint, however long that is."""
+    return dist.new_group(backend="gloo", timeout=timedelta(days=7)) if seat.ranks > 1 else None
+
+
+class Saver:
+    """The ranks agree only on the writing threads, in a group of their own. So a rank that has missed a
+    request costs that checkpoint, and never disturbs a collective of training."""
+
+    def __init__(
+        self,
+        seat: Seat,
+        member: _core.Member,
+        state: State,
+        device: torch.device,
+        group: dist.ProcessGroup | None,
+    ) -> None:
+        self._seat, self._member, self._state, self._device = seat, member, state, device
+        self._group = group
+        self._staging = Staging(device, seat.ranks)
+        self._requests: queue.Queue[_Request | None] = queue.Queue(_MOST_QUEUED)
+        self._idle = threading.Event()  # No request holds tensors.
+        self._idle.set()
+        self._thread: threading.Thread | None = None
+        self._advanced = time.monotonic()
+        self._awaited = False  # Training waits for the write.
+        self._saved_alone: int | None = None  # A round.
+        self._alone = False
+
+    def check_room(self) -> None:
+        """In the background. Replacing a checkpoint takes room for two."""
+        if not (drafts := self._member.drafts()) or self._seat.rank:
+            return
+        size = sum(tensor.numel() * tensor.itemsize for tensor in self._state.named_tensors().values())
+
+        def check() -> None:
+            with contextlib.suppress(Exception):  # The first checkpoint will meet the same error.
+                folder = shelf.Shelf.around(drafts).folder
+                needed, free = size * (2 - len(shelf.published(folder))), folder.store.free(folder.text)
+                if free is not None and free < needed:
+                    launcher.on_event(
+                        {"event": "low_storage", "path": str(folder), "free": free, "needed": needed}
+                    )
+
+        threading.Thread(target=check, name="room", daemon=True).start()
+
+    def save(self, snapshot: bytes, serial: int) -> None:
+        request = _Request(self._member.applied(), serial, snapshot)
+        if serial == ALONE and (self._saved_alone == request.commit["round"] or not self._idle.is_set()):
+            return
+        if serial > ALONE:
+            self.wait()
+        began, in_place = time.monotonic(), False
+        if self._idle.is_set():
+            self._idle.clear()
+            tensors = {name: tensor.detach() for name, tensor in self._state.named_tensors().items()}
+            copies = self._staging.copy(tensors, self._member.report_progress)
+            request.tensors, in_place = copies or tensors, copies is None
+            self._alone = serial == ALONE
+            self._awaited, self._advanced = in_place or serial > ALONE, time.monotonic()
+        request.cost = time.monotonic() - began
+        if not self._thread:
+            self._thread = threading.Thread(target=self._serve, name="checkpoint", daemon=True)
+            self._thread.start()
+        with contextlib.suppress(queue.Full):  # Those before it hold no tensors either.
+            self._requests.put_nowait(request)
+        if in_place and not self.wait():
+            request.tensors = None  # They are about to change.
+
+    def wait(self) -> bool:
+        """Returns whether the write has ended."""
+        self._awaited = True
+        while not self._idle.wait(1.0):
+            if time.monotonic() - self._advanced > _IDLE_SECONDS:
+                return False
+        return True
+
+    def writes_alone(self) -> bool:
+        """Whether it is writing one that no lighthouse knows of, and which may be the only copy."""
+        return self._alone and not self._idle.is_set()
+
+    def lacks(self, commit: dict[str, Any]) -> bool:
+        """Whether that commit belongs in a checkpoint, and no whole one has it. From any thread."""
+        drafts = self._member.drafts()
+        return bool(drafts and commit["round"] and not shelf.Shelf.around(drafts).has(commit["step"]))
+
+    def close(self) -> None:
+        with contextlib.suppress(queue.Full):
+            self._requests.put_nowait(None)
+
+    def _serve(self) -> None:
+        while request := self._requests.get():
+            seat, commit, holds = self._seat, request.commit, request.tensors is not None
+            kind = {PERIODIC: "periodic", ALONE: shelf.ALONE}.get(request.serial, request.serial)
+            name = f"{commit['step']}-{seat.replica}-{seat.incarnation}-{kind}"
+            began, spent = time.monotonic(), time.thread_time()
+            error = self._write(request, name)
+            if self._awaited and request.serial == PERIODIC:
+                request.cost += time.monotonic() - began
+            elif self._device.type == "cpu":  # There the writing takes cores from training.
+                request.cost += time.thread_time() - spent
+            if request.serial == ALONE:
+                self._publish_alone(commit, name, error)
+            elif seat.rank == 0:
+                self._member.saved(commit, name, error, request.cost)
+            del request
+            if holds:
+                self._staging.rest()
+                self._idle.set()
+        self._staging.release()
+
+    def _publish_alone(self, commit: dict[str, Any], name: str, error: str) -> None:
+        if self._seat.rank == 0:
+            shelf.Shelf.around(self._member.drafts()).publish(commit["step"], name, error)
+        if error in ("", _SAVED):
+            self._saved_alone = commit["round"]
+
+    def _on_progress(self, request: _Request) -> None:
+        if request.tensors is None:
+            raise TimeoutError(f"its writing made no progress for {_IDLE_SECONDS:g} s")
+        self._advanced = time.monotonic()
+        if self._awaited:
+            self._member.report_progress()
+
+    def _write(self, request: _Request, name: str) -> str:
+        """Returns the error, or no text."""
+        from viceroy.ft import checkpoint
+
+        try:
+            if objection := self._agree(request):
+                return objection
+            assert request.tensors is not None
+            draft = Location.of(self._member.drafts()) / name
+            checkpoint.write(
+                draft, request.tensors, request.snapshot, request.commit, self._group,
+                lambda: self._on_progress(request),
+            )  # fmt: skip
+        except BaseException as error:  # Torch's own is no Exception.
+            return checkpoint.cause_of(error)
+        return ""
+
+    def _agree(self, request: _Request) -> str:
+        """Returns why the ranks cannot write it, if they cannot. Those with an older request drop that."""
+        objection = _BUSY if request.tensors is None else ""
+        if request.serial == ALONE and self._seat.rank == 0:
+            try:
+                objection = objection if self.lacks(request.commit) else _SAVED
+            except Exception as error:
+                objection = shelf.describe(error)
+        own = (request.commit["epoch"], request.commit["round"], request.serial), objection
+        answers: list[Any] = [own] * self._seat.ranks
+        while self._group:
+            dist.all_gather_object(answers, own, self._group)
+            if max(key for key, _ in answers) > own[0]:
+                return "another rank was not asked for it"
+            if min(key for key, _ in answers) == own[0]:
+                break
+        return str(max(objection for _, objection in answers))
