@@ -15,6 +15,7 @@
 #include "host/network.h"
 #include "host/output.h"
 #include "host/process.h"
+#include "host/strays.h"
 
 namespace viceroy::host {
 namespace {
@@ -310,7 +311,9 @@ void Agent::await_start(Proc& proc, milliseconds timeout, int periods) {
 void Agent::started(Proc& proc, const Spawn& command, const Launch& launch, Fd socket) {
   connect(proc, std::move(socket));
   const int streams = proc.journal ? 3 : command.capture ? 2 : 0;
-  proc.link->send(wire::encode(Assignment{proc.ref, launch, command.setup, streams}));
+  // Its pid here, which is not its own behind a wrapper.
+  proc.link->send(wire::encode(Assignment{proc.ref, launch, command.setup, streams}) +
+                  wire::encode<std::int32_t>(proc.pid));
   if (streams > 0) {
     proc.output = std::make_unique<Output>(
         loop_, command.tail_lines, !command.capture,
@@ -371,15 +374,17 @@ void Agent::await_exit(Proc& proc, milliseconds grace, int periods) {
 
 void Agent::reap() {
   int status = 0;
+  bool any_exited = false;
   for (pid_t pid = 0; (pid = waitpid(-1, &status, WNOHANG | WUNTRACED | WCONTINUED)) > 0;) {
     const bool exited = WIFEXITED(status) || WIFSIGNALED(status);
+    any_exited = any_exited || exited;
     if (exited) launcher_.reaped(pid);
     const auto found = children_.find(pid);
     if (found == children_.end()) continue;
     Proc& proc = *found->second;
     loop_.cancel(proc.frozen);
     if (exited) {
-      kill(-pid, SIGKILL);  // Whatever it started goes with it.
+      kill(-pid, SIGKILL);  // Most of what it started goes at once.
       if (WIFEXITED(status)) last_exits_.put(proc.ref.id.mesh, net::Clock::now());
       ended(proc, describe_exit(status));
     } else if (WIFSTOPPED(status)) {
@@ -389,6 +394,7 @@ void Agent::reap() {
       });
     }
   }
+  if (any_exited) kill_strays([this](pid_t pid) { return children_.contains(pid); });
 }
 
 void Agent::ended(Proc& proc, Cause cause) {
@@ -478,8 +484,8 @@ bool Agent::run() {
     });
     if (done) break;
   }
-  // The servers have been killed, but a process that left its proc's group may live on: so the wait is brief.
-  for (int tries = 0; tries < 200 && waitpid(-1, nullptr, WNOHANG) >= 0; ++tries) usleep(1000);
+  // Peers are waiting for the news, so what is slow to die is left to the keeper if there still is one.
+  end_descendants(getppid() == options_.starter ? 200ms : 5s);
   loop_.run([this] {
     for (const auto& [id, proc] : procs_) proc->stops.clear();
     network_->leave({.fault = !commanded_, .text = "its host was shut down", .host = hostname()});
@@ -503,6 +509,7 @@ sigset_t agent_signals() {
 
 bool run_agent(AgentOptions options, Fd listener) noexcept {
   prctl(PR_SET_PDEATHSIG, SIGCHLD);  // A reason to look who the parent is.
+  drop_mark();
   return Agent(std::move(options), std::move(listener)).run();
 }
 

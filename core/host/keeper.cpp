@@ -8,6 +8,7 @@
 #include <filesystem>
 
 #include "host/process.h"
+#include "host/strays.h"
 #include "net/socket.h"
 
 namespace viceroy::host {
@@ -42,7 +43,7 @@ class Keeper {
       const auto born = net::Clock::now();
       fork_agent();
       while (agent_ != 0) wait(1h);
-      if (WIFEXITED(status_)) return WEXITSTATUS(status_) == 0;
+      if (WIFEXITED(status_)) break;
       if (net::Clock::now() - born >= kShortLife) restarts = 0;
       if (options_.client || leaving_ || restarts == kMaxRestarts) break;
       std::fprintf(stderr, "viceroy: the host agent at %s %s; starting another\n", options_.address.c_str(),
@@ -53,9 +54,8 @@ class Keeper {
       if (leaving_) break;
     }
     listener_.reset();
-    // The kernel is killing the procs, but a process that left its proc's group may live on.
-    for (const auto due = net::Clock::now() + 5s; reap() && net::Clock::now() < due;) wait(100ms);
-    return false;
+    end_descendants(5s);
+    return WIFEXITED(status_) && WEXITSTATUS(status_) == 0;
   }
 
  private:
@@ -85,17 +85,17 @@ class Keeper {
     reap();
   }
 
-  // A dead agent's procs become this process's children. False if it has none left.
-  bool reap() {
+  // A dead agent's procs become this process's children, and so in turn does all that they started.
+  void reap() {
     for (;;) {
       siginfo_t child{};
-      if (waitid(P_ALL, 0, &child, WEXITED | WNOHANG | WNOWAIT) != 0) return false;
-      if (child.si_pid == 0) return true;
+      if (waitid(P_ALL, 0, &child, WEXITED | WNOHANG | WNOWAIT) != 0 || child.si_pid == 0) break;
       kill(-child.si_pid, SIGKILL);  // Until it is reaped, no other group can have its number.
       const bool is_agent = child.si_pid == agent_;
       waitpid(child.si_pid, is_agent ? &status_ : nullptr, 0);
       if (is_agent) agent_ = 0;
     }
+    kill_strays([this](pid_t pid) { return pid == agent_; });
   }
 
   AgentOptions options_;

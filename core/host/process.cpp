@@ -9,6 +9,7 @@
 #include <array>
 #include <csignal>
 
+#include "host/strays.h"
 #include "net/frame.h"
 
 namespace viceroy::host {
@@ -123,7 +124,9 @@ std::optional<Assignment> await_assignment() {
   // Only now is the agent known to be the parent. Had it died first, its socket says so next.
   prctl(PR_SET_PDEATHSIG, SIGKILL);
   fcntl(kInheritedFd, F_SETFD, FD_CLOEXEC);
-  auto assignment = wire::decode<Assignment>(*frame);
+  std::string_view rest = *frame;
+  auto assignment = wire::get<Assignment>(rest);
+  if (!rest.empty()) mark_as(wire::decode<std::int32_t>(rest));  // A fork server belongs to no proc.
   for (int stream = STDOUT_FILENO; stream <= assignment.streams; ++stream) {
     if (!net::read_frame(kInheritedFd, attached)) return std::nullopt;
     if (stream <= STDERR_FILENO) dup2(attached.get(), stream);

@@ -36,7 +36,8 @@ bool serve_forks(const Strings& read, const ForkHooks& hooks);
 // In place of serving: tells the agent to start fresh interpreters.
 void decline_forks();
 
-// Reads this process's orders from descriptor 3, and binds its life to the agent's.
+// Reads this process's orders from descriptor 3, and binds its life to the agent's. A proc's orders
+// are followed by the pid with which it marks what it starts.
 std::optional<Assignment> await_assignment();
 
 }  // namespace viceroy::host

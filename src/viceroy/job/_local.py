@@ -15,6 +15,7 @@ from viceroy import _core
 from viceroy.actor import this_host
 
 from ._login import LoginJob, ProcessState
+from ._system import set_free
 from ._trait import BATCH, JobState, JobTrait
 from ._workers import Start, Worker, WorkerJob
 
@@ -92,6 +93,7 @@ class LocalJob(JobTrait):
                 env={**os.environ, BATCH: "1"},
                 start_new_session=True,
             )
+        set_free(self.process.pid)
 
     def _state(self) -> JobState:
         return JobState(

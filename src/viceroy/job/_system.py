@@ -7,6 +7,7 @@ import fcntl
 import json
 import os
 import re
+import resource
 import shutil
 import signal
 import socket
@@ -23,6 +24,7 @@ MARK = "viceroy-worker "  # Starts a line of JSON for the client, among a worker
 _NEWS = re.compile(rb"%b(\{.*\})|^srun: error: (.*: tasks? .*)" % MARK.encode())
 _LONGEST_LINE = 1 << 16
 _SIOCGIFADDR = 0x8915
+_RLIMIT_LOCKS, _FREE = 10, 1 << 40  # As in core/host/strays.cpp.
 
 
 def interface_addresses() -> dict[str, str]:
@@ -34,6 +36,14 @@ def interface_addresses() -> dict[str, str]:
                 fcntl.ioctl(probe, _SIOCGIFADDR, name.encode().ljust(40, b"\0"))[20:24]
             )
     return found
+
+
+def set_free(pid: int) -> None:
+    """What an actor starts would otherwise end with its proc."""
+    with contextlib.suppress(OSError):
+        mark, most = resource.prlimit(pid, _RLIMIT_LOCKS)
+        if mark > _FREE:
+            resource.prlimit(pid, _RLIMIT_LOCKS, (_FREE, most))
 
 
 def _birth(pid: int) -> str | None:
@@ -86,6 +96,7 @@ class Process:
                     pid = spawn(shutil.which("setsid", path=os.defpath) or "setsid", *command, setsid=False)
             except OSError as error:
                 raise RuntimeError(f"cannot run {command[0]}: {error.strerror}") from None
+        set_free(pid)
         return Process.of(pid)
 
     @property
