@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import re
+import secrets
 import shutil
 import subprocess
 import time
@@ -28,19 +30,43 @@ _RUNNING = {"RESIZING", "RUNNING", "SIGNALING"}
 
 _COMMAND_SECONDS = 120.0
 _UNANSWERED_SECONDS = 3600.0
+_FIRST_ANSWER_SECONDS = 20.0  # A machine that is not part of the cluster would never get one.
+_LOOKS = 10  # A busy controller may get to a request some time after its sender has given up.
 _UNKNOWN = "Invalid job id"
 _UNHEARD = "connect failure|in standby mode"  # The request has had no effect.
 _UNANSWERED = f"{_UNHEARD}|Unable to contact slurm controller|Socket timed out|Zero Bytes were transmitted"
+_NOT_SET_UP = r"configuration (source|file)|slurm\.conf|[Mm]unge|shared libraries"
 
 T = TypeVar("T")
+
+_has_answered = False
 
 
 class _NoCommand(RuntimeError):
     """Asking again would not help."""
 
 
-def is_installed() -> bool:
-    return bool(shutil.which("squeue"))
+def is_set_up() -> bool:
+    """Whether `squeue` is installed, and has what it needs to address a controller."""
+    return bool(shutil.which("squeue")) and (_is_in_reach() or _is_configured())
+
+
+def _is_in_reach() -> bool:
+    """If so, trouble with SLURM's commands will probably pass."""
+    return _has_answered or "SLURM_JOB_ID" in os.environ
+
+
+@functools.cache
+def _is_configured() -> bool:
+    try:
+        _run(["squeue", "--noheader", f"--user={os.getuid()}"], _environment())
+    except RuntimeError as error:
+        return not isinstance(error, _NoCommand)
+    return True
+
+
+def _patience() -> float:
+    return _UNANSWERED_SECONDS if _is_in_reach() else _FIRST_ANSWER_SECONDS
 
 
 def _environment() -> dict[str, str]:
@@ -55,6 +81,7 @@ def _environment() -> dict[str, str]:
 
 
 def _run(command: Sequence[str], env: Mapping[str, str], input: str = "") -> str:
+    global _has_answered
     try:
         done = subprocess.run(
             command,
@@ -74,7 +101,11 @@ def _run(command: Sequence[str], env: Mapping[str, str], input: str = "") -> str
     except (OSError, subprocess.TimeoutExpired) as error:
         raise RuntimeError(f"cannot run {command[0]}: {getattr(error, 'strerror', error)}") from None
     if done.returncode:
-        raise RuntimeError(f"{command[0]} failed: {' '.join(done.stderr.split())}")
+        lasting = not _is_in_reach() and re.search(_NOT_SET_UP, done.stderr)
+        raise (_NoCommand if lasting else RuntimeError)(
+            f"{command[0]} failed: {' '.join(done.stderr.split())}"
+        )
+    _has_answered = True
     return done.stdout
 
 
@@ -125,11 +156,39 @@ class Entry:
     def submit(script: str, options: Sequence[_sbatch.Option]) -> Entry:
         """`options` are the script's directives."""
         env = {name: value for name, value in _environment().items() if not _sbatch.overrides(name, options)}
-        # Not after a timeout, when the job may have been accepted.
-        answer = _repeated(lambda: _run(["sbatch", "--parsable"], env, script), _COMMAND_SECONDS, _UNHEARD)
+        given, label = {each.name: each.value for each in options}, f"viceroy-{secrets.token_hex(6)}"
+        command = ["sbatch", "--parsable", "--comment=" + f"{given.get('comment', '')} {label}".lstrip()]
+        try:
+            # Not after a timeout, when the job may have been accepted.
+            answer = _repeated(lambda: _run(command, env, script), _COMMAND_SECONDS, _UNHEARD)
+        except RuntimeError as error:
+            if re.search(_UNHEARD, str(error)) or not re.search(f"{_UNANSWERED}|timed out", str(error)):
+                raise
+            say(f"{error}; looking for the job in the queue")
+            clusters = given.get("clusters") or env.get("SBATCH_CLUSTERS") or env.get("SLURM_CLUSTERS", "")
+            try:
+                entry = Entry._labelled(label, clusters)
+            except RuntimeError as unseen:
+                raise RuntimeError(
+                    f"{error}, and {unseen}; if a job with the comment {label} appears, cancel it"
+                ) from None
+            if entry is None:
+                raise
+            return entry
         if not (found := re.search(r"^(\d+)(?:;(.*))?$", answer, re.MULTILINE)):
             raise RuntimeError(f"sbatch gave no job id: {answer.strip()!r}")
         return Entry(found[1], cluster=found[2] or "")
+
+    @staticmethod
+    def _labelled(label: str, clusters: str) -> Entry | None:
+        command = ["squeue", "--noheader", f"--user={os.getuid()}", "--Format=JobID:|,Cluster:|,Comment:|"]
+        env = _environment() | ({"SLURM_CLUSTERS": clusters} if clusters else {})
+        for _ in range(_LOOKS):
+            queue = _repeated(lambda: _run(command, env), _COMMAND_SECONDS)
+            if found := re.search(rf"^ *(\d+) *\|(.*?)\|.*{label}", queue, re.MULTILINE):
+                return Entry(found[1], cluster=found[2].strip() if clusters else "")
+            time.sleep(QUERY_SECONDS)
+        return None
 
     @property
     def holds_this_process(self) -> bool:
@@ -167,10 +226,10 @@ class Entry:
         return Status(state, int(found[2]), found[3].strip(), found[4].strip(), requeueable)
 
     def status(self) -> Status:
-        return _repeated(self.query, _UNANSWERED_SECONDS)
+        return _repeated(self.query, _patience())
 
     def description(self) -> str:
-        return _repeated(lambda: self._run("scontrol", "show", "job", self._name), _UNANSWERED_SECONDS)
+        return _repeated(lambda: self._run("scontrol", "show", "job", self._name), _patience())
 
     def exclude(self, nodes: str) -> None:
         """Only these from now on. It keeps its place in the queue."""

@@ -215,8 +215,8 @@ class SlurmJob(WorkerJob):
 
     @property
     def can_ask(self) -> bool:
-        """Whether this machine has SLURM's commands."""
-        return _slurm.is_installed()
+        """Whether this machine has SLURM's commands, and they are set up."""
+        return _slurm.is_set_up()
 
     @property
     def holds_client(self) -> bool:
@@ -439,7 +439,10 @@ class SlurmJob(WorkerJob):
 
     def describe(self) -> str:
         """Where each allocation stands, in the scheduler's words."""
-        found = [(each.id, each.query()) for each in self._all_allocations() if each.submitted]
+        try:
+            found = [(each.id, each.query()) for each in self._all_allocations() if each.submitted]
+        except RuntimeError as error:
+            return f"on {self}, but {error}"
         return "; ".join(f"SLURM job {id} is {s.state.lower()} ({s.nodes or s.reason})" for id, s in found)
 
     def logs(self) -> list[Path]:
