@@ -32,7 +32,8 @@ def courier_for(reduce: str, seat: Seat, device: torch.device) -> Courier | None
         raise ValueError("an all-reduce through NCCL needs a model on a GPU, and a PyTorch that has NCCL")
     if reduce != "viceroy" and seat.network and seat.network.credentials and seat.network.bulk == "tls":
         raise ValueError(f"{reduce} encrypts nothing, so it needs bulk traffic to be set to plain")
-    return None if reduce == "viceroy" else Courier(reduce, _own_host(seat), device)
+    credentials = seat.network.credentials if seat.network else None
+    return None if reduce == "viceroy" else Courier(reduce, _own_host(seat), device, credentials)
 
 
 def _own_host(seat: Seat) -> str:
@@ -46,10 +47,13 @@ def _own_host(seat: Seat) -> str:
 class Courier:
     """Its own thread only passes orders on, so that no stuck call of the library can hold up the next."""
 
-    def __init__(self, backend: str, host: str, device: torch.device) -> None:
-        self.backend, self.host, self.device = backend, host, device
-        self._store = _sockets.serve_store(host)
-        self.native = _core.Courier(f"{self._store.host}:{self._store.port}")
+    def __init__(
+        self, backend: str, host: str, device: torch.device, credentials: tuple[bytes, bytes] | None
+    ) -> None:
+        self.backend, self.host, self.device, self.credentials = backend, host, device, credentials
+        self._store = _sockets.serve_store(_sockets.LOOPBACK if credentials else host)
+        self._door = _sockets.Relay.gate(self._store, host, credentials) if credentials else self._store
+        self.native = _core.Courier(f"{self._door.host}:{self._door.port}")
         self._thread = threading.Thread(target=self._dispatch, name="viceroy-courier", daemon=True)
 
     def start(self, total: Tensor) -> None:
@@ -82,6 +86,7 @@ class _Group:
         self._before: threading.Thread | None = earlier._aborter if earlier else None
         self._errands: queue.SimpleQueue[_core.Errand | None] = queue.SimpleQueue()  # One at a time.
         self._backend: Any = None
+        self._relay: _sockets.Relay | None = None
         self._buffer = torch.empty(0, dtype=torch.int8)
         self._abandoned = False
         self._worker = threading.Thread(target=self._work, name="viceroy-collective", daemon=True)
@@ -121,12 +126,16 @@ class _Group:
             self._courier.native.answer(errand.serial, 0 if self._abandoned else total)
         self._aborter.join()
         self._abort()  # It may have been made only since.
-        self._backend = None
+        self._backend = self._relay = None
 
     def _connect(self) -> None:
         courier, first = self._courier, self._first
-        host, _, port = first.meeting_point.rpartition(":")
-        store = dist.PrefixStore(self.name, dist.TCPStore(host, int(port), timeout=_MEETING_TIMEOUT))
+        host, _, number = first.meeting_point.rpartition(":")
+        port = int(number)
+        if courier.credentials:
+            self._relay = _sockets.Relay.to_gate(host, port, courier.credentials)
+            host, port = self._relay.host, self._relay.port
+        store = dist.PrefixStore(self.name, dist.TCPStore(host, port, timeout=_MEETING_TIMEOUT))
         options: Any
         if courier.backend == "gloo":
             options = dist.ProcessGroupGloo._Options()  # type: ignore[attr-defined]

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,15 +13,38 @@ from viceroy import _sockets, ft
 from viceroy.actor._binding import cpu_numbers
 from viceroy.train.trainer import Place
 
-_LOOPBACK = "127.0.0.1"
 _PCI = Path("/sys/bus/pci/devices")
 _stores: list[dist.TCPStore] = []
+_relays: list[_sockets.Relay] = []
 
 
-def open_store(host: str = _LOOPBACK) -> int:
+def open_store(host: str = _sockets.LOOPBACK) -> int:
     """On rank 0. Each incarnation has a store of its own, so it cannot see an earlier one's keys."""
     _stores.append(store := _sockets.serve_store(host))
     return store.port
+
+
+def _credentials(seat: ft.Seat, host: str) -> tuple[bytes, bytes] | None:
+    return seat.network.credentials if seat.network and host != _sockets.LOOPBACK else None
+
+
+def offer_store(seat: ft.Seat, host: str) -> int:
+    """On rank 0: the port at `host` that the replica's ranks give to `reach_store`."""
+    if not (credentials := _credentials(seat, host)):
+        return open_store(host)
+    open_store()
+    _relays.append(gate := _sockets.Relay.gate(_stores[-1], host, credentials))
+    return gate.port
+
+
+def reach_store(seat: ft.Seat, place: Place) -> Place:
+    """With the address at which torch finds the store from this rank."""
+    if not (credentials := _credentials(seat, place.store_host)):
+        return place
+    if seat.rank == 0:
+        return replace(place, store_host=_sockets.LOOPBACK, store=_stores[0].port)
+    _relays.append(relay := _sockets.Relay.to_gate(place.store_host, place.store, credentials))
+    return replace(place, store_host=relay.host, store=relay.port)
 
 
 def share_cores(procs: int) -> None:

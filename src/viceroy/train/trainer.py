@@ -125,7 +125,7 @@ class Trainer(Actor):
         """On rank 0: its pid, and the port of a store for the replica's ranks at that address."""
         from viceroy.train import sharding
 
-        return os.getpid(), sharding.open_store(host) if self._seat.ranks > 1 else 0
+        return os.getpid(), sharding.offer_store(self._seat, host) if self._seat.ranks > 1 else 0
 
     @endpoint
     def train(self, place: Place) -> None:
@@ -139,6 +139,7 @@ class Trainer(Actor):
         try:
             if self._fleet.hosts_per_replica > 1:
                 routes.use_interface_toward(place.store_host)
+                place = sharding.reach_store(self._seat, place)
                 self._workload = self._workload.on_this_host()
             digest = self._workload.train(self._seat, place)
             if not self._joined and self._seat.replica == self._seat.rank == 0:
