@@ -27,7 +27,7 @@ PEER_VARIABLES = {"OPERATION_TIMEOUT": "120", "JOIN_TIMEOUT_MS": "60000", "PEERS
 NO_TELEMETRY = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "WANDB_MODE": "disabled"}
 # Each with whether it is compiled. Those that need no peer come first.
 BATCH = [
-    *((name, False) for name in ("one", "kills", "tls_kills", "several", "steady")),
+    *((name, False) for name in ("one", "kills", "tls_kills", "checkpoints", "several", "steady")),
     *((name, True) for name in ("one", "kills")),
     *((name, False) for name in ("titan", "titan_ft", "torchft_kills", "torchft_steady")),
     *((name, True) for name in ("titan", "torchft_kills")),

@@ -115,6 +115,11 @@ def tls_kills(setup: Setup, workdir: Path) -> dict[str, float]:
     return own_runs.kills_over_tls(settings, workdir, setup.kills, random.Random(0), COUNTS)
 
 
+def checkpoints(setup: Setup, workdir: Path) -> dict[str, Any]:
+    """The training time that a checkpoint takes."""
+    return own_runs.checkpoint_costs(setup.settings(1), workdir, "30s" if setup.device == "gpu" else "3s", 3)
+
+
 def torchft_kills(setup: Setup, workdir: Path) -> dict[str, float]:
     """TorchFT through the same."""
     config = setup.config(setup.replicas)
@@ -135,5 +140,5 @@ def torchft_steady(setup: Setup, workdir: Path) -> dict[str, float]:
     )
 
 
-_ALL = one, titan, titan_ft, several, kills, tls_kills, torchft_kills, steady, torchft_steady
+_ALL = one, titan, titan_ft, several, kills, tls_kills, checkpoints, torchft_kills, steady, torchft_steady
 ALL = {each.__name__: each for each in _ALL}

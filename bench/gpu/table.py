@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from typing import Any
 
+from own_runs import describe_checkpoints
+
 Row = tuple[str, str, str, str, bool | None]  # What, Viceroy, the peer, the target, and whether it is met.
 
 
@@ -15,6 +17,10 @@ def rows(found: dict[str, dict[str, float]], setup: dict[str, Any]) -> Iterator[
         shown = f"{times}; the other waits {own['waited_s']:.1f} s; a step takes {own['step_s']:.2f} s"
         what = "Kill until the replacement contributes, two replicas over TLS"
         yield what, shown, "", "10 s each, and equal digests", own["worst_s"] <= 10 and bool(own["alike"])
+    if own := found.get("checkpoints"):
+        text, early, late = describe_checkpoints(own)
+        shown = f"{text}; {late:+.2%}, and at their closest {early:+.2%}"
+        yield "Training time that a default checkpoint takes", shown, "", "+1%", early <= 0.01
     if own := found.get("steady"):
         peer = found.get("torchft_steady")
         what = f"Tokens a second with a kill every {setup['kill_every']:g} s"

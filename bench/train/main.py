@@ -86,6 +86,13 @@ def exact(workdir: Path, flags: argparse.Namespace) -> Iterator[Row]:
     )
 
 
+def checkpoints(workdir: Path, _flags: argparse.Namespace) -> Iterator[Row]:
+    settings = {"model": "small", "replicas": 2, "device": "cpu", "global_batch": 2, "seq_len": 64}
+    text, early, late = own_runs.describe_checkpoints(own_runs.checkpoint_costs(settings, workdir, "4s", 10))
+    shown = f"{late:+.2%}; at their closest {early:+.2%}"
+    yield Row("Training time that a default checkpoint of 52 MB takes", text, "", shown, "+1%", early <= 0.01)
+
+
 def faults(workdir: Path, _flags: argparse.Namespace) -> Iterator[Row]:
     own = paced_runs.faults(workdir, 15, random.Random(0))
     calm = statistics.mean(own["calm"])
@@ -190,21 +197,26 @@ def peak_bytes(run: Callable[[Callable[[list[int]], None]], object]) -> int:
 def memory(workdir: Path, _flags: argparse.Namespace) -> Iterator[Row]:
     config = make_config(**WIDE)
     own = peak_bytes(lambda on_started: own_runs.plain_run(WIDE, workdir, on_started))
+    unsaved = WIDE | {"checkpoint_every": "off"}
+    without = peak_bytes(lambda on_started: own_runs.plain_run(unsaved, workdir, on_started))
     peer = peak_bytes(lambda on_started: peer_runs.ddp_run(config, workdir, on_started))
     copies = (own - peer) / (4 * config.shape.parameters)
     shown = f"{own / MIB:,.0f} MiB", f"DDP {peer / MIB:,.0f} MiB", f"{copies:+.2f} gradients"
     yield Row("A trainer's peak memory, with 97 MiB of gradients", *shown, "+1", copies <= 1)
-    own = peak_bytes(lambda on_started: own_runs.healing_run(WIDE, workdir, on_started))
+    copies = (without - peer) / (4 * config.shape.parameters)
+    shown = f"{without / MIB:,.0f} MiB", f"DDP {peer / MIB:,.0f} MiB", f"{copies:+.2f} gradients"
+    yield Row("The same while it writes no checkpoint", *shown, "+1", copies <= 1)
+    own = peak_bytes(lambda on_started: own_runs.healing_run(unsaved, workdir, on_started))
     peer = peak_bytes(lambda on_started: peer_runs.lone_run(config, workdir, on_started))
     copies = (own - peer) / (4 * config.shape.parameters)
     shown = f"{own / MIB:,.0f} MiB", f"A plain loop {peer / MIB:,.0f} MiB", f"{copies:+.2f} gradients"
-    yield Row("A donor's, through a kill and a heal", *shown, "+1.5", copies <= 1.5)
+    yield Row("A donor's, through a kill and a heal, with no checkpoint", *shown, "+1.5", copies <= 1.5)
 
 
 def main() -> None:
     parts = {
         part.__name__: part
-        for part in (recovery, faults, heal, step, exact, reduce, memory, script, script_paced)
+        for part in (recovery, faults, heal, step, exact, checkpoints, reduce, memory, script, script_paced)
     }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))

@@ -18,7 +18,10 @@ from typing import Any
 
 from peer_runs import PATIENCE_SECONDS, POLL_SECONDS, USUAL_COUNTS, Counts, gaps
 
+from viceroy.ft.cadence import LONGEST_SECONDS, TRAINING_PER_COST
+
 Event = dict[str, Any]
+_AFTERMATH_SECONDS = 1.0
 
 
 class Run:
@@ -82,6 +85,11 @@ class Run:
         return {event["replica"]: event["pid"] for event in self.events if event.get("role") == "trainer"}
 
     def close(self) -> None:
+        """With two interrupts, since the trainers of a killed controller would stay to save."""
+        for seconds in (0.1, 30):
+            self.process.send_signal(signal.SIGINT)
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self.process.wait(seconds)
         self.process.kill()
         self.process.wait(PATIENCE_SECONDS)
 
@@ -119,6 +127,41 @@ def plain_run(
         on_started(list(run.trainers().values()))
         run.reach(settings["steps"])
         return [commit["time"] for commit in run.commits()[: settings["steps"]]]
+
+
+def checkpoint_costs(settings: dict[str, Any], workdir: Path, every: str, count: int) -> dict[str, Any]:
+    """How much longer the steps took from each checkpoint's commit until a second after it was whole."""
+    with _train(
+        settings | {"steps": 10**6, "checkpoint_every": every, "keep_checkpoints": 1}, workdir
+    ) as run:
+        run.wait_for("checkpoint", 0, lambda _: sum(e["event"] == "checkpoint" for e in run.events) >= count)
+        saves = [event for event in run.events if event["event"] == "checkpoint"]
+        run.wait_for("commit", 0, lambda commit: commit["time"] > saves[-1]["time"] + _AFTERMATH_SECONDS)
+    times = {commit["step"]: commit["time"] for commit in run.commits()}
+    spans = [
+        [
+            step
+            for step in times
+            if step > save["step"] and times[step - 1] < save["time"] + _AFTERMATH_SECONDS
+        ]
+        for save in saves
+    ]
+    quiet = times.keys() - {step for span in spans for step in span} - set(range(5))
+    step_s = statistics.mean(times[step] - times[step - 1] for step in quiet)
+    return {
+        "step_s": step_s,
+        "costs_s": [times[span[-1]] - times[span[0] - 1] - len(span) * step_s for span in spans],
+        "writes_s": [save["time"] - times[save["step"]] for save in saves],
+        "shortest_pauses_s": [TRAINING_PER_COST * save["cost"] for save in saves],
+    }
+
+
+def describe_checkpoints(found: dict[str, Any]) -> tuple[str, float, float]:
+    """Also their share of the training time by default: in a run's first minutes, and after those."""
+    first, *later = found["costs_s"]
+    cost, shortest = statistics.median(later), statistics.median(found["shortest_pauses_s"][1:])
+    text = f"{cost:.2f} s; the first {first:.2f} s; whole in {statistics.median(found['writes_s']):.1f} s"
+    return text, cost / shortest, cost / max(shortest, LONGEST_SECONDS)
 
 
 def kills_over_tls(

@@ -96,8 +96,8 @@ bool Lighthouse::waits_for_heals() {
 
 // A long heal reports less often, so that it takes a bounded part of the log.
 void Lighthouse::report_progress(Replica& replica) {
-  if (!replica.follows() || replica.admitted() || replica.lag() == Lag::kLate || replica.ready_at(head()) ||
-      rests(replica)) {
+  if (!replica.follows() || replica.admitted() || replica.founder || replica.lag() == Lag::kLate ||
+      replica.ready_at(head()) || rests(replica)) {
     replica.reported = now_;
     return;
   }

@@ -114,6 +114,12 @@ class Run:
         assert found, f"no such {kind} event\n{self.output}"
         return found
 
+    def wait_until(self, condition):
+        """For what no event shows, or a run that has outlived its command."""
+        while self._refresh() or not condition():
+            assert time.monotonic() < self._deadline, self.output
+            time.sleep(0.02)
+
     def wait_for_all_replicas(self):
         return self.wait_for("commit", lambda event: len(event["replicas"]) == self.config.replicas)
 
@@ -140,9 +146,13 @@ class Run:
         return load_file(self.out / "model/model.safetensors")
 
     def close(self):
-        if self.process.poll() is None:
-            self.process.kill()
-            self.process.wait()
+        """With two interrupts, since the trainers of a killed controller would stay to save."""
+        for seconds in (0.1, 2):
+            self.process.send_signal(signal.SIGINT)
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self.process.wait(seconds)
+        self.process.kill()
+        self.process.wait()
 
 
 @contextlib.contextmanager

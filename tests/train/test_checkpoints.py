@@ -110,6 +110,8 @@ def test_a_full_disk_costs_only_that_checkpoint(train, tmp_path):
     run.finish()
     assert len(run.all("commit")) == 40
     assert "No space left" in run.all("checkpoint_failed")[0]["cause"]
+    (low,) = run.all("low_storage")
+    assert low["free"] < 7 << 20 < low["needed"]
     assert names(run) == ["step-000000010"]
     assert read_model(run.out / "checkpoints/step-000000010")
 

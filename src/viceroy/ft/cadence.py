@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 LONGEST_SECONDS = 600.0
 # The cost of one checkpoint varies, so the aim is a little below 1% of the training time.
-_TRAINING_PER_COST = 125
+TRAINING_PER_COST = 125
 _REST_PER_WRITE = 4  # Early in a run, the storage is still idle most of the time.
 _FIRST_RETRY_SECONDS = 2.0
 _AFTER_RESUMING_SECONDS = 30.0
@@ -77,4 +77,4 @@ class Cadence:
         if self._failures:
             self._due = now + min(pause, _FIRST_RETRY_SECONDS * 2 ** min(self._failures - 1, 16))
         if self._interval.auto:
-            self._due = max(self._due, asked + _TRAINING_PER_COST * cost)
+            self._due = max(self._due, asked + TRAINING_PER_COST * cost)

@@ -145,8 +145,9 @@ class _MetadataUnpickler(pickle.Unpickler):
 class _Reader(dcp.FileSystemReader):
     """Runs no code from the checkpoint. Torch loads the tensors themselves with `weights_only`."""
 
-    def __init__(self, checkpoint: Location) -> None:
+    def __init__(self, checkpoint: Location, on_progress: Callable[[], None] = lambda: None) -> None:
         super().__init__(".")
+        self._on_progress = on_progress
         self.fs = _Files(checkpoint)
         data = retried((checkpoint / _METADATA).read_bytes)
         try:
@@ -157,15 +158,23 @@ class _Reader(dcp.FileSystemReader):
         except Exception as error:
             raise ValueError(f"{checkpoint} cannot be opened: {error}") from None
 
+    def _slice_file(self, file: IO[bytes], sinfo: Any) -> IO[bytes]:
+        """One read for each tensor. Torch would make many small ones, each a request to a remote store."""
+        self._on_progress()
+        file.seek(sinfo.offset)
+        return io.BytesIO(file.read(sinfo.length))
+
     def read_metadata(self, *args: Any, **kwargs: Any) -> metadata.Metadata:
         return self.metadata
 
 
-def load(checkpoint: shelf.Place, tensors: dict[str, Tensor]) -> bytes:
+def load(
+    checkpoint: shelf.Place, tensors: dict[str, Tensor], on_progress: Callable[[], None] = lambda: None
+) -> bytes:
     """Fills the tensors in place, however they are sharded now, and returns the snapshot."""
     checkpoint = Location.of(checkpoint)
     try:
-        dcp.load(dict(tensors), storage_reader=_Reader(checkpoint), no_dist=True)
+        dcp.load(dict(tensors), storage_reader=_Reader(checkpoint, on_progress), no_dist=True)
     except dcp.CheckpointException as error:
         raise RuntimeError(f"{checkpoint} does not fit this job: {cause_of(error)}") from None
     return retried((checkpoint / _SNAPSHOT).read_bytes)

@@ -33,7 +33,7 @@ def describe(error: BaseException) -> str:
 def _fingerprint(path: Location) -> list[int]:
     size = checksum = 0
     with path.reader() as file:
-        while chunk := file.read(1 << 22):
+        while chunk := file.read(32 << 20):
             size, checksum = size + len(chunk), zlib.crc32(chunk, checksum)
     return [size, checksum]
 

@@ -108,7 +108,7 @@ class UrlStore:
 
     def reader(self, path: str) -> IO[bytes]:
         self._files.invalidate_cache()
-        file: IO[bytes] = self._files.open(path, "rb")
+        file: IO[bytes] = self._files.open(path, "rb", cache_type="none")  # Callers read in large pieces.
         return file
 
     @contextlib.contextmanager

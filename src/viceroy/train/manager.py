@@ -111,6 +111,11 @@ class OrchestrationManager(Actor):
                 with contextlib.suppress(OSError):
                     presence.marker(fleet.out).unlink()
             self._record(last | {"step": self._roster.step})
+            if self._interruptions > 1 and (saved := self._roster.saved_step) not in (
+                None,
+                self._roster.step,
+            ):
+                say(f"stopped at once, so the steps after the checkpoint of step {saved} are not saved")
             await self._until(lambda: not self._log.error or self._interruptions > 1, _LAST_FLUSH_SECONDS)
             logging.cancel()
             if self._log.error:

@@ -1,0 +1,117 @@
+"""When checkpoints are due, which are kept, and what opening one may do."""
+
+import itertools
+import json
+import os
+import pickle
+import zlib
+
+import pytest
+import torch
+from torch.distributed.checkpoint import BytesStorageMetadata
+
+from viceroy import _linux, ft
+from viceroy.ft import checkpoint, shelf
+from viceroy.ft.cadence import Cadence, Interval
+from viceroy.ft.storage import Location
+
+COMMIT = {"step": 1, "epoch": 1, "chain": "1", "loss": 1.0}
+
+
+def times_of(interval, cost, writing, hours=5, fails=()):
+    cadence, asked, done = Cadence(Interval.parse(interval), has_checkpoint=False), [], None
+    for now in range(hours * 3600):
+        if cadence.take_due(now):
+            asked.append(now)
+            done = now + writing
+        cadence.committed(now)
+        if now == done:
+            cadence.ended(now, len(asked) not in fails, cost)
+    return asked
+
+
+@pytest.mark.parametrize(("cost", "writing"), [(0.01, 1), (0.4, 15), (4, 200), (30, 30)])
+def test_by_default_they_are_at_most_ten_minutes_apart_unless_that_costs_over_one_percent(cost, writing):
+    asked = times_of("auto", cost, writing)
+    pauses = [later - earlier for earlier, later in itertools.pairwise(asked)]
+    assert asked[0] == 0
+    assert min(pauses) >= max(100 * cost, writing)
+    assert pauses[-1] == max(pauses) == max(600, 125 * cost)
+
+
+def test_a_time_is_kept_to_and_a_failure_is_soon_tried_again():
+    assert times_of("1.5h", 1, 10) == [5400, 10800, 16200]
+    assert times_of("2h", 1, 10, fails=[1]) == [7200, 7212, 14412]
+    assert times_of("off", 1, 10) == times_of(7, 1, 10) == []
+
+
+def publish(store, step):
+    draft = store.drafts / f"{step}-0"
+    checkpoint.write(draft, {"model/w": torch.ones(3)}, b"", COMMIT | {"step": step}, None, lambda: None)
+    path = store.publish(step, draft.name, "")["path"]
+    store.prune(step)
+    return path
+
+
+def test_retention_never_removes_the_last_whole_one(tmp_path):
+    store = shelf.Shelf(tmp_path, keep=1)
+    os.truncate(f"{publish(store, 30)}/__0_0.distcp", 9)
+    publish(store, 20)  # The run has gone back.
+    assert store.newest(lambda event: None)[0]["step"] == 20
+
+    store = shelf.Shelf(tmp_path, keep=3)
+    publish(store, 21)
+    os.truncate(f"{publish(store, 22)}/__0_0.distcp", 9)
+    store.make_room()
+    assert [shelf.step_of(path) for path in shelf.published(tmp_path)] == [21]
+
+
+class MakesAFolder:
+    def __init__(self, path):
+        self.path = str(path)
+
+    def __reduce__(self):
+        return os.mkdir, (self.path,)
+
+
+@pytest.mark.parametrize("place", ["the metadata", "an entry of bytes"])
+def test_opening_one_runs_no_code_from_it(tmp_path, place):
+    path = Location(publish(shelf.Shelf(tmp_path, 1), 1))
+    metadata = pickle.loads((path / ".metadata").read_bytes())
+    if place == "the metadata":
+        metadata.planner_data = MakesAFolder(tmp_path / "ran")
+    else:
+        metadata.state_dict_metadata["model/w"] = BytesStorageMetadata()
+    (path / ".metadata").write_bytes(data := pickle.dumps(metadata))
+    files = json.loads((path / shelf.MANIFEST).read_bytes())["files"]
+    shelf.seal(path, COMMIT, files | {".metadata": [len(data), zlib.crc32(data)]})
+    for opening in (checkpoint.read_model, lambda path: checkpoint.load(path, {"model/w": torch.ones(3)})):
+        with pytest.raises(ValueError, match="not among torch's metadata classes"):
+            opening(path)
+    assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("room", [1 << 40, 0])
+def test_a_checkpoint_has_its_own_steps_state_with_or_without_room_for_a_copy(
+    tmp_path, monkeypatch, room, device
+):
+    if device == "cuda" and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+    monkeypatch.setattr(_linux, "memory_available", lambda: room)
+    lighthouse = ft.Lighthouse("job", 1, checkpoints=tmp_path, checkpoint_every=2, keep_checkpoints=9)
+    model = torch.nn.ParameterDict({"w": torch.zeros(1 << 20, device=device)})
+    model["tied"] = model["w"]
+    optimizer = torch.optim.SGD(model.parameters(), 1.0)
+    saved = []
+    with ft.Job(model, optimizer, seat=lighthouse.seat(0), steps=10**6, global_batch=1, micro_batch=1) as job:
+        for step in job.steps():
+            for batch in step:
+                batch.backward(-model["w"].sum())
+            optimizer.step()
+            saved += [event for event in lighthouse.take_events(0.0) if event["event"] == "checkpoint"]
+            if len(saved) >= 3:
+                break
+    for event in saved:
+        weights = checkpoint.read_model(event["path"])
+        assert weights["w"].unique().tolist() == weights["tied"].unique().tolist() == [event["step"]]
