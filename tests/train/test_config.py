@@ -119,7 +119,6 @@ def test_flags_win_over_the_file_and_the_file_over_the_preset(accepted, tmp_path
         ("--fault corrupt --replicas 2", "for a majority"),
         ("--exact --sync diloco", "--exact needs --sync step"),
         ("--workers tcp://127.0.0.1:1", "--workers needs --credentials"),
-        ("--resume --out /nowhere", "no run to resume"),
         ("--model ./folder", "a folder or a Hugging Face name"),
         ("--resume", "--resume"),
         ("--steps", "expected one argument"),

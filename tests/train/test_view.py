@@ -196,6 +196,6 @@ def test_status_shows_a_heals_progress_and_why_the_others_wait(tmp_path, config)
     ]
     with events.claim(tmp_path, resume=False):
         events.log_path(tmp_path).write_text("".join(events.as_line(each) + "\n" for each in story))
-        waiting, replicas = visits.review(tmp_path, len).lines
+        waiting, replicas = visits.review(tmp_path, repr).lines
     assert waiting.endswith("  waiting for replica 1 to heal: it is slow")
     assert replicas == "replicas: 0 training, 1 healing 75%"
