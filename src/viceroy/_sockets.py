@@ -51,6 +51,9 @@ class Relay:
     It is a process, since a thread would never run while the store's caller holds the GIL.
     """
 
+    host: str
+    port: int
+
     def __init__(self, host: str, to: tuple[str, int], credentials: tuple[bytes, bytes], gate: bool) -> None:
         with _listen(host) as listener:
             self.host, self.port = listener.getsockname()[:2]
