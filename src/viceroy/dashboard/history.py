@@ -10,13 +10,13 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from viceroy.dashboard import incidents
 from viceroy.dashboard.curves import Curves
 from viceroy.dashboard.lanes import Lanes
-from viceroy.train import events, wording
-from viceroy.train.events import ENDINGS, Event, Reader
+from viceroy.train import events, incidents, wording
+from viceroy.train.events import ENDINGS, MALFORMED, Event, Reader
 from viceroy.train.limits import UsageError
-from viceroy.train.visits import MALFORMED, UNSAID, is_going
+from viceroy.train.story import Story
+from viceroy.train.visits import UNSAID, is_going
 
 _QUIET_SECONDS = 10.0  # Or five usual steps, if that is longer, with no commit is a stall.
 
@@ -29,14 +29,10 @@ class History:
     def __init__(self, folder: Path, listener: Listener | None = None) -> None:
         self.folder, self._listener = folder, listener
         self._reader = Reader(folder)
-        self.curves, self.lanes, self.incidents = Curves(), Lanes(), incidents.Incidents()
+        self.curves, self.lanes, self.story = Curves(), Lanes(), Story()
         self._news: deque[tuple[float, str]] = deque(maxlen=20_000)
         self._held_out: deque[tuple[float, int, float]] = deque(maxlen=2000)
-        self._start: float | None = None
         self._config: dict[str, Any] = {}
-        self._wanted = self._step = self._redone = 0
-        self._loss: float | None = None
-        self._latest = 0.0
         self._committed: float | None = None
         self._phase = "Starting"
         self.going = True  # False once the run is known to have gone, whatever its log says.
@@ -59,57 +55,47 @@ class History:
     @property
     def _cut_off(self) -> bool:
         """It is no ending, which would close the lanes: a run whose locks are not seen here may write on."""
-        return not self.going and not self._ended and self._start is not None
+        return not self.going and not self._ended and self.story.start is not None
 
     def look_for_the_run(self) -> None:
         """To be called before `read`, since a run may end between the two."""
         with contextlib.suppress(UsageError, RuntimeError, OSError):  # Its scheduler cannot be asked.
             self.going = self._ended or is_going(self.folder)
 
-    def add(self, event: Event) -> None:
-        """One of no known form is passed over."""
+    def add(self, event: Event | Story) -> None:
+        """One of no known form is passed over. A story stands for all events, without curves or lanes."""
+        if isinstance(event, Story):
+            self.story = event
+            return
         if event["event"] == "run_started" and event.get("format") != events.FORMAT:
             raise UsageError(f"The log in {self.folder} has a format that this release cannot read.")
         with contextlib.suppress(*MALFORMED):
             self._add(event)
             if self._listener:
-                self._listener(event, self.incidents.counts.total())
+                self._listener(event, self.story.incidents.counts.total())
 
     def _add(self, event: Event) -> None:
-        numbers = [event["time"], event.get("step", 0), event.get("tokens", 0)]
-        numbers += [event[name] for name in ("loss", "replica") if event.get(name) is not None]
-        if not math.isfinite(sum(numbers)):
+        before, kind = self.story.latest, event["event"]
+        if not self.story.add(event):
             return
-        if self._start is None:
-            self._start = event["time"]
-        before, kind = self._latest, event["event"]
-        now = self._latest = max(before, round(event["time"] - self._start, 4))
+        now = self.story.latest
         if kind == "commit":
-            self.curves.add(now, event, self._wanted)
-            self._step, self._loss, self._committed = event["step"], event["loss"], now
-            self._phase = "Training"
+            self.curves.add(self.story.pace.recent[-1])
+            self._committed, self._phase = now, "Training"
             self.lanes.commit(now, event)
-            if self.incidents.open:
-                self.incidents.commit(now, event["replicas"])
             if not event.get("skipped"):
                 return
         elif kind == "run_started":
             self._end("Starting", before)
-            self._config, self._wanted = event["config"], int(event["config"]["replicas"])
-        elif kind == "scaled":
-            self._wanted = int(event["replicas"])
-        elif kind == "restored":
-            self._redone += max(0, self._step - event["step"])
-            self._step = event["step"]
+            self._config = event["config"]
         elif kind == "evaluated" and event["loss"] is not None:
-            self._held_out.append((now, event.get("step", self._step), float(event["loss"])))
+            self._held_out.append((now, event.get("step", self.story.step), float(event["loss"])))
         elif kind in ("waiting", "requeued"):
             self._phase = "Waiting for replicas" if kind == "waiting" else "Waiting for machines"
         elif kind == "heal_wait":
             self._phase = f"Waiting for replica {int(event['replica'])} to heal"
         elif kind == "fenced":
             self._phase = "Waiting for the controller"
-        self.incidents.add(now, self._step, event)
         if kind in ENDINGS:
             self._end(ENDINGS[kind][0], now)
         elif event.get("replica") is not None:
@@ -119,36 +105,34 @@ class History:
 
     def _end(self, phase: str, now: float) -> None:
         self._phase = phase
-        self.curves.pause()
         self.lanes.close(now)
-        self.incidents.close_all(now)
 
     def standing(self) -> dict[str, Any]:
         """Where the run is now. `end` is where the time axis ends."""
-        now = self._latest
-        if self.going and not self._ended and self._start is not None:
-            now = max(now, time.time() - self._start)
+        now = self.story.latest
+        if self.going and not self._ended and self.story.start is not None:
+            now = max(now, time.time() - self.story.start)
         quiet = None if self._committed is None else now - self._committed
-        patience = max(_QUIET_SECONDS, 5 * self.curves.usual_seconds)
+        patience = max(_QUIET_SECONDS, 5 * self.story.pace.usual_seconds)
         stalled = self._phase == "Training" and (quiet or 0) > patience
         states = [] if self._cut_off else [state for _, state, _ in self.lanes.now.values()]
-        recoveries = self.incidents.recoveries
-        return self.curves.totals() | {
+        recoveries = self.story.incidents.recoveries
+        return self.story.pace.totals() | {
             "name": self.folder.name,
             "model": self._config.get("model"),
-            "started": self._start,
-            "end": min(now, self._latest + 6 * patience),
+            "started": self.story.start,
+            "end": min(now, self.story.latest + 6 * patience),
             "phase": UNSAID if self._cut_off else "Stalled" if stalled else self._phase,
             "quiet": quiet,
-            "step": self._step,
+            "step": self.story.step,
             "steps": self._config.get("steps"),
-            "loss": self._loss,
-            "wanted": self._wanted,
+            "loss": self.story.loss,
+            "wanted": self.story.wanted,
             "states": {state: states.count(state) for state in set(states)},
-            "counts": dict(self.incidents.counts),
+            "counts": dict(self.story.incidents.counts),
             "recovery": statistics.median(recoveries) if recoveries else None,
             "worst_recovery": max(recoveries, default=None),
-            "steps_redone": self._redone,
+            "steps_redone": self.story.redone,
         }
 
     def view(
@@ -159,7 +143,7 @@ class History:
         return {
             **standing,
             **self.lanes.between(first, last, standing["end"]),
-            **self.incidents.between(first, last, standing["end"], most, self._cut_off),
+            **self.story.incidents.between(first, last, standing["end"], most, self._cut_off),
             "curves": self.curves.points(first, last),
             "held_out": list(self._held_out),
             "news": [each for each in self._news if first <= each[0] <= last][-500:],

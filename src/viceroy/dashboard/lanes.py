@@ -49,7 +49,7 @@ class Lanes:
             self.now[replica] = (self.now[replica][0], "healing", wording.heal_progress(event))
         elif kind in _STATE_AFTER and (kind, state) != ("suspended", "dead"):
             if kind == "healed" and state == "healing":
-                self.now[replica] = (self.now[replica][0], state, f"from {donors(event)}")
+                self.now[replica] = (self.now[replica][0], state, f"from {wording.donors(event)}")
             cause = str(event.get("cause", "")).strip().rpartition("\n")[2][:120]
             self._enter(replica, time, _STATE_AFTER[kind], cause)
 
@@ -95,7 +95,3 @@ def epoch_name(epoch: int) -> str:
     """Its upper half counts lighthouses."""
     term, number = divmod(epoch, 1 << 32)
     return f"{term}.{number}" if term else str(number)
-
-
-def donors(healed: Event) -> str:
-    return f"replica{'s' * (len(healed['donors']) > 1)} {', '.join(map(str, healed['donors']))}"

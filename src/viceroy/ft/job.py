@@ -194,6 +194,7 @@ class Job:
 
     def steps(self) -> Iterator[Step]:
         """The steps that remain. They end with the final weights, or raise `Stopped` or `Excluded`."""
+        self._registry.note_settings()
         steps = self._mode.steps()
         while True:
             try:

@@ -8,7 +8,7 @@ import torch
 
 from viceroy import _core
 from viceroy.ft.saver import PERIODIC, Saver
-from viceroy.ft.seat import Seat
+from viceroy.ft.seat import Seat, launcher
 from viceroy.ft.state import State
 from viceroy.ft.tensors import stream_of, sum_over_ranks
 from viceroy.ft.work import Tally
@@ -72,7 +72,7 @@ class Session:
                 case _core.Restore():
                     from viceroy.ft import checkpoint
 
-                    self._load(checkpoint.load(action.checkpoint, self._state.named_tensors()))
+                    self._restore(checkpoint.load(action.checkpoint, self._state.named_tensors()))
                     continue
                 case _core.Offer():
                     self._offer(stream)
@@ -114,6 +114,12 @@ class Session:
     def _load(self, snapshot: bytes) -> None:
         self._snapshot = snapshot
         self._state.load(snapshot)
+
+    def _restore(self, snapshot: bytes) -> None:
+        for event in self._state.restore(snapshot):
+            if self.seat.rank == 0:
+                launcher.on_event(event | {"replica": self.seat.replica})
+        self._snapshot = self._state.snapshot()  # A discarded step must not undo a changed setting.
 
     def _offer(self, stream: int) -> None:
         self._snapshot = self._state.snapshot()

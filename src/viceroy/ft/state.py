@@ -12,6 +12,9 @@ from viceroy._core import PieceKind
 from viceroy.ft import snapshot
 from viceroy.ft.outer import Outer
 from viceroy.ft.tensors import describe, export, local, shaped_like
+from viceroy.ft.tuning import Tuning
+
+_GIVEN = "viceroy: given settings"  # Among the others in a snapshot, where older releases pass it over.
 
 
 class Stateful(Protocol):
@@ -89,6 +92,9 @@ class State:
                 kind = PieceKind.trained if parameter.requires_grad else PieceKind.frozen
                 self._pieces.append((name, [parameter, *moments], kind))
         self._addresses = self._current_addresses()
+        self._tuning: Tuning | None = None
+        self.guards_settings = True
+        """False for a loop that sets all of the optimizer's settings at every step."""
         self.snapshot()  # Refuse at once, before joining, what cannot be encoded.
 
     def _in_place(self, value: object) -> bool:
@@ -153,7 +159,19 @@ class State:
                 f"{moved} or its optimizer state was replaced; in a job, change tensors in place"
             )
         others = {name: other.state_dict() for name, other in self._others.items()}
+        if self._tuning:
+            others[_GIVEN] = self._tuning.given
         return snapshot.encode(([holder[key] for holder, key in self._loose()], others))
+
+    def note_settings(self) -> None:
+        """Before the first step, and before anything is loaded."""
+        if self.guards_settings and not self._tuning:
+            self._tuning = Tuning(self._optimizer, self._others)
+
+    def restore(self, data: bytes) -> list[dict[str, Any]]:
+        """Loads a checkpoint's snapshot, and returns events about settings that the script has changed."""
+        self.load(data)
+        return self._tuning.reconcile(snapshot.decode(data)[1].get(_GIVEN)) if self._tuning else []
 
     @torch.no_grad()
     def load(self, data: bytes) -> None:

@@ -2,7 +2,8 @@
 
 import math
 from dataclasses import dataclass, replace
-from typing import Literal
+from pathlib import Path
+from typing import Any, Literal
 
 from viceroy import ft
 from viceroy.train.fleet import Fleet
@@ -215,6 +216,19 @@ class Config(Fleet):
             within("diloco.fragments", self.diloco.fragments, 1, self.shape.layers + 2)
             multiple("--sync-every", self.sync_every, "diloco.fragments", self.diloco.fragments)
             within("diloco.delay", self.diloco.delay, 0, self.steps_in_round - 1)
+
+    @staticmethod
+    def as_logged(settings: dict[str, Any]) -> "Config":
+        """Enough of a logged run's settings to show it. Its files and hosts need not be at hand."""
+        names = (
+            "model replicas spares procs_per_replica steps sync sync_every global_batch micro_batch seq_len"
+        )
+        tables = {"shape": Shape, "diloco": DiLoCo}
+        return Config(
+            out=Path(settings.get("out", "")),
+            **{name: settings[name] for name in names.split() if name in settings},
+            **{name: kind(**settings[name]) for name, kind in tables.items() if name in settings},
+        )
 
     @property
     def pretrained(self) -> bool:

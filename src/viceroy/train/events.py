@@ -6,15 +6,18 @@ import json
 import math
 import os
 import socket
+import threading
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from viceroy.train.limits import UsageError
 from viceroy.train.locks import lock_or_refuse
 
 FORMAT = 1
+SUMMARY_EVERY = 1 << 17  # Bytes of the log.
+MALFORMED = (LookupError, TypeError, ValueError, AttributeError, ArithmeticError)  # From a damaged event.
 _MOST_UNWRITTEN = 256 << 20
 _parse = json.JSONDecoder(parse_constant=lambda _: None).decode  # As the writer has NaN and infinity.
 ENDINGS = {"run_finished": ("Finished", 0), "run_failed": ("Failed", 1), "run_interrupted": ("Stopped", 130)}
@@ -92,11 +95,42 @@ def as_line(event: Event) -> str:
     )
 
 
+class _Scribe:
+    """Keeps the log's summary, on a thread of its own, since a long log may have none yet."""
+
+    def __init__(self, out: Path) -> None:
+        self._out, self._due = out, SUMMARY_EVERY
+        self._summary: Any = None
+        self._thread: threading.Thread | None = None
+        self._closed = False
+
+    def log_has(self, size: int) -> None:
+        if size >= self._due and not (self._thread and self._thread.is_alive()):
+            self._due = size + SUMMARY_EVERY
+            self._thread = threading.Thread(target=self._write, name="summary", daemon=True)
+            self._thread.start()
+
+    def _write(self) -> None:
+        from viceroy.train import summary  # It is built on this module.
+
+        with contextlib.suppress(OSError):
+            self._summary = self._summary or summary.stored(self._out)
+            while not self._closed and not self._summary.advance(self._out, summary.BRIEF):
+                pass
+
+    def wait(self) -> None:
+        """Briefly, so that the process does not end in the middle of a write."""
+        if self._thread:
+            self._thread.join(1.0)
+            self._closed = True
+            self._thread.join(1.0)
+
+
 class EventLog:
     """Lines that cannot be written, for whatever reason, are kept until `flush` has written them."""
 
     def __init__(self, out: Path) -> None:
-        self._path = log_path(out)
+        self._path, self._scribe = log_path(out), _Scribe(out)
         self._file: io.FileIO | None = None
         self._unwritten = bytearray()
         self._began = False
@@ -124,16 +158,26 @@ class EventLog:
             while self._unwritten:
                 del self._unwritten[: file.write(self._unwritten)]
             self.error = None
+            self._scribe.log_has(file.tell())
         except OSError as error:
             self.error = error
             self.close()
         return not self.error
 
     def close(self) -> None:
+        if not self.error:
+            self._scribe.wait()
         if file := self._file:
             self._file = None
             with contextlib.suppress(OSError):
                 file.close()
+
+
+def parse(line: bytes) -> Event | None:
+    with contextlib.suppress(ValueError, RecursionError):  # It was cut off.
+        if isinstance(event := _parse(line.decode()), dict) and isinstance(event.get("event"), str):
+            return event
+    return None
 
 
 class Reader:
@@ -146,17 +190,32 @@ class Reader:
             log.seek(self._offset)
             while (line := log.readline()).endswith(b"\n"):
                 self._offset += len(line)
-                with contextlib.suppress(ValueError):  # It was cut off.
-                    if isinstance(event := _parse(line.decode()), dict) and "event" in event:
-                        yield event
+                if event := parse(line):
+                    yield event
+
+
+def search(log: IO[bytes], kind: str | None, first: int, end: int) -> Event | None:
+    """The last whole event, of that kind or of any, from the line at `first` up to `end`."""
+    word, size = json.dumps(kind or "event").encode(), SUMMARY_EVERY
+    while end > first:
+        start = max(first, end - size)
+        block = os.pread(log.fileno(), end - start, start)
+        low, high = block.find(b"\n") + 1 if start > first else 0, block.rfind(b"\n") + 1
+        if low >= high and start > first:  # A long line.
+            size *= 2
+            continue
+        while (found := block.rfind(word, low, high)) >= 0:
+            high = block.rfind(b"\n", 0, found) + 1
+            if (event := parse(block[high : block.index(b"\n", found)])) and kind in (None, event["event"]):
+                return event
+        end = start + low
+    return None
 
 
 def last_event(out: Path, kind: str | None = None) -> Event | None:
-    size = os.path.getsize(log_path(out)) if log_path(out).exists() else 0
-    for offset in (max(0, size - (1 << 20)), 0):
-        last = None
-        for event in Reader(out, offset):
-            last = event if kind in (None, event["event"]) else last
-        if last:
-            return last
+    from viceroy.train import summary  # It is built on this module.
+
+    known = summary.stored(out)
+    with contextlib.suppress(FileNotFoundError, NotADirectoryError), log_path(out).open("rb") as log:
+        return search(log, kind, known.offset, os.fstat(log.fileno()).st_size) or known.last.get(kind)
     return None

@@ -19,7 +19,7 @@ from viceroy.job import SlurmJob
 from viceroy.job._system import MARK, Process, end
 from viceroy.job._trait import say, write_private
 from viceroy.job._workers import WorkerJob
-from viceroy.train import events, presence, reign, resuming, run, visits
+from viceroy.train import events, identity, presence, reign, resuming, run, summary, visits
 from viceroy.train.config import Config
 from viceroy.train.data import prepare
 from viceroy.train.limits import UsageError
@@ -62,6 +62,7 @@ def launch(program: Program) -> int:
     if fleet.resume and presence.some_may_save(out) and not visits.is_going(out):
         presence.let_save(out)
     if fleet.resume and isinstance(fleet, Config) and resuming.has_finished(fleet):
+        resuming.check_same_job(fleet, identity.of_data(fleet, prepare(fleet)))
         say(printable(f"the run in {out} has finished its {fleet.steps} steps; a higher --steps goes on"))
         return 0
     if not again:
@@ -75,7 +76,7 @@ def launch(program: Program) -> int:
         with Watch(out, None):
             return run.conduct(program, None)
     if isinstance(fleet, Config):
-        data = prepare(fleet).fingerprint()
+        data = identity.of_data(fleet, prepare(fleet))
         if fleet.resume and resuming.checkpoints(fleet):
             resuming.check_same_job(fleet, data)
     with as_usage_error(), visits.occupy(out) as lock:
@@ -164,7 +165,7 @@ def steer(
             status = run.conduct(program, supply, again, will)
             if status == 0 or watch.stopping or not isinstance(job, SlurmJob) or not job.warned():
                 return status
-            if _idle_starts(out) > fleet.max_restarts:
+            if summary.whole(out).idle_starts > fleet.max_restarts:
                 raise RuntimeError("allocation after allocation has ended before a step was made")
             if job.holds_client:
                 signal.signal(signal.SIGTERM, signal.SIG_IGN)  # The log must say why it ended.
@@ -182,13 +183,6 @@ def steer(
                 raise
             return fail(out, error)
         again, will = True, None
-
-
-def _idle_starts(out: Path) -> int:
-    count = 0
-    for event in resuming.logged(out, "run_started", "commit"):
-        count = count + 1 if event["event"] == "run_started" else 0
-    return count
 
 
 class Watch:

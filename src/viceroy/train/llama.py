@@ -23,7 +23,7 @@ PRELOAD = ["viceroy.train.warm"]
 class Llama:
     config: Config
     corpus: Corpus
-    fingerprint: str
+    fingerprint: tuple[str, dict[str, str]]  # With the digests.
     gpus: int
     hosts: int
     shared_out: bool  # Whether the trainers see the controller's `--out`.
@@ -34,7 +34,7 @@ class Llama:
         self.corpus.find_copies(os.path.join(os.environ.get("WORKSPACE_DIR", ""), ".tokens"))
         if not all(map(os.path.exists, self.corpus.paths())):
             self.corpus = prepare(self.config)
-        if self.corpus.fingerprint() != self.fingerprint:
+        if (self.corpus.fingerprint(), self.corpus.digests()) != self.fingerprint:
             raise RuntimeError("the data on this host differs from the controller's")
         return self
 

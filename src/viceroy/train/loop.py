@@ -47,6 +47,7 @@ class Training:
         if config.compile:
             self._warm_up(seat)
         self._optimizer = build_optimizer(self._model, config)
+        self._decays = [group["weight_decay"] for group in self._optimizer.param_groups]
         self._schedule = torch.optim.lr_scheduler.LambdaLR(
             self._optimizer, lambda step: config.lr_factor(step)
         )
@@ -72,6 +73,7 @@ class Training:
             initialised=not place.blank,
             solo=solo,
         )
+        self._job._registry.guards_settings = False  # `_tune` sees to them.
         self._evaluations = Evaluations(config, corpus, self._job, self._device, place.tell)
         self._weights: dict[str, Tensor] = {}
         self.under_way = False
@@ -107,6 +109,13 @@ class Training:
         # The cache would hold every weight in bf16 through the forward pass, even with --recompute.
         return torch.autocast(self._device.type, torch.bfloat16, enabled, cache_enabled=False)
 
+    def _tune(self) -> None:
+        """A checkpoint brings back the settings of its time, and the user may have changed them since."""
+        values, groups = self._config.optimizer, self._optimizer.param_groups
+        rate = values.lr * self._config.lr_factor(self._schedule.last_epoch)
+        for group, decay in zip(groups, self._decays, strict=True):
+            group.update(lr=rate, betas=values.betas, eps=values.eps, weight_decay=decay)
+
     def train(self) -> None:
         parameters = list(self._model.parameters())
         for step in self._job.steps():
@@ -116,6 +125,7 @@ class Training:
                     loss = next_token_loss(self._model, samples)
                 batch.backward(loss)
             parallel.clip(parameters, self._config.optimizer.clip_norm)
+            self._tune()
             self._optimizer.step()
             self._schedule.step()
             self.under_way = True

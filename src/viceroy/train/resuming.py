@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from viceroy.ft import shelf
-from viceroy.ft.storage import Location, retried
+from viceroy.ft.storage import Location, is_url, retried
 from viceroy.job._trait import say
-from viceroy.train import events
+from viceroy.train import events, identity, wording
 from viceroy.train.config import Config
 from viceroy.train.events import Event
 from viceroy.train.fleet import Fleet
@@ -23,20 +23,15 @@ _DESCRIPTION = "run.json"  # In a --checkpoint-dir: the newest `run_started`, fo
 # These suit one launch, and are not carried over to the next.
 _OF_THE_DAY = {"workers", "hosts_per_replica", "credentials", "fault", "fault_every", "out", "resume"}
 # These give the checkpoint its meaning.
-_FIXED = ["shape", "seed", "seq_len", "sync", "sync_every", "diloco", "optimizer"]
+_FIXED = ["shape", "seed", "seq_len", "sync", "sync_every", "diloco"]
+# These may change: the loop takes them from the settings at every step, and never from a checkpoint.
+_TUNED = ["optimizer", "schedule"]
 
 
-def logged(out: Path, *kinds: str) -> Iterator[Event]:
+def _logged(out: Path, kind: str | None) -> Event:
+    """The last such event. Empty if there is none."""
     try:
-        with events.log_path(out).open(encoding="utf-8", errors="replace") as log:
-            for line in log:
-                try:
-                    if any(f'"event": "{kind}"' in line for kind in kinds):
-                        yield json.loads(line)
-                except ValueError:
-                    continue  # It was cut off.
-    except FileNotFoundError:
-        return
+        return events.last_event(out, kind) or {}
     except OSError as error:
         raise UsageError(f"Cannot read the run in {out}: {error.strerror}.") from None
 
@@ -56,12 +51,12 @@ def checkpoints(fleet: Fleet) -> list[Location]:
         return retried(lambda: shelf.published(fleet.checkpoints))
 
 
-def _last_start(out: Path, checkpoint_dir: str) -> Event | None:
+def last_start(out: Path, checkpoint_dir: str) -> Event | None:
     start = None
     if checkpoint_dir:
         with _using(checkpoint_dir), contextlib.suppress(FileNotFoundError):
             start = json.loads(retried((Location.of(checkpoint_dir) / _DESCRIPTION).read_bytes))
-    start = start or next(reversed(list(logged(out, "run_started"))), None)
+    start = start or _logged(out, "run_started") or None
     if start and start["format"] > events.FORMAT:
         raise UsageError(f"The run in {out} needs a newer Viceroy.")
     return start
@@ -74,12 +69,13 @@ def describe_run(fleet: Fleet, about: Event) -> None:
             retried(lambda: (fleet.checkpoints / _DESCRIPTION).write_bytes(json.dumps(start).encode()))
 
 
-def earlier_settings(out: Path, checkpoint_dir: str) -> dict[str, Any]:
-    """Empty if there was no earlier run."""
-    start = _last_start(out, checkpoint_dir)
-    settings = {
-        name: value for name, value in (start["config"] if start else {}).items() if name not in _OF_THE_DAY
-    }
+def earlier_settings(start: Event, out: Path) -> dict[str, Any]:
+    settings = {name: value for name, value in start["config"].items() if name not in _OF_THE_DAY}
+    if (place := settings.get("checkpoint_dir")) and not is_url(place):
+        if Path(place).is_relative_to(before := start["config"]["out"]):
+            settings["checkpoint_dir"] = str(out / Path(place).relative_to(before))
+        else:  # It may have moved with the run's folder.
+            settings["checkpoint_dir"] = [*identity.places(place, start, out), place][0]
     if (
         settings.get("checkpoint_every") == 0
     ):  # It was the default. One that is turned off is logged as "off".
@@ -109,7 +105,7 @@ def check_checkpoint(fleet: Fleet) -> None:
                 raise UsageError(f"{error}.") from None
     if cause:
         raise UsageError(f"Cannot resume the run in {fleet.out}: {cause}.")
-    start = _last_start(fleet.out, "")
+    start = last_start(fleet.out, "")
     before = dataclasses.replace(
         fleet, checkpoint_dir=start["config"].get("checkpoint_dir", "") if start else ""
     )
@@ -130,36 +126,51 @@ def going_on(fleet: Fleet) -> Fleet:
     return dataclasses.replace(fleet, resume=False)
 
 
-def check_same_job(config: Config, data: str) -> None:
-    start, now = _last_start(config.out, config.checkpoint_dir), json.loads(json.dumps(config.as_dict()))
-    defaults = json.loads(json.dumps(Config().as_dict()))
-    if not start:
+def _changes(start: Event, config: Config, names: list[str]) -> dict[str, list[Any]]:
+    """Each setting's old and new value. Those that are newer than the run had their defaults then."""
+    now, defaults = (json.loads(json.dumps(each.as_dict())) for each in (config, Config()))
+    pairs: dict[str, list[Any]] = {}
+    for name in names:
+        if isinstance(then := start["config"][name], dict):
+            pairs |= {f"{name}.{k}": [then.get(k, defaults[name][k]), v] for k, v in now[name].items()}
+        else:
+            pairs[name] = [then, now[name]]
+    return {name: pair for name, pair in pairs.items() if pair[0] != pair[1]}
+
+
+def check_same_job(config: Config, inputs: Event) -> Event:
+    """Returns the last start. `inputs` is from `identity.of_data`."""
+    if not (start := last_start(config.out, config.checkpoint_dir)):
         raise UsageError(f"Nothing tells which run the checkpoints in {config.checkpoints} are of.")
-    if start.get("data") != data:
-        raise UsageError(f"--resume needs the data that the run in {config.out} began with.")
-    for name in _FIXED:
-        # Settings that are newer than the run had their defaults then.
-        then, default = start["config"][name], defaults[name]
-        if (default | then if isinstance(then, dict) else then) != now[name]:
-            raise UsageError(f"--resume cannot change {name}, which was {json.dumps(start['config'][name])}.")
-    if config.steps < (step := max(shelf.step_of(checkpoints(config)[-1]), _finished_at(config.out))):
+    if what := identity.difference(start, inputs):
+        raise UsageError(f"--resume needs the {what} that the run in {config.out} began with.")
+    for name, (then, _) in _changes(start, config, _FIXED).items():
+        if name != "diloco.outer_lr":
+            raise UsageError(f"--resume cannot change {name}, which was {json.dumps(then)}.")
+    reached = [shelf.step_of(path) for path in checkpoints(config)[-1:]]
+    if config.steps < (step := max([*reached, _logged(config.out, "run_finished").get("step", 0)])):
         raise UsageError(f"The run in {config.out} has reached step {step}; give a higher --steps.")
+    return start
 
 
-def _finished_at(out: Path) -> int:
-    return max((event["step"] for event in logged(out, "run_finished")), default=0)
+def tell_changes(config: Config) -> None:
+    """Logs and prints how the learning rate and its like differ from those of the last start."""
+    start = last_start(config.out, config.checkpoint_dir)
+    names = [*_TUNED, "diloco", *["steps"] * (config.schedule.decay != "none")]  # A decay ends with the run.
+    if start and (changes := _changes(start, config, names)):
+        with contextlib.closing(events.EventLog(config.out)) as log:
+            say(wording.news(log.append({"event": "settings_changed", "settings": changes})) or "")
 
 
 def has_finished(config: Config) -> bool:
     """Whether just this run has ended with its model, so that a scheduler's repeated command has no work."""
-    last = events.last_event(config.out)
+    last = _logged(config.out, None)
     if not last or (last["event"], last.get("step")) != ("run_finished", config.steps):
         return False
     return events.model_path(config.out).exists()
 
 
 def next_term(out: Path) -> int:
-    terms = (
-        event.get("term", event.get("epoch", 0) >> _TERM_SHIFT) for event in logged(out, "commit", "rebuilt")
-    )
-    return int(max(terms, default=0)) + 1
+    """Terms only rise, so the last ones tell."""
+    committed = _logged(out, "commit").get("epoch", 0) >> _TERM_SHIFT
+    return int(max(committed, _logged(out, "rebuilt").get("term", 0))) + 1

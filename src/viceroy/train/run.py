@@ -12,7 +12,7 @@ from typing import Any
 from viceroy import actor, inspection
 from viceroy.actor import ActorError, SupervisionError, this_host, this_proc
 from viceroy.config import configure
-from viceroy.train import events, file_server, hosts, hub, llama, presence, resuming, standby
+from viceroy.train import events, file_server, hosts, identity, llama, presence, resuming, standby
 from viceroy.train.config import Config
 from viceroy.train.data import prepare
 from viceroy.train.fleet import Fleet
@@ -67,10 +67,10 @@ def conduct(program: Program, supply: Supply | None, again: bool = False, will: 
         standby.start(cluster.hosts, fleet)
     groups = len(cluster.hosts) // fleet.hosts_per_replica
     if isinstance(fleet, Config):
-        workload = _llama(fleet, cluster, groups)
+        workload, inputs = _llama(fleet, cluster, groups)
         devices = min(cluster.gpus * len(cluster.hosts), fleet.replicas * fleet.procs_per_replica)
         about = {"gpus": cluster.gpus, "peak_flops": devices * peak_flops(cluster.gpu_name) or None}
-        return _orchestrate(fleet, workload, cluster, about | {"data": workload.fingerprint}, again)
+        return _orchestrate(fleet, workload, cluster, about | inputs, again)
     assert program.script
     preload = [*llama.PRELOAD, *program.preload]
     script = Script(
@@ -85,21 +85,23 @@ def conduct(program: Program, supply: Supply | None, again: bool = False, will: 
     return _orchestrate(fleet, script, cluster, {"script": program.script}, again)
 
 
-def _llama(config: Config, cluster: hosts.Cluster, groups: int) -> llama.Llama:
+def _llama(config: Config, cluster: hosts.Cluster, groups: int) -> tuple[llama.Llama, events.Event]:
+    """And what it trains from, as fields of `run_started`."""
     preload = llama.PRELOAD + ["viceroy.train.warm_compiler"] * config.compile
     with contextlib.closing(hosts.Survey(cluster, config, preload, config.device != "cpu")) as survey:
         corpus = prepare(config)
+        inputs = identity.of_data(config, corpus)
         if config.pretrained and not config.resume:
-            hub.weight_files(config.model, config.shape)
+            inputs["model_digest"] = identity.of_model(config.model, config)
         survey.finish()
     if config.device == "gpu" and not cluster.gpus:
         raise UsageError("--device gpu needs a GPU, and this build of PyTorch sees none.")
     if config.reduce == "nccl" and not cluster.gpus:
         raise UsageError("--reduce nccl needs a GPU.")
-    data = corpus.fingerprint()
-    if config.resume:
-        resuming.check_same_job(config, data)
-    return llama.Llama(config, corpus, data, cluster.gpus, groups, cluster.shared_out, preload)
+    if config.resume and "model_digest" in (start := resuming.check_same_job(config, inputs)):
+        inputs["model_digest"] = start["model_digest"]
+    data = inputs["data"], inputs["data_digests"]
+    return llama.Llama(config, corpus, data, cluster.gpus, groups, cluster.shared_out, preload), inputs
 
 
 @contextlib.contextmanager
@@ -126,6 +128,9 @@ def _orchestrate(
         inspection.serve(fleet.out)
         if not will:
             Will.revoke(fleet.out)
+            about = about | {"directory": os.getcwd()}
+            if fleet.resume and isinstance(fleet, Config):
+                resuming.tell_changes(fleet)
             resuming.describe_run(fleet, about)
         term = resuming.next_term(fleet.out) if again and not will else 0
         controller = this_proc().spawn("presence", presence.Presence)

@@ -1,6 +1,7 @@
 """From flags and a TOML file to a `Config`."""
 
 import argparse
+import contextlib
 import dataclasses
 import difflib
 import math
@@ -12,8 +13,9 @@ from pathlib import Path
 from typing import Any, Literal, get_args, get_origin, get_type_hints
 
 from viceroy.ft.storage import Location, is_url
-from viceroy.train import hub, launch, resuming
+from viceroy.train import hub, identity, launch, resuming
 from viceroy.train.config import MICRO_BATCHES, PRESETS, PRETRAINED, Config, DiLoCo, Preset, Schedule, Shape
+from viceroy.train.events import Event
 from viceroy.train.fleet import Fault, Fleet
 from viceroy.train.launch import flag as _flag
 from viceroy.train.limits import UsageError
@@ -125,19 +127,22 @@ def flags_given(flags: argparse.Namespace, schema: type[Fleet]) -> dict[str, Any
     return settings
 
 
-def _after_earlier_run(settings: dict[str, Any], schema: type[Fleet]) -> dict[str, Any]:
+def _earlier_start(settings: dict[str, Any]) -> Event | None:
     if not settings.get("resume"):
-        return settings
+        return None
     if "out" not in settings:
         raise UsageError("--resume needs --out, the folder of the run to go on with.")
-    if not (earlier := resuming.earlier_settings(settings["out"], settings.get("checkpoint_dir", ""))):
+    return resuming.last_start(settings["out"], settings.get("checkpoint_dir", ""))
+
+
+def _after(start: Event | None, settings: dict[str, Any], schema: type[Fleet]) -> dict[str, Any]:
+    if not start:
         return settings
+    earlier = resuming.earlier_settings(start, settings["out"])
     if ("model" in earlier) != (schema is Config):
         raise UsageError(
             f"The run in {settings['out']} was made by `viceroy {'train' if 'model' in earlier else 'run'}`."
         )
-    if "model" in settings and settings["model"] != earlier["model"]:
-        raise UsageError(f"--resume cannot change the model, which was {earlier['model']}.")
     if "procs_per_replica" in settings and earlier.get("micro_batch", 0) % max(
         1, settings["procs_per_replica"]
     ):
@@ -151,13 +156,45 @@ def _after_earlier_run(settings: dict[str, Any], schema: type[Fleet]) -> dict[st
 
 def from_flags(flags: argparse.Namespace) -> Config:
     settings = _read_toml(flags.config, Config) if flags.config is not None else {}
-    return make_config(**_after_earlier_run(settings | flags_given(flags, Config), Config))
+    given = settings | flags_given(flags, Config)
+    settings = _after(start := _earlier_start(given), given, Config)
+    if not start:
+        return make_config(**settings)
+    if "model" in given:
+        _check_model(given["model"], start, settings["out"])
+    first, *others = (settings | each for each in identity.whereabouts(start, given))
+    if others:  # Only their contents tell which of the files are the run's.
+        from viceroy.train.data import prepare  # Late, since NumPy would slow down --help.
+
+        for each in (first, *others):
+            with contextlib.suppress(UsageError):
+                config = make_config(**each)
+                if not identity.difference(start, identity.of_data(config, prepare(config))):
+                    return config
+    return make_config(**first)
+
+
+def _check_model(name: str, start: Event, out: Path) -> None:
+    before, config = start["config"]["model"], Config.as_logged(start["config"])
+    if before in PRESETS or name.strip().lower() in PRESETS:
+        same = name.strip().lower() == before
+    elif name == before and not identity.exists(name):
+        same = True  # The checkpoint has the weights, so none are fetched or looked for.
+    else:
+        same = Shape(**_checked(hub.shape_settings(name), Shape, f"{name}: ")) == config.shape
+        digest = start.get("model_digest")
+        if not digest and (found := identity.places(before, start, out)):  # An older log has none.
+            digest = identity.of_model(found[0], config)
+        same = same and (not digest or digest == identity.of_model(name, config))
+    if not same:
+        raise UsageError(f"--resume cannot change the model, and {name} is not what {before} was.")
 
 
 def fleet_from_flags(flags: argparse.Namespace) -> tuple[Fleet, bool]:
     """And whether it is for replicas of the script, not just for hosts."""
     settings = _read_toml(flags.config, Fleet) if flags.config is not None else {}
-    settings = _checked(_after_earlier_run(settings | flags_given(flags, Fleet), Fleet), Fleet)
+    settings |= flags_given(flags, Fleet)
+    settings = _checked(_after(_earlier_start(settings), settings, Fleet), Fleet)
     if "replicas" not in settings:
         plain = (launch.NAMES | {"out"}) - {"detach", "max_allocations", "warning_seconds"}
         if settings.get("launcher", "local") == "local" or settings.keys() - plain or flags.preload:
@@ -305,7 +342,7 @@ def _convert(name: str, value: Any, kind: Any) -> Any:
         text = value.strip().lower() if isinstance(value, str) else str(_convert(name, value, int))
         return (int(text) or "off") if re.fullmatch("[0-9]{1,18}", text) else text
     if name.endswith(("checkpoint-dir", "checkpoint_dir")) and isinstance(value, str | Path):
-        return str(Location.of(os.path.expanduser(_convert(name, value, str))))
+        return str(Location.of(os.path.expanduser(_convert("The checkpoints' folder", value, str))))
     if kind is Path and isinstance(value, str) and is_url(value):
         raise UsageError(f"{name} must be a folder, not the URL {value}. Give that as --checkpoint-dir.")
     if kind in (str, Path) and isinstance(value, str | Path):

@@ -8,6 +8,7 @@ from viceroy.train.events import Event
 RATE_WINDOW_SECONDS = 10.0
 WAITS = ("waiting", "heal_wait", "fenced")  # No step is taken from one of these until the next commit.
 
+_OUTSIDE = ("starting", "spare", "suspended", "unknown")
 _STATE_AFTER = {
     "proc_started": "starting",
     "failure": "restarting",
@@ -45,9 +46,13 @@ class Replicas:
             self.waiting = None
             for member in event["replicas"]:
                 # Not one that is restarting: its last work can be logged after its death.
-                if self.states.get(member) in ("starting", "spare", "suspended") or member in self._healed:
+                if self.states.get(member) in _OUTSIDE or member in self._healed:
                     self.states[member] = "training"
                     self._healed.pop(member, None)
+
+    def forget(self) -> None:
+        """Some events will not be added."""
+        self.states, self.waiting, self._healed = dict.fromkeys(self.states, "unknown"), None, {}
 
     def described(self) -> dict[int, str]:
         return {
@@ -103,6 +108,10 @@ class Status(Replicas):
             case "run_finished" | "run_failed":
                 self.ending = self.ending or event
 
+    def forget(self) -> None:
+        super().forget()
+        self._commits.clear()
+
     def rates(self) -> tuple[float, float] | None:
         """Tokens a second and seconds left, at the recent pace; None until there is a pace."""
         if len(self._commits) < 2 or (seconds := self._commits[-1]["time"] - self._commits[0]["time"]) <= 0:
@@ -120,7 +129,8 @@ class Status(Replicas):
 
     def _commit(self, event: Event) -> None:
         # Too high, and steps were skipped; too low, and they are being done again.
-        self.steps_lost += abs(event["step"] - min(self.step + self.config.steps_in_round, self.config.steps))
+        due = self.step + self.config.steps_in_round * event.get("stands_for", 1)
+        self.steps_lost += abs(event["step"] - min(due, self.config.steps))
         self.step, self.loss = event["step"], event["loss"]
         self._commits.append({key: event[key] for key in ("time", "step", "tokens")})
         while len(self._commits) > 2 and event["time"] - self._commits[0]["time"] > RATE_WINDOW_SECONDS:

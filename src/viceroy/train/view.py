@@ -10,7 +10,7 @@ import sys
 import threading
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import IO, TYPE_CHECKING, TextIO, cast
 
 from viceroy.train import wording
@@ -67,11 +67,11 @@ class _Output:
 
 
 class View:
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, status: Status | None = None, news: Iterable[str] = ()) -> None:
         self._out = _Output(sys.stdout)
         self._lock = threading.Lock()  # Guards the status and the news; never held while writing.
-        self._status = Status(config)
-        self._news: deque[str] = deque(maxlen=1000)
+        self._status = status or Status(config)
+        self._news: deque[str] = deque(news, maxlen=1000)
         self._closing = threading.Event()
         live = self._out.isatty() and os.environ.get("TERM") not in ("dumb", "unknown")
         self._writer = threading.Thread(target=self._live if live else self._plain, name="view", daemon=True)
@@ -158,10 +158,10 @@ class View:
 class Bulletin:
     """For a user's script, which has the terminal to itself: only news, on standard error."""
 
-    def __init__(self) -> None:
+    def __init__(self, news: Iterable[str] = ()) -> None:
         self._out = _Output(sys.stderr)
-        self._lines: deque[str | None] = deque(maxlen=1000)
-        self._waiting = threading.Semaphore(0)
+        self._lines: deque[str | None] = deque(news, maxlen=1000)
+        self._waiting = threading.Semaphore(len(self._lines))
         self._heal_line_due = 0.0
         self._writer = threading.Thread(target=self._write, name="view", daemon=True)
         self._writer.start()

@@ -6,18 +6,19 @@ import os
 import socket
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from viceroy.job import SlurmJob, job_load
 from viceroy.job._trait import say
 from viceroy.job._workers import WorkerJob
-from viceroy.train import events, presence, reign, wording
-from viceroy.train.events import ENDINGS, Event, Reader, last_event, stop_path
+from viceroy.train import events, presence, reign, summary, wording
+from viceroy.train.config import Config
+from viceroy.train.events import ENDINGS, Reader, last_event, stop_path
 from viceroy.train.limits import UsageError
 from viceroy.train.locks import is_locked
-from viceroy.train.settings import make_config
-from viceroy.train.status import Replicas, Status
+from viceroy.train.status import Status
+from viceroy.train.story import Story
 from viceroy.train.supply import job_folder, state_path
 from viceroy.train.text import printable
 from viceroy.train.view import Bulletin, View
@@ -26,7 +27,6 @@ _POLL_SECONDS = 0.2
 _ASK_SECONDS = 2.0
 _STOP_SECONDS = 1800.0
 _RELEASE_SECONDS = 60.0
-MALFORMED = (LookupError, TypeError, ValueError, AttributeError, ArithmeticError)  # From a damaged event.
 UNSAID = "Ended without a word"
 
 
@@ -133,24 +133,23 @@ class Review:
     step: int | None = None
     replicas: dict[int, str] = field(default_factory=dict)
     lines: list[str] = field(default_factory=list)  # What is said after the state.
+    whole: bool = True  # Whether all of the log has been taken into account.
 
 
-def review(out: Path, listener: Callable[[Event], None]) -> Review:
+def review(out: Path, listener: Callable[[Story], object]) -> Review:
+    """Its effort has a bound, so a long log that has no summary yet takes several calls to be read whole."""
     with _visiting(out):
-        going, job, step = is_going(out), saved_job(out), 0
-        standing: Replicas | None = None
-        last, elsewhere = None, False
-        for event in Reader(out):
-            last, step = event["event"], event.get("step", step) if event["event"] == "commit" else step
-            if last == "run_started":
-                elsewhere = event.get("launcher") not in ("local", "slurm") or event["config"].get("workers")
-                config = event["config"]
-                count = config.get("replicas", 0) + config.get("spares", 0)
-                standing = Status(make_config(**config)) if "model" in config else Replicas(count)
-            if standing:
-                with contextlib.suppress(*MALFORMED):
-                    standing.add(event)
-            listener(event)
+        going, job, known = is_going(out), saved_job(out), summary.stored(out)
+        if not known.advance(out, summary.BRIEF):
+            known.leap(out, with_settings=going)
+        start, standing = known.last.get("run_started", {}), known.standing
+        if start.get("format", events.FORMAT) != events.FORMAT:
+            raise UsageError(f"The log in {out} has a format that this release cannot read.")
+        listener(known.story)
+        last, step = known.last.get(None, {}).get("event"), known.last.get("commit", {}).get("step", 0)
+        elsewhere = start and (
+            start.get("launcher") not in ("local", "slurm") or start["config"].get("workers")
+        )
         waiting = last in (None, "requeued", *ENDINGS) or _is_queued(out)
         state = outcome(out)[0] if not going else "Waiting for machines" if waiting else "Running"
         replicas, lines = {}, [f"step {step}"]
@@ -169,21 +168,35 @@ def review(out: Path, listener: Callable[[Event], None]) -> Review:
             lines.append("No host sees this folder, so the run depends on the machine that started it.")
         if job and not going:
             lines.append("`viceroy stop` releases what is left of it.")
-    return Review(state, going, step, replicas, lines)
+        if known.unread:
+            lines.append(
+                f"{known.unread / 1e6:,.1f} MB of the log are not summed up yet, so their faults are missing."
+                " Each `viceroy status` reads on, and `viceroy attach` reads all."
+            )
+    return Review(state, going, step, replicas, lines, not known.unread)
 
 
 def attach(out: Path) -> int:
     """Returns the run's exit status."""
-    reader, asked, going = Reader(out), 0.0, True
+    asked, going = 0.0, True
     view: View | Bulletin | None = None
     with _visiting(out), contextlib.ExitStack() as stack:
+        known = summary.whole(out)
+        reader = Reader(out, known.offset)
+        if isinstance(status := known.standing, Status):
+            status.config = replace(status.config, out=out.absolute())  # The folder may have moved.
+            view = stack.enter_context(contextlib.closing(View(status.config, status, known.news)))
+        elif status:
+            view = stack.enter_context(contextlib.closing(Bulletin(known.news)))
         while going:
             if time.monotonic() - asked > _ASK_SECONDS:
                 asked, going = time.monotonic(), is_going(out)
             for event in reader:
                 if event["event"] == "run_started":
                     stack.close()
-                    view = View(make_config(**event["config"])) if "model" in event["config"] else Bulletin()
+                    view = (
+                        View(Config.as_logged(event["config"])) if "model" in event["config"] else Bulletin()
+                    )
                     stack.callback(view.close)
                 if view:
                     view.on_event(event)

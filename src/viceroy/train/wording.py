@@ -90,6 +90,14 @@ def news(event: Event) -> str | None:
             return f"going back to step {event['step']}, the newest that a replica still holds ({holders})"
         case "restored":
             return f"going on from the checkpoint of step {event['step']}"
+        case "settings_changed":
+            pairs = event["settings"].items()
+            changes = ", ".join(f"{name} {new} (it was {old})" for name, (old, new) in pairs)
+            return printable(f"{who + ' ' if 'replica' in event else 'the run '}goes on with {changes}")
+        case "settings_kept":
+            pairs = event["settings"].items()
+            kept = ", ".join(f"{name} {old}, not the script's {new}" for name, (old, new) in pairs)
+            return printable(f"{who} keeps the checkpoint's {kept}; to change that, set it inside the loop")
         case "stopping":
             return "stopping at the next commit, with a checkpoint; Ctrl-C stops at once, without it"
         case "failure":
@@ -130,6 +138,10 @@ def news(event: Event) -> str | None:
 
 def heal_progress(event: Event) -> str:
     return f"{event['bytes'] / 1e6:,.1f} of {event['total'] / 1e6:,.1f} MB"
+
+
+def donors(healed: Event) -> str:
+    return f"replica{'s' * (len(healed['donors']) > 1)} {', '.join(map(str, healed['donors']))}"
 
 
 def summary(status: Status) -> list[str]:

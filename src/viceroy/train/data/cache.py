@@ -1,4 +1,4 @@
-"""Tokenises each source once. A cached file is its tokens, and then their size in bytes."""
+"""Tokenises each source once. A cached file is its tokens, their SHA-256, and then their size in bytes."""
 
 import contextlib
 import fcntl
@@ -12,14 +12,14 @@ from typing import IO
 
 from viceroy.train.data.formats import convert_all
 from viceroy.train.data.progress import show_progress
-from viceroy.train.data.shards import Shard
+from viceroy.train.data.shards import Shard, digest_from
 from viceroy.train.data.sources import Source, describe
 from viceroy.train.data.tokenizer import Tokenizer
 from viceroy.train.data.writers import open_writer
 from viceroy.train.limits import UsageError
 
-VERSION = 1  # Raise it when the same files would give other tokens.
-_COUNT_BYTES = 8
+VERSION = 2  # Raise it when the same files would give another cached file.
+_DIGEST_BYTES, _COUNT_BYTES = 32, 8
 
 # Kept open, with a shared lock: a restarted trainer opens the file by name, so no other run may evict it.
 _in_use: dict[Path, IO[bytes]] = {}
@@ -37,16 +37,18 @@ def tokens_of(
             _evict(place, which)
             with _publish(path) as out, show_progress(files) as advance:
                 convert_all(files, field, open_writer(out, tokenizer, place), place, advance)
-                if not out.tell():
+                if not (made := out.tell()):
                     raise UsageError(f"{describe(patterns)} is empty: it holds no text.")
-                out.write(out.tell().to_bytes(_COUNT_BYTES, "little"))
+                out.write(digest_from(out, 0) + made.to_bytes(_COUNT_BYTES, "little"))
             size = _claim(path)
     except OSError as error:
         raise UsageError(f"Cannot keep tokens in {place}: {error.strerror}; set XDG_CACHE_HOME.") from None
     if size is None:
         raise UsageError(f"{path} was removed while it was being prepared; did the data change meanwhile?")
     dtype = tokenizer.dtype if tokenizer else "u1"
-    return Shard(str(path), 0, size // int(dtype[-1]), dtype, os.fstat(_in_use[path].fileno()).st_ino)
+    held = _in_use[path].fileno()
+    digest = os.pread(held, _DIGEST_BYTES, size).hex()
+    return Shard(str(path), 0, size // int(dtype[-1]), dtype, os.fstat(held).st_ino, digest)
 
 
 def hash_of(value: object) -> str:
@@ -76,8 +78,8 @@ def _claim(path: Path) -> int | None:
         return None
     with contextlib.suppress(OSError):  # Where there are no locks, nothing is evicted either.
         fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-    tokens = file.seek(max(0, os.fstat(file.fileno()).st_size - _COUNT_BYTES))
-    if not tokens or int.from_bytes(file.read(), "little") != tokens:
+    tokens = file.seek(max(0, os.fstat(file.fileno()).st_size - _DIGEST_BYTES - _COUNT_BYTES))
+    if not tokens or int.from_bytes(file.read()[_DIGEST_BYTES:], "little") != tokens:
         file.close()
         path.unlink(missing_ok=True)
         return None

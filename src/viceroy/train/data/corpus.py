@@ -10,13 +10,14 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from viceroy.train.data.shards import Shard
+from viceroy.train.data.shards import Shard, digest_of
 from viceroy.train.data.shuffle import shuffled
 from viceroy.train.limits import UsageError
 
 HELD_OUT_ONE_IN = 50
 MAX_HELD_OUT = 4096
 MIX_PERIOD = 10_000  # Every run of this many samples has each source's exact share.
+MOST_READ = 32 << 20  # Tokens. A source with no more is read whole for its digest.
 
 Tokens = NDArray[np.int64]
 
@@ -118,3 +119,20 @@ class Corpus:
         return " ".join(
             f"{n}:{each.fingerprint()}" for each, n in zip(self.streams, self._shares, strict=True)
         )
+
+    def digests(self) -> dict[str, str]:
+        """Of every token, for each source where that is known or cheap.
+
+        The key says how the source is stored, since the same tokens in other shards have another digest.
+        """
+        found = {}
+        for number, stream in enumerate(self.streams):
+            parts = [digest_of(shard, stream.tokens <= MOST_READ) for shard in stream.shards]
+            layout = [f"{shard.tokens} {np.dtype(shard.dtype).str}" for shard in stream.shards]
+            if all(parts):
+                found[f"{number}-{_hash(layout)}"] = _hash(parts)
+        return found
+
+
+def _hash(parts: list[str]) -> str:
+    return hashlib.sha256(" ".join(parts).encode()).hexdigest()[:20]

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from viceroy.train import hub
-from viceroy.train.data import cache, sources
+from viceroy.train.data import cache, shards, sources
 from viceroy.train.data.formats import convert_all
 from viceroy.train.data.progress import show_progress
 from viceroy.train.data.sources import Source
@@ -87,6 +87,9 @@ def _write(
             out.write(_header(dtype.str, tokens))
             out.flush()
             os.fsync(out.fileno())
+            with shards.digest_path(path).open("w") as note:
+                print(shards.digest_from(out, start).hex(), end="", file=note, flush=True)
+                os.fsync(note)
         draft.rename(path)
     finally:
         draft.unlink(missing_ok=True)

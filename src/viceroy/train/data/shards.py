@@ -1,12 +1,14 @@
 """Files that hold tokens already: NumPy's, and Megatron's pairs."""
 
 import functools
+import hashlib
 import mmap
 import os
 import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import IO
 
 import numpy as np
 from numpy.typing import NDArray
@@ -24,6 +26,7 @@ class Shard:
     tokens: int
     dtype: str
     inode: int  # So that a file that was replaced is mapped anew.
+    digest: str = ""  # Of all its tokens, if that was taken when they were made.
 
     def read(self, first: int, count: int) -> NDArray[np.int64]:
         dtype = np.dtype(self.dtype)
@@ -38,6 +41,33 @@ def _mapping(shard: Shard) -> mmap.mmap:
         mapping = mmap.mmap(file.fileno(), size, access=mmap.ACCESS_READ)
     mapping.madvise(mmap.MADV_RANDOM)  # Reading ahead would only evict what is wanted.
     return mapping
+
+
+def digest_from(file: IO[bytes], offset: int) -> bytes:
+    """Of the rest of the file."""
+    file.seek(offset)
+    digest = hashlib.sha256()
+    while block := file.read(1 << 20):
+        digest.update(block)
+    return digest.digest()
+
+
+def digest_path(shard: Path) -> Path:
+    """Where `viceroy prepare` keeps it. A hidden file is never taken for data."""
+    return shard.with_name(f".{shard.name}.sha256")
+
+
+def digest_of(shard: Shard, may_read: bool) -> str:
+    """Empty if it is not known."""
+    if shard.digest:
+        return shard.digest
+    if may_read:
+        with open(shard.path, "rb") as file:
+            return digest_from(file, shard.offset).hex()
+    try:
+        return digest_path(Path(shard.path)).read_text(errors="replace")
+    except OSError:
+        return ""
 
 
 def is_shard(path: str) -> bool:
