@@ -18,7 +18,7 @@ from typing import Any
 
 from peer_runs import PATIENCE_SECONDS, POLL_SECONDS, USUAL_COUNTS, Counts, gaps
 
-from viceroy.ft.cadence import LONGEST_SECONDS, TRAINING_PER_COST
+from viceroy.ft.cadence import LONGEST_SECONDS, shortest_pause
 
 Event = dict[str, Any]
 _AFTERMATH_SECONDS = 1.0
@@ -152,7 +152,7 @@ def checkpoint_costs(settings: dict[str, Any], workdir: Path, every: str, count:
         "step_s": step_s,
         "costs_s": [times[span[-1]] - times[span[0] - 1] - len(span) * step_s for span in spans],
         "writes_s": [save["time"] - times[save["step"]] for save in saves],
-        "shortest_pauses_s": [TRAINING_PER_COST * save["cost"] for save in saves],
+        "shortest_pauses_s": [shortest_pause(save["cost"]) for save in saves],
     }
 
 

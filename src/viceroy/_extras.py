@@ -7,6 +7,7 @@ EXTRAS = {
     "figures": ["matplotlib>=3.10"],
     "kubernetes": ["kubernetes>=31"],
     "opentelemetry": ["opentelemetry-sdk>=1.27", "opentelemetry-exporter-otlp-proto-http>=1.27"],
+    "s3": ["s3fs>=2024.6"],
     "show": ["torchshow>=0.5"],
     "skypilot": ["skypilot>=0.14"],
     "tensorboard": ["tensorboard>=2.16"],

@@ -36,7 +36,7 @@ def test_by_default_they_are_at_most_ten_minutes_apart_unless_that_costs_over_on
     pauses = [later - earlier for earlier, later in itertools.pairwise(asked)]
     assert asked[0] == 0
     assert min(pauses) >= max(100 * cost, writing)
-    assert pauses[-1] == max(pauses) == max(600, 125 * cost)
+    assert pauses[-1] == max(pauses) == max(600, 100 * cost)
 
 
 def test_a_time_is_kept_to_and_a_failure_is_soon_tried_again():

@@ -55,7 +55,7 @@ def s3(monkeypatch):
     server.shutdown()
 
 
-@pytest.mark.timeout(400)
+@pytest.mark.heavy
 def test_a_kill_in_mid_upload_and_a_resume_on_an_empty_disk(train, s3, tmp_path):
     # Its 52 MB of state are uploaded in parts.
     toml = "model = 'small'\nexact = true\nseq_len = 8\nglobal_batch = 2\n[schedule]\ndecay = 'none'\nwarmup_steps = 2"

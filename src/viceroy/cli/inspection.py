@@ -45,7 +45,7 @@ def status(flags: argparse.Namespace) -> int:
     view = history.view(most=_MOST_INCIDENTS)
     faults = [fault | {"time": view["started"] + fault["time"]} for fault in view["incidents"]]
     if flags.json:
-        facts = {"state": run.state, "step": run.step, "replicas": run.replicas}
+        facts = {"state": run.state, "step": run.step, "replicas": run.replicas, "whole": run.whole}
         facts |= {key: view[key] for key in ("loss", "throughput", "goodput", "seconds_lost")}
         print(json.dumps(facts | {"faults": faults, "tree": nodes}))
         return 0

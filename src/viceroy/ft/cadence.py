@@ -5,8 +5,6 @@ import re
 from dataclasses import dataclass
 
 LONGEST_SECONDS = 600.0
-# The cost of one checkpoint varies, so the aim is a little below 1% of the training time.
-TRAINING_PER_COST = 125
 _REST_PER_WRITE = 4  # Early in a run, the storage is still idle most of the time.
 _FIRST_RETRY_SECONDS = 2.0
 _AFTER_RESUMING_SECONDS = 30.0
@@ -37,6 +35,11 @@ class Interval:
                 f"must be a number of steps, a time such as 30s, 10m or 2h, auto or off, not {value!r}"
             )
         return Interval(seconds=float(found[1]) * _UNITS[found[2]])
+
+
+def shortest_pause(cost: float) -> float:
+    """For 1% of the training time. Costs vary, so it aims at half of that where ten minutes allow."""
+    return max(100 * cost, min(200 * cost, LONGEST_SECONDS))
 
 
 class Cadence:
@@ -77,4 +80,4 @@ class Cadence:
         if self._failures:
             self._due = now + min(pause, _FIRST_RETRY_SECONDS * 2 ** min(self._failures - 1, 16))
         if self._interval.auto:
-            self._due = max(self._due, asked + TRAINING_PER_COST * cost)
+            self._due = max(self._due, asked + shortest_pause(cost))

@@ -72,7 +72,8 @@ class Session:
                 case _core.Restore():
                     from viceroy.ft import checkpoint
 
-                    self._restore(checkpoint.load(action.checkpoint, self._state.named_tensors()))
+                    tensors = self._state.named_tensors()
+                    self._restore(checkpoint.load(action.checkpoint, tensors, self.member.report_progress))
                     continue
                 case _core.Offer():
                     self._offer(stream)

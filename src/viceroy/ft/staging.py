@@ -2,7 +2,9 @@
 
 import contextlib
 import mmap
+import os
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
@@ -12,6 +14,7 @@ from viceroy import _linux
 from viceroy.ft.tensors import is_sharded, local
 
 _LARGE_BYTES = 1 << 20
+_THREADS = 8
 _BYTES_PER_REPORT = 256 << 20
 
 
@@ -39,14 +42,14 @@ def _identity(tensor: Tensor) -> object:
 
 
 class Staging:
-    """On a GPU the memory is kept and pinned, so every copy but the first runs at the link's speed."""
+    """On a GPU the memory is pinned at the first copy, and kept for the later ones."""
 
     def __init__(self, device: torch.device, ranks: int) -> None:
         self._device = device
         # How many may make such a copy on this host at once.
         self._sharers = ranks if device.type == "cpu" else min(ranks, torch.cuda.device_count())
         self._buffers: dict[str, Tensor] = {}
-        self._pinned: dict[str, int] = {}
+        self._pinned: list[int] = []
 
     def copy(self, tensors: dict[str, Tensor], on_progress: Callable[[], None]) -> dict[str, Tensor] | None:
         """None if the host has no ample room."""
@@ -59,6 +62,10 @@ class Staging:
             if 2 * self._sharers * sum(part.nbytes for part in parts.values()) > _linux.memory_available():
                 return None
             self._buffers = {name: _empty_like(part) for name, part in parts.items()}
+            large = [buffer for buffer in self._buffers.values() if buffer.nbytes >= _LARGE_BYTES]
+            with ThreadPoolExecutor(min(_THREADS, len(os.sched_getaffinity(0)))) as pool:
+                for _ in pool.map(self._prepare, large if self._device.type != "cpu" else ()):
+                    on_progress()
         unreported = 0
         for name, part in parts.items():
             self._buffers[name].copy_(part, non_blocking=True)
@@ -73,19 +80,19 @@ class Staging:
         if self._device.type != "cpu":
             torch.cuda.current_stream(self._device).synchronize()
 
-    def rest(self) -> None:
-        """After a copy has been written, in the background."""
-        if self._device.type == "cpu":
-            return self.release()
+    def _prepare(self, buffer: Tensor) -> None:
+        buffer.view(-1)[:: mmap.PAGESIZE // buffer.itemsize].zero_()  # Pinning would take the faults alone.
         with torch.cuda.device(self._device):
-            for name, buffer in self._buffers.items():
-                if buffer.nbytes < _LARGE_BYTES or name in self._pinned:
-                    continue
-                if int(torch.cuda.cudart().cudaHostRegister(buffer.data_ptr(), buffer.nbytes, 0)):
-                    return  # The driver has a limit. The rest is copied more slowly.
-                self._pinned[name] = buffer.data_ptr()
+            # If the driver refuses, the copy is only slower.
+            if not int(torch.cuda.cudart().cudaHostRegister(buffer.data_ptr(), buffer.nbytes, 0)):
+                self._pinned.append(buffer.data_ptr())
+
+    def rest(self) -> None:
+        """After a copy has been written."""
+        if self._device.type == "cpu":
+            self.release()
 
     def release(self) -> None:
-        for address in self._pinned.values():
+        for address in self._pinned:
             torch.cuda.cudart().cudaHostUnregister(address)
-        self._buffers, self._pinned = {}, {}
+        self._buffers, self._pinned = {}, []

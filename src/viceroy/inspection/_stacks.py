@@ -14,7 +14,7 @@ Frame = tuple[str, int, str, str]  # Its file, line, function and source.
 
 # What lies under an endpoint. A thread with nothing else in it is idle.
 _RUNTIME = re.compile(
-    r"<(string|frozen runpy)>$|.*/viceroy/(actor/|inspection/|(spmd|train/trainer|train/script)\.py$)"
+    r"<(string|frozen runpy)>$|.*/viceroy/(actor/|inspection/|(spmd|ft/saver|train/(trainer|script))\.py$)"
     r"|.*/python3[.\d]*/(asyncio/|concurrent/|(threading|selectors|queue|socket)\.py$)"
 )
 _DEBUGGER = re.compile(r"/viceroy/actor/_breakpoint\.py$|/python3[.\d]*/bdb\.py$")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import datetime
 import hashlib
 import os
@@ -15,7 +16,7 @@ import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
 from viceroy import _sockets, gpu
-from viceroy.actor import context
+from viceroy.actor import context, make_credentials
 
 _JOIN_TIMEOUT = datetime.timedelta(minutes=2)
 _TIMEOUT = datetime.timedelta(minutes=30)  # For a rank that is alive to reach a collective.
@@ -28,17 +29,24 @@ class Groups:
         self._store: dist.TCPStore | None = None
         self._groups: dict[tuple[str, tuple[int, ...]], dist.ProcessGroup] = {}
         self._closed = threading.Event()
+        self._relay: _sockets.Relay | None = None
 
-    def open_store(self) -> tuple[str, int]:
-        host = "127.0.0.1"
+    def open_store(self) -> tuple[str, int, tuple[bytes, bytes] | None]:
+        """Its credentials are its own, and reach the other ranks over the runtime's links."""
+        host, credentials = "127.0.0.1", None
         if self._hosts > 1:
             address = context().actor_instance.actor_id.addr.split("@")[0]
             dialled = urlsplit(address).hostname if address.startswith("tcp://") else None
             host = os.environ.get("VICEROY_HOST") or dialled or socket.gethostname()
-        self._server = _sockets.serve_store(host)
-        return self._server.host, self._server.port
+            with contextlib.suppress(ValueError):  # Built without TLS, the hosts admit anyone anyway.
+                credentials = make_credentials()
+        self._server = _sockets.serve_store(_sockets.LOOPBACK if credentials else host)
+        if not credentials:
+            return self._server.host, self._server.port, None
+        self._relay = _sockets.Relay.gate(self._server, host, credentials)
+        return self._relay.host, self._relay.port, credentials
 
-    def join(self, host: str, port: int) -> None:
+    def join(self, host: str, port: int, credentials: tuple[bytes, bytes] | None) -> None:
         """Makes the default group, without which DTensor and much of torch.distributed do not work."""
         if dist.is_initialized():
             raise RuntimeError("the tensor engine needs torch's default process group, and this proc has one")
@@ -48,6 +56,11 @@ class Groups:
         self._backend = "gloo"
         if torch.cuda.is_available() and dist.is_nccl_available():
             self._backend = "cpu:gloo,cuda:nccl"
+        if self._server:
+            host, port = self._server.host, self._server.port
+        elif credentials:
+            self._relay = _sockets.Relay.to_gate(host, port, credentials)
+            host, port = self._relay.host, self._relay.port
         store = dist.TCPStore(host, port, timeout=_JOIN_TIMEOUT)
         if self._backend != "gloo":
             # NCCL refuses two ranks on one card, unless they seem to be on different hosts.
@@ -92,4 +105,4 @@ class Groups:
         if self._store is not None:
             self._end(None)
         self._groups.clear()
-        self._store = self._server = None
+        self._store = self._server = self._relay = None

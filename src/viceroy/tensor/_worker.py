@@ -44,12 +44,12 @@ class Worker(Actor):
         """Never answers, so the call ends when any worker does."""
 
     @endpoint
-    def open_store(self) -> tuple[str, int]:
+    def open_store(self) -> tuple[str, int, tuple[bytes, bytes] | None]:
         return self._groups.open_store()
 
     @endpoint
-    def join(self, host: str, port: int) -> None:
-        self._groups.join(host, port)
+    def join(self, host: str, port: int, credentials: tuple[bytes, bytes] | None) -> None:
+        self._groups.join(host, port, credentials)
 
     @endpoint(explicit_response_port=True)
     def run(self, port: Port[None], batch: list[tuple[int, list[Op | int]]]) -> None:
