@@ -96,6 +96,7 @@ class Agent {
   net::Clock::time_point last_start_;
   Recent<std::uint64_t, net::Clock::time_point> last_exits_{1 << 10};  // By mesh.
   std::optional<Network> network_;
+  bool draining_ = false;
   bool closing_ = false;
   bool commanded_ = false;
 };
@@ -456,6 +457,7 @@ void Agent::lose_client() {
   Proc* client = find(*options_.client);
   if (client == nullptr) return;
   if (!has_leases()) return shut_down();
+  draining_ = true;
   ended(*client, {.text = "the client has ended"});
   orphan([&](const ProcRef& owner) { return owner.id == options_.client; });
 }
@@ -476,10 +478,10 @@ bool Agent::run() {
     loop_.run([&] {
       loop_.poll();  // A command to stop a proc was sent before the proc could obey it.
       reap();
-      if (signal == kStarterDied && options_.client) lose_client();
-      const bool spent = options_.client && find(*options_.client) == nullptr && !has_leases();
-      if ((signal != SIGCHLD && signal != kStarterDied) || getppid() != options_.starter || spent)
-        shut_down();
+      draining_ |= signal == kDrain;
+      if (signal == kDrain && options_.client) lose_client();
+      const bool told = signal != SIGCHLD && signal != kDrain;
+      if (told || getppid() != options_.starter || (draining_ && !has_leases())) shut_down();
       done = closing_ && children_.empty();
     });
     if (done) break;
@@ -500,7 +502,7 @@ bool Agent::run() {
 sigset_t agent_signals() {
   sigset_t signals;
   sigemptyset(&signals);
-  for (const int signal : {SIGCHLD, SIGINT, SIGHUP, kStarterDied}) sigaddset(&signals, signal);
+  for (const int signal : {SIGCHLD, SIGINT, SIGHUP, kDrain}) sigaddset(&signals, signal);
   struct sigaction inherited{};
   sigaction(SIGTERM, nullptr, &inherited);
   if (inherited.sa_handler != SIG_IGN) sigaddset(&signals, SIGTERM);

@@ -77,9 +77,9 @@ class Keeper {
     const timespec timeout{limit / 1s, (limit % 1s).count()};
     const bool orphaned = getppid() != options_.starter && !leaving_;
     const int signal = orphaned ? SIGHUP : sigtimedwait(&signals, nullptr, &timeout);
-    if (signal > 0 && signal != SIGCHLD && signal != kStarterDied) {
+    if (signal > 0 && signal != SIGCHLD) {
       leaving_ = true;
-      if (agent_ != 0) kill(agent_, orphaned && options_.client ? kStarterDied : SIGHUP);
+      if (agent_ != 0) kill(agent_, signal == kDrain || (orphaned && options_.client) ? kDrain : SIGHUP);
       if (agent_ != 0) kill(agent_, SIGCONT);
     }
     reap();

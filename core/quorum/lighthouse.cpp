@@ -148,6 +148,7 @@ Effects Lighthouse::scale(std::uint32_t replicas, Time now) {
 
 Effects Lighthouse::release(std::optional<ReplicaId> replica, Time now) {
   now_ = now;
+  if (!replica && phase_ == Phase::kOver) effects_.emplace_back(Lost{head().step});
   stopping_ |= !replica;
   for (auto& [id, each] : replicas_) each.resigns |= stopping_ || id == replica;
   unsettled_ = true;
@@ -258,7 +259,6 @@ void Lighthouse::welcome(Replica& replica, bool holds_state) {
                         .holds_state = holds_state,
                         .checkpoint = origin_,
                         .drafts = options_.drafts,
-                        .saves_last = options_.saves_last,
                         .patience_ms = in_ms(std::max(options_.step_timeout, 2 * options_.silence_timeout)),
                         .read_timeout_ms = in_ms(3 * options_.absence_timeout),
                         .lineage = lineage_});
@@ -353,9 +353,9 @@ void Lighthouse::shrink() {
 }
 
 // No attempt is running.
-void Lighthouse::release_resigned(bool keep_holders) {
+void Lighthouse::release_resigned() {
   for (auto& [id, replica] : replicas_) {
-    if (!replica.resigns || !replica.follows() || (keep_holders && replica.admitted())) continue;
+    if (!replica.resigns || !replica.follows()) continue;
     left_when_done_ |= finished() && replica.admitted();
     if (replica.in_epoch()) suspend(replica);
     replica.standing = Standing::kReleased;

@@ -197,7 +197,7 @@ class Lighthouse {
   void discard(Replica& replica);
   void suspend(Replica& replica);
   void shrink();
-  void release_resigned(bool keep_holders);
+  void release_resigned();
   void evict(Replica& replica, const std::string& reason, bool alive);
   void remove(Replica& replica, const Dismissed& notice);
   void announce();

@@ -27,8 +27,10 @@ void Lighthouse::advance() {
   if (!surveying) leave_out_for_paths();
   if (running_) return;
   const bool saving = awaits_last_save();
-  if (!saving) let_finish();
-  release_resigned(saving);
+  if (!saving) {
+    let_finish();
+    release_resigned();
+  }
   rest_surplus();
   const bool waits = waits_for_heals();
   const std::vector<Replica*> members = fill_epoch();

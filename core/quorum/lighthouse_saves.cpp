@@ -25,7 +25,7 @@ Effects Lighthouse::published(std::uint64_t round, bool whole, Time now) {
   effects_.emplace_back(Published{});
   if (last_save_ && last_save_->head.round == round) {
     if (whole) settle_last_save();
-    if (!whole && last_save_->writer) fail_last_save();
+    if (!whole && last_save_->writer && last_save_->publishing) fail_last_save();
   }
   return settled();
 }
@@ -65,7 +65,7 @@ void Lighthouse::abandon_save(Replica& replica) {
 bool Lighthouse::needs_last_save() const {
   if (!can_save() || head().round == 0 || !origin_.empty()) return false;
   if (last_save_ && last_save_->head == head() && last_save_->settled) return false;
-  if (finished()) return options_.saves_last;
+  if (finished() && options_.saves_last) return true;
   const auto stays = [](const auto& entry) { return entry.second.admitted() && !entry.second.resigns; };
   return std::ranges::none_of(replicas_, stays);
 }
@@ -84,8 +84,15 @@ void Lighthouse::fail_last_save() {
 
 // No attempt is running. True while the holders must stay, so that another can write if one dies.
 bool Lighthouse::awaits_last_save() {
-  const auto holds = [](const auto& entry) { return entry.second.admitted(); };
-  if (!needs_last_save() || std::ranges::none_of(replicas_, holds)) return false;
+  if (!needs_last_save()) return false;
+  if (std::ranges::none_of(replicas_, [](const auto& entry) { return entry.second.admitted(); })) {
+    // One that holds the head from outside the epoch is about to be admitted.
+    return std::ranges::any_of(replicas_, [&](const auto& entry) {
+      const Replica& each = entry.second;
+      return each.follows() && !silent(each) && !each.cut_off &&
+             (each.ready_at(head()) || each.kept == head());
+    });
+  }
   if (!last_save_ || last_save_->head != head()) last_save_ = {.head = head()};
   LastSave& save = *last_save_;
   if (save.writer) {
@@ -120,9 +127,11 @@ bool Lighthouse::awaits_last_save() {
 
 // After the last step the members wait to hear that its checkpoint is settled.
 void Lighthouse::let_finish() {
-  if (!finished() || !options_.saves_last) return;
+  if (!finished() || !can_save()) return;
   for (auto& [id, replica] : replicas_) {
-    if (replica.admitted() && !std::exchange(replica.may_finish, true)) tell(replica, MayFinish{});
+    if (!replica.admitted() || std::exchange(replica.may_finish, true)) continue;
+    tell(replica, MayFinish{});
+    last_save_ = {.head = head(), .settled = true};  // It would not hear a later request.
   }
 }
 

@@ -241,13 +241,11 @@ struct Welcome {
   std::vector<Record> unlogged;
   bool holds_state = false;  // It does already, or will once it has loaded `checkpoint`.
   std::string checkpoint;
-  std::string drafts;       // The folder for new checkpoints.
-  bool saves_last = false;  // After the last step, wait for MayFinish.
+  std::string drafts;  // The folder for new checkpoints.
   std::uint64_t patience_ms = 0;
   std::uint64_t read_timeout_ms = 0;
   Record lineage;  // The one that the job last went back to, which may not be logged yet.
-  VICEROY_FIELDS(last, unlogged, holds_state, checkpoint, drafts, saves_last, patience_ms, read_timeout_ms,
-                 lineage)
+  VICEROY_FIELDS(last, unlogged, holds_state, checkpoint, drafts, patience_ms, read_timeout_ms, lineage)
 };
 
 struct BeatReply {
@@ -317,7 +315,7 @@ struct Save {
   std::uint64_t serial = 0;  // Zero if a rank has decided it alone.
   VICEROY_FIELDS(head, serial)
 };
-// The last step's checkpoint is whole, or has been given up.
+// In a job with checkpoints: the last step's is whole, given up or not wanted.
 struct MayFinish {};
 
 struct Dismissed {

@@ -74,7 +74,7 @@ class Voter {
   const std::shared_ptr<const View>& view() const { return view_; }
   // As the thread that trains must see it: a suspension counts from its Discard on.
   bool admitted() const;
-  bool may_finish() const { return may_finish_ || !welcome_->saves_last || dismissal_ || release_; }
+  bool may_finish() const { return may_finish_ || welcome_->drafts.empty() || dismissal_ || release_; }
   std::uint64_t heal() const { return heal_; }
   const Doomed& doomed() const { return doomed_; }
   std::uint64_t recall() const { return recall_; }  // Zero unless one is in force.

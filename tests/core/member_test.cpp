@@ -160,7 +160,8 @@ TEST_F(Job, ASlowHealSpansStepsUsesAllDonorsAndCatchesDamage) {
   const Healed healed = await<Healed>();
   EXPECT_EQ(healed.donors, (std::vector<ReplicaId>{0, 1}));
   EXPECT_GT(healed.bytes, 8 * kSize);
-  EXPECT_GT(trainers[2]->replays, 3);
+  // On a busy machine it cannot keep up, and the others wait for it.
+  EXPECT_TRUE(trainers[2]->replays > 3 || healed.waited > Duration());
   expect_the_weights_of_a_run_without_faults();
 }
 

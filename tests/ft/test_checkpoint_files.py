@@ -115,3 +115,14 @@ def test_a_checkpoint_has_its_own_steps_state_with_or_without_room_for_a_copy(
     for event in saved:
         weights = checkpoint.read_model(event["path"])
         assert weights["w"].unique().tolist() == weights["tied"].unique().tolist() == [event["step"]]
+
+
+def test_a_writer_with_no_lighthouse_is_seen_only_while_it_lives(tmp_path, monkeypatch):
+    monkeypatch.setattr(shelf, "_PULSE_SECONDS", 0.2)
+    store = shelf.Shelf(tmp_path, 1)
+    (store.drafts / "9-0-0-alone-writing" / "pulse").write_bytes(b"its writer has died")
+    assert not store.is_written_alone(0)
+    with store.writing_alone("7-1-0-alone"):
+        assert store.is_written_alone(7)
+        assert not store.is_written_alone(8)
+    assert not store.is_written_alone(0)

@@ -58,7 +58,7 @@ def s3(monkeypatch):
 @pytest.mark.heavy
 def test_a_kill_in_mid_upload_and_a_resume_on_an_empty_disk(train, s3, tmp_path):
     # Its 52 MB of state are uploaded in parts.
-    toml = "model = 'small'\nexact = true\nseq_len = 8\nglobal_batch = 2\n[schedule]\ndecay = 'none'\nwarmup_steps = 2"
+    toml = "model = 'small'\nexact = true\nseq_len = 8\nglobal_batch = 2\n"
     uploading, killed, writes = threading.Event(), threading.Event(), []
 
     def meddle(request):

@@ -5,9 +5,10 @@ import os
 import resource
 import signal
 import textwrap
+import time
 
 import pytest
-from runs import all_end, check_against_plain_loop, kill
+from runs import all_end, check_against_plain_loop, command, kill
 
 from viceroy.ft import shelf
 
@@ -96,6 +97,10 @@ def test_checkpoints_travel_to_a_folder_that_the_hosts_do_not_see(train, cluster
     flags = [*cluster.flags(2), "--procs-per-replica", 2, "--micro-batch", 2]
     run = under_way(train, *flags, before=cluster.inside)
     assert run.all("checkpoint")[0]["path"] == str(run.out / "checkpoints/step-000000001")
+    tree = json.loads(command("status", "--json", run.out).stdout)["tree"]
+    kill(next(node["pid"] for node in tree if "files" in node["name"] and node.get("pid")))
+    died = time.time()
+    run.wait_for("checkpoint", lambda event: event["time"] > died)
     with all_end(run.descendants()):
         run.process.kill()
     run.finish(-signal.SIGKILL)
@@ -215,15 +220,15 @@ def test_one_command_starts_goes_on_and_does_nothing_once_it_has_finished(train)
 
 
 @heavy
-@pytest.mark.parametrize("victim", ["controller", "trainers"])
-def test_sigterm_just_before_the_last_step_ends_the_run(train, tmp_path, victim):
+@pytest.mark.parametrize(("victim", "every"), [("controller", "off"), ("trainers", "auto")])
+def test_sigterm_just_before_the_last_step_ends_the_run(train, tmp_path, victim, every):
     script = WRITERS.replace("checkpoint.write = write\n", "").replace(
         "    for batch in step:\n",
         "    if step.number == 20:\n        open('gate').read()\n    for batch in step:\n",
     )
     (tmp_path / "script.py").write_text(script)
     os.mkfifo(tmp_path / "gate")
-    run = train("--replicas", 1, script=["script.py", "", 20])
+    run = train("--replicas", 1, "--checkpoint-every", every, script=["script.py", "", 20])
     with (tmp_path / "gate").open("w"):
         run.wait_for("commit", lambda event: event["step"] == 19)
         if victim == "trainers":
@@ -232,3 +237,14 @@ def test_sigterm_just_before_the_last_step_ends_the_run(train, tmp_path, victim)
         run.wait_for("stopping")
     run.finish(130)
     assert saved_step(run) == 20
+
+
+def test_a_stop_after_the_script_has_closed_its_job_ends_the_run(train, tmp_path):
+    script = WRITERS.replace("checkpoint.write = write\n", "") + "job.close()\nopen('gate').read()\n"
+    (tmp_path / "script.py").write_text(script)
+    os.mkfifo(tmp_path / "gate")
+    run = train("--replicas", 1, script=["script.py", "", 3])
+    with (tmp_path / "gate").open("w"):
+        run.wait_for("checkpoint", lambda event: event["step"] == 3)
+        run.process.terminate()
+        run.finish(130)

@@ -92,6 +92,15 @@ def _socket_file(address: str) -> Path | None:
     return Path(address[6:]) if re.match("ipc://[^@]", address) else None
 
 
+_keepers: list[int] = []
+
+
+def drain_workers() -> None:
+    """Those that this process has started end once they have no proc with a lease."""
+    for keeper in _keepers:
+        os.kill(keeper, signal.SIGUSR1)
+
+
 def start_worker(private_key: Pem | None, ca: Pem | str, address: str) -> tuple[str, Callable[[], None]]:
     """Returns the address to attach to, and a function that waits for the worker's end.
 
@@ -102,6 +111,7 @@ def start_worker(private_key: Pem | None, ca: Pem | str, address: str) -> tuple[
     public, listener = _listen(public, bound)
     agent, link = start_agent(public, listener, access, None)
     os.close(link)
+    _keepers.append(agent)
 
     def wait() -> None:
         try:
@@ -111,6 +121,7 @@ def start_worker(private_key: Pem | None, ca: Pem | str, address: str) -> tuple[
             os.waitpid(agent, 0)
             raise
         finally:
+            _keepers.remove(agent)
             if path := _socket_file(bound):
                 with contextlib.suppress(OSError):
                     path.unlink()

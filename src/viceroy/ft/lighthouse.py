@@ -155,15 +155,19 @@ class Lighthouse:
 
     def _newest_after_loss(self) -> tuple[Event, str] | None:
         deadline = time.monotonic() + self._step_timeout
-        if self._shelf:
-            self._shelf.await_writers(deadline)
         while True:
             try:
+                # Replicas that were cut off from here may still be saving what has been lost.
+                while time.monotonic() < deadline and retried(self._is_written_alone):
+                    pass
                 return self._newest()
             except Exception as error:
                 if isinstance(error, ValueError) or time.monotonic() > deadline:
                     self._events.append({"event": "checkpoint_failed", "step": 0, "cause": describe(error)})
                     return None
+
+    def _is_written_alone(self) -> bool:
+        return bool(self._shelf and self._shelf.is_written_alone(0))
 
     def make_room(self) -> None:
         """For a full disk. Removes all checkpoints that are older than the newest whole one."""

@@ -8,6 +8,7 @@ import threading
 import time
 from dataclasses import dataclass
 from datetime import timedelta
+from functools import partial
 from typing import Any
 
 import torch
@@ -38,6 +39,7 @@ class _Request:
     snapshot: bytes
     tensors: dict[str, Tensor] | None = None  # None if this rank cannot take part.
     cost: float = 0.0
+    given_up: bool = False
 
 
 def writers_group(seat: Seat) -> dist.ProcessGroup | None:
@@ -73,7 +75,7 @@ class Saver:
         """In the background. Replacing a checkpoint takes room for two."""
         if not (drafts := self._member.drafts()) or self._seat.rank:
             return
-        size = sum(tensor.numel() * tensor.itemsize for tensor in self._state.named_tensors().values())
+        size = self._state.whole_bytes()
 
         def check() -> None:
             with contextlib.suppress(Exception):  # The first checkpoint will meet the same error.
@@ -93,9 +95,10 @@ class Saver:
         if serial > ALONE:
             self.wait()
         began, in_place = time.monotonic(), False
+        # This makes FSDP2 shard its parameters again, so a rank that is busy must do it too.
+        tensors = {name: tensor.detach() for name, tensor in self._state.named_tensors().items()}
         if self._idle.is_set():
             self._idle.clear()
-            tensors = {name: tensor.detach() for name, tensor in self._state.named_tensors().items()}
             copies = self._staging.copy(tensors, self._member.report_progress)
             request.tensors, in_place = copies or tensors, copies is None
             self._alone = serial == ALONE
@@ -107,7 +110,7 @@ class Saver:
         with contextlib.suppress(queue.Full):  # Those before it hold no tensors either.
             self._requests.put_nowait(request)
         if in_place and not self.wait():
-            request.tensors = None  # They are about to change.
+            request.given_up = True  # The tensors are about to change.
 
     def wait(self) -> bool:
         """Returns whether the write has ended."""
@@ -132,33 +135,42 @@ class Saver:
 
     def _serve(self) -> None:
         while request := self._requests.get():
-            seat, commit, holds = self._seat, request.commit, request.tensors is not None
-            kind = {PERIODIC: "periodic", ALONE: shelf.ALONE}.get(request.serial, request.serial)
-            name = f"{commit['step']}-{seat.replica}-{seat.incarnation}-{kind}"
-            began, spent = time.monotonic(), time.thread_time()
-            error = self._write(request, name)
-            if self._awaited and request.serial == PERIODIC:
-                request.cost += time.monotonic() - began
-            elif self._device.type == "cpu":  # There the writing takes cores from training.
-                request.cost += time.thread_time() - spent
-            if request.serial == ALONE:
-                self._publish_alone(commit, name, error)
-            elif seat.rank == 0:
-                self._member.saved(commit, name, error, request.cost)
+            holds = request.tensors is not None
+            self._attend(request)
             del request
             if holds:
                 self._staging.rest()
                 self._idle.set()
         self._staging.release()
 
-    def _publish_alone(self, commit: dict[str, Any], name: str, error: str) -> None:
-        if self._seat.rank == 0:
-            shelf.Shelf.around(self._member.drafts()).publish(commit["step"], name, error)
-        if error in ("", _SAVED):
-            self._saved_alone = commit["round"]
+    def _attend(self, request: _Request) -> None:
+        seat, commit = self._seat, request.commit
+        kind = {PERIODIC: "periodic", ALONE: "alone"}.get(request.serial, request.serial)
+        name = f"{commit['step']}-{seat.replica}-{seat.incarnation}-{kind}"
+        began, spent = time.monotonic(), time.thread_time()
+        objection = self._agree(request)
+        if request.serial == ALONE:
+            self._saved_alone = commit["round"] if objection == _SAVED else None
+            return None if objection else self._save_alone(request, name)
+        error = objection or self._write(request, name)
+        if self._awaited and request.serial == PERIODIC:
+            request.cost += time.monotonic() - began
+        elif self._device.type == "cpu":  # There the writing takes cores from training.
+            request.cost += time.thread_time() - spent
+        if seat.rank == 0:
+            self._member.saved(commit, name, error, request.cost)
+
+    def _save_alone(self, request: _Request, name: str) -> None:
+        """If it fails, the member asks again."""
+        if self._seat.rank:
+            self._write(request, name)
+            return
+        store = shelf.Shelf.around(self._member.drafts())
+        with store.writing_alone(name):
+            store.publish(request.commit["step"], name, self._write(request, name))
 
     def _on_progress(self, request: _Request) -> None:
-        if request.tensors is None:
+        if request.given_up:
             raise TimeoutError(f"its writing made no progress for {_IDLE_SECONDS:g} s")
         self._advanced = time.monotonic()
         if self._awaited:
@@ -168,31 +180,34 @@ class Saver:
         """Returns the error, or no text."""
         from viceroy.ft import checkpoint
 
+        assert request.tensors is not None
         try:
-            if objection := self._agree(request):
-                return objection
-            assert request.tensors is not None
-            draft = Location.of(self._member.drafts()) / name
-            checkpoint.write(
-                draft, request.tensors, request.snapshot, request.commit, self._group,
-                lambda: self._on_progress(request),
-            )  # fmt: skip
+            draft, report = Location.of(self._member.drafts()) / name, partial(self._on_progress, request)
+            checkpoint.write(draft, request.tensors, request.snapshot, request.commit, self._group, report)
         except BaseException as error:  # Torch's own is no Exception.
             return checkpoint.cause_of(error)
         return ""
+
+    def _objection_to_saving_alone(self, commit: dict[str, Any]) -> str:
+        try:
+            if shelf.Shelf.around(self._member.drafts()).is_written_alone(commit["step"]):
+                return "another replica is saving it"
+            return "" if self.lacks(commit) else _SAVED
+        except Exception as error:  # Each store's library has errors of its own.
+            return shelf.describe(error)
 
     def _agree(self, request: _Request) -> str:
         """Returns why the ranks cannot write it, if they cannot. Those with an older request drop that."""
         objection = _BUSY if request.tensors is None else ""
         if request.serial == ALONE and self._seat.rank == 0:
-            try:
-                objection = objection if self.lacks(request.commit) else _SAVED
-            except Exception as error:
-                objection = shelf.describe(error)
+            objection = objection or self._objection_to_saving_alone(request.commit)
         own = (request.commit["epoch"], request.commit["round"], request.serial), objection
         answers: list[Any] = [own] * self._seat.ranks
         while self._group:
-            dist.all_gather_object(answers, own, self._group)
+            try:
+                dist.all_gather_object(answers, own, self._group)
+            except RuntimeError as error:  # Another rank has died.
+                return shelf.describe(error)
             if max(key for key, _ in answers) > own[0]:
                 return "another rank was not asked for it"
             if min(key for key, _ in answers) == own[0]:

@@ -5,18 +5,19 @@ import json
 import math
 import os
 import re
+import threading
 import time
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from viceroy.ft.storage import Location, UrlStore, retried
 
 FORMAT = 1
 MANIFEST = "manifest.json"
-ALONE = "alone"  # It ends the name of a draft that its writer publishes, for lack of a lighthouse.
 _DRAFTS = "drafts"
-_STILL_SECONDS = 2.0  # A draft that does not grow for this long has lost its writer.
+_PULSE = "-writing"
+_PULSE_SECONDS = 1.0
 
 Event = dict[str, Any]
 Place = Location | str | os.PathLike[str]
@@ -193,17 +194,40 @@ class Shelf:
         for path in published(self.folder):
             self._set_aside(path, "earlier")
 
-    def await_writers(self, deadline: float) -> None:
-        """Replicas that have been cut off from the lighthouse may still be saving what it has lost."""
-        before = None
-        with contextlib.suppress(Exception):
-            while time.monotonic() < deadline:
-                names = [name for name in self.drafts.names() if name.endswith(ALONE)]
-                sizes = {name: self.drafts.store.size((self.drafts / name).text) for name in names}
-                if not sizes or sizes == before:
-                    return
-                before = sizes
-                time.sleep(_STILL_SECONDS)
+    @contextlib.contextmanager
+    def writing_alone(self, name: str) -> Iterator[None]:
+        """Shows others that this draft's writer lives. Its files do not: an open upload is unseen."""
+        pulse, ended = self.drafts / f"{name}{_PULSE}", threading.Event()
+
+        def beat() -> None:
+            while True:
+                with contextlib.suppress(Exception):  # The draft will meet the same error.
+                    (pulse / "pulse").write_bytes(os.urandom(8))
+                if ended.wait(_PULSE_SECONDS):
+                    return self._remove(pulse)
+
+        (thread := threading.Thread(target=beat, name="pulse", daemon=True)).start()
+        try:
+            yield
+        finally:
+            ended.set()
+            thread.join(10 * _PULSE_SECONDS)
+
+    def is_written_alone(self, step: int) -> bool:
+        """Whether a replica with no lighthouse is writing that step or a later one. It may take seconds."""
+
+        def pulses() -> dict[str, bytes]:
+            found = {}
+            for name in self.drafts.names():
+                if name.endswith(_PULSE) and (_step_of_draft(name) or 0) >= step:
+                    with contextlib.suppress(FileNotFoundError):
+                        found[name] = (self.drafts / name / "pulse").read_bytes()
+            return found
+
+        if not (before := pulses()):
+            return False
+        time.sleep(4 * _PULSE_SECONDS)
+        return not pulses().items() <= before.items()
 
     def newest(self, report: Callable[[Event], None]) -> tuple[Event, str] | None:
         """The commit and the path of the newest whole one. Damaged ones are set aside under another name.

@@ -118,6 +118,10 @@ class State:
     def pieces(self) -> list[tuple[list[Any], PieceKind]]:
         return [([export(t, name) for t in tensors], kind) for name, tensors, kind in self._pieces]
 
+    def whole_bytes(self) -> int:
+        """Over all ranks."""
+        return sum(t.numel() * t.itemsize for _, tensors, _ in self._pieces for t in tensors)
+
     def fits_a_backup(self, device: torch.device, ranks: int) -> bool:
         """Whether the host has ample room for a copy, even if all its trainers make one at once."""
         size = sum(local(t).nbytes for _, tensors, _ in self._pieces for t in tensors)

@@ -106,6 +106,8 @@ class WorkerJob(JobTrait):
 
     _start_in: str | None = None  # For pods and clouds' nodes that see it, in place of their usual directory.
 
+    _drains = False  # Whether a worker whose ssh ends waits for its procs with a lease.
+
     def __init__(self, meshes: Mapping[str, int]) -> None:
         super().__init__()
         self._meshes: dict[str, int] = {}
@@ -161,7 +163,7 @@ class WorkerJob(JobTrait):
         Workers start in this directory if they see it. A `transient` job is of no use without this process.
         """
         self._cache, self.folder = str(record), record.parent
-        self._start_in, self._transient = os.getcwd(), transient
+        self._start_in, self._transient, self._drains = os.getcwd(), transient, True
 
     def can_run(self, spec: JobTrait) -> bool:
         if not isinstance(spec, WorkerJob) or type(spec).__qualname__ != type(self).__qualname__:
@@ -199,7 +201,10 @@ class WorkerJob(JobTrait):
     def _settings(self, **settings: object) -> bytes:
         credentials = self.credentials and [pem.decode() for pem in self.credentials]
         common = {"format": SETTINGS_FORMAT, "credentials": credentials, "directory": os.getcwd()}
-        return json.dumps({**common, "companion": self.companion, **settings}).encode() + b"\n"
+        return (
+            json.dumps({**common, "companion": self.companion, "drains": self._drains, **settings}).encode()
+            + b"\n"
+        )
 
     def _default_folder(self) -> Path:
         return Path(".monarch", "logs", (self.apply_id or "NEW")[:8]).absolute()

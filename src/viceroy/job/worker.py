@@ -17,7 +17,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
-from viceroy.actor._workers import TRUST_ALL, start_worker
+from viceroy.actor._workers import TRUST_ALL, drain_workers, start_worker
 from viceroy.job._system import MARK, interface_addresses
 from viceroy.job._workers import SETTINGS_FORMAT, Companion, is_own, tcp
 
@@ -78,11 +78,13 @@ def _leave(*_: object) -> NoReturn:
     raise KeyboardInterrupt
 
 
-def _leave_with_output() -> None:
+def _leave_with_output(drains: bool) -> None:
     """sshd signals nobody when its client has gone. It only closes the pipes."""
     watch = select.poll()
     watch.register(1, 0)
     watch.poll()
+    if drains:  # A run's trainers may have yet to save.
+        return drain_workers()
     signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGHUP)
 
 
@@ -106,7 +108,7 @@ def _serve(settings: dict[str, Any], workspace: str) -> None:
     if companion:
         threading.Thread(target=_keep_company, args=[companion, settings.get("ssh")], daemon=True).start()
     elif settings.get("ssh"):
-        threading.Thread(target=_leave_with_output, daemon=True).start()
+        threading.Thread(target=_leave_with_output, args=[settings.get("drains")], daemon=True).start()
     host = os.environ.get("SLURMD_NODENAME") or socket.gethostname()
     _announce(output, address=address, host=host, rank=int(os.environ.get("SLURM_PROCID", 0)))
     wait()

@@ -42,12 +42,18 @@ def _describe_model(config: Config, folder: Path) -> Callable[[list[int]], str]:
     return lambda tokens: bytes(tokens).decode(errors="replace") if max(tokens) < 256 else str(tokens)
 
 
-def _copy_model(source: Path, target: Location) -> None:
-    """The weights go last, so a copy that has them is whole."""
+def _copy_model(source: Path, folder: Location) -> None:
+    """A copy that has the weights is whole: they go last, and a file is seen only when all of it is there."""
+    target = folder / source.name
+    if os.path.realpath(target.text) == os.path.realpath(source):
+        return
+    draft = folder / "drafts" / source.name if folder.store.atomic else target
     for path in sorted(source.iterdir(), key=lambda path: path.suffix == ".safetensors"):
-        if str(path) != str(target / path.name):
-            with path.open("rb") as file, (target / path.name).writer() as copy:
-                shutil.copyfileobj(file, copy, 8 << 20)
+        with path.open("rb") as file, (draft / path.name).writer() as copy:
+            shutil.copyfileobj(file, copy, 8 << 20)
+    if draft != target:
+        folder.store.remove(target.text, "")
+        folder.store.move(draft.text, target.text, "")
 
 
 class Finale:
@@ -115,7 +121,7 @@ class Finale:
             await asyncio.to_thread(events.write_model, path, lambda draft: draft.write_bytes(contents))
         decode = await asyncio.to_thread(_describe_model, self._config, path.parent)
         if self._config.checkpoint_dir:
-            await asyncio.to_thread(_copy_model, path.parent, self._config.checkpoints / path.parent.name)
+            await asyncio.to_thread(_copy_model, path.parent, self._config.checkpoints)
         return decode
 
     async def _ask(self, request: str) -> Event | None:
@@ -125,6 +131,13 @@ class Finale:
             await self._until(
                 lambda: self._cut_short() or (roster.step == roster.steps and roster.finisher() is not None)
             )
+            if roster.step == roster.steps:  # A stop that comes this late lets the model be saved.
+                await self._until(
+                    lambda: (
+                        roster.finisher() is not None or roster.trouble or roster.advice or roster.too_few()
+                    ),
+                    self._config.patience,
+                )
             if request == "save":  # One that hangs or has lost its host is not waited for long.
                 await self._until(
                     lambda: self._cut_short() or roster.all_finished(), 3 * self._config.silence_timeout

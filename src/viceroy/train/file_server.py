@@ -5,11 +5,12 @@ import collections
 import contextlib
 import io
 import os
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO, Any
 
-from viceroy.actor import Actor, SupervisionError, concurrent_endpoint
+from viceroy.actor import Actor, ActorError, ProcMesh, SupervisionError, concurrent_endpoint, this_host
 from viceroy.ft import storage
 from viceroy.train import presence
 from viceroy.train.events import Event
@@ -20,6 +21,7 @@ PREFIX = f"{_SCHEME}://"
 _PIECE_BYTES = 8 << 20
 _PIECES_IN_FLIGHT = 4
 _ANSWER_SECONDS = 600.0
+_UNASKED_SECONDS = 30.0
 
 
 class _Pieces(storage.LocalStore):
@@ -46,19 +48,31 @@ class _Pieces(storage.LocalStore):
 
 
 class FileServer(Actor):
+    def __init__(self) -> None:
+        self._asked = 0.0
+        self._dismissed = False
+
     @concurrent_endpoint
     async def serve(self, fleet: Fleet, controller: Any) -> None:
-        """It outlives the controller for as long as the lighthouse does."""
+        """It outlives the controller until the lighthouse has saved, or is no longer heard from."""
         watch = presence.ControllerWatch(fleet)
         watch.follow(controller)
-        await watch.abandoned()
-        while presence.some_may_save(fleet.out):
-            await asyncio.sleep(0.2)
-        presence.end_this_proc()
+        with presence.may_have_to_save(fleet.out):
+            await watch.abandoned()
+            self._asked = time.monotonic()
+            while not self._dismissed and time.monotonic() - self._asked < _UNASKED_SECONDS:
+                await asyncio.sleep(0.1)
+            presence.end_this_proc()
+
+    @concurrent_endpoint
+    async def stay(self, wanted: bool) -> None:
+        """From a lighthouse that stops the job, every second."""
+        self._asked, self._dismissed = time.monotonic(), not wanted
 
     @concurrent_endpoint
     async def do(self, method: str, *arguments: Any) -> Any:
         """An OSError is returned, so that the caller gets it with its type."""
+        self._asked = time.monotonic()
         try:
             return await asyncio.to_thread(getattr(_Pieces(), method), *arguments)
         except OSError as error:
@@ -66,6 +80,36 @@ class FileServer(Actor):
 
     def _handle_undeliverable_message(self, envelope: object) -> bool:
         return True  # The caller has ended.
+
+
+class FileService:
+    """The manager's side. `server` is None where the hosts see the folder."""
+
+    def __init__(self, fleet: Fleet, controller: Any, needed: bool) -> None:
+        self._fleet, self._controller = fleet, controller
+        self._procs: ProcMesh | None = None
+        self.server: Any = self._start() if needed else None
+
+    def _start(self) -> Any:
+        # A detached run's next controller has one of its own.
+        self._procs = this_host().spawn_procs(
+            name="files", lease=0.0 if self._fleet.detach else self._fleet.lease
+        )
+        return self._procs.spawn("files", FileServer)
+
+    async def keep(self, on_replaced: Callable[[], None]) -> None:
+        while self.server is not None:
+            with contextlib.suppress(SupervisionError, ActorError):
+                await self.server.serve.call_one(self._fleet, self._controller)
+            self.end()
+            await asyncio.sleep(1)
+            self.server = self._start()
+            on_replaced()
+        await asyncio.Event().wait()
+
+    def end(self) -> None:
+        if self._procs:
+            self._procs.kill()
 
 
 class _ServedStore:

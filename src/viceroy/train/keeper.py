@@ -51,7 +51,7 @@ class Keeper:
         job: str,
         term: int,
         controller: Any,
-        files: Any,
+        files: file_server.FileService,
     ) -> None:
         """`term` is the manager's."""
         self.tenure: Tenure | None = None
@@ -67,7 +67,7 @@ class Keeper:
             "network": cluster.network,
             "replicas": fleet.replicas,
             "min_replicas": fleet.min_replicas,
-            "checkpoints": file_server.PREFIX * (files is not None) + str(fleet.checkpoints),
+            "checkpoints": file_server.PREFIX * (files.server is not None) + str(fleet.checkpoints),
             "checkpoint_last": fleet.checkpoint_every != "off",
             "checkpoint_every": fleet.checkpoint_every,
             "keep_checkpoints": fleet.keep_checkpoints,
@@ -104,7 +104,9 @@ class Keeper:
             left = max(0.0, self._leases_end - time.monotonic())
             options |= {"lease": lighthouse.LEASE_SECONDS, "predecessor_lease": left}
         procs = mesh.spawn_procs(name=name, preload=[lighthouse.__name__], lease=fleet.lease)
-        actor: Any = procs.spawn(name, lighthouse.LighthouseActor, fleet, options, warrant, self._files)
+        actor: Any = procs.spawn(
+            name, lighthouse.LighthouseActor, fleet, options, warrant, self._files.server
+        )
         self.tenure, self._heard, self._heard_at = Tenure(term, host, procs, actor, before), 0, 0.0
         with contextlib.suppress(SupervisionError):
             actor.serve.broadcast(self._controller)
@@ -127,7 +129,9 @@ class Keeper:
         """Learns its address. The first time, it returns the event of its start."""
         assert self.tenure
         started: Event
-        self.tenure.address, started = await self._ask("introduce", self._term, self._controller, self._files)
+        self.tenure.address, started = await self._ask(
+            "introduce", self._term, self._controller, self._files.server
+        )
         met, self.tenure.met = self.tenure.met, True
         return None if met else started
 
@@ -197,6 +201,11 @@ class Keeper:
         with contextlib.suppress(SupervisionError):  # `listen` reports it.
             if self.tenure:
                 self.tenure.actor.do.broadcast(self._term, method, *arguments)
+
+    def use_new_file_server(self) -> None:
+        with contextlib.suppress(SupervisionError):  # `listen` reports it.
+            if self.tenure:
+                self.tenure.actor.introduce.broadcast(self._term, self._controller, self._files.server)
 
     def strike(self) -> None:
         with contextlib.suppress(SupervisionError):

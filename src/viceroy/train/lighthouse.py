@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from viceroy import ft
-from viceroy.actor import Actor, concurrent_endpoint, endpoint
+from viceroy.actor import Actor, SupervisionError, concurrent_endpoint, endpoint
 from viceroy.job._workers import tcp
 from viceroy.train import events, file_server, presence
 from viceroy.train.events import Event, proc_started
@@ -33,6 +33,7 @@ class LighthouseActor(Actor):
 
     def __init__(self, fleet: Fleet, options: dict[str, Any], warrant: Path | None, files: Any) -> None:
         self._fleet, self._watch = fleet, presence.ControllerWatch(fleet)
+        self._files = files
         file_server.use(files)
         if options["address"].endswith(":0") and (host := os.environ.get("VICEROY_HOST")):
             options["address"] = tcp(host, 0)  # By its worker's --interface.
@@ -48,6 +49,7 @@ class LighthouseActor(Actor):
     async def introduce(self, manager_term: int, controller: Any, files: Any) -> tuple[str, Event]:
         if self._obeys(manager_term):
             self._watch.follow(controller)
+            self._files = files
             file_server.use(files)
         return self._lighthouse.address, proc_started("lighthouse")
 
@@ -65,11 +67,19 @@ class LighthouseActor(Actor):
         self._lighthouse.stop()
         while not any(event["event"] == "stopped" for _, _, event in reversed(self._held)):
             self._news.clear()
-            await self._news.wait()
+            await self._keep_file_server(True)
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._news.wait(), 1)
         with contextlib.suppress(OSError):
             if presence.marker(self._fleet.out).exists() and not is_locked(events.log_path(self._fleet.out)):
                 self._end_log()
                 presence.marker(self._fleet.out).unlink()
+        await self._keep_file_server(False)
+
+    async def _keep_file_server(self, wanted: bool) -> None:
+        with contextlib.suppress(SupervisionError, TimeoutError):
+            if self._files is not None:
+                await asyncio.wait_for(self._files.stay.call_one(wanted).as_asyncio(), 5)
 
     def _end_log(self) -> None:
         """Adds the commits and the checkpoints that the controller has missed, and how the run has ended."""

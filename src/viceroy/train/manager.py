@@ -20,6 +20,7 @@ from viceroy.train import control, ending, presence, reign
 from viceroy.train.config import Config
 from viceroy.train.ending import RunFailed
 from viceroy.train.events import FORMAT, Event, EventLog, proc_started
+from viceroy.train.file_server import FileService
 from viceroy.train.fleet import Fault, Fleet
 from viceroy.train.hosts import Cluster
 from viceroy.train.injector import Injector
@@ -51,9 +52,9 @@ class OrchestrationManager(Actor):
         about: Event,
         will: Will | None,
         controller: Any,
-        files: Any,
     ) -> None:
-        self._controller, self._files = controller, files
+        self._controller = controller
+        self._files = FileService(fleet, controller, needed=not cluster.shared_checkpoints)
         self._fleet, self._workload, self._cluster = fleet, workload, cluster
         self._first_term, self._about = first_term, about
         self._will = will
@@ -65,7 +66,7 @@ class OrchestrationManager(Actor):
         self._port, receiver = Channel[Event].open()
         self._events: PortReceiver[Event] = receiver
         self._changed = asyncio.Event()
-        self._keeper = Keeper(fleet, cluster, self._placement, self._job, self._term, controller, files)
+        self._keeper = Keeper(fleet, cluster, self._placement, self._job, self._term, controller, self._files)
         self._keeper.tenure = will.lighthouse if will else None
         self._reactions: Reactions = Reactions(
             fleet, cluster.supply, self._roster, self._placement, self._keeper, self._record, self._write_will
@@ -90,6 +91,7 @@ class OrchestrationManager(Actor):
             with contextlib.suppress(OSError):
                 presence.marker(fleet.out).touch()
             logging = asyncio.create_task(self._keep_log())
+            serving = asyncio.create_task(self._files.keep(self._use_new_file_server))
             last: Event = {"event": "run_interrupted"}
             try:
                 last = (
@@ -108,6 +110,8 @@ class OrchestrationManager(Actor):
                 if self._supervisors:
                     await self._supervisors.stop()
                 await self._keeper.end(_REPORT_SECONDS)
+                self._files.end()
+                serving.cancel()
                 with contextlib.suppress(OSError):
                     presence.marker(fleet.out).unlink()
             self._record(last | {"step": self._roster.step})
@@ -132,6 +136,11 @@ class OrchestrationManager(Actor):
             await self._first_of(
                 self._supervisors.until_saved(), self._until(lambda: self._interruptions > 1)
             )
+
+    def _use_new_file_server(self) -> None:
+        self._keeper.use_new_file_server()
+        if self._supervisors:
+            self._supervisors.redirect(files=self._files.server)
 
     async def _keep_log(self) -> None:
         """Until the lighthouse hears that a commit is logged, it and the replicas keep the record."""
@@ -230,7 +239,13 @@ class OrchestrationManager(Actor):
             except LighthouseFailed as error:
                 raise RunFailed(f"The lighthouse did not start: {error}") from None
         run = Run(
-            fleet, self._workload, self._keeper.seat(), self._port, self._term, self._controller, self._files
+            fleet,
+            self._workload,
+            self._keeper.seat(),
+            self._port,
+            self._term,
+            self._controller,
+            self._files.server,
         )
         supervisors = Supervisors(run, roster, self._placement, self._reactions.handle, self._write_will)
         self._reactions.supervisors = supervisors
@@ -303,7 +318,7 @@ class OrchestrationManager(Actor):
             self._record(started)
         self._lighthouse_is_up = True
         if self._supervisors:
-            self._supervisors.redirect(keeper.seat())
+            self._supervisors.redirect(seat=keeper.seat())
         self._write_will()
 
     async def _keep_lighthouse(self, supervisors: Supervisors) -> None:

@@ -11,7 +11,10 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from viceroy.actor import Actor, ActorError, SupervisionError, concurrent_endpoint
+from viceroy.ft.shelf import Shelf
+from viceroy.ft.storage import Location, is_url, retried
 from viceroy.job._trait import say
+from viceroy.job._workers import WorkerJob
 from viceroy.train import events
 from viceroy.train.fleet import Fleet
 from viceroy.train.text import printable
@@ -101,3 +104,16 @@ def let_save(out: Path) -> None:
         time.sleep(_POLL_SECONDS)
     with contextlib.suppress(OSError):
         events.stop_path(out).unlink()
+
+
+def await_checkpoint(out: Path, job: WorkerJob) -> None:
+    """The same for hosts that do not see `out`. They may be saving to a URL, which alone shows it."""
+    last, commit, saved = (events.last_event(out, kind) for kind in (None, "commit", "checkpoint"))
+    if not (last and commit and saved) or last["event"] in events.ENDINGS:
+        return
+    folder, deadline = Location.of(saved["path"].rpartition("/")[0]), last["time"] + SAVE_SECONDS
+    with contextlib.suppress(Exception):  # Each store's library has errors of its own.
+        while is_url(folder.text) and time.time() < deadline and job.alive():
+            if retried(lambda: Shelf(folder, 1).has(commit["step"])):
+                return
+            time.sleep(2)

@@ -17,8 +17,6 @@ from collections.abc import Callable
 from pathlib import Path
 
 from viceroy import compat
-from viceroy.ft.shelf import Shelf
-from viceroy.ft.storage import retried
 from viceroy.job import SlurmJob
 from viceroy.job._trait import say
 from viceroy.job._workers import beside_worker
@@ -153,19 +151,6 @@ def warden(out: Path) -> int:
     return status or 0
 
 
-def _await_checkpoint(out: Path) -> None:
-    """Hosts that do not see --out may be saving to its --checkpoint-dir, which alone shows it."""
-    last, commit, saved = (events.last_event(out, kind) for kind in (None, "commit", "checkpoint"))
-    if not (last and commit and saved) or last["event"] in events.ENDINGS:
-        return
-    if (folder := saved["path"].rpartition("/")[0]).startswith(str(out)):
-        return
-    deadline = time.monotonic() + presence.SAVE_SECONDS
-    with contextlib.suppress(Exception):  # Each store's library has errors of its own.
-        while time.monotonic() < deadline and not retried(lambda: Shelf(folder, 1).has(commit["step"])):
-            time.sleep(reign.PULSE_SECONDS)
-
-
 def undertaker(out: Path) -> int:
     job = visits.saved_job(out)
     if visits.has_standbys(out):
@@ -174,8 +159,8 @@ def undertaker(out: Path) -> int:
     else:
         visits.program_path(out).unlink(missing_ok=True)
     presence.let_save(out)
-    _await_checkpoint(out)
     if job:
+        presence.await_checkpoint(out, job)
         say(f"the controller was killed; releasing {job}")
         launching.release(job)
     return 0

@@ -5,14 +5,12 @@ import importlib.util
 import math
 import os
 import sys
-from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any
 
 from viceroy import actor, inspection
-from viceroy.actor import ActorError, SupervisionError, this_host, this_proc
+from viceroy.actor import ActorError, SupervisionError, this_proc
 from viceroy.config import configure
-from viceroy.train import events, file_server, hosts, identity, llama, presence, resuming, standby
+from viceroy.train import events, hosts, identity, llama, presence, resuming, standby
 from viceroy.train.config import Config
 from viceroy.train.data import prepare
 from viceroy.train.fleet import Fleet
@@ -104,18 +102,6 @@ def _llama(config: Config, cluster: hosts.Cluster, groups: int) -> tuple[llama.L
     return llama.Llama(config, corpus, data, cluster.gpus, groups, cluster.shared_out, preload), inputs
 
 
-@contextlib.contextmanager
-def _file_server(fleet: Fleet, controller: Any) -> Iterator[Any]:
-    """A detached run's next controller has one of its own."""
-    procs = this_host().spawn_procs(name="files", lease=0.0 if fleet.detach else fleet.lease)
-    server: Any = procs.spawn("files", file_server.FileServer)
-    server.serve.broadcast(fleet, controller)
-    try:
-        yield server
-    finally:
-        procs.kill()
-
-
 def _orchestrate(
     fleet: Fleet,
     workload: Workload,
@@ -124,7 +110,7 @@ def _orchestrate(
     again: bool,
     will: Will | None = None,
 ) -> int:
-    with events.claim(fleet.out, again), contextlib.ExitStack() as stack:
+    with events.claim(fleet.out, again):
         inspection.serve(fleet.out)
         if not will:
             Will.revoke(fleet.out)
@@ -134,9 +120,8 @@ def _orchestrate(
             resuming.describe_run(fleet, about)
         term = resuming.next_term(fleet.out) if again and not will else 0
         controller = this_proc().spawn("presence", presence.Presence)
-        files = None if cluster.shared_checkpoints else stack.enter_context(_file_server(fleet, controller))
         manager = this_proc().spawn(
-            "manager", OrchestrationManager, fleet, workload, cluster, term, about, will, controller, files
+            "manager", OrchestrationManager, fleet, workload, cluster, term, about, will, controller
         )
         ending = manager.run.call_one()
         try:

@@ -8,7 +8,6 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from viceroy import ft
 from viceroy.actor import ActorError, Future, ProcMesh, SupervisionError
 from viceroy.actor._future import join
 from viceroy.train.events import Event
@@ -81,11 +80,11 @@ class Supervisors:
         except (ActorError, SupervisionError) as error:
             self._run.manager.send({"event": "mesh_failed", "name": name, "cause": str(error)})
 
-    def redirect(self, seat: ft.Seat) -> None:
-        """The lighthouse may have a new address."""
-        if seat.lighthouse == self._run.seat.lighthouse:
+    def redirect(self, **changes: Any) -> None:
+        """The lighthouse may have a new address, or the file server a successor."""
+        if "seat" in changes and changes["seat"].lighthouse == self._run.seat.lighthouse:
             return
-        self._run = dataclasses.replace(self._run, seat=seat)
+        self._run = dataclasses.replace(self._run, **changes)
         for replica in self.live:
             self.tell(replica, "follow", self._run)
 

@@ -86,6 +86,7 @@ def _release_leftovers(out: Path) -> None:
     presence.let_save(out)
     reign.revoke_warrants(out)
     if job := saved_job(out):
+        presence.await_checkpoint(out, job)
         say(printable(f"releasing what is left of {job}"))
         job.kill()
     stop_path(out).unlink(missing_ok=True)
