@@ -5,10 +5,9 @@ import os
 import resource
 import signal
 import textwrap
-import time
 
 import pytest
-from runs import all_end, check_against_plain_loop, command, kill
+from runs import all_end, check_against_plain_loop, kill
 
 from viceroy.ft import shelf
 
@@ -97,10 +96,8 @@ def test_checkpoints_travel_to_a_folder_that_the_hosts_do_not_see(train, cluster
     flags = [*cluster.flags(2), "--procs-per-replica", 2, "--micro-batch", 2]
     run = under_way(train, *flags, before=cluster.inside)
     assert run.all("checkpoint")[0]["path"] == str(run.out / "checkpoints/step-000000001")
-    tree = json.loads(command("status", "--json", run.out).stdout)["tree"]
-    kill(next(node["pid"] for node in tree if "files" in node["name"] and node.get("pid")))
-    died = time.time()
-    run.wait_for("checkpoint", lambda event: event["time"] > died)
+    kill(run.pid("files"))
+    run.wait_for("proc_started", lambda event: event["role"] == "files")
     with all_end(run.descendants()):
         run.process.kill()
     run.finish(-signal.SIGKILL)

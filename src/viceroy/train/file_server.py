@@ -13,7 +13,7 @@ from typing import IO, Any
 from viceroy.actor import Actor, ActorError, ProcMesh, SupervisionError, concurrent_endpoint, this_host
 from viceroy.ft import storage
 from viceroy.train import presence
-from viceroy.train.events import Event
+from viceroy.train.events import Event, proc_started
 from viceroy.train.fleet import Fleet
 
 _SCHEME = "controller"
@@ -51,6 +51,10 @@ class FileServer(Actor):
     def __init__(self) -> None:
         self._asked = 0.0
         self._dismissed = False
+
+    @concurrent_endpoint
+    async def introduce(self) -> Event:
+        return proc_started("files")
 
     @concurrent_endpoint
     async def serve(self, fleet: Fleet, controller: Any) -> None:
@@ -97,9 +101,10 @@ class FileService:
         )
         return self._procs.spawn("files", FileServer)
 
-    async def keep(self, on_replaced: Callable[[], None]) -> None:
+    async def keep(self, record: Callable[[Event], object], on_replaced: Callable[[], None]) -> None:
         while self.server is not None:
             with contextlib.suppress(SupervisionError, ActorError):
+                record(await self.server.introduce.call_one())
                 await self.server.serve.call_one(self._fleet, self._controller)
             self.end()
             await asyncio.sleep(1)

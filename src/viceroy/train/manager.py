@@ -91,7 +91,7 @@ class OrchestrationManager(Actor):
             with contextlib.suppress(OSError):
                 presence.marker(fleet.out).touch()
             logging = asyncio.create_task(self._keep_log())
-            serving = asyncio.create_task(self._files.keep(self._use_new_file_server))
+            serving = asyncio.create_task(self._files.keep(self._record, self._use_new_file_server))
             last: Event = {"event": "run_interrupted"}
             try:
                 last = (
