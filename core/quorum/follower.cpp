@@ -45,6 +45,7 @@ void Follower::start_healer(Healer::Start start) {
 void Follower::report(Beat& beat) const {
   beat.progress += earlier_progress_;
   beat.lag = lag_;
+  beat.lag_at_commit = lag_at_commit_;
   healer_->report(beat);
 }
 
@@ -55,6 +56,13 @@ void Follower::set_lag(Lag lag) {
 void Follower::measure_pace() {
   if (pace_.falls_behind(parts_.platform.now(), healer_->time_gained(), healer_->longest_pause()))
     set_lag(missed_ ? Lag::kGradients : Lag::kState);
+}
+
+// A lag that is reported only after a commit costs another round, which on a slow link is long.
+void Follower::foresee_pace(Lag cause) {
+  const bool behind = !was_whole_ && pace_.would_fall_behind(parts_.platform.now(), healer_->time_gained(),
+                                                             healer_->longest_pause());
+  lag_at_commit_ = behind ? cause : Lag::kNone;
 }
 
 std::optional<Follower::Action> Follower::advance(Lock& lock, void* stream, Time deadline) {
@@ -91,6 +99,7 @@ void Follower::heed_lighthouse() {
 }
 
 void Follower::report_ready() {
+  lag_at_commit_ = Lag::kNone;
   if (lag_ != Lag::kLate) set_lag(Lag::kNone);
   if (auto ready = voter_.ready()) {
     ready->donors = healer_->donors();
@@ -122,6 +131,7 @@ Follower::Action Follower::copy(Lock& lock, void* stream, Time deadline) {
   lock.lock();
   for (const ReplicaId donor : healer_->take_unreachable()) parts_.delegate.send(Unreachable{donor});
   if (std::exchange(interruptions_, healer_->interruptions()) != healer_->interruptions()) measure_pace();
+  foresee_pace(missed_ ? Lag::kGradients : Lag::kState);
   return {};
 }
 
@@ -163,6 +173,7 @@ void Follower::replay(Apply apply) {
   apply.readiness.whole = was_whole_ = healer_->holds(apply.previous_version);
   if (tried_ && !was_whole_) measure_pace();
   tried_ = fetching_ = false;
+  lag_at_commit_ = Lag::kNone;
   fetched_.reset();
   replay_ = std::move(apply);
 }
@@ -199,6 +210,7 @@ Follower::Action Follower::fetch(Lock& lock, void* stream, Time deadline) {
     auto snapshot = healer_->read_snapshot(source, deadline);
     lock.lock();
     if (snapshot) next_snapshot_ = std::move(snapshot);
+    foresee_pace(Lag::kGradients);
     return {};
   }
   if (fetching_) {

@@ -21,6 +21,9 @@ class HealPace {
  public:
   // At the end of each round. `pause` is how long the heal may rightly go without a gain.
   bool falls_behind(Time now, Duration gained, Duration pause);
+  bool would_fall_behind(Time now, Duration gained, Duration pause) const {
+    return HealPace(*this).falls_behind(now, gained, pause);
+  }
   void restart() { *this = {}; }
 
  private:
@@ -80,6 +83,7 @@ class Follower {
   void protect_fallback(Lock& lock);
   void report_ready();
   void measure_pace();
+  void foresee_pace(Lag cause);
   void set_lag(Lag lag);
 
   const Parts parts_;
@@ -97,6 +101,7 @@ class Follower {
   bool was_whole_ = false;  // On this rank, before the last commit.
   bool missed_ = false;
   Lag lag_ = Lag::kNone;
+  Lag lag_at_commit_ = Lag::kNone;
 
   std::optional<Apply> replay_;
   bool fetching_ = false;

@@ -242,7 +242,7 @@ class Lighthouse {
   bool rests(const Replica& replica) const;
   void consider_waiting_for(Replica& replica);
   void stand_by(Replica& replica, const std::string& behind);
-  void begin_wait(Replica& replica);
+  void begin_wait(Replica& replica, Lag lag);
   void end_wait(Replica& replica);
   bool waits_for_heals();
   void report_progress(Replica& replica);

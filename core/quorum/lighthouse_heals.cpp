@@ -50,12 +50,15 @@ bool Lighthouse::rests(const Replica& replica) const {
 
 // At a commit, for a follower that did not hold the state before it.
 void Lighthouse::consider_waiting_for(Replica& replica) {
-  const Lag lag = replica.lag();
+  Lag lag = replica.lag();
+  if (lag == Lag::kNone && has_vacancy()) {
+    for (const auto& [index, rank] : replica.ranks) lag = std::max(lag, rank.beat.lag_at_commit);
+  }
   if (lag == Lag::kNone || course_->pausing_heals || replica.cut_off || silent(replica)) return;
   if (rests(replica)) return stand_by(replica, cause_of(lag));
   if (lag == Lag::kLate && !has_vacancy()) return stand_by(replica, "");
   // One that has hung is not waited for again until it has moved.
-  if (!finished() && replica.advanced >= replica.stalled_at) begin_wait(replica);
+  if (!finished() && replica.advanced >= replica.stalled_at) begin_wait(replica, lag);
 }
 
 void Lighthouse::stand_by(Replica& replica, const std::string& behind) {
@@ -63,9 +66,9 @@ void Lighthouse::stand_by(Replica& replica, const std::string& behind) {
     effects_.emplace_back(Standby{replica.id, behind});
 }
 
-void Lighthouse::begin_wait(Replica& replica) {
+void Lighthouse::begin_wait(Replica& replica, Lag lag) {
   replica.awaited_since = now_;
-  effects_.emplace_back(HealWait{replica.id, head().step, cause_of(replica.lag())});
+  effects_.emplace_back(HealWait{replica.id, head().step, cause_of(lag)});
 }
 
 void Lighthouse::end_wait(Replica& replica) {

@@ -57,7 +57,7 @@ void Lighthouse::advance() {
   }
   if (course_->pausing_heals) {
     for (Replica* member : members) {
-      if (!member->admitted() && !member->awaited_since) begin_wait(*member);
+      if (!member->admitted() && !member->awaited_since) begin_wait(*member, member->lag());
     }
     if (!std::ranges::all_of(members, &Replica::admitted)) return;
   }

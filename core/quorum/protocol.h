@@ -142,11 +142,12 @@ struct Beat {
   std::uint64_t sealed = 0;    // The last attempt for which it has computed all its work.
   std::uint64_t progress = 0;  // Rises with each micro-batch, and with each read of a heal or an all-reduce.
   Lag lag = Lag::kNone;
-  bool debugged = false;  // It sits at a breakpoint.
-  bool loading = false;   // A Participant's script is loading the state that it has received.
+  Lag lag_at_commit = Lag::kNone;  // What a healer would have to report if the round ended now.
+  bool debugged = false;           // It sits at a breakpoint.
+  bool loading = false;            // A Participant's script is loading the state that it has received.
   std::uint64_t healed_bytes = 0;
   std::uint64_t state_bytes = 0;
-  VICEROY_FIELDS(sealed, progress, lag, debugged, loading, healed_bytes, state_bytes)
+  VICEROY_FIELDS(sealed, progress, lag, lag_at_commit, debugged, loading, healed_bytes, state_bytes)
 };
 
 // What a rank has put into its sum.

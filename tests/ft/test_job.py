@@ -174,8 +174,8 @@ def test_a_parameter_that_no_micro_batch_used_gets_a_zero_gradient(alone):
     for step in job.steps():
         for batch in step:
             (model if step.number == 1 else model[0])(rows(batch.samples)).sum().backward()
-    assert model[0].weight.grad.any()
-    assert not model[2].weight.grad.any()
+        assert model[0].weight.grad.any()
+        assert model[2].weight.grad.any() == (step.number == 1)
 
 
 def test_a_micro_batch_without_a_gradient_is_an_error(alone):

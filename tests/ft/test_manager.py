@@ -540,8 +540,9 @@ def test_unlike_calls_discard_the_step_everywhere_and_name_both_sides(start, red
 
 def left_alone_in_a_step(seat):
     second = timedelta(seconds=1)
-    manager = manager_for(seat, fewest=2, timeout=second, quorum_timeout=timedelta(seconds=60))
-    manager.start_quorum()
+    manager = manager_for(seat, fewest=2, timeout=second, quorum_timeout=second)
+    manager.start_quorum(timeout=60 * second)
+    manager.wait_quorum()
     manager.allreduce(torch.ones(4)).wait()
     assert manager.should_commit()
     manager.start_quorum(timeout=second)

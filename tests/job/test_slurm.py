@@ -121,8 +121,8 @@ def test_a_preempted_run_checkpoints_requeues_and_resumes(start, home):
         "--output=/dev/null",
         "--wrap=sleep 5",
     )
-    saved = run.wait_for("checkpoint")["step"]
     run.wait_for("requeued")
+    saved = run.all("checkpoint")[-1]["step"]
     assert "Waiting for machines" in viceroy(home, "status", run.out).stdout
     assert run.wait_for("commit")["step"] == saved + 1
     run.process.kill()  # Its job must end with it.

@@ -16,7 +16,7 @@ pytestmark = pytest.mark.slow
 ROOT = Path(__file__).parents[2]
 WITHOUT = """
 import importlib.metadata as metadata, sys
-for name in "kubernetes matplotlib opentelemetry sky tensorboard torchshow yaml".split():
+for name in "kubernetes matplotlib opentelemetry s3fs sky tensorboard torchshow yaml".split():
     sys.modules[name] = None
 version = metadata.version
 metadata.version = lambda name: version("absent" if name == "torchtitan" else name)
@@ -26,6 +26,7 @@ USES = [
     ("figures", "main('report . --out r.png'.split())"),
     ("kubernetes", "main('train --launcher kubernetes --image i'.split())"),
     ("opentelemetry", "from viceroy.actor import get_meter; get_meter()"),
+    ("s3", "main('train --checkpoint-dir s3://bucket/run'.split())"),
     ("show", "from viceroy.tensor import show; show(1)"),
     ("skypilot", "main('train --launcher skypilot --resource a=b --dry-run'.split())"),
     ("skypilot", "from viceroy.job import SkyPilotJob; SkyPilotJob({'hosts': 1}).apply()"),

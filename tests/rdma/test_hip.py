@@ -69,6 +69,8 @@ assert hip.fake_hip_mappings() == 0
 
 def test_a_failing_device_fails_the_transfer_and_not_the_next():
     script = """
+os.environ["FAKE_HIP_FAIL"] = "hipStreamQuery"  # Its streams then seem busy, and are not kept as spares.
+local = _core.DeviceBytes(bytes(SIZE), 1)
 for call in "hipStreamCreateWithFlags", "hipMemcpyAsync", "hipStreamSynchronize", "hipSetDevice":
     os.environ["FAKE_HIP_FAIL"] = call
     error = buffer.read_into(local).exception(20)

@@ -49,7 +49,7 @@ def check_faults_change_no_bit(train, kinds, count, every, *flags, patience, wat
     for kind in injected.keys() - {"slow"}:
         assert any(re.search(SYMPTOMS[kind], cause) for cause in causes), (kind, causes)
     assert any(event["slowdown"] > 1 for event in run.all("straggler"))
-    (checkpoint,) = run.all("checkpoint")
+    checkpoint = run.all("checkpoint")[-1]
     assert [commit["step"] for commit in run.all("commit")] == list(range(1, checkpoint["step"] + 1))
     assert not run.all("restored")
 

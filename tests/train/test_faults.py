@@ -174,8 +174,8 @@ def test_a_replica_that_keeps_failing_is_retired_and_then_too_few_remain(train):
     assert "SIGUSR1" in run.output
 
 
-def test_with_every_replica_dead_it_fails_and_does_not_start_over(train):
-    run = train("--steps", ENDLESS, "--replicas", 2)
+def test_with_every_replica_dead_and_no_checkpoint_it_fails_and_does_not_start_over(train):
+    run = train("--steps", ENDLESS, "--replicas", 2, "--checkpoint-every", "off")
     run.wait_for("commit", lambda event: event["step"] == 3)
     for pid in [run.pid("trainer", replica=replica) for replica in range(2)]:
         kill(pid)

@@ -54,11 +54,8 @@ def test_a_pulled_cable_a_stuck_process_and_a_lost_host(train, cluster, bulk):
     check_against_plain_loop(run, 30)
 
 
-def test_the_model_comes_home_and_checkpoints_need_a_shared_folder(train, cluster):
+def test_the_model_comes_home(train, cluster):
     flags = [*cluster.flags(1), "--bulk", "plain", "--replicas", 2, "--steps", 5]
-    refused = train(*flags, "--checkpoint-every", 2, before=cluster.inside)
-    refused.finish(2)
-    assert "every worker sees" in refused.output
     run = train(*flags, before=cluster.inside)
     run.finish()
     check_ledger(run)

@@ -12,6 +12,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any, Protocol, TypeVar
 
+from viceroy._extras import install_command
+
 T = TypeVar("T")
 
 _RETRY_PAUSES = 0.25, 0.5, 1.0, 2.0, 4.0  # Seconds.
@@ -92,7 +94,11 @@ class UrlStore:
     def __init__(self, url: str) -> None:
         from fsspec.core import url_to_fs
 
-        self._files: Any = url_to_fs(url)[0]
+        try:
+            self._files: Any = url_to_fs(url)[0]
+        except ImportError as error:
+            cure = f": {install_command('s3')}" if url.startswith("s3") else ""
+            raise ImportError(f"{error}{cure}") from None
 
     def _find(self, path: str) -> dict[str, Any]:
         self._files.invalidate_cache()  # Other processes write there too.
