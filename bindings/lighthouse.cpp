@@ -9,13 +9,20 @@ using namespace viceroy::quorum;
 namespace viceroy::bindings {
 namespace {
 
-using Lists = std::vector<std::vector<std::uint64_t>>;
-
 template <class... Arguments>
 Fields event_of(const char* kind, Arguments&&... arguments) {
   const nb::handle dict(reinterpret_cast<PyObject*>(&PyDict_Type));
   return nb::cast<nb::dict>(dict("event"_a = kind, std::forward<Arguments>(arguments)...));
 }
+
+double seconds(Duration duration) { return std::chrono::duration<double>(duration).count(); }
+
+std::optional<Restored> origin_of(const std::optional<std::pair<Fields, std::string>>& checkpoint) {
+  if (!checkpoint) return {};
+  return Restored{record_from(checkpoint->first), checkpoint->second};
+}
+
+}  // namespace
 
 Lists lists_of(const Ranges& ranges) {
   Lists lists;
@@ -33,15 +40,6 @@ Ranges ranges_of(nb::handle lists) {
   return ranges;
 }
 
-double seconds(Duration duration) { return std::chrono::duration<double>(duration).count(); }
-
-std::optional<Restored> origin_of(const std::optional<std::pair<Fields, std::string>>& checkpoint) {
-  if (!checkpoint) return {};
-  return Restored{record_from(checkpoint->first), checkpoint->second};
-}
-
-}  // namespace
-
 Duration duration(double seconds) {
   if (!(seconds >= 0 && seconds <= 1e9)) throw std::invalid_argument("a time must be from 0 to 1e9 seconds");
   return std::chrono::duration_cast<Duration>(std::chrono::duration<double>(seconds));
@@ -58,11 +56,14 @@ Fields describe(const Event& event) {
   return std::visit(
       Overloaded{
           [](const Record& e) {
-            return event_of("commit", "step"_a = e.head.step, "round"_a = e.head.round, "epoch"_a = e.epoch,
-                            "attempt"_a = e.attempt, "replicas"_a = e.replicas, "loss"_a = e.loss,
-                            "tokens"_a = e.tokens, "samples"_a = lists_of(e.samples),
-                            "ledger"_a = lists_of(e.ledger), "weight"_a = e.weight, "skipped"_a = e.skipped,
-                            "chain"_a = nb::str("{:016x}").format(e.head.chain));
+            Fields commit = event_of(
+                "commit", "step"_a = e.head.step, "round"_a = e.head.round, "epoch"_a = e.epoch,
+                "attempt"_a = e.attempt, "replicas"_a = e.replicas, "loss"_a = e.loss, "tokens"_a = e.tokens,
+                "samples"_a = lists_of(e.samples), "ledger"_a = lists_of(e.ledger), "weight"_a = e.weight,
+                "skipped"_a = e.skipped, "chain"_a = nb::str("{:016x}").format(e.head.chain));
+            if (e.start) commit["start"] = e.start;
+            if (!e.added.empty()) commit["added"] = lists_of(e.added);
+            return commit;
           },
           [](const Healing& e) { return event_of("healing", "replica"_a = e.replica); },
           [](const Healed& e) {
@@ -89,6 +90,7 @@ Fields describe(const Event& event) {
             return event_of("path_mended", "replicas"_a = std::vector{e.one, e.other});
           },
           [](const Disagreed& e) { return event_of("mismatch", "step"_a = e.step, "cause"_a = e.reason); },
+          [](const Parted& e) { return event_of("parted", "step"_a = e.step, "cause"_a = e.reason); },
           [](const Fenced& e) { return event_of("fenced", "step"_a = e.step); },
           [](const Lapsed& e) {
             constexpr std::array kKinds{"silent", "stalled", "nan", "corrupt", "unreachable"};
@@ -142,7 +144,9 @@ Record record_from(const Fields& commit) {
           .loss = nb::cast<double>(commit["loss"]),
           .tokens = whole("tokens"),
           .weight = nb::cast<double>(commit["weight"]),
-          .skipped = nb::cast<bool>(commit["skipped"])};
+          .skipped = nb::cast<bool>(commit["skipped"]),
+          .start = commit.contains("start") ? whole("start") : 0,
+          .added = commit.contains("added") ? ranges_of(commit["added"]) : Ranges()};
 }
 
 }  // namespace viceroy::bindings

@@ -13,13 +13,40 @@ namespace {
 
 using Pieces = std::vector<std::pair<std::vector<Tensor>, Piece::Kind>>;
 
-// Keeps the tensors alive for as long as the member uses them.
+using Regions = std::vector<std::shared_ptr<const void>>;
+
+// Keeps the tensors alive for as long as the member, or a peer's read, uses them.
 struct BoundMember {
   Tensor like;
   Pieces pieces;
+  std::vector<std::pair<Pieces, Regions>> replaced;
+  // The tensors of `sum` and `result` share it, and it gets their memory when that is replaced.
+  std::shared_ptr<Regions> buffers = std::make_shared<Regions>();
   std::shared_ptr<void> sigterm;
   std::unique_ptr<Member> member;
+
+  void free_replaced() {
+    std::erase_if(replaced, [](const auto& entry) {
+      return std::ranges::all_of(entry.second, [](const auto& region) { return region.use_count() <= 1; });
+    });
+  }
+
+  auto buffer(memory::Span span) {
+    using Owners = std::pair<nb::object, std::shared_ptr<Regions>>;
+    const nb::capsule owner(new Owners(nb::find(*this), buffers),
+                            [](void* owners) noexcept { delete static_cast<Owners*>(owners); });
+    return tensor_of(span, like, owner);
+  }
 };
+
+std::vector<Piece> spans_of(const Pieces& pieces) {
+  std::vector<Piece> all;
+  for (const auto& [tensors, kind] : pieces) {
+    Piece& piece = all.emplace_back(Piece{.kind = kind});
+    for (const Tensor& tensor : tensors) piece.tensors.push_back(span_of(tensor));
+  }
+  return all;
+}
 
 void bind_actions(nb::module_& module) {
   nb::class_<Batch>(module, "Batch")
@@ -40,7 +67,12 @@ void bind_actions(nb::module_& module) {
   nb::class_<Restore>(module, "Restore").def_ro("checkpoint", &Restore::checkpoint);
   nb::class_<Finished>(module, "Finished")
       .def_ro("holds_state", &Finished::holds_state)
-      .def_ro("released", &Finished::released);
+      .def_ro("released", &Finished::released)
+      .def_ro("error", &Finished::error)
+      .def_ro("last_step", &Finished::last_step);
+  nb::class_<Resize>(module, "Resize").def_prop_ro("added", [](const Resize& resize) {
+    return lists_of(resize.added);
+  });
   nb::class_<Save>(module, "Save").def_ro("serial", &Save::serial);
 }
 
@@ -57,28 +89,31 @@ memory::Dtype dtype_of(const Tensor& tensor) {
   }
 }
 
-void make_member(BoundMember* self, nb::handle place, std::uint64_t steps, std::uint32_t micro_batches,
-                 std::uint32_t micro_batch, std::uint32_t sync_every, std::uint32_t audit_every,
-                 std::uint64_t layout, bool initialised, Tensor like, std::vector<std::size_t> buckets,
-                 std::vector<std::size_t> fragments, Pieces pieces, double heal_rate, bool backup,
+void make_member(BoundMember* self, nb::handle place, std::uint64_t start, std::uint64_t steps,
+                 std::uint32_t micro_batches, std::uint32_t micro_batch, std::uint32_t sync_every,
+                 std::uint32_t audit_every, std::uint64_t layout, bool initialised, Tensor like,
+                 std::vector<std::size_t> buckets, std::vector<std::size_t> fragments, Pieces pieces,
+                 std::vector<std::string> names, double heal_rate, bool backup,
                  std::shared_ptr<Courier> courier, bool solo, Stream stream) {
-  const Seat seat(place, {steps, micro_batches, micro_batch, sync_every, audit_every}, layout);
+  const Seat seat(place, {steps, micro_batches, micro_batch, sync_every, audit_every, false, 0, start},
+                  layout);
   MemberOptions options{.seat = seat.options,
                         .initialised = initialised,
                         .buckets = {dtype_of(like), std::move(buckets), span_of(like).device,
                                     std::move(fragments), std::move(courier), solo},
+                        .pieces = spans_of(pieces),
                         .heal_rate = heal_rate,
                         .backup = backup};
-  for (const auto& [tensors, kind] : pieces) {
-    Piece& piece = options.pieces.emplace_back(Piece{.kind = kind});
-    for (const Tensor& tensor : tensors) piece.tensors.push_back(span_of(tensor));
-  }
+  options.seat.join.names = std::move(names);
   auto sigterm = Seat::catch_sigterm();
   auto member = [&] {
     const nb::gil_scoped_release release;
     return std::make_unique<Member>(seat.make_transport(), std::move(options), pointer(stream));
   }();
-  new (self) BoundMember{std::move(like), std::move(pieces), std::move(sigterm), std::move(member)};
+  new (self) BoundMember{.like = std::move(like),
+                         .pieces = std::move(pieces),
+                         .sigterm = std::move(sigterm),
+                         .member = std::move(member)};
 }
 
 }  // namespace
@@ -92,10 +127,10 @@ void bind_member(nb::module_& module) {
   const nb::exception<Excluded> excluded(module, "Excluded", PyExc_RuntimeError);
   nb::class_<BoundMember>(module, "Member",
                           "One rank's part in a job. Tensors are contiguous, and cross by DLPack.")
-      .def("__init__", make_member, "seat"_a, nb::kw_only(), "steps"_a, "micro_batches"_a, "micro_batch"_a,
-           "sync_every"_a, "audit_every"_a, "layout"_a, "initialised"_a, "like"_a, "buckets"_a, "fragments"_a,
-           "pieces"_a, "heal_rate"_a, "backup"_a = false, "courier"_a = nb::none(), "solo"_a = false,
-           "stream"_a)
+      .def("__init__", make_member, "seat"_a, nb::kw_only(), "start"_a, "steps"_a, "micro_batches"_a,
+           "micro_batch"_a, "sync_every"_a, "audit_every"_a, "layout"_a, "initialised"_a, "like"_a,
+           "buckets"_a, "fragments"_a, "pieces"_a, "names"_a, "heal_rate"_a, "backup"_a = false,
+           "courier"_a = nb::none(), "solo"_a = false, "stream"_a)
       .def(
           "next",
           [](BoundMember& self, Stream stream, double timeout) {
@@ -106,12 +141,47 @@ void bind_member(nb::module_& module) {
           "agree", [](BoundMember& self, bool whole, bool fetched) { self.member->agree({whole, fetched}); },
           "whole"_a, "fetched"_a, WithoutGil())
       .def(
-          "sum", [](BoundMember& self) { return tensor_of(self.member->sum(), self.like, nb::find(self)); },
-          nb::rv_policy::reference, nb::sig("def sum(self) -> typing.Any"))
+          "sum", [](BoundMember& self) { return self.buffer(self.member->sum()); }, nb::rv_policy::reference,
+          nb::sig("def sum(self) -> typing.Any"))
       .def(
-          "result",
-          [](BoundMember& self) { return tensor_of(self.member->result(), self.like, nb::find(self)); },
+          "result", [](BoundMember& self) { return self.buffer(self.member->result()); },
           nb::rv_policy::reference, nb::sig("def result(self) -> typing.Any"))
+      .def(
+          "resize",
+          [](BoundMember& self, const Lists& added, std::vector<std::size_t> buckets) {
+            Ranges ranges = ranges_of(nb::cast(added));
+            const auto old = std::exchange(self.buffers, std::make_shared<Regions>());
+            const nb::gil_scoped_release release;
+            *old = self.member->resize(std::move(ranges), std::move(buckets));
+          },
+          "added"_a, "buckets"_a)
+      .def(
+          "replace",
+          [](BoundMember& self, Pieces pieces, bool blank) {
+            std::vector<Piece> spans = spans_of(pieces);
+            auto& old = self.replaced.emplace_back(std::exchange(self.pieces, std::move(pieces)), Regions());
+            {
+              const nb::gil_scoped_release release;
+              old.second = self.member->replace(std::move(spans), blank);
+            }
+            self.free_replaced();
+          },
+          "pieces"_a, "blank"_a)
+      .def(
+          "spoiled", [](BoundMember& self) { self.member->spoiled(); }, WithoutGil())
+      .def(
+          "set_outside", [](BoundMember& self, bool outside) { self.member->set_outside(outside); },
+          "outside"_a, WithoutGil())
+      .def(
+          "digests",
+          [](BoundMember& self, Stream stream) {
+            const Digests all = self.member->digests(pointer(stream));
+            std::vector<std::uint64_t> each;
+            for (std::size_t first = 0; first < all.size(); first += kDigestsPerPiece)
+              each.push_back(memory::checksum(&all[first], kDigestsPerPiece * sizeof all[0]));
+            return each;
+          },
+          "stream"_a, WithoutGil(), "One for each piece.")
       .def(
           "release",
           [](BoundMember& self, std::size_t bucket, Stream stream) {
@@ -120,12 +190,22 @@ void bind_member(nb::module_& module) {
           "bucket"_a, "stream"_a, WithoutGil())
       .def(
           "seal",
-          [](BoundMember& self, double loss_sum, std::uint64_t tokens, double weight, bool finite,
-             Stream stream) { self.member->seal({loss_sum, tokens, weight, finite}, pointer(stream)); },
-          "loss_sum"_a, "tokens"_a, "weight"_a, "finite"_a, "stream"_a, WithoutGil())
+          [](BoundMember& self, double loss_sum, std::uint64_t tokens, std::uint64_t unscored, double weight,
+             bool finite, const std::vector<std::uint64_t>& wanted, Stream stream) {
+            Contribution contribution{.loss_sum = loss_sum,
+                                      .tokens = tokens,
+                                      .weight = weight,
+                                      .finite = finite,
+                                      .unscored = unscored};
+            for (const std::uint64_t number : wanted) contribution.wanted.push_back({number, number + 1});
+            self.member->seal(std::move(contribution), pointer(stream));
+          },
+          "loss_sum"_a, "tokens"_a, "unscored"_a, "weight"_a, "finite"_a, "wanted"_a, "stream"_a,
+          WithoutGil())
       .def(
           "offer",
           [](BoundMember& self, const nb::bytes& snapshot, Stream stream) {
+            self.free_replaced();
             const std::string_view bytes(snapshot.c_str(), snapshot.size());
             const nb::gil_scoped_release release;
             self.member->offer(bytes, pointer(stream));
@@ -146,8 +226,20 @@ void bind_member(nb::module_& module) {
       .def("drafts",
            [](BoundMember& self) {
              const auto lock = self.member->delegate().lock();
-             return self.member->delegate().voter().welcome().value().drafts;
+             const Voter& voter = self.member->delegate().voter();
+             return voter.welcome() ? voter.welcome()->drafts
+                                    : voter.dismissal().value_or(Dismissed()).drafts;
            })
+      .def(
+          "wants_last_save",
+          [](BoundMember& self) {
+            const auto lock = self.member->delegate().lock();
+            const Voter& voter = self.member->delegate().voter();
+            const auto& welcome = voter.welcome();
+            return welcome && !voter.behind() &&
+                   (welcome->saves_last || voter.applied().replicas.size() < welcome->replicas);
+          },
+          "Whether the applied commit should have a checkpoint, if the script has ended the job with it.")
       .def(
           "saved",
           [](BoundMember& self, const Fields& commit, std::string draft, std::string error, double cost) {

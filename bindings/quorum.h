@@ -22,6 +22,9 @@ using Pems = std::optional<std::pair<nb::bytes, nb::bytes>>;
 
 quorum::Duration duration(double seconds);
 net::Limits limits_for(const Pems& credentials);
+using Lists = std::vector<std::vector<std::uint64_t>>;  // Pairs of a first and an end.
+Lists lists_of(const quorum::Ranges& ranges);
+quorum::Ranges ranges_of(nb::handle lists);
 Fields describe(const quorum::Event& event);
 quorum::Record record_from(const Fields& commit);
 

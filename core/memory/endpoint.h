@@ -18,6 +18,7 @@ class Endpoint final : public Transport {
     return registry_.allocate(key, size, kHost, true);
   }
   void expose(Key key, Span span) override { registry_.expose(key, span); }
+  std::shared_ptr<const void> retract(Key key) override { return registry_.retract(key); }
   void publish(Slot first, Slot count, Stamp stamp) override { registry_.publish(first, count, stamp); }
   std::unique_ptr<Reader> reader() override;
   std::size_t best_read_bytes() const override;

@@ -65,6 +65,7 @@ struct Operation {
   std::uint64_t reach = 0;
   bool bypass_cache = false;
   Clock::duration timeout{};
+  std::uint64_t generation = 0;
 
   bool fits(std::uint64_t size) const {
     return offset <= size && local.size <= size - offset && reach <= size;

@@ -89,12 +89,25 @@ Span Registry::allocate(Key key, std::size_t size, int device, bool sparse) {
     owned_.push_back(device == kHost ? map_private(size, sparse) : gpu::allocate(device, size));
     region.span.data = static_cast<std::byte*>(owned_.back().get());
   }
+  region.allocation = owned_.back();
   lock.unlock();
   enter(key, region, !sparse);  // A card would pin every page.
   return region.span;
 }
 
 void Registry::expose(Key key, Span span) { enter(key, {.span = span}, true); }
+
+std::shared_ptr<const Region> Registry::retract(Key key) {
+  std::unique_lock lock(mutex_);
+  auto found = regions_.extract(key);
+  if (!found) return nullptr;
+  const auto region = std::move(found.mapped());
+  std::erase(owned_, region->allocation);
+  lock.unlock();
+  for (const auto& door : doors_) door->withdrawn(key, region);
+  if (region->arena_offset) ::madvise(region->span.data, region->span.size, MADV_REMOVE);
+  return region;
+}
 
 void Registry::enter(Key key, Region region, bool for_cards) {
   check_key(key);

@@ -41,6 +41,7 @@ struct Directory {
 // Whoever works on a region holds it, and lent memory goes back to its lender when the last lets go.
 struct Region {
   std::shared_ptr<void> loan;  // First, so that it goes last.
+  std::shared_ptr<void> allocation;
   Span span;
   bool writable = false;
   std::optional<std::uint64_t> arena_offset;
@@ -81,7 +82,8 @@ class Registry {
 
   Span allocate(Key key, std::size_t size, int device, bool sparse);
   void expose(Key key, Span span);
-  // Takes any free key, so it does not mix with the two above. `keep` is held until the loan has ended.
+  std::shared_ptr<const Region> retract(Key key);
+  // Takes any free key, so it does not mix with the three above. `keep` is held until the loan has ended.
   Loan lend(Span span, bool writable, std::shared_ptr<void> keep);
   void withdraw(Loan loan);
   std::size_t loans();

@@ -52,6 +52,7 @@ void Router::post(Read read) {
                       read.key, read.offset,           read.into};
   operation.bypass_cache = read.bypass_cache;
   operation.timeout = read.timeout;
+  operation.generation = read.generation;
   start(std::move(operation));
 }
 

@@ -13,6 +13,7 @@ struct Span {
   int device = kHost;
 
   Span part(std::size_t offset, std::size_t length) const { return {data + offset, length, device}; }
+  bool operator==(const Span&) const = default;
 };
 
 }  // namespace viceroy::memory

@@ -57,6 +57,8 @@ struct Read {
   // Unless it is zero, the read fails once the path to a remote owner has carried nothing for this long. A
   // slow path, or an owner whose stamp is late, does not count.
   Clock::duration timeout{};
+  // A reader may remember where a key's memory lies for as long as this stays the same.
+  std::uint64_t generation = 0;
 };
 
 struct Completion {
@@ -92,18 +94,23 @@ class Reader {
   virtual void wake() = 0;
 };
 
-// Safe to use from any thread. Each key is registered once.
+// Safe to use from any thread. A key has one region at a time.
 class Transport {
  public:
   virtual ~Transport() = default;
   // No other transport has had this address, or will.
   virtual const std::string& address() const = 0;
-  // Memory of the kind that peers read fastest. It lives as long as the transport.
+  // Memory of the kind that peers read fastest. It lives as long as the transport, unless it is
+  // retracted.
   virtual Span allocate(Key key, std::size_t size, int device) = 0;
   // The same on the host, for a large span of which few pages will be written.
   virtual Span allocate_sparse(Key key, std::size_t size) { return allocate(key, size, kHost); }
   // The caller's own memory, which must stay valid until `close`.
   virtual void expose(Key key, Span span) = 0;
+  // Frees the key. No stamp may vouch for its bytes, and later reads need another `generation`. Allocated
+  // memory loses its contents, and stays valid while the result is held. Exposed memory must stay valid until
+  // nothing else shares the result.
+  virtual std::shared_ptr<const void> retract(Key key) = 0;
   // Raises `count` slots to `stamp`. A slot that is higher already stays so.
   virtual void publish(Slot first, Slot count, Stamp stamp) = 0;
   virtual std::unique_ptr<Reader> reader() = 0;

@@ -32,6 +32,7 @@ int take_bit(unsigned& bits) {
 struct Located {
   Stamp stamp{};
   CardSet among = 0;
+  std::uint64_t generation = 0;
   Location location;
 };
 
@@ -293,11 +294,12 @@ class VerbsRoute final : public Route {
     const Stamp seen = peer.stamps[operation.slot];
     if (seen > operation.stamp) return job.end(Status::kStale);
     if (known == peer.locations.end() || seen < operation.stamp || known->second.among != peer.rails ||
+        known->second.generation != operation.generation ||
         (known->second.location.lent && known->second.stamp != operation.stamp)) {
       const std::uint64_t id = add({.kind = Step::Kind::kLocate,
                                     .peer = &peer,
                                     .job = serial,
-                                    .located = {operation.stamp, peer.rails}});
+                                    .located = {operation.stamp, peer.rails, operation.generation}});
       return ask(id, {.slot = operation.slot,
                       .stamp = operation.stamp,
                       .verb = Verb::kLocate,

@@ -51,6 +51,11 @@ struct Disagreed {
   std::uint64_t step;
   std::string reason;
 };
+// The script has made its replicas' states differ, and the job stops.
+struct Parted {
+  std::uint64_t step;
+  std::string reason;
+};
 // It commits nothing until its owner shows that it has not been replaced.
 struct Fenced {
   std::uint64_t step;
@@ -101,6 +106,6 @@ struct Published {};
 
 using Event = std::variant<Record, Healing, Healed, Standby, Lapsed, Straggling, Evicted, Left, Waiting,
                            Saved, Rebuilt, Restored, Lost, HealProgress, HealWait, PathBroken, PathMended,
-                           Disagreed, Fenced, Published>;
+                           Disagreed, Fenced, Published, Parted>;
 
 }  // namespace viceroy::quorum

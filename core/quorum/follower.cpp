@@ -224,6 +224,22 @@ Follower::Action Follower::fetch(Lock& lock, void* stream, Time deadline) {
   return *std::exchange(replay_, {});
 }
 
+void Follower::replaced(const std::vector<Piece>& before, bool blank) {
+  healer_->replace(before, parts_.state.pieces(), blank);
+  if (!fallback_ || (!backup_ && !blank && fallback_->record.head == voter_.applied().head)) return;
+  std::set<std::pair<const std::byte*, std::size_t>> kept;
+  for (const memory::Span& tensor : tensors_of(parts_.state.pieces())) kept.emplace(tensor.data, tensor.size);
+  const auto is_kept = [&](const memory::Span& tensor) { return kept.contains({tensor.data, tensor.size}); };
+  if (std::ranges::all_of(tensors_of(before), is_kept)) return;
+  fallback_.reset();
+  backup_.reset();
+}
+
+void Follower::spoiled() {
+  healer_->doubt();
+  if (!backup_) fallback_.reset();
+}
+
 bool Follower::on_reduced(const Reducer::Outcome& outcome) {
   if (!replay_) return false;
   if (outcome.attempt != replay_->plan.attempt) return true;

@@ -59,6 +59,11 @@ class Follower {
   bool replays() const { return replay_.has_value(); }
   void agree(Lock& lock, Readiness all);
 
+  // After a Load. `before` are the pieces that the state had until then.
+  void replaced(const std::vector<Piece>& before, bool blank);
+  // The caller has changed its tensors, although it was to leave them as they are.
+  void spoiled();
+
   // False if the outcome is not of its own read.
   bool on_reduced(const Reducer::Outcome& outcome);
   void wake() { healer_->wake(); }

@@ -27,6 +27,12 @@ constexpr auto kGatherDonors = 15ms;
 
 std::size_t largest_chunk(int device) { return device == memory::kHost ? 1 << 20 : 16 << 20; }
 
+void prefer_huge_pages(const Piece& piece) {
+  for (const memory::Span& tensor : piece.tensors) {
+    if (tensor.device == memory::kHost) use_huge_pages(tensor.data, tensor.size);
+  }
+}
+
 }  // namespace
 
 Healer::Healer(Platform& platform, memory::Transport& transport, ReplicaId self,
@@ -34,25 +40,16 @@ Healer::Healer(Platform& platform, memory::Transport& transport, ReplicaId self,
     : platform_(platform),
       self_(self),
       rate_(rate),
+      best_read_bytes_(transport.best_read_bytes()),
       total_bytes_(bytes_of(pieces)),
       reader_(transport.reader()) {
-  // A slice that a commit cuts off is lost, so it is small beside the whole.
-  const std::size_t wanted = std::bit_ceil(
-      std::max(total_bytes_ / 256, std::min<std::size_t>(transport.best_read_bytes(), 64 << 10)));
   memory::Key key = kFirstStateKey;
-  for (const Piece& piece : pieces) {
-    if (piece.tensors.empty()) continue;
-    const std::size_t most = largest_chunk(std::ranges::max(piece.tensors, {}, &memory::Span::size).device);
-    window_bytes_ = std::max(window_bytes_, kChunksInFlight * most);
-    cut(piece, key, std::min(wanted, most));
-    key += static_cast<memory::Key>(piece.tensors.size());
-    for (const memory::Span& tensor : piece.tensors) {
-      if (start < Start::kAnyPiece && tensor.device == memory::kHost)
-        use_huge_pages(tensor.data, tensor.size);
-    }
+  for (std::size_t index = 0; index < pieces.size(); ++index) {
+    cut(pieces, index, key);
+    key += static_cast<memory::Key>(pieces[index].tensors.size());
+    if (start < Start::kAnyPiece) prefer_huge_pages(pieces[index]);
   }
   for (Slice& slice : slices_) {
-    largest_slice_ = std::max(largest_slice_, slice.bytes);
     const bool frozen = slice.kind == Piece::Kind::kFrozen;
     if (start >= (frozen ? Start::kFrozenPieces : Start::kAnyPiece))
       set_stage(slice, start == Start::kWhole ? Stage::kVerified : Stage::kSuspect);
@@ -60,12 +57,54 @@ Healer::Healer(Platform& platform, memory::Transport& transport, ReplicaId self,
   if (start == Start::kWhole) snapshot_version_ = version;
 }
 
+void Healer::replace(const std::vector<Piece>& before, const std::vector<Piece>& pieces, bool blank) {
+  pause();
+  total_bytes_ = bytes_of(pieces);
+  const bool whole = verified_ == slices_.size();
+  std::vector<Slice> old = std::exchange(slices_, {});
+  auto next = old.begin();
+  memory::Key key = kFirstStateKey, old_key = kFirstStateKey;
+  for (std::size_t index = 0; index < pieces.size(); ++index) {
+    const auto end = std::find_if(next, old.end(), [&](const Slice& slice) { return slice.piece != index; });
+    const std::span slices(std::exchange(next, end), end);
+    const bool same = pieces[index].tensors == before[index].tensors;
+    // Tensors that the caller's own update has made are as good as the rest of their piece.
+    Stage stage = blank ? Stage::kMissing : whole ? Stage::kVerified : Stage::kCopied;
+    for (Slice& slice : slices) {
+      // Local pieces are read with no regard to the version, so perhaps under keys that had passed to others.
+      if (slice.local() && (blank || key != old_key)) set_stage(slice, Stage::kMissing);
+      stage = std::min(stage, slice.stage);
+      if (!same) {
+        set_stage(slice, Stage::kMissing);
+        continue;
+      }
+      slice.kind = pieces[index].kind;
+      for (Chunk& chunk : slice.chunks) chunk.key += key - old_key;
+      slices_.push_back(std::move(slice));
+    }
+    const std::size_t first = slices_.size();
+    if (!same) cut(pieces, index, key);
+    if (!same && blank) prefer_huge_pages(pieces[index]);
+    for (Slice& slice : std::span(slices_).subspan(first)) set_stage(slice, stage);
+    key += static_cast<memory::Key>(pieces[index].tensors.size());
+    old_key += static_cast<memory::Key>(before[index].tensors.size());
+  }
+}
+
 // Tensors with as many elements as the largest are cut alike. The rest, such as a count of steps, bear on
 // every element, so they go with the first slice.
-void Healer::cut(const Piece& piece, memory::Key key, std::size_t chunk_bytes) {
-  const std::size_t length = std::ranges::max(piece.tensors, {}, &memory::Span::size).size;
+void Healer::cut(const std::vector<Piece>& pieces, std::size_t index, memory::Key key) {
+  const Piece& piece = pieces[index];
+  if (piece.tensors.empty()) return;
+  const memory::Span largest = std::ranges::max(piece.tensors, {}, &memory::Span::size);
+  window_bytes_ = std::max(window_bytes_, kChunksInFlight * largest_chunk(largest.device));
+  // A slice that a commit cuts off is lost, so it is small beside the whole.
+  const std::size_t wanted =
+      std::bit_ceil(std::max(total_bytes_ / 256, std::min<std::size_t>(best_read_bytes_, 64 << 10)));
+  const std::size_t chunk_bytes = std::min(wanted, largest_chunk(largest.device));
+  const std::size_t length = largest.size;
   const std::size_t first = slices_.size();
-  slices_.resize(first + (length + chunk_bytes - 1) / chunk_bytes, {piece.kind});
+  slices_.resize(first + (length + chunk_bytes - 1) / chunk_bytes, {piece.kind, index});
   for (const memory::Span& tensor : piece.tensors) {
     const std::size_t ratio = tensor.size > 0 && length % tensor.size == 0 ? length / tensor.size : 0;
     const bool alike = std::has_single_bit(ratio) && ratio <= sizeof(double);
@@ -74,6 +113,7 @@ void Healer::cut(const Piece& piece, memory::Key key, std::size_t chunk_bytes) {
       Slice& slice = slices_[first + (alike ? offset / most : 0)];
       slice.chunks.push_back({key, offset, tensor.part(offset, std::min(most, tensor.size - offset))});
       slice.bytes += slice.chunks.back().span.size;
+      largest_slice_ = std::max(largest_slice_, slice.bytes);
     }
     ++key;
   }
@@ -174,7 +214,8 @@ void Healer::post(const Flight& flight) {
                     .slot = kSnapshotSlot,
                     .stamp = stamp_of(aimed_at_->first),
                     .key = kSnapshotKey,
-                    .timeout = timeout_};
+                    .timeout = timeout_,
+                    .generation = aimed_at_->first};
   if (flight.kind == Flight::Kind::kGreeting) {
     read.into = {reinterpret_cast<std::byte*>(&donor.header), sizeof donor.header};
   } else if (flight.kind == Flight::Kind::kSnapshot) {

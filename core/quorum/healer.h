@@ -44,6 +44,8 @@ class Healer {
   // Stops all reads, so that the caller may update its state.
   void pause();
 
+  // The state has other tensors now. With `blank`, some that are new hold nothing yet.
+  void replace(const std::vector<Piece>& before, const std::vector<Piece>& pieces, bool blank);
   // The caller has updated a state that was not whole, on this rank or another.
   void updated_in_part();
   void missed_update();
@@ -74,6 +76,7 @@ class Healer {
   };
   struct Slice {
     Piece::Kind kind;
+    std::size_t piece = 0;
     Stage stage = Stage::kMissing;
     std::vector<Chunk> chunks;
     std::size_t bytes = 0;
@@ -106,7 +109,7 @@ class Healer {
     Chunk* chunk = nullptr;
   };
 
-  void cut(const Piece& piece, memory::Key key, std::size_t chunk_bytes);
+  void cut(const std::vector<Piece>& pieces, std::size_t index, memory::Key key);
   void set_stage(Slice& slice, Stage stage);
   void aim(const Source& source);
   void fill_queue();
@@ -123,11 +126,12 @@ class Healer {
   Platform& platform_;
   const ReplicaId self_;
   const double rate_;
+  const std::size_t best_read_bytes_;
   std::vector<Slice> slices_;
   std::size_t window_bytes_ = 0;  // In flight from one donor.
   std::size_t largest_slice_ = 0;
   std::size_t verified_ = 0;
-  std::uint64_t total_bytes_ = 0;
+  std::atomic<std::uint64_t> total_bytes_ = 0;
   std::atomic<std::uint64_t> bytes_held_ = 0;
   std::atomic<std::uint64_t> reads_done_ = 0;
   std::uint64_t bytes_read_ = 0;

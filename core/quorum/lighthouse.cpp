@@ -102,6 +102,7 @@ Effects Lighthouse::receive(LinkId link, const ToLighthouse& message, Time now) 
                    left_when_done_ |=
                        replica.admitted() && (done || std::ranges::count_if(replicas_, holds) == 1);
                    effects_.emplace_back(Left{replica.id, replica.incarnation});
+                   done_with_[replica.id] = {replica.incarnation, course_->start};
                    remove(replica, {"one of its ranks left the job", done || released});
                  },
              },
@@ -126,6 +127,9 @@ Effects Lighthouse::declare_dead(ReplicaId replica, std::uint64_t incarnation, T
     evict(found->second, "its supervisor declared it dead", false);
   }
   if (!replicas_.contains(replica)) missing_.erase(replica);
+  if (const auto found = done_with_.find(replica);
+      found != done_with_.end() && found->second.first <= incarnation)
+    done_with_.erase(found);
   unsettled_ = true;
   return settled();
 }
@@ -164,8 +168,13 @@ std::optional<std::string> Lighthouse::objection(const Join& join) const {
   if (join.course.pausing_heals && (options_.must_save || !origin_.empty()))
     return "a script with a Manager saves and loads its own checkpoints, so the job cannot";
   if (const auto fence = lowest_incarnation_.find(join.replica);
-      fence != lowest_incarnation_.end() && join.incarnation < fence->second) {
+      fence != lowest_incarnation_.end() && join.incarnation < fence->second && !goes_on(join)) {
     return "this incarnation of the replica has ended";
+  }
+  if (join.course.start != current_start()) {
+    if (join.course.start < current_start() || join.course.start >= head().step) return {};
+    return "it left the script's last job after step " + std::to_string(join.course.start) +
+           ", and the other replicas went on with it";
   }
   if (const auto found = replicas_.find(join.replica); found != replicas_.end() &&
                                                        found->second.incarnation == join.incarnation &&
@@ -183,11 +192,13 @@ std::optional<std::string> Lighthouse::objection(const Join& join) const {
 }
 
 void Lighthouse::join(LinkId link, const Join& join) {
-  if (const auto reason = objection(join)) {
-    effects_.emplace_back(Send{{link}, Dismissed{*reason}});
+  if (const auto reason = objection(join); reason || join.course.start < current_start()) {
+    const Dismissed late{"the script has gone on to a later job", true, current_start(), options_.drafts};
+    effects_.emplace_back(Send{{link}, reason ? Dismissed{*reason} : late});
     effects_.emplace_back(Close{link});
     return;
   }
+  if (join.course.start > current_start()) begin_job(join.course);
   if (const auto old = replicas_.find(join.replica);
       old != replicas_.end() && old->second.incarnation < join.incarnation) {
     evict(old->second, "a newer incarnation joined", false);
@@ -197,6 +208,7 @@ void Lighthouse::join(LinkId link, const Join& join) {
   course_ = join.course;
   ranks_ = join.ranks;
   layouts_[join.rank] = join.layout;
+  names_ = join.names;
   lowest_incarnation_[join.replica] = join.incarnation;
   Replica& replica = replicas_[join.replica];
   replica.id = join.replica;
@@ -218,8 +230,7 @@ void Lighthouse::greet(Replica& replica) {
   unsettled_ = true;
   if (phase_ == Phase::kRebuilding || phase_ == Phase::kLost) return;
   if (phase_ == Phase::kOver) {
-    return remove(replica, {"no replica holds step " + std::to_string(head().step) + " any more",
-                            finished() || stopping_ || left_when_done_});
+    return remove(replica, ending("no replica holds step " + std::to_string(head().step) + " any more"));
   }
   std::optional<std::uint64_t> digest = 0;
   for (const auto& [index, rank] : replica.ranks) {
@@ -232,11 +243,9 @@ void Lighthouse::greet(Replica& replica) {
   }
   if (phase_ == Phase::kUnfounded) {
     if (!digest) return evict(replica, "it has no initial state, and there is none to copy", true);
-    phase_ = Phase::kGathering;
-    phase_began_ = now_;
-    last_ = {.head = {.chain = *digest}, .epoch = ++epoch_};
+    found(*digest);
   }
-  welcome(replica, !origin_.empty() || (head().round == 0 && digest == head().chain));
+  welcome(replica, !origin_.empty() || (last_.initial() && digest == head().chain));
 }
 
 void Lighthouse::welcome(Replica& replica, bool holds_state) {
@@ -261,15 +270,17 @@ void Lighthouse::welcome(Replica& replica, bool holds_state) {
                         .drafts = options_.drafts,
                         .patience_ms = in_ms(std::max(options_.step_timeout, 2 * options_.silence_timeout)),
                         .read_timeout_ms = in_ms(3 * options_.absence_timeout),
-                        .lineage = lineage_});
+                        .lineage = lineage_,
+                        .saves_last = options_.saves_last,
+                        .replicas = wanted_});
   if (!epoch_outdated_) send_view({&replica});
 }
 
 void Lighthouse::beat(Replica& replica, Rank& rank, const Beat& beat) {
   const bool advanced = beat.progress > rank.beat.progress;
   if (advanced || beat.loading) replica.advanced = now_;
-  if (beat.debugged) replica.debugged = now_;
-  if ((advanced || beat.debugged) && replica.in_epoch()) round_advanced_ = now_;
+  if (beat.debugged || beat.outside) replica.excused = now_;
+  if ((advanced || beat.debugged || beat.outside) && replica.in_epoch()) round_advanced_ = now_;
   unsettled_ |= beat.lag == Lag::kScript && rank.beat.lag != Lag::kScript;
   rank.beat = beat;
   effects_.emplace_back(Send{{rank.link}, BeatReply{rests(replica)}});
@@ -361,7 +372,7 @@ void Lighthouse::release_resigned() {
     replica.standing = Standing::kReleased;
     replica.advanced = now_;
     pass_on_saved(replica);
-    tell(replica, Released{});
+    tell(replica, Released{error_});
   }
 }
 
@@ -385,6 +396,7 @@ void Lighthouse::remove(Replica& replica, const Dismissed& notice) {
     links_.erase(link);
   }
   const ReplicaId id = replica.id;
+  if (notice.job_done) done_with_[id] = {replica.incarnation, course_->start};
   lowest_incarnation_[id] = std::max(lowest_incarnation_[id], replica.incarnation + 1);
   replicas_.erase(id);
   forget_paths_of(id);

@@ -107,7 +107,8 @@ class Lighthouse {
     Time joined;
     Time since;     // The start of its heal.
     Time advanced;  // Its last progress.
-    Time debugged;  // When a rank last sat at a breakpoint. That can get it left out, but not evicted.
+    // When a rank was last at a breakpoint or outside its loop. That can get it left out, but not evicted.
+    Time excused;
     std::uint64_t heal = 0;
     std::optional<Head> kept;  // A state that it holds without a donor's help, and may have yet to report.
     bool founder = false;
@@ -215,9 +216,24 @@ class Lighthouse {
   bool doom(const std::string& mismatch = "");
   void disagree(const Mismatch& mismatch);
   void distrust(Replica& replica, Lapse lapse, const std::string& reason);
-  bool audit();
+  bool widen(const Ranges& wanted);
   void judge_paces();
   void commit();
+
+  // States that differ, in lighthouse_audits.cpp.
+  bool audit();
+  void blame_change(Replica& replica, const Rank& rank, const Contribution& contribution);
+  std::optional<std::string> changed_by_script(std::uint32_t rank, const Digests& some,
+                                               const Digests& others);
+  void stop_for_script(const std::string& reason);
+
+  // A script's jobs, one after another, in lighthouse_jobs.cpp.
+  std::uint64_t current_start() const { return std::max(last_.start, course_ ? course_->start : 0); }
+  bool goes_on(const Join& join) const;
+  void begin_job(const Course& course);
+  bool awaits_first_state();
+  void found(std::uint64_t digest);
+  Dismissed ending(std::string reason) const;
 
   // Checkpoints, in lighthouse_saves.cpp.
   bool can_save() const { return !options_.drafts.empty() && course_ && !course_->pausing_heals; }
@@ -290,10 +306,13 @@ class Lighthouse {
   std::optional<Course> course_;
   std::uint32_t ranks_ = 0;
   std::map<std::uint32_t, std::uint64_t> layouts_;
+  std::vector<std::string> names_;
 
   std::map<ReplicaId, Replica> replicas_;
   std::unordered_map<LinkId, std::pair<Replica*, Rank*>> links_;
   std::map<ReplicaId, std::uint64_t> lowest_incarnation_;
+  // Incarnations that are done with the job of that start, and may join a later one.
+  std::map<ReplicaId, std::pair<std::uint64_t, std::uint64_t>> done_with_;
 
   Phase phase_;
   Time phase_began_;
@@ -311,6 +330,11 @@ class Lighthouse {
   std::deque<Record> unlogged_;
   std::optional<Pool> pool_;
   std::vector<std::pair<ReplicaId, Ranges>> suspects_;  // Uncommitted work whose sum was not finite.
+
+  Ranges added_;
+  std::set<std::pair<std::uint32_t, std::size_t>> repaired_;  // By the last audit: ranks and their digests.
+  std::uint64_t repaired_in_ = 0;                             // A round.
+  std::string error_;                                         // The script's, for which the job stops.
 
   std::uint64_t epoch_;
   bool epoch_outdated_ = false;

@@ -14,7 +14,7 @@ const Record* Lighthouse::fallback_of(const Replica& replica) const {
     return record && record->head == first->head;
   };
   const bool holds = answered(replica) && first && std::ranges::all_of(replica.ranks, agrees);
-  return holds && first->head.round > 0 && replica.has_held ? &*first : nullptr;
+  return holds && !first->initial() && replica.has_held ? &*first : nullptr;
 }
 
 bool Lighthouse::answered(const Replica& replica) const {
@@ -34,7 +34,7 @@ const Record* Lighthouse::newest_fallback() const {
 
 // Asks the followers what they hold, and waits for those that may hold anything.
 void Lighthouse::recall() {
-  const bool at_stake = head().round > 0 && origin_.empty() && !stopping_ && !left_when_done_;
+  const bool at_stake = !last_.initial() && origin_.empty() && !stopping_ && !left_when_done_;
   const auto may_hold = [](const auto& entry) { return entry.second.follows() && entry.second.has_held; };
   if (!at_stake || std::ranges::none_of(replicas_, may_hold)) return give_up();
   if (!recall_began_) {
@@ -61,13 +61,13 @@ void Lighthouse::recall() {
 // Nothing is lost if the head is the initial state or a checkpoint. Otherwise only the owner knows whether a
 // checkpoint is newer than what the replicas hold.
 void Lighthouse::give_up() {
-  const bool lost = stopping_ || (head().round > 0 && origin_.empty());
+  const bool lost = stopping_ || (!last_.initial() && origin_.empty());
   const bool ended = stopping_ || left_when_done_;
   const Record* const fallback = ended ? nullptr : newest_fallback();
   lost_at_ = recall_began_.value_or(now_);
   if (stopping_ || (lost && !left_when_done_)) {
     effects_.emplace_back(Lost{head().step, fallback ? std::optional(fallback->head.step) : std::nullopt,
-                               can_save() && head().round > 0 && origin_.empty()});
+                               can_save() && !last_.initial() && origin_.empty()});
   }
   if (fallback && options_.drafts.empty()) return go_back_to_replica(*fallback);
   if (lost) phase_ = ended || options_.drafts.empty() ? Phase::kOver : Phase::kLost;
@@ -83,7 +83,7 @@ void Lighthouse::dismiss_followers() {
     if (!replica.follows()) {
       greet(replica);
     } else if (phase_ == Phase::kOver) {
-      remove(replica, {reason, finished() || stopping_ || left_when_done_});
+      remove(replica, ending(reason));
     } else {
       evict(replica, reason, true);
     }
@@ -107,6 +107,7 @@ Effects Lighthouse::restore(std::optional<Restored> checkpoint, Time now) {
     checkpointed_ = true;
     effects_.emplace_back(go_back(std::move(*checkpoint)));
     phase_ = Phase::kGathering;
+    awaits_first_state();
   }
   greet_all();
   return settled();
@@ -148,6 +149,7 @@ Restored Lighthouse::go_back(Restored origin) {
   std::erase_if(unlogged_, [&](const Record& each) {
     return each.head.round <= logged_ || each.head.round > head().round;
   });
+  added_ = record.added;
   pool_.reset();
   last_save_.reset();
   suspects_.clear();

@@ -141,17 +141,15 @@ void Lighthouse::deal(const std::vector<Replica*>& members) {
 }
 
 void Lighthouse::send_attempt(const Replica& replica) {
-  tell(replica, Attempt{epoch_, head().round + 1, attempt_, joined(replica.voided, replica.batches)});
+  tell(replica, Attempt{epoch_, head().round + 1, attempt_, joined(replica.voided, replica.batches), added_});
 }
 
 void Lighthouse::vote(Replica& replica, Rank& rank, const Vote& vote) {
   if (!running_ || vote.epoch != epoch_ || vote.attempt != attempt_) return;
   if (!replica.admitted() || rank.vote.attempt == attempt_) return;
   if (vote.unreachable) return blame_read(replica, *vote.unreachable);
-  if (!vote.contribution.intact) {
-    return distrust(replica, Lapse::kCorrupt,
-                    "its state changed after its update of step " + std::to_string(head().step));
-  }
+  if (!vote.contribution.earlier.empty()) return blame_change(replica, rank, vote.contribution);
+  if (widen(vote.contribution.wanted)) return;
   if (!vote.contribution.finite && !accept_not_finite(replica)) return;
   rank.vote = vote;
   if (--votes_missing_ > 0) return;
@@ -206,34 +204,16 @@ void Lighthouse::distrust(Replica& replica, Lapse lapse, const std::string& reas
   heal_again(replica);
 }
 
-// Keeps the largest group that agrees on the state. A newcomer may have copied the fault, so it only breaks
-// ties; after that, age does.
-bool Lighthouse::audit() {
-  if (!course_->audits_after(head().round, head().step)) return true;
-  struct Group {
-    std::tuple<int, int, Duration> support{0, 0, {}};
-    std::vector<Replica*> members;
-  };
-  std::map<std::vector<std::uint64_t>, Group> groups;
+// Every member does its work again, into a sum that has room for them.
+bool Lighthouse::widen(const Ranges& wanted) {
+  Ranges all = merged(joined(added_, wanted));
+  if (all == added_) return false;
+  added_ = std::move(all);
   for (auto& [id, replica] : replicas_) {
-    if (!replica.in_epoch()) continue;
-    std::vector<std::uint64_t> digests;
-    digests.reserve(ranks_);
-    for (const auto& [index, rank] : replica.ranks) digests.push_back(rank.vote.contribution.digest);
-    Group& group = groups[digests];
-    auto& [veterans, newcomers, age] = group.support;
-    ++(replica.newcomer ? newcomers : veterans);
-    age = std::max(age, now_ - replica.since);
-    group.members.push_back(&replica);
+    if (replica.in_epoch()) discard(replica);
   }
-  groups.erase(std::ranges::max_element(groups, {}, [](const auto& entry) { return entry.second.support; }));
-  for (const auto& [digests, group] : groups) {
-    for (Replica* replica : group.members) {
-      distrust(*replica, Lapse::kCorrupt,
-               "its state at step " + std::to_string(head().step) + " differs from the others'");
-    }
-  }
-  return groups.empty();
+  epoch_outdated_ = true;  // The sums will lie elsewhere.
+  return true;
 }
 
 void Lighthouse::judge_paces() {
@@ -264,11 +244,14 @@ void Lighthouse::commit() {
   Record record{.head = {head().round + 1, head().step + steps},
                 .epoch = epoch_,
                 .attempt = attempt_,
-                .skipped = skipping_};
+                .skipped = skipping_,
+                .start = course_->start,
+                .added = added_};
   std::vector<LinkId> followers;
   std::vector<Replica*> candidates, healers;
   Replica* eldest = nullptr;
   Ranges batches;
+  std::uint64_t unscored = 0;
   for (auto& [id, replica] : replicas_) {
     if (!replica.follows()) continue;
     for (const auto& [index, rank] : replica.ranks) followers.push_back(rank.link);
@@ -284,6 +267,7 @@ void Lighthouse::commit() {
     for (const auto& [index, rank] : replica.ranks) {
       record.loss += rank.vote.contribution.loss_sum;
       record.tokens += rank.vote.contribution.tokens;
+      unscored += rank.vote.contribution.unscored;
     }
     record.weight += replica.ranks.begin()->second.vote.contribution.weight;
     if (!eldest || replica.since < eldest->since) eldest = &replica;
@@ -301,7 +285,7 @@ void Lighthouse::commit() {
   for (const auto& [first, end] : merged(std::move(batches)))
     record.samples.push_back({first * course_->micro_batch, end * course_->micro_batch});
   record.ledger = merged(joined(last_.ledger, record.samples));
-  record.loss /= static_cast<double>(std::max<std::uint64_t>(record.tokens, 1));
+  record.loss /= static_cast<double>(std::max<std::uint64_t>(record.tokens - unscored, 1));
   record.head.chain = chain_of(head().chain, record);
 
   const bool save = checkpoint_due(record.head.step);

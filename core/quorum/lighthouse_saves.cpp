@@ -63,9 +63,11 @@ void Lighthouse::abandon_save(Replica& replica) {
 
 // The job ends, or all who hold the head want to leave.
 bool Lighthouse::needs_last_save() const {
-  if (!can_save() || head().round == 0 || !origin_.empty()) return false;
+  if (!can_save() || last_.initial() || !origin_.empty()) return false;
   if (last_save_ && last_save_->head == head() && last_save_->settled) return false;
-  if (finished() && options_.saves_last) return true;
+  // A script's replica that has missed the end may find no other left to heal from.
+  const bool missed = !names_.empty() && last_.replicas.size() < wanted_;
+  if (finished() && (options_.saves_last || missed)) return true;
   const auto stays = [](const auto& entry) { return entry.second.admitted() && !entry.second.resigns; };
   return std::ranges::none_of(replicas_, stays);
 }

@@ -146,8 +146,10 @@ void Lighthouse::rebuild() {
   logged_ = std::min(logged_, head().round);
   highest_attempt_ = std::max(highest_attempt_, last_.attempt);
   phase_ = !known ? Phase::kUnfounded : Phase::kTraining;
+  awaits_first_state();
   phase_began_ = now_;
   epoch_outdated_ = true;
+  added_ = last_.added;
 
   std::vector<Replica*> back;
   for (auto next = replicas_.begin(); next != replicas_.end();) {
@@ -189,7 +191,7 @@ bool Lighthouse::take_back(Replica& replica) {
 // A member goes on with the work that it has, unless another has some of it too.
 void Lighthouse::resume(Replica& replica, bool member) {
   Ranges work;
-  bool holds = true, doubt = false;
+  bool holds = true, doubt = false, same_sum = true;
   replica.has_held = true;
   const std::uint64_t heal = replica.ranks.begin()->second.join.past->heal;
   for (auto& [index, rank] : replica.ranks) {
@@ -199,12 +201,13 @@ void Lighthouse::resume(Replica& replica, bool member) {
     holds &= past.holds_state;
     replica.has_held &= past.has_held;
     doubt |= past.heal != heal;
+    same_sum &= past.added == added_;
     if (past.may_finish) last_save_ = {.head = head(), .settled = true};
     replica.heal = std::max(replica.heal, past.heal);
   }
   const auto live = std::find(work.rbegin(), work.rend(), kDiscard).base();
   if (!pool_) pool_.emplace(last_.ledger, course_->micro_batch);
-  if (member && holds && pool_->claim({live, work.end()})) {
+  if (member && holds && same_sum && pool_->claim({live, work.end()})) {
     replica.voided.assign(work.begin(), live);
     replica.batches.assign(live, work.end());
   } else {

@@ -73,7 +73,7 @@ void Lighthouse::watch(Replica& replica) {
   const bool done = finished() && replica.standing == Standing::kReleased;
   const bool excused = parked || done || rests(replica) || recall_began_ || (fenced_since_ && !may_commit());
   if (excused) replica.advanced = now_;
-  const bool hung = std::min(idle, now_ - replica.debugged) > options_.step_timeout;
+  const bool hung = std::min(idle, now_ - replica.excused) > options_.step_timeout;
   if (!excused && !replica.admitted() && !replica.ready_at(head()) && hung)
     return evict(replica, "it made no progress for " + in_seconds(idle), true);
   report_progress(replica);
@@ -94,7 +94,9 @@ void Lighthouse::watch(Replica& replica) {
   };
   if (std::min(idle, now_ - *first_sealed_) > patience && !needed() && stand_in_for(replica)) {
     replica.stalls = std::min(replica.stalls + 1, kMostDoublings);
-    const char* place = replica.debugged > replica.advanced ? ", at a breakpoint" : "";
+    const char* excuse =
+        replica.ranks.begin()->second.beat.outside ? ", outside its loop" : ", at a breakpoint";
+    const char* place = replica.excused > replica.advanced ? excuse : "";
     const std::string cause = "it held up a step for " + in_seconds(now_ - *first_sealed_) + place;
     effects_.emplace_back(Lapsed{replica.id, Lapse::kStalled, cause});
     suspend(replica);

@@ -19,6 +19,7 @@ Member::Member(std::unique_ptr<memory::Transport> transport, MemberOptions optio
       course_(options.seat.join.course),
       self_(options.seat.join.replica),
       initialised_(options.initialised),
+      scripted_(!options.seat.join.names.empty()),
       heal_rate_(options.heal_rate),
       backup_(options.backup),
       transport_(std::move(transport)),
@@ -27,8 +28,10 @@ Member::Member(std::unique_ptr<memory::Transport> transport, MemberOptions optio
           *transport_, self_, options.buckets, [this](const auto& outcome) { on_reduced(outcome); },
           platform_),
       delegate_(std::move(options.seat), *transport_) {
-  delegate_.start(initialised_ ? std::optional(state_.digest(stream)) : std::nullopt,
-                  {[this] { react(); }, [this] { return pulse(); }});
+  const Digests first = initialised_ ? digests(stream) : Digests();
+  delegate_.start(
+      initialised_ ? std::optional(memory::checksum(first.data(), 8 * first.size())) : std::nullopt,
+      {[this] { react(); }, [this] { return pulse(); }});
 }
 
 void Member::close(bool leave) {
@@ -63,7 +66,7 @@ std::optional<Save> Member::save_due() {
   const auto place = std::ranges::find(peers, self_, &Peer::replica) - peers.begin();
   const Head& head = voter_.applied().head;
   if (delegate_.unanswered() < kSaveAloneAfter + place * kTurn || platform_.now() < next_save_alone_ ||
-      voter_.welcome()->drafts.empty() || head.round == 0 || !voter_.idle())
+      voter_.welcome()->drafts.empty() || voter_.applied().initial() || !voter_.idle())
     return {};
   next_save_alone_ = platform_.now() + kTurn;
   return Save{head};
@@ -71,6 +74,7 @@ std::optional<Save> Member::save_due() {
 
 Beat Member::pulse() {
   Beat beat{reducer_.all_released() ? voter_.sealed_attempt() : 0, progress_ + reducer_.progress()};
+  beat.outside = outside_;
   if (follower_) follower_->report(beat);
   return beat;
 }
@@ -84,8 +88,38 @@ void Member::on_reduced(const Reducer::Outcome& outcome) {
   delegate_.vote_if_due();
 }
 
+void Member::run_reducer() { reducer_.run(!resizing_ && sum_fits() ? voter_.reducible() : std::nullopt); }
+
+std::vector<std::shared_ptr<const void>> Member::resize(Ranges added, std::vector<std::size_t> buckets) {
+  auto old = reducer_.resize(std::move(buckets));
+  const Lock lock = delegate_.lock();
+  added_ = std::move(added);
+  resizing_ = false;
+  run_reducer();
+  return old;
+}
+
+std::vector<std::shared_ptr<const void>> Member::replace(std::vector<Piece> pieces, bool blank) {
+  VICEROY_CHECK(pieces.size() == state_.pieces().size());
+  const std::vector<Piece> before = state_.pieces();
+  auto old = state_.replace(std::move(pieces));
+  const Lock lock = delegate_.lock();
+  if (follower_) follower_->replaced(before, blank);
+  return old;
+}
+
+void Member::spoiled() {
+  const Lock lock = delegate_.lock();
+  if (follower_) follower_->spoiled();
+}
+
+void Member::set_outside(bool outside) {
+  const Lock lock = delegate_.lock();
+  outside_ = outside;
+}
+
 void Member::react() {
-  if (!follower_ || !follower_->replays()) reducer_.run(voter_.reducible());
+  if (!follower_ || !follower_->replays()) run_reducer();
   if (follower_) follower_->wake();
   // The caller asks no more, and a new lighthouse must still learn that latecomers can heal from here.
   if (!has_last_step_ || voter_.heal() != heal_) return;
@@ -124,12 +158,12 @@ std::optional<Finished> Member::ending() {
     react();
     return Finished{true, false};
   }
-  if (voter_.release() && voter_.idle()) return Finished{false, true};
+  if (voter_.release() && voter_.idle()) return Finished{false, true, voter_.release()->error};
   // A commit that came before the end is still good: a sibling's leaving must not cost the last update.
   const auto& dismissal = voter_.dismissal();
   if (!dismissal || (voter_.admitted() && voter_.behind())) return {};
   if (!dismissal->job_done) delegate_.throw_excluded();
-  return Finished{false, false};
+  return Finished{false, false, "", dismissal->last_step};
 }
 
 // This and `take_work` return nothing if there is nothing to do, and the first alternative to be called
@@ -169,10 +203,15 @@ void Member::stop_following(Lock& lock) {
 }
 
 std::optional<Member::Action> Member::take_work(Lock& lock) {
+  if (!sum_fits()) {
+    resizing_ = true;
+    run_reducer();
+    return Resize{voter_.added()};
+  }
   // In this order, or the old sum would be published under the new attempt.
   const auto reopen = [&] {
     reducer_.reopen();
-    reducer_.run(voter_.reducible());
+    run_reducer();
   };
   Voter::Work work = voter_.next();
   if (work.index() == 0) return {};
@@ -207,7 +246,7 @@ Member::Action Member::apply(Lock& lock, Apply apply) {
     follower_->replay(std::move(apply));
     return {};
   }
-  reducer_.run(voter_.reducible());
+  run_reducer();
   lock.unlock();
   reducer_.committed(apply.plan, apply.followed && !apply.record.skipped);
   lock.lock();
@@ -218,8 +257,9 @@ void Member::seal(Contribution contribution, void* stream) {
   busy_ += platform_.now() - std::exchange(working_since_, {}).value_or(platform_.now());
   contribution.busy_seconds = busy_.count();
   if (course_.audits_after(offered_->round, offered_->step)) {
-    contribution.digest = state_.digest(stream);
-    contribution.intact = course_.audit_every > 1 || contribution.digest == offered_digest_;
+    contribution.digests = digests(stream);
+    if (course_.audit_every == 1 && contribution.digests != offered_digests_)
+      contribution.earlier = offered_digests_;
   }
   const Lock lock = delegate_.lock();
   voter_.seal(contribution);
@@ -228,7 +268,7 @@ void Member::seal(Contribution contribution, void* stream) {
 
 void Member::offer(std::string_view snapshot, void* stream) {
   offered_ = voter_.applied().head;
-  if (course_.audit_every == 1) offered_digest_ = state_.digest(stream);
+  if (course_.audit_every == 1) offered_digests_ = digests(stream);
   state_.offer(voter_.applied().attempt, snapshot, stream);
 }
 

@@ -12,9 +12,15 @@ struct Restore {
 };
 // The state is up to date: call `offer`.
 struct Offer {};
+// The sum needs room for these, besides what it began with: call `resize`.
+struct Resize {
+  Ranges added;
+};
 struct Finished {
   bool holds_state;  // Of the last step. False if it came too late to copy that, or was released before it.
   bool released;
+  std::string error;                       // For which it was released.
+  std::optional<std::uint64_t> last_step;  // As in Dismissed.
 };
 
 struct MemberOptions {
@@ -31,7 +37,7 @@ class Member {
  public:
   // The first alternative means that the deadline has passed.
   using Action =
-      std::variant<std::monostate, Batch, Seal, Discard, Apply, Load, Restore, Offer, Save, Finished>;
+      std::variant<std::monostate, Batch, Seal, Discard, Apply, Load, Restore, Offer, Save, Resize, Finished>;
 
   Member(std::unique_ptr<memory::Transport> transport, MemberOptions options, void* stream);
   ~Member() { close(false); }  // NOLINT(bugprone-exception-escape): only leaving can throw.
@@ -41,6 +47,15 @@ class Member {
   // After an Apply that is a replay, with what holds on all the replica's ranks. Unless all have fetched the
   // gradient, the caller must leave its tensors as they are.
   void agree(Readiness all);
+  // These two return what the transport's `retract` does. The second comes before an `offer`, or after a Load
+  // or a Restore. It takes as many pieces as there were. With `blank`, some new tensors hold nothing yet.
+  std::vector<std::shared_ptr<const void>> resize(Ranges added, std::vector<std::size_t> buckets);
+  std::vector<std::shared_ptr<const void>> replace(std::vector<Piece> pieces, bool blank);
+  // The caller has changed its tensors in a step that it was to pass over.
+  void spoiled();
+  // Whether the caller is outside its loop, and so is not hung however long it stays there.
+  void set_outside(bool outside);
+  Digests digests(void* stream) { return state_.digests(stream, scripted_); }
 
   memory::Span sum() const { return reducer_.sum(); }
   // The caller may change it between an Apply and its next call.
@@ -64,6 +79,8 @@ class Member {
  private:
   void on_reduced(const Reducer::Outcome& outcome);
   void react();
+  bool sum_fits() const { return course_.sync_every || voter_.added() == added_; }
+  void run_reducer();
   Beat pulse();
   std::optional<Finished> ending();
   std::optional<Save> save_due();
@@ -76,6 +93,7 @@ class Member {
   const Course course_;
   const ReplicaId self_;
   const bool initialised_;
+  const bool scripted_;
   const double heal_rate_;
   const bool backup_;
   const std::unique_ptr<memory::Transport> transport_;
@@ -90,9 +108,12 @@ class Member {
   bool has_last_step_ = false;
   Time next_save_alone_;
   bool closed_ = false;
+  bool outside_ = false;
+  Ranges added_;
+  bool resizing_ = false;
 
   // For the thread that trains.
-  std::uint64_t offered_digest_ = 0;
+  Digests offered_digests_;
   std::optional<Time> working_since_;
   std::chrono::duration<double> busy_{};
 

@@ -5,6 +5,7 @@
 #pragma once
 
 #include <algorithm>
+#include <bit>
 #include <cstdint>
 #include <optional>
 #include <string>
@@ -44,13 +45,18 @@ struct Course {
   // the others wait for them. Any member may have a round skipped, and the job ends when they leave.
   bool pausing_heals = false;
   std::uint32_t fewest = 0;  // Replicas. It raises the lighthouse's own minimum.
-  VICEROY_FIELDS(steps, micro_batches, micro_batch, sync_every, audit_every, pausing_heals, fewest)
+  // A script's later job counts its steps on from the last of the one before. So does `steps`.
+  std::uint64_t start = 0;
+  VICEROY_FIELDS(steps, micro_batches, micro_batch, sync_every, audit_every, pausing_heals, fewest, start)
   bool operator==(const Course&) const = default;
 
   // These concern the round that follows such a commit.
   bool ends_after(std::uint64_t step) const { return steps - step <= std::max(sync_every, 1U); }
   bool audits_after(std::uint64_t round, std::uint64_t step) const {
-    return round % audit_every == 0 || ends_after(step);
+    // A script that parts its replicas mostly does so from the start.
+    const bool early = !sync_every && !pausing_heals && step - start < audit_every &&
+                       (step == start || std::has_single_bit(step - start));
+    return round % audit_every == 0 || early || ends_after(step);
   }
 };
 
@@ -72,9 +78,14 @@ struct Record {
   Ranges ledger;    // The samples of this commit and all before it.
   double loss = 0;  // Mean over the tokens.
   std::uint64_t tokens = 0;
-  double weight = 0;     // DiLoCo: the divisor of the summed change.
-  bool skipped = false;  // Its samples gave two replicas no finite gradient, and change nothing.
-  VICEROY_FIELDS(head, epoch, attempt, replicas, samples, ledger, loss, tokens, weight, skipped)
+  double weight = 0;        // DiLoCo: the divisor of the summed change.
+  bool skipped = false;     // Its samples gave two replicas no finite gradient, and change nothing.
+  std::uint64_t start = 0;  // Its Course's.
+  Ranges added;  // What the sum has gained room for since the job began, in the members' own numbering.
+  VICEROY_FIELDS(head, epoch, attempt, replicas, samples, ledger, loss, tokens, weight, skipped, start, added)
+
+  // It stands for the state that its job began with.
+  bool initial() const { return head.round == 0 || (start > 0 && head.step == start); }
 };
 
 // Hashes the record onto the chain before it.
@@ -111,8 +122,9 @@ struct Past {
   bool has_held = false;  // Some state, which nobody has doubted since.
   Record lineage;
   bool may_finish = false;
+  Ranges added;  // To the sum that holds its work.
   VICEROY_FIELDS(last, unlogged, view, attempt, work, admitted, holds_state, heal, has_held, lineage,
-                 may_finish)
+                 may_finish, added)
 };
 
 struct Join {
@@ -126,7 +138,8 @@ struct Join {
   std::uint64_t layout = 0;             // A hash of names, shapes, types, sharding and settings.
   std::optional<std::uint64_t> digest;  // Of its initial state, if it made one.
   std::optional<Past> past;
-  VICEROY_FIELDS(job, replica, incarnation, rank, ranks, address, course, layout, digest, past)
+  std::vector<std::string> names;  // Of its pieces, if a user's script can change them.
+  VICEROY_FIELDS(job, replica, incarnation, rank, ranks, address, course, layout, digest, past, names)
 };
 
 // Why a healer asks the others to wait.
@@ -147,8 +160,15 @@ struct Beat {
   bool loading = false;            // A Participant's script is loading the state that it has received.
   std::uint64_t healed_bytes = 0;
   std::uint64_t state_bytes = 0;
-  VICEROY_FIELDS(sealed, progress, lag, lag_at_commit, debugged, loading, healed_bytes, state_bytes)
+  bool outside = false;  // A Member's script has left its loop.
+  VICEROY_FIELDS(sealed, progress, lag, lag_at_commit, debugged, loading, healed_bytes, state_bytes, outside)
 };
+
+// Checksums of a state. Each piece has one for each quarter of its first tensor, and one for its other
+// tensors. Where there are no bytes it is zero.
+using Digests = std::vector<std::uint64_t>;
+inline constexpr std::size_t kQuarters = 4;
+inline constexpr std::size_t kDigestsPerPiece = kQuarters + 1;
 
 // What a rank has put into its sum.
 struct Contribution {
@@ -157,9 +177,11 @@ struct Contribution {
   double weight = 0;
   bool finite = true;  // And small enough that no sum of such can overflow.
   double busy_seconds = 0;
-  std::uint64_t digest = 0;  // Of the state that it trained from, if this round is audited.
-  bool intact = true;        // That digest is the one that it had after its last update.
-  VICEROY_FIELDS(loss_sum, tokens, weight, finite, busy_seconds, digest, intact)
+  Digests digests;             // Of the state that it trained from, if this round is audited.
+  Digests earlier;             // Those after its last update, if they are known to be others.
+  std::uint64_t unscored = 0;  // Tokens that have no part in `loss_sum`.
+  Ranges wanted;               // The sum lacks room for these, so the round must be done again.
+  VICEROY_FIELDS(loss_sum, tokens, weight, finite, busy_seconds, digests, earlier, unscored, wanted)
 };
 
 struct Vote {
@@ -246,7 +268,10 @@ struct Welcome {
   std::uint64_t patience_ms = 0;
   std::uint64_t read_timeout_ms = 0;
   Record lineage;  // The one that the job last went back to, which may not be logged yet.
-  VICEROY_FIELDS(last, unlogged, holds_state, checkpoint, drafts, patience_ms, read_timeout_ms, lineage)
+  bool saves_last = false;
+  std::uint32_t replicas = 0;  // How many are given work.
+  VICEROY_FIELDS(last, unlogged, holds_state, checkpoint, drafts, patience_ms, read_timeout_ms, lineage,
+                 saves_last, replicas)
 };
 
 struct BeatReply {
@@ -289,7 +314,8 @@ struct Attempt {
   std::uint64_t round = 0;
   std::uint64_t attempt = 0;
   Ranges work;
-  VICEROY_FIELDS(epoch, round, attempt, work)
+  Ranges added;  // As in the Record. It changes only with a kDiscard.
+  VICEROY_FIELDS(epoch, round, attempt, work, added)
 };
 
 // A Participant has voted to skip the round, and will take no part in more of its sums.
@@ -308,7 +334,10 @@ struct Commit {
 };
 
 // It may go in peace, once it has done what it was told before.
-struct Released {};
+struct Released {
+  std::string error;  // If that is why the job stops.
+  VICEROY_FIELDS(error)
+};
 
 // Write a checkpoint of this commit, which the job waits for.
 struct Save {
@@ -322,7 +351,10 @@ struct MayFinish {};
 struct Dismissed {
   std::string reason;
   bool job_done = false;
-  VICEROY_FIELDS(reason, job_done)
+  // Set if the job has a result: its last step, or that of a later job of the script.
+  std::optional<std::uint64_t> last_step;
+  std::string drafts;
+  VICEROY_FIELDS(reason, job_done, last_step, drafts)
 };
 
 using FromLighthouse = std::variant<Welcome, View, HealAgain, Admitted, Suspended, Attempt, Commit, Released,

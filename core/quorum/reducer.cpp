@@ -236,6 +236,7 @@ class Reducer::Reduction {
     read.owner = peers_[peer].address;
     read.stamp = stamp_of(plan_.attempt);
     read.timeout = plan_.timeout;
+    read.generation = plan_.view->epoch;
     flights_.emplace(read.id, Flight{kind, read, peer, bench});
     unposted_.push_back(std::move(read));
   }
@@ -363,31 +364,61 @@ Reducer::Reducer(memory::Transport& transport, ReplicaId self, const Buckets& bu
       self_(self),
       buckets_(checked(buckets)),
       on_done_(std::move(on_done)),
-      result_(transport.allocate(kResultKey, std::reduce(buckets.sizes.begin(), buckets.sizes.end()),
-                                 buckets.device)),
-      sum_(buckets.solo ? result_ : transport.allocate(kSumKey, result_.size, buckets.device)),
       calls_(transport.allocate(kCallsKey, kCalls * kCallBytes, memory::kHost)),
-      tile_bytes_(tile_bytes_for(result_, transport)),
-      processor_(memory::make_processor(sum_.device)),
+      processor_(memory::make_processor(buckets.device)),
       reader_(transport.reader()),
-      keeper_(memory::make_processor(sum_.device)),
+      keeper_(memory::make_processor(buckets.device)),
       idle_(platform.make_condition()),
       released_(buckets.sizes.size()) {
-  for (std::size_t bucket = 0, offset = 0; bucket < buckets.sizes.size(); ++bucket) {
-    for (const std::size_t end = offset + buckets.sizes[bucket]; offset < end; offset += tiles_.back().size) {
-      tiles_.push_back({offset, std::min(tile_bytes_, end - offset), bucket});
-    }
-  }
+  allocate();
   if (buckets_.courier) {
     const memory::Span card = transport.allocate(kMeetingPointKey, Courier::kMaxMeetingPoint, memory::kHost);
     const std::string& text = buckets_.courier->meeting_point();
     std::memcpy(card.data, text.c_str(), text.size() + 1);
   }
-  if (!buckets.solo) make_scratch(scratch_tiles(sum_, tile_bytes_) * tile_bytes_);
   thread_ = platform.start_thread([this] { work(); });
 }
 
 Reducer::~Reducer() { close(); }
+
+void Reducer::allocate() {
+  const auto& sizes = buckets_.sizes;
+  result_ = transport_.allocate(kResultKey, std::reduce(sizes.begin(), sizes.end()), buckets_.device);
+  sum_ = buckets_.solo ? result_ : transport_.allocate(kSumKey, result_.size, buckets_.device);
+  tile_bytes_ = tile_bytes_for(result_, transport_);
+  tiles_.clear();
+  for (std::size_t bucket = 0, offset = 0; bucket < sizes.size(); ++bucket) {
+    for (const std::size_t end = offset + sizes[bucket]; offset < end; offset += tiles_.back().size)
+      tiles_.push_back({offset, std::min(tile_bytes_, end - offset), bucket});
+  }
+  // A scratch is never freed, so it is replaced only by a much larger one.
+  const std::size_t scratch = scratch_tiles(sum_, tile_bytes_) * tile_bytes_;
+  if (!buckets_.solo && scratch > 2 * scratch_.size) make_scratch(scratch);
+}
+
+std::vector<std::shared_ptr<const void>> Reducer::resize(std::vector<std::size_t> sizes) {
+  Buckets buckets = buckets_;
+  buckets.sizes = std::move(sizes);
+  buckets.fragments.clear();
+  buckets = checked(std::move(buckets));
+  wait_until_idle();
+  reopen();
+  processor_->drain();
+  std::unique_lock lock(mutex_);
+  buckets_.sizes = std::move(buckets.sizes);
+  buckets_.fragments.clear();
+  released_.assign(buckets_.sizes.size(), false);
+  const memory::Stamp void_stamp = stamp_of(newest_attempt_) + 1;
+  lock.unlock();
+  transport_.publish(kCommittedSlot, 1, void_stamp);
+  transport_.publish(kFirstSumSlot, 2 * kMaxBuckets, void_stamp);
+  std::vector old{transport_.retract(kResultKey)};
+  if (!buckets_.solo) old.push_back(transport_.retract(kSumKey));
+  kept_.reset();
+  result_epoch_ = 0;
+  allocate();
+  return old;
+}
 
 void Reducer::make_scratch(std::size_t size) {
   scratch_ = processor_->scratch(size);
@@ -498,6 +529,7 @@ void Reducer::run(std::optional<Plan> plan, std::optional<Portion> portion) {
     if (closed_ || (plan ? plan->attempt : 0) == (plan_ ? plan_->attempt : 0)) return;
     plan_ = std::move(plan);
     portion_ = std::move(portion);
+    if (plan_) newest_attempt_ = std::max(newest_attempt_, plan_->attempt);
     if (portion_) publish_call(plan_->attempt, portion_->call);
     for (std::size_t bucket = 0; bucket < released_.size(); ++bucket) publish_sum(bucket);
     if (!plan_ && !busy_) return;

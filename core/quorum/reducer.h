@@ -67,6 +67,9 @@ class Reducer {
   void release(std::size_t bucket, void* stream);
   bool all_released();  // On a GPU, a release takes effect when the stream gets there.
 
+  // Makes a new sum and result, with no attempt running. Returns what keeps the old ones valid.
+  std::vector<std::shared_ptr<const void>> resize(std::vector<std::size_t> sizes);
+
   // Replaces the running attempt. If this replica is not in the plan, it only reads the result.
   void run(std::optional<Plan> plan, std::optional<Portion> portion = {});
   // Returns when no replaced attempt can write to the result any more.
@@ -91,18 +94,19 @@ class Reducer {
 
   std::vector<Tile> tiles_of(const Plan& plan, const std::optional<Portion>& portion) const;
   void copy_own_tiles(const Plan& plan, memory::Span to, memory::Span from);
+  void allocate();
   void make_scratch(std::size_t size);
   void work();
   void publish_sum(std::size_t bucket);
 
   memory::Transport& transport_;
   const ReplicaId self_;
-  const Buckets buckets_;
+  Buckets buckets_;
   const OnDone on_done_;
-  const memory::Span result_;
-  const memory::Span sum_;
+  memory::Span result_;
+  memory::Span sum_;
   const memory::Span calls_;
-  const std::size_t tile_bytes_;
+  std::size_t tile_bytes_ = 0;
   std::vector<Tile> tiles_;
   const std::unique_ptr<memory::Processor> processor_;
   const std::unique_ptr<memory::Reader> reader_;
@@ -124,6 +128,7 @@ class Reducer {
   std::vector<bool> released_;
   std::uint64_t openings_ = 0;
   memory::Stamp published_ = 0;
+  std::uint64_t newest_attempt_ = 0;
   bool busy_ = false;
   bool closed_ = false;
   std::unique_ptr<Thread> thread_;

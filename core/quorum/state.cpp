@@ -8,36 +8,66 @@
 
 namespace viceroy::quorum {
 
+std::vector<memory::Span> tensors_of(const std::vector<Piece>& pieces) {
+  std::vector<memory::Span> tensors;
+  for (const Piece& piece : pieces) tensors.insert(tensors.end(), piece.tensors.begin(), piece.tensors.end());
+  return tensors;
+}
+
 std::size_t bytes_of(const std::vector<Piece>& pieces) {
   std::size_t bytes = 0;
-  for (const Piece& piece : pieces) {
-    for (const memory::Span& tensor : piece.tensors) bytes += tensor.size;
-  }
+  for (const memory::Span& tensor : tensors_of(pieces)) bytes += tensor.size;
   return bytes;
 }
 
 State::State(memory::Transport& transport, std::vector<Piece> pieces, int device)
     : transport_(transport),
-      pieces_(std::move(pieces)),
       device_(device),
       // Only the pages that are written take memory.
       snapshot_(transport.allocate_sparse(kSnapshotKey, sizeof(SnapshotHeader) + kMaxSnapshot)) {
   processors_[device].load_kernels();
-  memory::Key key = kFirstStateKey;
-  for (const Piece& piece : pieces_) {
-    for (const memory::Span& tensor : piece.tensors) transport.expose(key++, tensor);
-  }
+  replace(std::move(pieces));
 }
 
-std::uint64_t State::digest(void* stream) {
-  wait_for(stream);
-  std::vector<memory::Span> tensors;
-  for (const Piece& piece : pieces_) {
-    if (piece.kind != Piece::Kind::kLocal)
-      tensors.insert(tensors.end(), piece.tensors.begin(), piece.tensors.end());
+std::vector<std::shared_ptr<const void>> State::replace(std::vector<Piece> pieces) {
+  const auto before = tensors_of(pieces_), after = tensors_of(pieces);
+  std::vector<std::shared_ptr<const void>> retracted;
+  for (std::size_t index = 0; index < std::max(before.size(), after.size()); ++index) {
+    const auto key = static_cast<memory::Key>(kFirstStateKey + index);
+    if (index < std::min(before.size(), after.size()) && before[index] == after[index]) continue;
+    if (index < before.size()) retracted.push_back(transport_.retract(key));
+    if (index < after.size()) transport_.expose(key, after[index]);
   }
-  const auto sums = processors_.checksums(tensors);
-  return memory::checksum(sums.data(), sums.size() * sizeof sums[0]);
+  pieces_ = std::move(pieces);
+  return retracted;
+}
+
+Digests State::digests(void* stream, bool quarters) {
+  wait_for(stream);
+  std::vector<memory::Span> spans;
+  std::vector<std::size_t> places;
+  const auto add = [&](memory::Span span, std::size_t place) {
+    if (span.size == 0) return;
+    spans.push_back(span);
+    places.push_back(place);
+  };
+  for (std::size_t index = 0; index < pieces_.size(); ++index) {
+    const auto& [tensors, kind] = pieces_[index];
+    if (kind == Piece::Kind::kLocal || tensors.empty()) continue;
+    const std::size_t size = tensors[0].size, parts = quarters ? kQuarters : 1;
+    const auto edge = [&](std::size_t part) { return part == parts ? size : size / 4 * part / parts * 4; };
+    for (std::size_t part = 0; part < parts; ++part)
+      add(tensors[0].part(edge(part), edge(part + 1) - edge(part)), index * kDigestsPerPiece + part);
+    for (const memory::Span& tensor : std::span(tensors).subspan(1))
+      add(tensor, index * kDigestsPerPiece + kQuarters);
+  }
+  const auto sums = processors_.checksums(spans);
+  Digests digests(pieces_.size() * kDigestsPerPiece);
+  for (std::size_t index = 0; index < sums.size(); ++index) {
+    const std::uint64_t pair[] = {digests[places[index]], sums[index]};
+    digests[places[index]] = memory::checksum(pair, sizeof pair) | 1;
+  }
+  return digests;
 }
 
 void State::wait_for(void* stream) {
@@ -78,17 +108,15 @@ std::string State::snapshot() const {
 
 std::unique_ptr<Backup> State::back_up() {
   const std::size_t size = bytes_of(pieces_);
-  auto backup =
-      std::make_unique<Backup>(Backup{std::unique_ptr<std::byte[]>(new (std::nothrow) std::byte[size])});
+  auto backup = std::make_unique<Backup>(
+      Backup{std::unique_ptr<std::byte[]>(new (std::nothrow) std::byte[size]), tensors_of(pieces_)});
   if (!backup->bytes) return nullptr;
   std::byte* place = backup->bytes.get();
   use_huge_pages(place, size);
   populate(place, size);
-  for (const Piece& piece : pieces_) {
-    for (const memory::Span& tensor : piece.tensors) {
-      if (tensor.size > 0) processors_[tensor.device].copy(place, tensor.data, tensor.size);
-      place += tensor.size;
-    }
+  for (const memory::Span& tensor : backup->tensors) {
+    if (tensor.size > 0) processors_[tensor.device].copy(place, tensor.data, tensor.size);
+    place += tensor.size;
   }
   processors_.wait();
   return backup;
@@ -97,11 +125,9 @@ std::unique_ptr<Backup> State::back_up() {
 void State::restore(const Backup& backup, void* stream) {
   wait_for(stream);
   const std::byte* place = backup.bytes.get();
-  for (const Piece& piece : pieces_) {
-    for (const memory::Span& tensor : piece.tensors) {
-      if (tensor.size > 0) processors_[tensor.device].copy(tensor.data, place, tensor.size);
-      place += tensor.size;
-    }
+  for (const memory::Span& tensor : backup.tensors) {
+    if (tensor.size > 0) processors_[tensor.device].copy(tensor.data, place, tensor.size);
+    place += tensor.size;
   }
   processors_.wait();
 }

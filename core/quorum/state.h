@@ -5,6 +5,7 @@
 
 #include "memory/processor.h"
 #include "memory/transport.h"
+#include "quorum/protocol.h"
 
 namespace viceroy::quorum {
 
@@ -19,11 +20,13 @@ struct Piece {
   Kind kind = Kind::kTrained;
 };
 
+std::vector<memory::Span> tensors_of(const std::vector<Piece>& pieces);
 std::size_t bytes_of(const std::vector<Piece>& pieces);
 
 // All of a state's tensors, in host memory.
 struct Backup {
   std::unique_ptr<std::byte[]> bytes;
+  std::vector<memory::Span> tensors;
 };
 
 // Precedes the bytes of a snapshot, which holds whatever is not a tensor of fixed place and size.
@@ -40,7 +43,11 @@ class State {
   ~State() { processors_[device_].drain(); }  // NOLINT(bugprone-exception-escape): the processor exists.
 
   const std::vector<Piece>& pieces() const { return pieces_; }
-  std::uint64_t digest(void* stream);  // Of the pieces that all replicas share.
+  // While it is withdrawn. Tensors that are no longer among them must stay valid until nothing else shares
+  // what this returns.
+  std::vector<std::shared_ptr<const void>> replace(std::vector<Piece> pieces);
+  // Local pieces have zeros. Without `quarters`, a piece's first digest is of all of its first tensor.
+  Digests digests(void* stream, bool quarters);
   void wait_for(void* stream);
 
   // Once `stream` has done its work, the state is of that version, and may be read. Versions only rise.
@@ -58,7 +65,7 @@ class State {
 
  private:
   memory::Transport& transport_;
-  const std::vector<Piece> pieces_;
+  std::vector<Piece> pieces_;
   const int device_;
   const memory::Span snapshot_;
   memory::Processors processors_;

@@ -53,6 +53,7 @@ void Voter::receive(const FromLighthouse& message) {
                      open.seal.reset();  // For a fresh digest.
                    open.works = true;
                    open.work = attempt.work;
+                   open.added = attempt.added;
                    open.plan = plan_for(attempt.attempt);
                  },
                  [&](const Doomed& doomed) { doomed_ = doomed; },
@@ -75,7 +76,7 @@ void Voter::on_welcome(const Welcome& welcome) {
   announced_ = applied_ = welcome.last;
   unlogged_.assign(welcome.unlogged.begin(), welcome.unlogged.end());
   has_held_ = holds_state_ = welcome.holds_state;
-  rounds_.front() = {};
+  rounds_.front() = {.added = welcome.last.added};
   reported_.reset();
   recall_ = 0;
 }
@@ -98,8 +99,9 @@ void Voter::on_commit(Commit commit) {
     holds_state_ = admitted_;
     unlogged_.push_back(record);
     while (!unlogged_.empty() && unlogged_.front().head.round <= commit.logged) unlogged_.pop_front();
+    open.added = record.added;
     open.commit = std::move(commit);
-    rounds_.emplace_back();
+    rounds_.push_back({.added = announced_.added});
   }
 }
 
@@ -115,7 +117,8 @@ std::optional<Past> Voter::past() const {
               heal_,
               has_held_,
               welcome_->lineage,
-              may_finish_};
+              may_finish_,
+              rounds_.back().added};
 }
 
 std::optional<Save> Voter::take_save() {

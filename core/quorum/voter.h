@@ -83,6 +83,8 @@ class Voter {
     return std::chrono::milliseconds(welcome_ ? welcome_->read_timeout_ms : 0);
   }
   const Record& applied() const { return applied_; }
+  // What the sum must have room for, before any more work is taken or any plan is run.
+  const Ranges& added() const { return rounds_.front().added; }
   bool behind() const { return rounds_.size() > 1; }
   bool idle() const { return !behind() && rounds_.front().all_taken(); }
   std::uint64_t sealed_attempt() const;
@@ -90,6 +92,7 @@ class Voter {
  private:
   struct Round {
     Ranges work;
+    Ranges added;
     bool works = false;  // This replica's part counts, or did when the round was committed.
     std::size_t admitted_until = 0;
     std::optional<Plan> plan;

@@ -349,7 +349,7 @@ TEST_F(Story, ACheckpointOfAStateThatProvesWrongIsNotPublished) {
   say(0, 0, Saved{head(), "draft"});
   EXPECT_TRUE(all<Saved>().empty());
   Vote drifted = yes(0);
-  drifted.contribution.digest = 1;
+  drifted.contribution.digests = {1};
   say(0, 1, drifted);
   vote({0, 1, 2});
   EXPECT_NE(all<Saved>().at(0).error, "");
@@ -477,7 +477,7 @@ TEST_F(Story, AReplicaThatHasDriftedIsPutOutBeforeItsGradientCounts) {
   begin();
   for (std::uint64_t round = 0; round < course.audit_every; ++round) vote({0, 1, 2});
   Vote drifted = yes(0);
-  drifted.contribution.digest = 1;
+  drifted.contribution.digests = {1};
   say(0, 1, drifted);
   vote({0, 1, 2});
   EXPECT_EQ(head().round, course.audit_every);

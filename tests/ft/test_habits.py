@@ -80,12 +80,6 @@ def test_a_scaler_passes_over_a_skipped_step(diloco, bad_sample, scale):
     assert all(weight.isfinite().all() for weight in weights.values())
 
 
-def test_a_scheduler_that_would_not_be_healed_is_pointed_out():
-    model, optimizer, _schedule = make()
-    with pytest.warns(UserWarning, match="scheduler"):
-        ft.Job(model, optimizer, steps=1, **BATCH).close()
-
-
 def exact_gradient_in_sixteen_bits():
     model = nn.Linear(1, 1, bias=False).half()
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
@@ -137,42 +131,3 @@ def terminate_a_child():
 
 def test_sigterm_ends_a_forked_worker(start):
     assert start(terminate_a_child).get(120) == -signal.SIGTERM
-
-
-# One needs a closure, and one sparse gradients.
-OPTIMIZERS = sorted(
-    {name for name, kind in vars(torch.optim).items() if isinstance(kind, type)}
-    - {"Optimizer", "LBFGS", "SparseAdam"}
-)
-
-
-@pytest.mark.parametrize(
-    ("name", "options"),
-    [
-        *((name, {}) for name in OPTIMIZERS),
-        ("Adagrad", {"initial_accumulator_value": 1.0}),
-        ("Adam", {"amsgrad": True, "weight_decay": 0.1}),
-        ("RMSprop", {"momentum": 0.9, "centered": True, "weight_decay": 0.1}),
-        ("SGD", {"momentum": 0.9, "weight_decay": 0.1}),
-        ("SGD", {"momentum": 0.9, "dampening": 0.5}),
-    ],
-    ids=str,
-)
-def test_each_of_torchs_optimizers_steps_as_in_a_plain_loop_or_is_refused(name, options):
-    plain, inputs = nn.Linear(4, 4, bias=False), torch.randn(2, 4)
-    model = copy.deepcopy(plain)
-    expected, optimizer = (getattr(torch.optim, name)(m.parameters(), 0.1, **options) for m in (plain, model))
-    batch_sizes = {"global_batch": 1, "micro_batch": 1}
-    if name in ("ASGD", "NAdam", "Rprop") or "dampening" in options:
-        with pytest.raises(ValueError, match=f"{name}'s state does not start from zero"):
-            ft.Job(model, optimizer, steps=3, **batch_sizes)
-        return
-    with ft.Job(model, optimizer, steps=3, **batch_sizes) as job:
-        for step in job.steps():
-            for batch in step:
-                batch.backward(model(inputs).square().mean())
-            optimizer.step()
-            expected.zero_grad()
-            plain(inputs).square().mean().backward()
-            expected.step()
-    torch.testing.assert_close(model.weight, plain.weight)

@@ -169,13 +169,13 @@ def test_two_backward_passes_a_micro_batch_both_count(alone):
     torch.testing.assert_close([p.grad for p in model.parameters()], [p.grad for p in plain.parameters()])
 
 
-def test_a_parameter_that_no_micro_batch_used_gets_a_zero_gradient(alone):
+def test_a_parameter_that_no_micro_batch_used_gets_no_gradient(alone):
     job, model, *_ = alone
     for step in job.steps():
         for batch in step:
             (model if step.number == 1 else model[0])(rows(batch.samples)).sum().backward()
         assert model[0].weight.grad.any()
-        assert model[2].weight.grad.any() == (step.number == 1)
+        assert (model[2].weight.grad is not None) == (step.number == 1)
 
 
 def test_a_micro_batch_without_a_gradient_is_an_error(alone):
@@ -188,9 +188,9 @@ def test_leaving_a_step_early_is_an_error(alone):
         list(alone[0].steps())
 
 
-def test_replacing_a_tensor_that_peers_heal_from_is_an_error(alone):
+def test_changing_a_parameters_type_in_a_job_is_an_error(alone):
     job, model, *_ = alone
-    model[0].bias.data = model[0].bias.data.clone()
+    model[0].bias.data = model[0].bias.data.double()
     with pytest.raises(RuntimeError, match=r"0\.bias .* replaced"):
         next(job.steps())
 

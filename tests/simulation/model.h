@@ -33,7 +33,9 @@ struct Model {
       : weights(scenario.large_words + kSmallTensors * kSmallWords),
         momentum(weights.size()),
         counts(1 + kSmallTensors),
-        frozen(scenario.frozen_words) {
+        frozen(scenario.frozen_words),
+        late(kSmallWords),
+        grows_at(scenario.grows_at) {
     std::iota(weights.begin(), weights.end(), rank);
     std::iota(frozen.begin(), frozen.end(), 7);
   }
@@ -52,8 +54,10 @@ struct Model {
       all.push_back({{span_of({&weights[first], end - first}), span_of({&momentum[first], end - first}),
                       span_of({&counts[tensor], 1})}});
     }
+    if (grown()) all[2].tensors.push_back(span_of(late));
     return all;
   }
+  bool grown() const { return grows_at && age >= grows_at; }
 
   void add_gradient(std::uint64_t batch, std::span<std::uint64_t> sum) const {
     const std::uint64_t seed = mix(hash_of(frozen), batch);
@@ -73,6 +77,8 @@ struct Model {
       }
     }
     rate = rate % 7 + 1;
+    age += grows_at > 0;
+    for (std::uint64_t& word : late) word = grown() ? mix(word, norm) : 0;
   }
   std::uint64_t share_of_norm(std::span<const std::uint64_t> gradient, Coupling coupling,
                               Tensors tensors) const {
@@ -84,8 +90,9 @@ struct Model {
 
   bool operator==(const Model&) const = default;
 
-  Words weights, momentum, counts, frozen;
-  std::uint64_t rate = 1;  // It travels in the snapshot.
+  Words weights, momentum, counts, frozen, late;
+  std::uint64_t grows_at;
+  std::uint64_t rate = 1, age = 0;  // They travel in the snapshot.
 };
 
 // With fragments, the large tensor and the small ones take turns, and the last round syncs all.

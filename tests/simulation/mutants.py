@@ -21,12 +21,12 @@ GUARDS = [
     ("a suspended replica's work is void", "lighthouse", "joined(replica.voided, replica.batches), {kDiscard}", "joined(replica.voided, replica.batches), {}"),
     ("a healer must hold the head", "lighthouse", "entry.second.ready->head == head", "(void(head), true)"),
     ("a heal that was called off does not count", "lighthouse", " || ready.heal != replica.heal", ""),
-    ("a lost job never starts over", "lighthouse_loss", "stopping_ || (head().round > 0 && origin_.empty())", "stopping_"),
+    ("a lost job never starts over", "lighthouse_loss", "stopping_ || (!last_.initial() && origin_.empty())", "stopping_"),
     ("stale votes are fenced", "lighthouse_rounds", " || vote.epoch != epoch_ || vote.attempt != attempt_", ""),
     ("a doubled vote counts once", "lighthouse_rounds", " || rank.vote.attempt == attempt_", ""),
     ("every rank must vote", "lighthouse_rounds", "members.size() * ranks_", "members.size()"),
     ("a failed read is a vote against", "lighthouse_rounds", "if (vote.unreachable) return", "if (false) return"),
-    ("weights are checked after an update", "lighthouse_rounds", "!vote.contribution.intact", "false"),
+    ("weights are checked after an update", "lighthouse_rounds", "!vote.contribution.earlier.empty()", "false"),
     ("digests are compared", "lighthouse_rounds", "else if (audit())", "else if (true)"),
     ("a gradient must be finite", "lighthouse_rounds", "!vote.contribution.finite && !accept_not_finite(replica)", "false"),
     ("a successor takes a new term", "lighthouse_succession", "if (known) epoch_ =", "if (known) epoch_ = recency(*newest).first - 1; if (false) epoch_ ="),
@@ -40,6 +40,8 @@ GUARDS = [
     ("a copy is checked again after an update", "healer", "set_stage(slice, std::min(slice.stage, Stage::kCopied));", ";"),
     ("a missed update spoils the copy", "follower", "all.fetched ? healer_->updated_in_part() : healer_->missed_update();", ""),
     ("a fallback is backed up", "follower", "if (backup) parts_.state.restore(*backup, stream);", ""),
+    ("a new tensor is copied", "healer", "blank ? Stage::kMissing : whole", "blank ? Stage::kVerified : whole"),
+    ("work is void when the sum grows", "lighthouse_rounds", "if (replica.in_epoch()) discard(replica);", "running_ = false, unsettled_ = true;"),
     ("a lighthouse commits only under its lease", "lighthouse_succession", "if (options_.lease == Duration()) return true;", "return true;"),
 ]  # fmt: skip
 

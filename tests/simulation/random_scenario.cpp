@@ -33,6 +33,7 @@ Scenario random_scenario(std::uint64_t seed) {
   scenario.faults = some();
   for (std::uint32_t thinnings = random.below(3); thinnings > 0; --thinnings) scenario.faults &= some();
   if (scenario.faults == 0) scenario.faults = 1 << random.below(kFaultKinds);
+  scenario.grows_at = job && random.chance(2) ? 1 + random.below(12) : 0;
   return scenario;
 }
 

@@ -59,6 +59,8 @@ struct Scenario {
   std::size_t frozen_words = 64;
   Coupling coupling = Coupling::kElement;
   bool backup = true;
+  // Unless it is zero, the state gains a tensor with that update, and the sum needs more room at that step.
+  std::uint64_t grows_at = 0;
 
   Duration batch_time = 50ms;
   Duration restart_time = 200ms;

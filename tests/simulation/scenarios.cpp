@@ -72,6 +72,8 @@ void add_heals(Named& all) {
       [](Scenario& s) { s.coupling = Coupling::kTensor, s.limited_time = 5s; });
   add("heal/an-optimizer-that-couples-the-ranks",
       [](Scenario& s) { s.coupling = Coupling::kReplica, s.ranks = 2, s.limited_time = 5s; });
+  add("heal/a-state-that-grows-meanwhile", [](Scenario& s) { s.limited_time = 5s, s.grows_at = 12; });
+  add("heal/a-state-that-has-grown", [](Scenario& s) { s.grows_at = 1; });
   add("heal/always-ready-just-too-late", [](Scenario& s) {
     s.replicas = 4, s.large_words = s.frozen_words = 1024, s.batch_time = 200ms, s.state_time = 2s,
     s.delay = 20ms;

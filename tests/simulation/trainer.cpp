@@ -102,11 +102,10 @@ void Trainer::run_member() {
   MemberOptions options{.seat = seat(),
                         .initialised = incarnation.initialised,
                         .buckets = {.dtype = memory::Dtype::kInt64, .sizes = {large, all - large}},
-                        .pieces = model_.pieces(),
+                        .pieces = pieces(),
                         .heal_rate = simulation_.rate_for(scenario_.limited_time),
                         .backup = scenario_.backup};
   if (scenario_.fragments) options.buckets.fragments = {1, 1};
-  if (scenario_.mode == Mode::kDiLoCo) options.pieces.push_back({{span_of(local_)}, Piece::Kind::kLocal});
   member_ = std::make_unique<Member>(simulation_.fabric.make_transport(process), std::move(options), nullptr);
   for (bool ended = false; !ended;) {
     const Member::Action action = member_->next(nullptr, now() + kSlice);
@@ -118,10 +117,12 @@ void Trainer::run_member() {
             [&](const Seal&) { seal(); },
             [&](const Discard&) { working_ = {model_, Words(model_.weights.size())}; },
             [&](const Apply& commit) { apply(commit); },
-            [&](const Load& load) { model_.rate = std::stoul(load.snapshot); },
+            [&](const Load& request) { load(request.snapshot); },
+            [&](const Resize& request) { resize(request.added); },
             [&](const Restore& restore) {
               const Model& saved = simulation_.history.model(wire::decode<Head>(restore.checkpoint), rank);
               model_ = saved;  // In place, since the sizes are the same.
+              declare_pieces(false);
             },
             [&](const Offer&) { offer(); },
             [&](const Save& request) {
@@ -143,7 +144,38 @@ void Trainer::run_member() {
   }
 }
 
+std::vector<Piece> Trainer::pieces() {
+  std::vector<Piece> all = model_.pieces();
+  if (scenario_.mode == Mode::kDiLoCo) all.push_back({{span_of(local_)}, Piece::Kind::kLocal});
+  return all;
+}
+
+void Trainer::load(const std::string& snapshot) {
+  const bool had_it = model_.grown();
+  model_.rate = std::stoul(snapshot) % 8;
+  model_.age = std::stoul(snapshot) / 8;
+  if (had_it != model_.grown()) std::ranges::fill(model_.late, model_.grown() ? 0xBAD : 0);
+  declare_pieces(!had_it && model_.grown());
+}
+
+void Trainer::declare_pieces(bool blank) {
+  if (std::exchange(declared_grown_, model_.grown()) == model_.grown()) return;
+  member_->state().withdraw_local();
+  member_->replace(pieces(), blank);
+}
+
+// The buckets are cut elsewhere, and the old sum is lost.
+void Trainer::resize(const Ranges& added) {
+  has_room_ = !added.empty();
+  const std::size_t first = has_room_ ? 64 : 8 * model_.large_words();
+  member_->resize(added, {first, 8 * model_.weights.size() - first});
+  working_.sum.assign(working_.sum.size(), 0);
+  part_.reset();
+}
+
 void Trainer::compute(const Batch& batch) {
+  needs_room_ |= scenario_.mode == Mode::kStep && scenario_.grows_at &&
+                 batch.id + 1 == scenario_.grows_at * scenario_.micro_batches;
   collective(mix(2, batch.id));
   if (simulation_.strikes(kFlip, 60)) {
     model_.weights[1] ^= 1 + simulation_.random.below(1 << 30);
@@ -170,7 +202,8 @@ void Trainer::seal() {
   if (!part_ || part_->sum != working_.sum) std::ranges::copy(working_.sum, words_of(member_->sum()).begin());
   part_ = working_;
   for (const std::size_t bucket : {0, 1}) member_->release(bucket, nullptr);
-  member_->seal({.tokens = 1, .finite = !working_.poisoned}, nullptr);
+  const Ranges wanted = needs_room_ && !has_room_ ? Ranges{{0, 1}} : Ranges();
+  member_->seal({.tokens = 1, .finite = !working_.poisoned, .wanted = wanted}, nullptr);
 }
 
 void Trainer::apply(const Apply& apply) {
@@ -209,7 +242,8 @@ void Trainer::offer() {
   require(simulation_.history.drifted || model_ == simulation_.history.model(head, rank),
           "a replica offers only the state of its commit");
   offered_ = model_;
-  member_->offer(std::to_string(model_.rate), nullptr);
+  declare_pieces(false);
+  member_->offer(std::to_string(model_.age * 8 + model_.rate), nullptr);
   member_->state().offer_local(nullptr);
   if (std::exchange(save_due_, false)) save();
 }

@@ -64,6 +64,10 @@ class Trainer final : public quorum::Platform {
 
   // The loop of ft.Job.
   void run_member();
+  std::vector<quorum::Piece> pieces();
+  void load(const std::string& snapshot);
+  void declare_pieces(bool blank);
+  void resize(const quorum::Ranges& added);
   void compute(const quorum::Batch& batch);
   void seal();
   void apply(const quorum::Apply& apply);
@@ -89,6 +93,9 @@ class Trainer final : public quorum::Platform {
   std::optional<Model> offered_;
   std::optional<Part> part_;
   bool save_due_ = false;
+  bool declared_grown_ = false;
+  bool has_room_ = false;
+  bool needs_room_ = false;
 
   std::unique_ptr<quorum::Participant> participant_;
   std::optional<Model> room_, received_;

@@ -130,6 +130,10 @@ class Fabric::Transport final : public memory::Transport {
   void expose(memory::Key key, memory::Span span) override {
     VICEROY_CHECK(owner_->regions.emplace(key, span).second);
   }
+  std::shared_ptr<const void> retract(memory::Key key) override {
+    VICEROY_CHECK(owner_->regions.erase(key) == 1);
+    return nullptr;
+  }
   void publish(memory::Slot first, memory::Slot count, memory::Stamp stamp) override {
     for (memory::Slot slot = first; slot < first + count; ++slot)
       owner_->stamps[slot] = std::max(owner_->stamps[slot], stamp);

@@ -12,8 +12,10 @@ from runs import kill
 from safetensors.torch import load_file, save_file
 from torch.optim import lr_scheduler
 
-from viceroy.ft import snapshot
+from viceroy.ft import checkpoint, snapshot
+from viceroy.ft.buffers import Buffers
 from viceroy.ft.state import State
+from viceroy.ft.storage import Location
 from viceroy.train import events, identity, resuming
 from viceroy.train.data import corpus, prepare, prepared
 from viceroy.train.limits import UsageError
@@ -120,34 +122,55 @@ SCHEDULES = {
 }
 
 
-def loop(kind, lr=0.01, n=10, steps=0, released=False, **options):
+def loop(kind, lr=0.01, n=10, steps=0, **options):
     model = torch.nn.Linear(2, 1)
     optimizer = torch.optim.AdamW(model.parameters(), lr, **options)
     schedule = SCHEDULES[kind](optimizer, n)
-    state = State(model, optimizer, {"schedule": schedule} if schedule else {}, [*model.parameters()], None)
-    if not released:
-        state.note_settings()
+    cpu, others = torch.device("cpu"), {"schedule": schedule} if schedule else {}
+    state = State(model, {"optimizer": optimizer}, others, Buffers(model, cpu), cpu)
+    state.note_settings()
     for step in range(steps):
         if kind == "by hand":
             optimizer.param_groups[0]["lr"] = lr / (step + 2)
+        model(torch.ones(2)).backward()
         optimizer.step()
         if schedule:
             schedule.step()
     return state
 
 
+def settings_in(state):
+    return snapshot.decode(state.snapshot())["optimizers"]["settings"]
+
+
+@pytest.fixture
+def save(tmp_path):
+    def save(state, released=False):
+        data = state.snapshot()
+        if released:  # Format 1: the settings' values in the order of their names, and the other state.
+            (group,) = settings_in(state)["optimizer"]
+            data = snapshot.encode(([group[key] for key in sorted(group)], snapshot.decode(data)["others"]))
+        checkpoint.write(
+            Location.of(tmp_path), state.stored_tensors(), data, {"loss": 0.0}, None, lambda: None
+        )
+        return str(tmp_path)
+
+    return save
+
+
 @pytest.mark.parametrize("released", [False, True])
 @pytest.mark.parametrize("kind", SCHEDULES)
-def test_an_unchanged_loop_resumes_with_the_checkpoints_settings(kind, released):
-    saved, state = loop(kind, steps=4, released=released).snapshot(), loop(kind)
-    told = state.restore(saved)
-    assert snapshot.decode(state.snapshot())[0] == snapshot.decode(saved)[0]
+def test_an_unchanged_loop_resumes_with_the_checkpoints_settings(save, kind, released):
+    saved, state = loop(kind, steps=4), loop(kind)
+    told = state.restore(save(saved, released))
+    assert settings_in(state) == settings_in(saved)
+    torch.testing.assert_close(state.stored_tensors(), saved.stored_tensors(), atol=0, rtol=0)
     assert {event["event"] for event in told} <= ({"settings_kept"} if released else set())
 
 
 @pytest.mark.parametrize("kind", list(SCHEDULES)[1:])
-def test_a_change_that_a_schedule_would_drop_is_refused_by_name(kind):
-    saved = loop(kind, steps=4).snapshot()
+def test_a_change_that_a_schedule_would_drop_is_refused_by_name(save, kind):
+    saved = save(loop(kind, steps=4))
     with pytest.raises(ValueError, match=r"param_groups\[0\].(initial_)?lr as .* inside the loop"):
         loop(kind, lr=0.5).restore(saved)
     if kind != "by hand":
@@ -157,10 +180,10 @@ def test_a_change_that_a_schedule_would_drop_is_refused_by_name(kind):
     assert told["settings"] == {"param_groups[0].weight_decay": [0.01, 0.5]}
 
 
-def test_a_change_against_a_released_checkpoint_is_refused_or_told():
+def test_a_change_against_a_released_checkpoint_is_refused_or_told(save):
     with pytest.raises(ValueError, match="initial_lr"):
-        loop("cosine", lr=0.5).restore(loop("cosine", steps=4, released=True).snapshot())
-    told = loop("none", lr=0.5).restore(loop("none", steps=4, released=True).snapshot())
+        loop("cosine", lr=0.5).restore(save(loop("cosine", steps=4), released=True))
+    told = loop("none", lr=0.5).restore(save(loop("none", steps=4), released=True))
     assert told == [{"event": "settings_kept", "settings": {"param_groups[0].lr": [0.01, 0.5]}}]
 
 

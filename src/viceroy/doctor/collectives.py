@@ -62,6 +62,8 @@ class _Ours(_Rank):
         super().__init__(size, on_gpu)
         self.member = _core.Member(
             dataclasses.replace(seat, replica=self.rank),
+            start=0,
+            names=[],
             steps=rounds,
             micro_batches=self.ranks,
             micro_batch=1,
@@ -86,7 +88,7 @@ class _Ours(_Rank):
                     total.copy_(part)
                     self.member.release(bucket, 0)
             elif isinstance(action, _core.Seal):
-                self.member.seal(0, 1, 0, True, 0)
+                self.member.seal(0, 1, 0, 0, True, [], 0)
             elif isinstance(action, _core.Offer):
                 self.member.offer(b"", 0)
             else:

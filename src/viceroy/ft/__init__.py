@@ -1,4 +1,4 @@
-"""Fault tolerance for a PyTorch training loop. Only `Job` and TorchFT's names import torch."""
+"""Fault tolerance for a PyTorch training loop. Only `Job`, `Loader` and TorchFT's names import torch."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from viceroy.ft.data import DistributedSampler
     from viceroy.ft.ddp import DistributedDataParallel
     from viceroy.ft.job import Job
+    from viceroy.ft.loader import Loader
     from viceroy.ft.manager import Manager
     from viceroy.ft.optim import OptimizerWrapper as Optimizer
     from viceroy.ft.process_group import (
@@ -33,6 +34,7 @@ __all__ = [
     "Excluded",
     "Job",
     "Lighthouse",
+    "Loader",
     "LocalSGD",
     "ManagedProcessGroup",
     "Manager",
@@ -50,6 +52,7 @@ __all__ = [
 
 _LAZY = {
     "Job": "job",
+    "Loader": "loader",
     "Batch": "work",
     "Step": "work",
     "DistributedDataParallel": "ddp",

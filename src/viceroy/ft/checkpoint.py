@@ -168,16 +168,24 @@ class _Reader(dcp.FileSystemReader):
         return self.metadata
 
 
+def read_snapshot(checkpoint: shelf.Place) -> bytes:
+    return retried((Location.of(checkpoint) / _SNAPSHOT).read_bytes)
+
+
+def shapes(checkpoint: shelf.Place) -> dict[str, torch.Size]:
+    entries: dict[str, Any] = _Reader(Location.of(checkpoint)).metadata.state_dict_metadata
+    return {name: entry.size for name, entry in entries.items()}
+
+
 def load(
     checkpoint: shelf.Place, tensors: dict[str, Tensor], on_progress: Callable[[], None] = lambda: None
-) -> bytes:
-    """Fills the tensors in place, however they are sharded now, and returns the snapshot."""
+) -> None:
+    """Fills the tensors in place, however they are sharded now."""
     checkpoint = Location.of(checkpoint)
     try:
         dcp.load(dict(tensors), storage_reader=_Reader(checkpoint, on_progress), no_dist=True)
     except dcp.CheckpointException as error:
         raise RuntimeError(f"{checkpoint} does not fit this job: {cause_of(error)}") from None
-    return retried((checkpoint / _SNAPSHOT).read_bytes)
 
 
 def read_model(checkpoint: shelf.Place) -> dict[str, Tensor]:

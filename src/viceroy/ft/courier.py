@@ -56,9 +56,11 @@ class Courier:
         self.native = _core.Courier(f"{self._door.host}:{self._door.port}")
         self._thread = threading.Thread(target=self._dispatch, name="viceroy-courier", daemon=True)
 
-    def start(self, total: Tensor) -> None:
+    def use(self, total: Tensor) -> None:
+        """The sum that it is to add up from now on."""
         self.total = total.view(torch.int8)
-        self._thread.start()
+        if self._thread.ident is None:
+            self._thread.start()
 
     def _dispatch(self) -> None:
         group: _Group | None = None

@@ -1,23 +1,25 @@
 """Steps that each replica takes alone, between syncs."""
 
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Generator, Iterator
 
 import torch
-from torch import Tensor
 
 from viceroy import _core
+from viceroy.ft.contents import Catalogue
 from viceroy.ft.outer import Outer
+from viceroy.ft.seat import refuse
 from viceroy.ft.session import Session
 from viceroy.ft.tensors import local, stream_of, sum_over_ranks
 from viceroy.ft.work import Batch, Step
 
 
 class Rounds:
-    def __init__(self, session: Session, outer: Outer, parameters: Sequence[Tensor], steps: int) -> None:
+    def __init__(self, session: Session, outer: Outer, catalogue: Catalogue) -> None:
         self._session = session
         self._outer = outer
-        self._parameters = parameters
-        self._steps = steps
+        self._parameters = catalogue.parameters
+        self._frozen = {catalogue.names[i]: p for i, p in enumerate(self._parameters) if not p.requires_grad}
+        self._steps = session.end
         self._usual_tokens = session.tally.usual_tokens * outer.options.sync_every
         self._tokens = [0.0] * outer.options.fragments  # Since each fragment's change last left.
         self._stale = True  # Its own weights are not those that it should train on.
@@ -63,9 +65,12 @@ class Rounds:
             self._outer.reset_inner()
         left = self._steps - session.commit["step"]
         self._taken += 1
-        step = Step(session.commit["step"] + self._taken)
+        step = Step(session.commit["step"] - session.start + self._taken)
+        if session.commit["step"] > session.start:
+            step.loss = session.commit["loss"]
         step._batches = self._batches(step, action, action.count // min(options.period, left))
         yield step
+        session.state.return_home()
         session.member.offer_local(stream_of(session.device))
         if self._taken == options.period - options.delay and left > options.period:
             self._release()
@@ -79,11 +84,17 @@ class Rounds:
                 self._clear_gradients()
                 step.skipped = True
                 return
-            yield session.tally.batch(action.id)
+            batch = yield from session.tally.hand_out(action)
+            had_any = any(p.grad is not None for p in self._parameters)
+            session.tally.account(batch, had_any and (index == 0 or bool(batch._losses)))
+        if name := next((name for name, p in self._frozen.items() if p.grad is not None), None):
+            refuse(
+                f"{name} was frozen when the job was made, and DiLoCo has no global copy of it. Make the job "
+                "while it is trainable and freeze it afterwards, or begin a second job when it is unfrozen."
+            )
         gradients = [local(p.grad) for p in self._parameters if p.grad is not None]
-        if not gradients:
-            raise RuntimeError("a step gave the model no gradient: call backward() for each micro-batch")
-        finite = torch.stack(torch._foreach_norm(gradients)).isfinite().all().item()
+        gradients = [each._values() if each.is_sparse else each for each in gradients]
+        finite = not gradients or torch.stack(torch._foreach_norm(gradients)).isfinite().all().item()
         ranks = session.seat.ranks
         tokens, spoiled = sum_over_ranks([session.tally.tokens(-lane), not finite], ranks, session.device)
         if spoiled:  # The inner optimizer would keep it for ever.
@@ -91,7 +102,9 @@ class Rounds:
             step.skipped = True
         else:
             tokens /= ranks  # The replica's own reduction has taken the mean over its ranks.
-            torch._foreach_mul_(gradients, session.tally.usual_tokens / (tokens or 1))
+            step.skipped = not gradients
+            if gradients:
+                torch._foreach_mul_(gradients, session.tally.usual_tokens / (tokens or 1))
             self._tokens = [count + tokens for count in self._tokens]
             self._round_tokens += tokens
             self._updates += 1

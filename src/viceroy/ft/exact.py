@@ -1,13 +1,12 @@
 """Gradients whose sum does not depend on who computed which micro-batch, or in what order."""
 
 import os
-from collections.abc import Sequence
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from viceroy import _core
-from viceroy.ft.flat import Layout
+from viceroy.ft.contents import Contents
 from viceroy.ft.gradients import Gradients
 
 # The resolution is 6e-14, far below Adam's epsilon, and a micro-batch's gradient may reach 2**18.
@@ -31,19 +30,16 @@ class ExactGradients(Gradients):
     """Each micro-batch's gradient is rounded to fixed point by itself. Sums of integers are exact."""
 
     def __init__(
-        self,
-        parameters: Sequence[Tensor],
-        layout: Layout,
-        member: _core.Member,
-        result: Tensor,
-        weight: float,
-        hooked: bool,
+        self, contents: Contents, member: _core.Member, weight: float, ddp: nn.Module | None
     ) -> None:
-        self._fixed_result = result
-        self._fixed_sum = member.sum()
+        super().__init__(contents, member, weight * _ONE, ddp)
         self._peaks: list[Tensor] = []
-        staged = layout.zeros(torch.float32)  # One micro-batch's gradient, and after the commit the step's.
-        super().__init__(parameters, layout, member, staged, weight * _ONE, hooked, total=staged)
+
+    def _working_buffers(self) -> tuple[Tensor, Tensor]:
+        staged = self._layout.zeros(
+            torch.float32
+        )  # One micro-batch's gradient, and after the commit the step's.
+        return staged, staged
 
     def begin_step(self) -> None:
         super().begin_step()
@@ -53,27 +49,29 @@ class ExactGradients(Gradients):
         self._in_sum.clear()
         super().begin_batch(last=False)
 
-    def end_batch(self) -> None:
-        super().end_batch()
+    def end_batch(self) -> bool:
+        gave_any = super().end_batch()
         self._zero_unused()
         first = not self._peaks
         sizes = self._layout.bucket_sizes
         for bucket, (part, total) in enumerate(
-            zip(self._total.split(sizes), self._fixed_sum.split(sizes), strict=True)
+            zip(self._total.split(sizes), self._sum.split(sizes), strict=True)
         ):
             self._follow_stream(bucket)
             self._peaks += torch.aminmax(part)
             part.round_()
             total.copy_(part) if first else total.add_(part.long())
+        return gave_any
 
     def release_rest(self) -> None:
         if not self._peaks and not self._released:
-            self._fixed_sum.zero_()
+            self._sum.zero_()
         super().release_rest()
 
     def finite(self) -> bool:
         return not self._peaks or bool(torch.stack(self._peaks).abs().max() < self._weight * _LIMIT)
 
     def deliver(self, correction: float) -> None:
-        self._total.copy_(self._fixed_result)
+        end = self._layout.tail_start
+        self._total[:end].copy_(self._reduced[:end])
         super().deliver(correction / _ONE)

@@ -33,13 +33,20 @@ def _cut(parameters: Sequence[Tensor], count: int) -> list[range]:
 
 class Layout:
     """Within a fragment, parameters lie last to first, which is about the order in which backward finishes
-    them. Each bucket holds a multiple of `unit` elements."""
+    them. Each bucket holds a multiple of `unit` elements. The last one ends with `tail` more."""
 
-    def __init__(self, parameters: Sequence[Tensor], fragments: int = 1, unit: int = 1) -> None:
-        self._parts = [local(parameter) for parameter in parameters]
-        self.device = self._parts[0].device
-        if any(part.device != self.device for part in self._parts):
+    @staticmethod
+    def device_of(parameters: Sequence[Tensor]) -> torch.device:
+        device, *others = {local(parameter).device for parameter in parameters}
+        if others:
             raise ValueError("a rank's parameters must all be on one device")
+        return device
+
+    def __init__(
+        self, parameters: Sequence[Tensor], fragments: int = 1, unit: int = 1, tail: int = 0
+    ) -> None:
+        self._parts = [local(parameter) for parameter in parameters]
+        self.device = self.device_of(parameters)
         sizes = [_round_up(max(part.numel(), 1), _ALIGNMENT) for part in self._parts]
         enough = min(max(sum(sizes) // 8, _SMALLEST_BUCKET), _LARGEST_BUCKET)
         self.fragments = _cut(parameters, fragments)
@@ -58,6 +65,9 @@ class Layout:
                     self.bucket_sizes.append(_round_up(filled, math.lcm(unit, _ALIGNMENT)))
                     self.size, filled = self.size + self.bucket_sizes[-1], 0
             self.starts.append(self.size)
+        self.tail_start = self.size
+        self.bucket_sizes[-1] += _round_up(tail, _ALIGNMENT)
+        self.size += _round_up(tail, _ALIGNMENT)
 
     def buckets_in_fragments(self) -> list[int]:
         return [len({self.bucket_of[index] for index in fragment}) for fragment in self.fragments]
@@ -65,9 +75,12 @@ class Layout:
     def zeros(self, dtype: torch.dtype) -> Tensor:
         return torch.zeros(self.size, dtype=dtype, device=self.device)
 
+    def part(self, flat: Tensor, index: int, start: int = 0) -> Tensor:
+        """A view with that parameter's strides, as fused optimizers assume. `flat` begins at `start`."""
+        part = self._parts[index]
+        return flat.as_strided(
+            part.shape, part.stride(), flat.storage_offset() + self._offsets[index] - start
+        )
+
     def views(self, flat: Tensor) -> list[Tensor]:
-        """A view for each parameter, with its strides, as fused optimizers assume."""
-        return [
-            flat.as_strided(part.shape, part.stride(), offset)
-            for part, offset in zip(self._parts, self._offsets, strict=True)
-        ]
+        return [self.part(flat, index) for index in range(len(self._parts))]

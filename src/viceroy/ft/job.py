@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import atexit
 import sys
-import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from types import TracebackType
 from typing import Any
 
@@ -15,16 +14,22 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from viceroy import _core
-from viceroy.ft import block8, devices
+from viceroy.ft import devices, discovery
+from viceroy.ft.buffer_sync import STATISTICS, is_statistic
+from viceroy.ft.buffers import Buffers
+from viceroy.ft.contents import Catalogue, Contents
 from viceroy.ft.courier import courier_for
 from viceroy.ft.diloco import Rounds
 from viceroy.ft.exact import ExactGradients, pin_kernels
 from viceroy.ft.flat import Layout
 from viceroy.ft.gradients import Gradients, GraphedGradients
 from viceroy.ft.lighthouse import Lighthouse
+from viceroy.ft.loader import Feed, Loader
 from viceroy.ft.lockstep import Lockstep
+from viceroy.ft.loop_checks import LoopChecks
 from viceroy.ft.options import DiLoCo
 from viceroy.ft.outer import Outer
+from viceroy.ft.result import Result
 from viceroy.ft.saver import Saver, writers_group
 from viceroy.ft.scaling import Scaling
 from viceroy.ft.seat import Seat, Stopped, launcher
@@ -41,7 +46,8 @@ class Job:
     """One rank's part in a fault-tolerant training job.
 
     Without a `seat` it takes the one from `viceroy run` or the environment, or else trains alone. `state`
-    names further objects to heal, such as a schedule or a GradScaler. `settings` is any value whose `repr`
+    names further objects to heal, such as a schedule or a GradScaler; optimizers, schedulers and averaged
+    models are found without that. `data` gives each micro-batch its `data`. `settings` is any value whose `repr`
     all replicas must agree on. Pass `initialised=False` if the weights are blank and must come from peers.
     `reduce` is "nccl" or "gloo" for PyTorch's all-reduce between replicas, and by default the seat's.
     `solo` is for replica 0 of a job that no other will join. It then keeps no copies of the gradient.
@@ -51,11 +57,12 @@ class Job:
     def __init__(
         self,
         model: nn.Module,
-        optimizer: Optimizer,
+        optimizer: Optimizer | Sequence[Optimizer],
         *,
         steps: int,
         global_batch: int,
         micro_batch: int,
+        data: Loader | None = None,
         seat: Seat | None = None,
         tokens_per_sample: int = 1,
         state: Mapping[str, Stateful] | None = None,
@@ -71,9 +78,12 @@ class Job:
         graphed: bool = False,
     ) -> None:
         self._own_lighthouse: Lighthouse | None = None
+        given_seat = seat
         self.seat = seat = seat or Seat.current() or self._sit_alone()
         model = getattr(model, "_orig_mod", model)  # What torch.compile has wrapped.
-        replicated = isinstance(model, DistributedDataParallel)
+        ddp = model if isinstance(model, DistributedDataParallel) else None
+        self._model = model = ddp.module if ddp else model
+        replicated = ddp is not None
         parameters: list[Tensor] = [p for p in model.parameters() if p.requires_grad]
         if min(steps, global_batch, micro_batch, tokens_per_sample) < 1 or not heal_rate >= 0:
             raise ValueError("steps, batch sizes, tokens_per_sample and heal_rate must be positive")
@@ -85,10 +95,6 @@ class Job:
             raise ValueError(f"the all-reduce takes float32 or bfloat16, not {reduce_dtype}")
         if not parameters:
             raise ValueError("the model has no parameter to train")
-        if not {p for group in optimizer.param_groups for p in group["params"]} <= set(model.parameters()):
-            raise ValueError(
-                "the optimizer has parameters that are not the model's; make it after any sharding"
-            )
         if seat.ranks > 1 and not replicated and not any(map(is_sharded, parameters)):
             raise ValueError("a replica of several ranks needs a model in DistributedDataParallel or FSDP2")
         if exact and (diloco or reduce_dtype != torch.float32):
@@ -102,40 +108,48 @@ class Job:
             raise ValueError(
                 "DistributedDataParallel changes its order of summing, so an exact job needs FSDP2"
             )
-        if not state and any("initial_lr" in group for group in optimizer.param_groups):
-            warnings.warn(
-                "the optimizer has a scheduler that is not in the job's `state`, so a restarted replica "
-                "will have other learning rates than its peers",
-                stacklevel=2,
-            )
-        self._scaling = scaling = Scaling.among((state or {}).values(), optimizer)
+        start = self._follow_earlier_job(given_seat)
+        given = list(optimizer) if isinstance(optimizer, list | tuple) else [optimizer]
+        optimizers, others = discovery.split(model, state or {})
+        optimizers = {name: each for name, each in optimizers.items() if all(each is not o for o in given)}
+        optimizers = {f"optimizer{index or ''}": each for index, each in enumerate(given)} | {
+            f"state/{name}" if name.startswith("optimizer") else name: each
+            for name, each in optimizers.items()
+        }
+        shared = not self._own_lighthouse
+        self._checks: LoopChecks | None = None
+        if launcher.runs_script:
+            search = discovery.Discovery(model, optimizers, others)
+            search.adopt() if shared else search.note()
+            self._checks = LoopChecks(search, shared)
+        self._scaling = scaling = Scaling.among(others.values(), optimizers.values())
         if exact and scaling:
             raise ValueError("an exact job cannot have a GradScaler")
 
-        quantised = diloco and diloco.quantise
-        layout = Layout(parameters, diloco.fragments if diloco else 1, block8.VALUES if quantised else 1)
-        device = layout.device
+        device = Layout.device_of(parameters)
         kernels = pin_kernels(device) if exact else None
         if seat.incarnation:
             devices.check(device)
-        outer = Outer(diloco, parameters, layout, reduce_dtype) if diloco else None
-        self._registry = registry = State(
-            model.module if isinstance(model, DistributedDataParallel) else model,
-            optimizer,
-            state or {},
-            parameters,
-            outer,
-        )
+        buffers = Buffers(model, device)
+        statistics = [each for each in buffers.all if is_statistic(each) and each.key in STATISTICS]
+        outer = Outer(diloco, parameters, statistics, reduce_dtype) if diloco else None
+        self._registry = registry = State(model, optimizers, others, buffers, device, outer)
         dtype = outer.dtype if outer else torch.int64 if exact else reduce_dtype
+        catalogue = Catalogue(model, buffers, syncs_buffers=exact or not solo, small_buffers=graphed)
+        contents = outer or Contents(catalogue, [], dtype)
+        micro_batches = global_batch // micro_batch
+        period = micro_batches * (diloco.period if diloco else 1)
+        feed = Feed(data, seat, global_batch, micro_batch, period, seed) if data else None
         if device.type != "cpu":
             torch.cuda.empty_cache()  # The all-reduce takes its buffers from the driver.
         reduce = reduce or seat.reduce
-        self._courier = courier_for(reduce, seat, device)
+        self._courier = courier = courier_for(reduce, seat, device)
         writers = writers_group(seat)
-        self._member = _core.Member(
+        self._member = member = _core.Member(
             seat,
-            steps=steps,
-            micro_batches=global_batch // micro_batch,
+            start=start,
+            steps=start + steps,
+            micro_batches=micro_batches,
             micro_batch=micro_batch,
             sync_every=diloco.period if diloco else 0,
             audit_every=1 if exact else max(1, AUDIT_EVERY // (diloco.period if diloco else 1)),
@@ -148,40 +162,66 @@ class Job:
                 reduce_dtype,
                 kernels,
                 settings,
-                *["solo"] * solo,
+                feed and feed.settings,
+                solo,
+                graphed,
             ),
             initialised=initialised,
             like=export(torch.empty(1, dtype=dtype, device=device), "the gradient"),
-            buckets=outer.bucket_bytes if outer else [size * dtype.itemsize for size in layout.bucket_sizes],
-            fragments=layout.buckets_in_fragments(),
+            buckets=contents.bucket_bytes,
+            fragments=contents.layout.buckets_in_fragments() if outer else [],
             pieces=registry.pieces(),
+            names=registry.names() if launcher.runs_script else [],
             heal_rate=heal_rate,
             backup=registry.fits_a_backup(device, seat.ranks),
-            courier=self._courier.native if self._courier else None,
+            courier=courier.native if courier else None,
             solo=solo,
             stream=stream_of(device),
         )
-        if self._courier:
-            self._courier.start(self._member.sum())
-        tally = Tally(seat, device, micro_batch, tokens_per_sample, seed, scaling)
-        saver = Saver(seat, self._member, registry, device, writers)
-        self._session = Session(seat, self._member, registry, saver, tally, device)
-        self._mode: Lockstep | Rounds
-        if outer:
-            self._mode = Rounds(self._session, outer, parameters, steps)
-        else:
-            gradients = (ExactGradients if exact else GraphedGradients if graphed else Gradients)(
-                parameters,
-                layout,
-                self._member,
-                self._member.result(),
-                micro_batch / global_batch,
-                not replicated,
-            )
-            self._mode = Lockstep(self._session, gradients, global_batch * tokens_per_sample)
-        self._ended = False
+        if courier:
+            courier.use(member.sum())
+        tally = Tally(seat, device, micro_batch, tokens_per_sample, seed, scaling, feed)
+        if self._checks:
+            tally.after_batch = self._checks.after_batch
+        saver = Saver(seat, member, registry, device, writers)
+        self._session = Session(seat, member, registry, saver, tally, device, start, start + steps, not solo)
+        self._result = Result(self._session)
+
+        def make_gradients(added: list[list[int]] | None) -> Gradients:
+            room = contents if added is None else Contents(catalogue, added, dtype)
+            assert isinstance(room, Contents)
+            if added is not None:
+                if device.type != "cpu":
+                    torch.cuda.empty_cache()
+                member.resize(added, room.bucket_bytes)
+            if courier:
+                courier.use(member.sum())
+            kind = ExactGradients if exact else GraphedGradients if graphed else Gradients
+            return kind(room, member, micro_batch / global_batch, ddp)
+
+        self._mode: Lockstep | Rounds = (
+            Rounds(self._session, outer, catalogue)
+            if outer
+            else Lockstep(self._session, make_gradients, micro_batches, global_batch * tokens_per_sample)
+        )
+        self._step: Step | None = None
+        self._ended = self._outside = False
         launcher.jobs.append(self)
         launcher.on_join()
+
+    def _place(self) -> tuple[str, str, int, int]:
+        return self.seat.lighthouse, self.seat.job, self.seat.replica, self.seat.rank
+
+    def _follow_earlier_job(self, given_seat: Seat | None) -> int:
+        """Closes any that this one takes the place of, and returns its last step."""
+        for job in list(launcher.jobs):
+            if self._own_lighthouse and job._own_lighthouse and job._model is self._model:
+                job.close(failed=True)
+            elif job._place() == self._place() and (job._ended or job._outside):
+                job.close()
+        incarnation, step = launcher.last_steps.get(self._place(), (0, 0))
+        # Each seat from the environment has a new incarnation.
+        return step if not given_seat or incarnation == given_seat.incarnation else 0
 
     def _sit_alone(self) -> Seat:
         if torch.distributed.is_initialized() and torch.distributed.get_world_size() > 1:
@@ -194,35 +234,67 @@ class Job:
 
     def steps(self) -> Iterator[Step]:
         """The steps that remain. They end with the final weights, or raise `Stopped` or `Excluded`."""
-        self._registry.note_settings()
+        if self._result.step is not None:
+            return
+        if launcher.runs_script:
+            self._registry.note_settings()
+        self._outside = False
+        self._result.enter_loop()
         steps = self._mode.steps()
-        while True:
-            try:
-                step = next(steps)
-            except StopIteration as end:
-                return self._end(end.value)
-            if self._scaling:
-                step._batches = self._scaling.guard(step, step._batches)
-            yield step
-            if not step._done:
-                raise RuntimeError(
-                    f"step {step.number} was left early: iterate over all of its micro-batches"
-                )
-            if self._own_lighthouse:
-                self._own_lighthouse.take_events(0.0)
-                self._own_lighthouse.logged(self._session.commit["round"])
+        try:
+            while True:
+                if self._step and not self._step._done:
+                    raise RuntimeError(
+                        f"step {self._step.number} was left early: iterate over all of its micro-batches"
+                    )
+                try:
+                    self._step = step = next(steps)
+                except StopIteration as end:
+                    return self._end(end.value)
+                if self._scaling:
+                    step._batches = self._scaling.guard(step, step._batches)
+                if self._checks:
+                    self._checks.begin_step()
+                yield step
+                if self._checks and not step.healing:
+                    self._checks.after_update()
+                if self._own_lighthouse:
+                    self._own_lighthouse.take_events(0.0)
+                    self._own_lighthouse.logged(self._session.commit["round"])
+        except GeneratorExit:
+            if self in launcher.jobs and not sys.is_finalizing():
+                self._leave_loop()
+            raise
+        finally:
+            self._unhook()
+
+    def _leave_loop(self) -> None:
+        self._outside = True
+        self._session.end_step()
+        if not self._own_lighthouse:
+            assert self._step
+            self._result.leave_loop(self._step.skipped or not self._checks or self._checks.stepped)
+
+    def _unhook(self) -> None:
+        self._mode.close()
+        if self._checks:
+            self._checks.unhook()
 
     def _end(self, ending: _core.Finished) -> None:
-        self._session.saver.wait()
         self._ended = True
-        if not ending.holds_state:
+        if feed := self._session.tally.feed:
+            feed.close()
+        try:
+            self._result.take(ending)
+        except Stopped:
             self.close()
-            raise Stopped(ending.released)
+            raise
 
     @property
     def commit(self) -> Mapping[str, Any]:
-        """The last commit that this rank has applied, with the fields of its event."""
-        return self._session.commit
+        """The last commit that this rank has applied, with the fields of its event. Its `step` is this job's."""
+        commit, start = self._session.commit, self._session.start
+        return commit | {"step": commit["step"] - start} if commit and start else commit
 
     def committed_samples(self) -> int:
         """How many samples from the stream's start are committed, so that no micro-batch will hold them."""
@@ -230,8 +302,7 @@ class Job:
 
     def weights(self) -> dict[str, Tensor]:
         """The `state_dict` that the replicas share, not copied. In DiLoCo it has the global weights."""
-        tensors = self._registry.named_tensors()
-        return {name.removeprefix("model/"): t for name, t in tensors.items() if name.startswith("model/")}
+        return {name: tensor.detach() for name, tensor in self._registry.model_tensors().items()}
 
     def shards(self) -> list[Tensor]:
         """This rank's parts of the parameters in `weights`. Unlike that, it may be called from any thread."""
@@ -243,13 +314,32 @@ class Job:
 
     def close(self, *, failed: bool = False) -> None:
         """Leaves the job. Until then, even after the last step, peers may heal from this rank."""
-        if self in launcher.jobs:
-            launcher.jobs.remove(self)
-            self._member.close(leave=not failed)
-            self._session.saver.close()
-            self._mode.close()
-            if self._courier:
-                self._courier.join()
+        if self not in launcher.jobs:
+            return
+        whole = failed
+        try:
+            whole = failed or not self._outside or bool(self._own_lighthouse) or self._result.conclude()
+        finally:
+            self._close(leave=whole and not failed)
+        if not whole:
+            raise RuntimeError(
+                "This replica left its loop while it was healing, and the others went on, so its script has had "
+                "weights that were only partly copied. Leave the loop by step.number or step.loss."
+            )
+
+    def _close(self, leave: bool) -> None:
+        launcher.jobs.remove(self)
+        self._member.close(leave=leave)
+        self._session.saver.close()
+        self._unhook()
+        if feed := self._session.tally.feed:
+            feed.close()
+        if self._courier:
+            self._courier.join()
+        if leave and self._result.step is not None and not self._own_lighthouse:
+            launcher.last_steps[self._place()] = self.seat.incarnation, self._result.step
+        optimizers = self._registry.optimizers.all.values()
+        discovery.earlier_optimizers.update(each for each in optimizers if isinstance(each, Optimizer))
 
     def __enter__(self) -> Job:
         return self
@@ -263,4 +353,6 @@ class Job:
 @atexit.register
 def _close_all() -> None:
     for job in list(launcher.jobs):
-        job.close(failed=not job._ended and hasattr(sys, "last_value"))
+        job._close(
+            leave=job._ended or not hasattr(sys, "last_value")
+        )  # It is too late to start a checkpoint.

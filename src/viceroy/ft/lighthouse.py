@@ -124,6 +124,8 @@ class Lighthouse:
                     self._cadence.ended(time.monotonic(), event["event"] == "checkpoint", event["cost"])
                 case "commit":
                     self._cadence.committed(time.monotonic())
+                case "parted":
+                    self._stopping = True
                 case "lost" if self._stopping:
                     event["event"] = "stopped"
                 case "lost":

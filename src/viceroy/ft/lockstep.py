@@ -1,6 +1,6 @@
 """Steps that all replicas take together, on one gradient."""
 
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 
 from viceroy import _core
 from viceroy.ft.gradients import Gradients
@@ -9,49 +9,99 @@ from viceroy.ft.work import Batch, Step
 
 
 class Lockstep:
-    def __init__(self, session: Session, gradients: Gradients, step_tokens: int) -> None:
-        self._session = session
-        self._gradients = gradients
-        self._step_tokens = step_tokens
-        self._cut_short = False
+    """`make_gradients` is given what the sum is to gain room for, or None for the sum as it is."""
+
+    def __init__(
+        self,
+        session: Session,
+        make_gradients: Callable[[list[list[int]] | None], Gradients],
+        micro_batches: int,
+        step_tokens: int,
+    ) -> None:
+        self._session, self._make_gradients = session, make_gradients
+        self._gradients = make_gradients(None)
+        self._micro_batches, self._step_tokens = micro_batches, step_tokens
+        session.state.optimizers.is_borrowed = lambda tensor: self._gradients.holds(tensor)
+
+    def _next(self) -> Action:
+        while isinstance(action := self._session.next(), _core.Resize):
+            self.close()
+            self._gradients.withdraw()
+            self._gradients = self._make_gradients(action.added)
+        return action
 
     def steps(self) -> Generator[Step, None, _core.Finished]:
         session = self._session
-        while not isinstance(action := session.next(), _core.Finished):
+        self._gradients.withdraw()
+        while not isinstance(action := self._next(), _core.Finished):
             if isinstance(action, _core.Discard | Missed):
                 continue
             replay = isinstance(action, _core.Apply)
-            step = Step(session.commit["step"] + (not replay))
+            step = Step(session.commit["step"] - session.start + (not replay))
             step.healing = replay
             step._batches = self._batches(step, action)
             yield step
             self._gradients.withdraw()
-            if self._cut_short:
-                self._cut_short = False
-                session.roll_back()
+            session.end_step()
         return action
 
     def _batches(self, step: Step, action: Action) -> Iterator[Batch]:
-        session, gradients = self._session, self._gradients
-        gradients.begin_step()
+        session = self._session
+        self._gradients.begin_step()
+        unfrozen: set[int] = set()  # The loop may freeze them again before the step's micro-batches end.
+        if not isinstance(action, _core.Apply):
+            session.begin_micro_batches()
         while not isinstance(action, _core.Apply):
+            gradients = self._gradients
             if isinstance(action, _core.Batch):
-                gradients.begin_batch(last=action.index + 1 == action.count)
-                yield session.tally.batch(action.id)
-                gradients.end_batch()
+                # They would be computed again, in a larger sum. Several ranks might not all know that.
+                if session.seat.ranks > 1 or not gradients.contents.unfrozen():
+                    yield from self._compute(action)
+                unfrozen.update(gradients.contents.unfrozen())
             elif isinstance(action, _core.Seal):
                 gradients.release_rest()
-                session.seal(gradients.finite() or session.tally.may_overflow())
+                session.seal(gradients.finite(), wanted=[*unfrozen, *gradients.wanted()])
             elif isinstance(action, _core.Discard):
                 gradients.begin_step()
             else:  # It was released in mid-step, or left out for too long.
-                step.healing = step.skipped = self._cut_short = True
-                return
-            action = session.next()
-        step.healing, step.skipped = action.replay, session.commit["skipped"]
-        if not step.skipped:
-            gradients.deliver(self._step_tokens / max(session.commit["tokens"], 1))
+                step.healing = step.skipped = True
+                return session.cut_short()
+            action = self._next()
+        commit = session.commit
+        step.healing, step.skipped, step.loss = (
+            action.replay,
+            commit["skipped"] or not commit["tokens"],
+            commit["loss"],
+        )
+        if step.skipped:
+            session.state.buffers.restore()
+        else:
+            self._gradients.deliver(self._step_tokens / commit["tokens"])
         session.tally.reseed("update", step.number)
 
+    def _compute(self, action: _core.Batch) -> Iterator[Batch]:
+        gradients, tally = self._gradients, self._session.tally
+        gradients.begin_batch(last=action.index + 1 == action.count)
+        try:
+            batch = yield from tally.hand_out(action)
+        except BaseException:
+            gradients.unhook()
+            raise
+        tally.account(batch, gradients.end_batch())
+        if gradients.contents.buffers:
+            position = self._position(action.id)
+            count = tally.feed.filled_in_step(action.id - position) if tally.feed else self._micro_batches
+            if position < count:
+                gradients.contents.buffers.end_batch(position, count)
+
+    def _position(self, number: int) -> int:
+        """In its step, which has the lowest micro-batches that hold no committed sample."""
+        size, end = self._session.tally.micro_batch, 0
+        position = number
+        for first, last in self._session.commit["ledger"]:
+            start, end = max(first // size, end), min(-(-last // size), number)
+            position -= max(end - start, 0)
+        return position
+
     def close(self) -> None:
-        self._gradients.close()
+        self._gradients.unhook()

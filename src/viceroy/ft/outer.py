@@ -1,26 +1,34 @@
 """DiLoCo's outer optimizer."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from viceroy import _core
 from viceroy.ft import block8
+from viceroy.ft.buffers import Buffer
 from viceroy.ft.flat import Layout
 from viceroy.ft.options import DiLoCo
 from viceroy.ft.tensors import local, stream_of, within_range
 
 
 class Outer:
-    """The global weights and their momentum. Both change only at a commit, and alike on every replica."""
+    """The global weights and their momentum. Both change only at a commit, and alike on every replica.
+
+    Running statistics follow the parameters, and become the replicas' mean.
+    """
 
     def __init__(
-        self, options: DiLoCo, parameters: Sequence[Tensor], layout: Layout, dtype: torch.dtype
+        self, options: DiLoCo, parameters: Sequence[Tensor], statistics: Sequence[Buffer], dtype: torch.dtype
     ) -> None:
         self.options = options
-        self._layout = layout
-        self._inner = [local(parameter).detach() for parameter in parameters]
+        self.tensors: list[Any] = [*parameters, *(each.module._buffers[each.key] for each in statistics)]
+        self.statistics = dict(enumerate(statistics, len(parameters)))
+        unit = block8.VALUES if options.quantise else 1
+        self.layout = layout = Layout(self.tensors, options.fragments, unit)
+        self._inner = [local(tensor).detach() for tensor in self.tensors]
         self._weights = layout.zeros(torch.float32)
         self._momentum = layout.zeros(torch.float32)
         self.weights = layout.views(self._weights)
@@ -37,17 +45,17 @@ class Outer:
 
     def _spans(self, fragments: range) -> tuple[slice, slice]:
         """Where they lie in the flat buffers, and in those of the all-reduce."""
-        start, end = self._layout.starts[fragments.start], self._layout.starts[fragments.stop]
+        start, end = self.layout.starts[fragments.start], self.layout.starts[fragments.stop]
         packed = map(block8.packed_size, (start, end)) if self.options.quantise else (start, end)
         return slice(start, end), slice(*packed)
 
     def _members(self, fragments: range) -> list[int]:
-        return [index for fragment in fragments for index in self._layout.fragments[fragment]]
+        return [index for fragment in fragments for index in self.layout.fragments[fragment]]
 
     def release_change(self, member: _core.Member, fragments: range, weight: float) -> bool:
         """Returns whether it is finite."""
         flat, wire = self._spans(fragments)
-        change, views = self._change[flat].zero_(), self._layout.views(self._change)
+        change, views = self._change[flat].zero_(), self.layout.views(self._change)
         for index in self._members(fragments):
             torch.sub(self.weights[index], self._inner[index], out=views[index])
         finite = within_range(change.mul_(weight))
@@ -59,7 +67,7 @@ class Outer:
         else:
             member.sum()[wire].copy_(change)
         for bucket in range(len(self.bucket_bytes)):
-            member.release(bucket, stream_of(self._layout.device))
+            member.release(bucket, stream_of(self.layout.device))
         return finite
 
     def step(self, result: Tensor, fragments: range, total_weight: float, contributed: bool) -> None:
@@ -69,10 +77,17 @@ class Outer:
             self._residual[flat] = self._change[flat]
         total = block8.unpack(result[wire]) if options.quantise else result[wire].float()
         change = total.div_(total_weight or 1)
+        means = {}
+        for index in self.statistics.keys() & self._members(fragments):
+            means[index] = self.weights[index] - self.layout.part(change, index, flat.start)
+            if self.statistics[index].key == "running_var":
+                means[index].clamp_(min=0)  # A quantised change may overshoot.
         direction = self._momentum[flat].mul_(options.outer_momentum).add_(change)
         if options.nesterov:
             direction = change.add_(direction, alpha=options.outer_momentum)
         self._weights[flat].sub_(direction, alpha=options.outer_lr)
+        for index, mean in means.items():
+            self.weights[index].copy_(mean)
         for index in self._members(fragments) if contributed else ():
             inner, weights = self._inner[index], self.weights[index]
             inner.copy_(weights.lerp(inner.float(), options.blend) if options.blend else weights)

@@ -70,6 +70,8 @@ class Saver:
         self._awaited = False  # Training waits for the write.
         self._saved_alone: int | None = None  # A round.
         self._alone = False
+        self.outcome_alone: shelf.Event | None = None
+        """Of the last checkpoint that it has published by itself."""
 
     def check_room(self) -> None:
         """In the background. Replacing a checkpoint takes room for two."""
@@ -96,7 +98,7 @@ class Saver:
             self.wait()
         began, in_place = time.monotonic(), False
         # This makes FSDP2 shard its parameters again, so a rank that is busy must do it too.
-        tensors = {name: tensor.detach() for name, tensor in self._state.named_tensors().items()}
+        tensors = {name: tensor.detach() for name, tensor in self._state.stored_tensors().items()}
         if self._idle.is_set():
             self._idle.clear()
             copies = self._staging.copy(tensors, self._member.report_progress)
@@ -127,7 +129,11 @@ class Saver:
     def lacks(self, commit: dict[str, Any]) -> bool:
         """Whether that commit belongs in a checkpoint, and no whole one has it. From any thread."""
         drafts = self._member.drafts()
-        return bool(drafts and commit["round"] and not shelf.Shelf.around(drafts).has(commit["step"]))
+        return bool(
+            drafts
+            and commit["step"] > commit.get("start", 0)
+            and not shelf.Shelf.around(drafts).has(commit["step"])
+        )
 
     def close(self) -> None:
         with contextlib.suppress(queue.Full):
@@ -167,7 +173,7 @@ class Saver:
             return
         store = shelf.Shelf.around(self._member.drafts())
         with store.writing_alone(name):
-            store.publish(request.commit["step"], name, self._write(request, name))
+            self.outcome_alone = store.publish(request.commit["step"], name, self._write(request, name))
 
     def _on_progress(self, request: _Request) -> None:
         if request.given_up:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from typing import TYPE_CHECKING
 
 import torch
@@ -15,16 +15,16 @@ if TYPE_CHECKING:
 
 
 class Scaling:
-    def __init__(self, scaler: GradScaler, parameter: Tensor) -> None:
-        self._scaler, self._parameter = scaler, parameter
-        self._one = torch.ones((), device=parameter.device)
+    def __init__(self, scaler: GradScaler, optimizers: Collection[Optimizer]) -> None:
+        self._scaler = scaler
+        self._parameters = [optimizer.param_groups[0]["params"][0] for optimizer in optimizers]
+        self._one = torch.ones((), device=self._parameters[0].device)
         self.factor()  # A scaler cannot step before it has scaled, and a healer computes no loss.
 
     @staticmethod
-    def among(state: Iterable[object], optimizer: Optimizer) -> Scaling | None:
+    def among(state: Iterable[object], optimizers: Collection[Optimizer]) -> Scaling | None:
         scaler = next((each for each in state if isinstance(each, GradScaler) and each.is_enabled()), None)
-        trained = (p for group in optimizer.param_groups for p in group["params"] if p.requires_grad)
-        return Scaling(scaler, next(trained)) if scaler else None
+        return Scaling(scaler, optimizers) if scaler else None
 
     def factor(self) -> Tensor:
         return self._scaler.scale(self._one)
@@ -35,5 +35,5 @@ class Scaling:
     def guard(self, step: Step, batches: Iterator[Batch]) -> Iterator[Batch]:
         """A scaler refuses a step with no gradient, and skips one whose gradient is not finite."""
         yield from batches
-        if step.skipped:
-            self._parameter.grad = torch.full_like(self._parameter, torch.nan)
+        for parameter in self._parameters if step.skipped else ():
+            parameter.grad = torch.full_like(parameter, torch.nan)

@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NoReturn
 
 CREDENTIAL_FILES = "ca.pem", "key.pem"
 
@@ -63,10 +63,11 @@ class Seat:
 
 
 class Stopped(SystemExit):
-    """This rank will not get the final weights. Uncaught, it ends the script with status 0."""
+    """This rank will not get the final weights. Uncaught, it ends the script: with status 0 if the job was
+    stopped, and with the `cause` and status 1 if the job has a result that can no longer be had."""
 
-    def __init__(self, released: bool) -> None:
-        super().__init__(0)
+    def __init__(self, released: bool, cause: str = "") -> None:
+        super().__init__(cause or 0)
         self.released = released
         """Whether it was told to stop. If not, it came after the job had ended."""
 
@@ -85,9 +86,20 @@ class Launcher:
     """Those that are open."""
     managers: list[Any] = field(default_factory=list)
     """The same for TorchFT's Managers, which can donate only while the script runs."""
+    runs_script: bool = True
+    """False for `viceroy train`, whose loop is known to treat its replicas alike and to name all its state."""
+    last_steps: dict[tuple[str, str, int, int], tuple[int, int]] = field(default_factory=dict)
+    """For each lighthouse, job, replica and rank, the incarnation and the last step of the job before."""
 
 
 launcher = Launcher()
+
+
+def refuse(cause: str, kind: type[Exception] = RuntimeError) -> NoReturn:
+    """For an error of the script's that a restart would meet again. It ends a supervised run at once."""
+    if launcher.seat:
+        launcher.on_event({"event": "hopeless", "cause": cause})
+    raise kind(cause)
 
 
 def from_environment(lighthouse: str, replica: int) -> Seat:

@@ -2,23 +2,25 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from viceroy import _core
-from viceroy.ft.saver import PERIODIC, Saver
-from viceroy.ft.seat import Seat, launcher
+from viceroy.ft.saver import ALONE, PERIODIC, Saver
+from viceroy.ft.seat import Seat, launcher, refuse
 from viceroy.ft.state import State
 from viceroy.ft.tensors import stream_of, sum_over_ranks
 from viceroy.ft.work import Tally
 
 
 class Missed:
-    """A commit whose gradient this replica could not read. Its tensors must stay as they are."""
+    """A commit whose gradient this replica could not read, or a peer's snapshot that has come in mid-step.
+    Either way its tensors must stay as they are."""
 
 
-Action = _core.Batch | _core.Seal | _core.Discard | _core.Apply | Missed | _core.Finished
+Action = _core.Batch | _core.Seal | _core.Discard | _core.Apply | Missed | _core.Resize | _core.Finished
 
 _Request = (
     _core.Batch
@@ -29,6 +31,7 @@ _Request = (
     | _core.Restore
     | _core.Offer
     | _core.Save
+    | _core.Resize
     | _core.Finished
 )
 _SIGNAL_CHECK_SECONDS = 0.2
@@ -40,24 +43,48 @@ def _committed_samples(commit: dict[str, Any]) -> int:
 
 
 class Session:
+    """The job's steps are those after `start`, up to `end`. With `shares_buffers`, a buffer cannot change shape."""
+
     def __init__(
-        self, seat: Seat, member: _core.Member, state: State, saver: Saver, tally: Tally, device: torch.device
+        self,
+        seat: Seat,
+        member: _core.Member,
+        state: State,
+        saver: Saver,
+        tally: Tally,
+        device: torch.device,
+        start: int,
+        end: int,
+        shares_buffers: bool,
     ) -> None:
-        self.seat = seat
-        self.member = member
-        self.tally = tally
-        self.device = device
+        self.seat, self.member, self.state, self.saver = seat, member, state, saver
+        self.tally, self.device = tally, device
+        self.start, self.end, self._shares_buffers = start, end, shares_buffers
         self.commit: dict[str, Any] = {}
         """The last one that was applied."""
+        self.whole = False
+        """Whether all the state is that of the commit, once the loop has run its update."""
+        self.updated = True
+        """The loop may have changed the state since the last snapshot."""
+        self.final_digests: list[int] | None = None
+        """Of the job's last state, as its maker had it before the rest of the script ran."""
         self._held: dict[str, Any] = {}  # The last one that it held as a member. A healer may go back to it.
         self._promised = 0
-        self._state = state
-        self._snapshot = state.snapshot()
+        self._snapshot = b""
+        self._mark: bytes | None = None  # From before the micro-batches, until they end.
+        self._before_cut: list[int] | None = None
+        self._returned: Action | None = None
         self._save_due = False
-        self.saver = saver
         self._room_checked = bool(seat.replica or seat.incarnation)
+        state.on_change = lambda blank: member.replace(state.pieces(), blank)
+
+    def put_back(self, action: Action) -> None:
+        self._returned = action
 
     def next(self) -> Action:
+        if self._returned:
+            returned, self._returned = self._returned, None
+            return returned
         stream = stream_of(self.device)
         while True:
             match action := self._ask(stream):
@@ -65,15 +92,11 @@ class Session:
                     continue
                 case _core.Load():
                     self._load(action.snapshot)
-                    self.commit = self.member.applied()
-                    if _committed_samples(self.commit) < self._promised:
-                        raise _core.Excluded("the job has gone back to samples that this rank has let go")
+                    if self._mark is not None:  # It has undone what the loop did before the micro-batches.
+                        return Missed()
                     continue
                 case _core.Restore():
-                    from viceroy.ft import checkpoint
-
-                    tensors = self._state.named_tensors()
-                    self._restore(checkpoint.load(action.checkpoint, tensors, self.member.report_progress))
+                    self.restore(action.checkpoint)
                     continue
                 case _core.Offer():
                     self._offer(stream)
@@ -84,13 +107,19 @@ class Session:
                 case _core.Apply() if action.replay and not self._all_can_replay(action):
                     return Missed()
                 case _core.Apply():
+                    if action.replay:
+                        self.state.buffers.restore()
                     self.commit, self._save_due = self.member.applied(), action.save
+                    self.updated, self._mark = True, None
                     self.tally.batches.clear()
                 case _core.Discard() if self.tally.batches:
-                    self.roll_back()
+                    self.tally.batches.clear()
+                    self.roll_back() if self._mark is None else self.state.return_to(self._mark)
                 case _ if not self.commit:
                     self.commit = self.member.applied()
-            if not isinstance(action, _core.Discard) and not getattr(action, "replay", False):
+            if isinstance(action, _core.Batch | _core.Seal | _core.Apply) and not getattr(
+                action, "replay", False
+            ):
                 self._held = self.commit
             return action
 
@@ -106,40 +135,101 @@ class Session:
         self._promised = max(self._promised, _committed_samples(self._held))
         return self._promised
 
+    def digests(self) -> list[int]:
+        return self.member.digests(stream_of(self.device))
+
     def _all_can_replay(self, apply: _core.Apply) -> bool:
         """One rank's missing gradient would spoil the others' updates too, through the clipping norm."""
         partial, missed = sum_over_ranks([not apply.whole, not apply.fetched], self.seat.ranks, self.device)
         self.member.agree(whole=not partial, fetched=not missed)
+        self.whole = not partial and not missed
         return not missed
 
     def _load(self, snapshot: bytes) -> None:
-        self._snapshot = snapshot
-        self._state.load(snapshot)
+        self.whole &= self.updated  # Otherwise its state is in doubt.
+        if self.updated:
+            self.state.settle()
+        self._snapshot, self.updated = snapshot, False
+        self.final_digests = self.state.load(snapshot)["digests"]
+        self.commit = self.member.applied()
+        if _committed_samples(self.commit) < self._promised:
+            raise _core.Excluded("the job has gone back to samples that this rank has let go")
 
-    def _restore(self, snapshot: bytes) -> None:
-        for event in self._state.restore(snapshot):
+    def restore(self, checkpoint: str) -> None:
+        for event in self.state.restore(checkpoint, self.member.report_progress):
             if self.seat.rank == 0:
                 launcher.on_event(event | {"replica": self.seat.replica})
-        self._snapshot = self._state.snapshot()  # A discarded step must not undo a changed setting.
+        self.updated = True
+
+    def take_snapshot(self) -> None:
+        """Unless the last one still holds. The loop may have gone on into the next step since."""
+        if not self.updated:
+            return
+        if self.state.outer:
+            self.member.withdraw_local()
+        last = self.member.applied()["step"] >= self.end and launcher.runs_script
+        self._snapshot, self.updated = self.state.snapshot(self._note_final_digests if last else None), False
+
+    def _note_final_digests(self) -> list[int]:
+        self.final_digests = self.digests()
+        return self.final_digests
 
     def _offer(self, stream: int) -> None:
-        self._snapshot = self._state.snapshot()
+        if not self.updated:
+            self.state.buffers.restore()  # A heal fills only the committed copies.
+        self.take_snapshot()
+        self.whole = True
         self.member.offer(self._snapshot, stream)
         self.member.offer_local(stream)
         if self._save_due:
             self._save_due = False
             self.saver.save(self._snapshot, PERIODIC)
-        if not self._room_checked:
+        if not self._room_checked and self.commit.get("step", 0) > self.start:  # The optimizer has its state.
             self._room_checked = True
             self.saver.check_room()
 
-    def roll_back(self) -> None:
-        """Buffers, the schedule and the counters become those of the last commit."""
-        self.tally.batches.clear()
-        self._state.load(self._snapshot)
+    def save_alone(self) -> None:
+        """With no word from the lighthouse. It returns when the checkpoint is written."""
+        self.saver.wait()
+        self.saver.save(self._snapshot, ALONE)
+        self.saver.wait()
+        if launcher.seat and self.saver.outcome_alone:
+            launcher.on_event(self.saver.outcome_alone)
 
-    def seal(self, finite: bool, weight: float = 0.0) -> None:
-        self.member.seal(self.tally.loss_sum(), self.tally.tokens(), weight, finite, stream_of(self.device))
+    def begin_micro_batches(self) -> None:
+        """A discard goes back to here, since the loop will not do again what it has done in the step so far."""
+        self._mark = self.state.mark()
+
+    def cut_short(self) -> None:
+        """The loop is about to run an update that must leave no trace."""
+        self._mark, self._before_cut = None, self.digests()
+
+    def end_step(self) -> None:
+        self._mark = None
+        if (before := self._before_cut) is None:
+            return
+        self._before_cut = None
+        self.tally.batches.clear()
+        self.roll_back()
+        if self.digests() != before:  # As an average of the weights would.
+            self.whole = False
+            self.member.spoiled()
+
+    def roll_back(self) -> None:
+        """All but the tensors that are read in place become those of the last commit."""
+        self.state.load(self._snapshot)
+        self.state.buffers.restore()
+
+    def seal(self, finite: bool, weight: float = 0.0, wanted: Sequence[int] = ()) -> None:
+        if self._shares_buffers and (name := self.state.buffers.reshaped()):
+            refuse(
+                f"The buffer {name} has changed its shape or its type, so replicas cannot share it. Run one "
+                "forward pass before the job is made, or register it with persistent=False if it is a cache."
+            )
+        tally = self.tally
+        loss_sum, unscored = tally.score(finite)
+        finite = finite or (not self.state.outer and tally.may_overflow())
+        self.member.seal(loss_sum, tally.tokens(), unscored, weight, finite, wanted, stream_of(self.device))
 
     def holds_unsaved_steps(self) -> bool:
         """From any thread."""

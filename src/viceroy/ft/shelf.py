@@ -13,7 +13,7 @@ from typing import Any
 
 from viceroy.ft.storage import Location, UrlStore, retried
 
-FORMAT = 1
+FORMAT = 2
 MANIFEST = "manifest.json"
 _DRAFTS = "drafts"
 _PULSE = "-writing"
@@ -91,7 +91,7 @@ def _commit_in(checkpoint: Location) -> Event | None:
     """Unchecked."""
     try:
         commit: Event = json.loads((checkpoint / MANIFEST).read_bytes())["commit"]
-        return {name: commit[name] for name in ("step", "epoch", "chain")}
+        return {name: commit[name] for name in ("step", "epoch", "chain")} | {"start": commit.get("start", 0)}
     except (FileNotFoundError, ValueError, KeyError, TypeError):
         return None
 
@@ -115,6 +115,18 @@ class Shelf:
     def has(self, step: int) -> bool:
         """Whether there is one of that step or a later one."""
         return any(step_of(path) >= step for path in published(self.folder))
+
+    def result_of(self, start: int, last_step: int) -> Location | None:
+        """The last checkpoint of the script's job that began after `start`, if it has one.
+
+        `last_step` is where that job or a later one has ended.
+        """
+        commits = {path: commit for path in published(self.folder) if (commit := _commit_in(path))}
+        ends = {last_step, *(commit["start"] for commit in commits.values())}
+        found = [
+            path for path, commit in commits.items() if commit["start"] == start and commit["step"] in ends
+        ]
+        return found[-1] if found else None
 
     def _move(self, source: Location, target: Location) -> None:
         source.store.move(source.text, target.text, MANIFEST)
@@ -164,13 +176,17 @@ class Shelf:
         return ""
 
     def prune(self, step: int) -> None:
-        """After a checkpoint of that step was published. Removes only what is older than that."""
+        """After a checkpoint of that step was published. Removes only what is older than that.
+
+        The last one of each of a script's earlier jobs stays, since a restart passes through them all.
+        """
         with contextlib.suppress(Exception):
             whole = published(self.folder)
             unfinished = [path for path in _numbered(self.folder) if path not in whole]
             abandoned = sorted(name for name in self.folder.names() if name.startswith("abandoned-step-"))
+            ends = {commit["start"] for path in whole if (commit := _commit_in(path))}
             for path in whole[: -self._keep] + unfinished:
-                if step_of(path) < step:
+                if step_of(path) < step and (step_of(path) not in ends or path in unfinished):
                     self._remove(path)
             for name in abandoned[: -self._keep]:
                 self._remove(self.folder / name)
@@ -224,10 +240,12 @@ class Shelf:
                         found[name] = (self.drafts / name / "pulse").read_bytes()
             return found
 
-        if not (before := pulses()):
-            return False
-        time.sleep(4 * _PULSE_SECONDS)
-        return not pulses().items() <= before.items()
+        before = now = pulses()
+        deadline = time.monotonic() + 4 * _PULSE_SECONDS
+        while now and now.items() <= before.items() and time.monotonic() < deadline:
+            time.sleep(_PULSE_SECONDS / 10)
+            now = pulses()
+        return not now.items() <= before.items()
 
     def newest(self, report: Callable[[Event], None]) -> tuple[Event, str] | None:
         """The commit and the path of the newest whole one. Damaged ones are set aside under another name.

@@ -24,6 +24,7 @@ _ALLOWED = {
     ("builtins", "float"),
     ("builtins", "int"),
     (__name__, "_array"),
+    (__name__, "_sparse"),
     (__name__, "_tensor"),
 }
 
@@ -49,8 +50,14 @@ def _tensor(data: bytes, dtype: str, shape: tuple[int, ...]) -> Tensor:
     return torch.frombuffer(bytearray(data), dtype=kind).reshape(shape)
 
 
+def _sparse(indices: Tensor, values: Tensor, shape: tuple[int, ...]) -> Tensor:
+    return torch.sparse_coo_tensor(indices, values, shape, check_invariants=True)
+
+
 class _Pickler(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, Tensor) and value.is_sparse:
+            return _sparse, (value._indices(), value._values(), tuple(value.shape))
         if isinstance(value, Tensor):
             flat = value.detach().cpu().resolve_conj().resolve_neg().reshape(-1)
             if flat.stride() != (1,):  # Torch views it as bytes only then, even if it has one element.

@@ -121,7 +121,7 @@ class Sums:
         self._thread = threading.Thread(target=self._work, name="viceroy-sums", daemon=True)
         self._thread.start()
         if courier:
-            courier.start(self._input)
+            courier.use(self._input)
 
     def _work(self) -> None:
         while job := self._queue.get():

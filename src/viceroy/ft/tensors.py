@@ -53,11 +53,21 @@ def describe(tensor: Tensor) -> str:
     return f"{tensor.shape} {part.shape} {part.stride()} {part.dtype} {part.device.type} {sharding}"
 
 
+def _in_memory_order(part: Tensor) -> Tensor:
+    return (
+        part
+        if part.is_contiguous()
+        else part.permute(sorted(range(part.dim()), key=part.stride, reverse=True))
+    )
+
+
+def is_dense(part: Tensor) -> bool:
+    return _in_memory_order(part).is_contiguous()
+
+
 def export(tensor: Tensor, name: str) -> Any:
     """The tensor's memory, as a DLPack capsule."""
-    part = local(tensor).detach()
-    if not part.is_contiguous():
-        part = part.permute(sorted(range(part.dim()), key=part.stride, reverse=True))
+    part = _in_memory_order(local(tensor).detach())
     if not part.is_contiguous():
         raise ValueError(f"{name} has gaps or overlaps in memory, so it cannot be healed in place")
     return torch.utils.dlpack.to_dlpack(part)

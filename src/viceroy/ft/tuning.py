@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from viceroy.ft.seat import launcher
+from viceroy.ft.seat import refuse
 
 Settings = dict[str, Any]
 _PROGRESS = ("last_epoch", "_step_count", "_last_lr")
@@ -37,13 +37,17 @@ def _leaves(name: str, value: Any) -> Iterator[tuple[str, Any]]:
 
 
 class Tuning:
-    """The settings of the optimizer and its schedulers, as the script gives them before its first step."""
+    """The settings of the optimizers and their schedulers, as the script gives them before its first step."""
 
-    def __init__(self, optimizer: Optimizer, others: Mapping[str, Any]) -> None:
-        self._optimizer = optimizer
+    def __init__(self, optimizers: Mapping[str, Optimizer], others: Mapping[str, Any]) -> None:
         self._schedulers = {name: each for name, each in others.items() if isinstance(each, LRScheduler)}
         self._places = {
-            f"param_groups[{index}].{key}": (group, key, copy.deepcopy(value))
+            f"{name}.param_groups[{index}].{key}".removeprefix("optimizer."): (
+                group,
+                key,
+                copy.deepcopy(value),
+            )
+            for name, optimizer in optimizers.items()
             for index, group in enumerate(optimizer.param_groups)
             for key, value in group.items()
             if key not in ("params", "param_names")
@@ -62,11 +66,11 @@ class Tuning:
         Every rank that loads it comes to the same result, and the others heal from those.
         """
         saved, changed, kept = self._now(), {}, {}
-        scheduled = any("initial_lr" in group for group in self._optimizer.param_groups)
         for name, wanted in sorted(self.given.items(), key=lambda item: not item[0].endswith("initial_lr")):
             now = saved.get(name, wanted)
             before = began.get(name, wanted) if began else now
             group, key, value = self._places.get(name, (None, "", None))
+            scheduled = "initial_lr" in (group or ())
             if wanted in (before, now) or (not began and scheduled and key == "lr"):  # `initial_lr` tells.
                 continue
             if not began and not name.endswith(_ORIGINS):
@@ -90,6 +94,4 @@ def _refuse(name: str, before: object, wanted: object) -> NoReturn:
         f"depends on it, so it cannot be changed that way. Give {before} again, and set the new value "
         "inside the loop over job.steps(), or start a new run from the weights of `viceroy export`."
     )
-    if launcher.seat:  # A restart would end the same way.
-        launcher.on_event({"event": "hopeless", "cause": cause})
-    raise ValueError(cause)
+    refuse(cause, ValueError)

@@ -1,49 +1,100 @@
 """What a job hands to the training loop."""
 
+from __future__ import annotations
+
 import hashlib
 import math
-from collections.abc import Iterator
+import threading
+from collections.abc import Callable, Generator, Iterator
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
 from viceroy import _activity
-from viceroy.ft.scaling import Scaling
-from viceroy.ft.seat import Seat
+from viceroy.ft.seat import Seat, refuse
+
+if TYPE_CHECKING:
+    from viceroy import _core
+    from viceroy.ft.loader import Feed
+    from viceroy.ft.scaling import Scaling
+
+_torch_backward = torch.autograd.backward
+_thread = threading.local()
 
 
 def hash_of(*values: object) -> int:
     return int.from_bytes(hashlib.blake2b(repr(values).encode(), digest_size=8).digest())
 
 
+def _backward(tensors: Any, grad_tensors: Any = None, *arguments: Any, **options: Any) -> None:
+    """Stands for `torch.autograd.backward` during a micro-batch, which so learns of a plain `loss.backward()`."""
+    batch: Batch | None = getattr(_thread, "batch", None)
+    if batch and grad_tensors is None and isinstance(tensors, Tensor) and tensors.numel() == 1:
+        return batch._differentiate(tensors, *arguments, **options)
+    _torch_backward(tensors, grad_tensors, *arguments, **options)
+
+
 class Batch:
-    """One micro-batch. `samples` are this rank's positions in the job's stream of samples."""
+    """One micro-batch."""
 
-    def __init__(self, number: int, samples: range, tokens: int, scale: Tensor | None) -> None:
-        self.number = number
-        self.samples = samples
+    def __init__(self, number: int, samples: range, tokens: int, scale: Tensor | None, ranks: int) -> None:
+        self._number, self._samples = number, samples
         self._usual_tokens = self._tokens = tokens
-        self._scale = scale
-        self._loss: Tensor | None = None
+        self._scale, self._ranks = scale, ranks
+        self._losses: list[Tensor] = []
+        self._data: Any = None
+        self._fed = False
+        self._looked_at = False
 
-    def backward(self, loss: Tensor, tokens: int | None = None) -> None:
-        """Like `loss.backward()` for a mean over this rank's tokens, and puts the loss in the commit record.
+    @property
+    def number(self) -> int:
+        """Its place among the job's micro-batches, from 0."""
+        self._looked_at = True
+        return self._number
+
+    @property
+    def samples(self) -> range:
+        """This rank's positions in the job's stream of samples."""
+        self._looked_at = True
+        return self._samples
+
+    @property
+    def data(self) -> Any:
+        """What the job's `Loader` has made of those samples."""
+        if not self._fed:
+            raise RuntimeError("batch.data needs a job with `data=ft.Loader(dataset)`")
+        self._looked_at = True
+        return self._data
+
+    def backward(self, loss: Tensor, tokens: int | Tensor | None = None) -> None:
+        """Like `loss.backward()` for a mean over this rank's tokens.
 
         Give `tokens` where their number varies, and the step's gradient is the mean over all its tokens.
         """
-        self._loss = loss.detach() if self._scale is None else loss.detach() / self._scale
-        if tokens is not None and tokens != self._usual_tokens:
-            self._tokens = tokens
-            loss = loss * (tokens / self._usual_tokens)
-        loss.backward()
+        if tokens is not None and (self._tokens or not self._fed):  # A rank with no sample is fed another's.
+            self._tokens = int(tokens)
+        self._differentiate(loss)
+
+    def _differentiate(self, loss: Tensor, *arguments: Any, **options: Any) -> None:
+        self._losses.append(loss.detach() if self._scale is None else loss.detach() / self._scale)
+        if not self._tokens and self._ranks == 1:  # A mean over nothing may have a gradient of NaN.
+            return
+        if self._tokens != self._usual_tokens:
+            loss = loss * (self._tokens / self._usual_tokens)
+        outer, _thread.batch = getattr(_thread, "batch", None), None
+        try:
+            _torch_backward(loss, None, *arguments, **options)
+        finally:
+            _thread.batch = outer
 
     def report(self, loss: Tensor, tokens: int | None = None) -> None:
         """In place of `backward`, for an engine that has run it itself. `loss` is the mean over `tokens`.
 
         Where they vary, the gradient must be that of their summed loss divided by the usual number.
         """
-        self._loss = loss.detach()
-        self._tokens = self._usual_tokens if tokens is None else tokens
+        self._losses = [loss.detach()]
+        self._tokens = self._tokens if tokens is None else tokens
 
 
 class Step:
@@ -55,13 +106,18 @@ class Step:
         """This replica had no part in it, and its weights may be partly copied."""
         self.skipped = False
         """There is no gradient: every `.grad` is None, so an optimizer changes nothing."""
+        self.loss = math.nan
+        """After its micro-batches: the mean over all replicas' tokens. In DiLoCo, that of the last sync."""
         self._batches: Iterator[Batch] = iter(())
         self._done = False
 
     def __iter__(self) -> Iterator[Batch]:
         _activity.in_micro_batches = True
-        yield from self._batches
-        _activity.in_micro_batches, self._done = False, True
+        try:
+            yield from self._batches
+        finally:
+            _activity.in_micro_batches = False
+        self._done = True
 
 
 class Tally:
@@ -75,20 +131,47 @@ class Tally:
         tokens_per_sample: int,
         seed: int,
         scaling: Scaling | None,
+        feed: Feed | None,
     ) -> None:
-        self._rank, self._device, self._seed = seat.rank, device, seed
-        self._scaling = scaling
-        self._micro_batch = micro_batch
+        self._rank, self._ranks, self._device, self._seed = seat.rank, seat.ranks, device, seed
+        self._scaling, self.feed = scaling, feed
+        self.micro_batch, self._tokens_per_sample = micro_batch, tokens_per_sample
         self._share = micro_batch // seat.ranks
         self.usual_tokens = self._share * tokens_per_sample
         self.batches: list[Batch] = []
+        self.after_batch: Callable[[Batch], object] = lambda batch: None
 
-    def batch(self, number: int) -> Batch:
-        first = number * self._micro_batch + self._rank * self._share
-        self.reseed("batch", number)
+    def hand_out(self, action: _core.Batch) -> Generator[Batch, None, Batch]:
+        """Yields it, unless it lies past the end of an epoch."""
+        first = action.id * self.micro_batch + self._rank * self._share
         scale = self._scaling.factor() if self._scaling else None
-        self.batches.append(Batch(number, range(first, first + self._share), self.usual_tokens, scale))
-        return self.batches[-1]
+        batch = Batch(action.id, range(first, first + self._share), self.usual_tokens, scale, self._ranks)
+        self.batches.append(batch)
+        if self.feed:
+            batch._tokens = self.feed.own_samples(action.id) * self._tokens_per_sample
+            if self.feed.is_empty(action.id):
+                return batch
+            batch._data, batch._fed = self.feed.take(action.id, action.index, action.count), True
+        self.reseed("batch", action.id)
+        _thread.batch, torch.autograd.backward = batch, _backward
+        try:
+            yield batch
+        finally:
+            _thread.batch, torch.autograd.backward = None, _torch_backward
+        batch._data = None
+        self.after_batch(batch)
+        return batch
+
+    @staticmethod
+    def account(batch: Batch, gave_gradient: bool) -> None:
+        """One that the loop has passed over, as at the end of its data, has no tokens."""
+        if gave_gradient or not batch._tokens:
+            return
+        if batch._losses or batch._number == 0:
+            refuse(
+                "a micro-batch gave the model no gradient: call backward() for each, on the job's own model"
+            )
+        batch._tokens = 0
 
     def reseed(self, *purpose: object) -> None:
         """Dropout and the like depend on the work, and not on who does it or what they did before."""
@@ -104,11 +187,23 @@ class Tally:
         """Whether a gradient that is not finite can be put down to the loss scale."""
         if not self._scaling or not self._scaling.can_back_off():
             return False
-        return all(batch._loss is None or bool(batch._loss.isfinite()) for batch in self.batches)
+        return all(bool(loss.isfinite()) for batch in self.batches if batch._tokens for loss in batch._losses)
 
-    def loss_sum(self) -> float:
-        losses = [batch._loss for batch in self.batches if batch._loss is not None]
-        if len(losses) < len(self.batches):
-            return math.nan
-        values = torch.stack(losses).tolist() if losses else []
-        return float(sum(loss * batch._tokens for loss, batch in zip(values, self.batches, strict=True)))
+    def score(self, finite: bool) -> tuple[float, int]:
+        """The summed loss, and how many tokens have no part in it.
+
+        A loss of NaN with a `finite` gradient is a mean over no label, as when all of them are masked.
+        """
+        counted = [batch for batch in self.batches if batch._tokens]
+        if not all(batch._losses for batch in counted):
+            return math.nan, 0
+        losses = [loss.reshape(()) for batch in counted for loss in batch._losses]
+        values = iter(torch.stack(losses).tolist() if losses else [])
+        total, unscored = 0.0, 0
+        for batch in counted:
+            loss = sum(next(values) for _ in batch._losses)
+            if finite and math.isnan(loss):
+                unscored += batch._tokens
+            else:
+                total += loss * batch._tokens
+        return total, unscored

@@ -79,8 +79,6 @@ class Trainer(torchtitan.trainer.Trainer):
         loader, config.dataloader = config.dataloader, _NoLoader.Config()
         super().__init__(config)
         config.dataloader = loader
-        if len(self.optimizers) > 1:
-            raise ValueError("viceroy.titan.Trainer needs one kind of optimizer for all parameters")
 
         training, dims = config.training, self.parallel_dims
         self._shares: int = dims.dp_replicate * dims.dp_shard
@@ -107,12 +105,12 @@ class Trainer(torchtitan.trainer.Trainer):
         """Not before TorchTitan has loaded any first weights."""
         if self.step:
             raise ValueError("a job can start from a checkpoint's weights, but not from its step")
-        config, (optimizer,) = self.config, self.optimizers
+        config = self.config
         state = {"schedule": self.lr_schedulers} | ({"data": self._stream} if self._stream else {})
         self._options.setdefault("seed", config.debug.seed or 0)
         self.job = ft.Job(
             self.model_parts[0],
-            optimizer,
+            list(self.optimizers),
             steps=config.training.steps,
             global_batch=self._global_batch,
             micro_batch=self._micro_batch,

@@ -56,6 +56,7 @@ class Training:
             if config.sync == "diloco"
             else None
         )
+        ft.launcher.runs_script = False
         self._job = ft.Job(
             self._model,
             self._optimizer,
@@ -73,7 +74,6 @@ class Training:
             initialised=not place.blank,
             solo=solo,
         )
-        self._job._registry.guards_settings = False  # `_tune` sees to them.
         self._evaluations = Evaluations(config, corpus, self._job, self._device, place.tell)
         self._weights: dict[str, Tensor] = {}
         self.under_way = False

@@ -278,9 +278,13 @@ class OrchestrationManager(Actor):
         else:
             while not cut_short() and not roster.holders_finished():
                 await self._until(lambda: cut_short() or roster.holders_finished())
-                # One that is still healing may have nobody to finish with, if the script left its loop early.
-                await self._until(lambda: cut_short() or roster.all_finished(), 3 * fleet.silence_timeout)
-            if roster.all_finished() or (roster.holders_finished() and not cut_short()):
+                # A TorchFT script that is still healing has nobody to finish with. Any other is waited for as
+                # long as its supervisor waits for it.
+                limit = None if roster.job_has_ended else 3 * fleet.silence_timeout
+                await self._until(lambda: cut_short() or roster.all_finished(), limit)
+            if not roster.advice and (
+                roster.all_finished() or (roster.holders_finished() and not cut_short())
+            ):
                 with contextlib.suppress(LighthouseFailed):
                     while await self._keeper.listen(self._hear_lighthouse, wait=0):
                         pass
@@ -295,6 +299,8 @@ class OrchestrationManager(Actor):
             self._keeper.tell("stop")
             # The lighthouse gives up a step or a save that makes no progress. A large save may take hours.
             await self._until(lambda: roster.stopped, _LONGEST_STOP_SECONDS)
+            if not isinstance(fleet, Config):  # A script may save something of its own after that commit.
+                await self._until(roster.last_members_ended, fleet.step_timeout)
         if roster.advice:
             raise RunFailed(roster.advice)
         if not failure:

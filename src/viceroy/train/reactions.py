@@ -64,6 +64,8 @@ class Reactions:
                         standing.out_of_epoch()
             case {"event": "lost", "checkpoint": checkpoint, "fallback": fallback}:
                 roster.lost(checkpoint is not None or fallback is not None)
+            case {"event": "parted"}:
+                roster.advice = self._record(event)["cause"]
             case {"event": "mismatch"}:
                 roster.mismatch = self._record(event)["cause"]
             case {"event": "restored"}:
@@ -108,7 +110,9 @@ class Reactions:
                 supervisors.failed(supervisors.live[replica][0], "SLURM told it to leave")
             case {"event": "retired" | "departed" as kind, "replica": replica} if supervisors:
                 standing = roster.replicas[replica]
-                standing.retired, standing.left = kind == "retired", kind == "departed"
+                standing.left = kind == "departed"
+                if kind == "retired":
+                    roster.retire(replica)
                 supervisors.remove(replica)
                 self.tell_wanted()
                 self._record(
@@ -116,6 +120,8 @@ class Reactions:
                     if standing.retired
                     else {"event": "left", "replica": replica}
                 )
+            case {"event": "job_ended"}:
+                roster.job_ended(event)
             case {"event": "finished", "replica": replica, "digest": digest}:
                 roster.replicas[replica].finished = True
                 roster.replicas[replica].digest = digest

@@ -25,6 +25,7 @@ class Standing:
     left: bool = False
     retired: bool = False
     finished: bool = False
+    past_loop: bool = False  # Its script has been through a job since its last commit.
     digest: str | None = None
 
     @property
@@ -58,6 +59,11 @@ class Roster:
         """The same, where the user must change something and the failures tell no more."""
         self.mismatch = ""
         """How the replicas' calls have differed since the last step that counted."""
+        self.job_has_ended = False
+        """A replica that is still restarting will then get its result too."""
+        self._results: dict[
+            int, tuple[int, int, list[tuple[str, int]]]
+        ] = {}  # By rank: step, replica, digests.
         self._fleet = fleet
         self._highest_step = self._rollbacks = self._skips = 0
 
@@ -88,7 +94,31 @@ class Roster:
         newcomers = [replica for replica in event["replicas"] if not self.replicas[replica].contributing]
         for replica in newcomers:
             self.replicas[replica].contributing = True
+        for replica in event["replicas"] if self.job_has_ended else ():
+            self.replicas[replica].past_loop = False
         return newcomers
+
+    def job_ended(self, event: Event) -> None:
+        """No vote follows a job's last update, so the states after it are compared here."""
+        self.job_has_ended = self.replicas[event["replica"]].past_loop = True
+        if not (digests := event["digests"]):
+            return
+        step, first, others = self._results.get(event["rank"], (-1, 0, []))
+        if event["step"] > step:
+            self._results[event["rank"]] = event["step"], event["replica"], digests
+        elif event["step"] == step and digests != others:
+            name = next(own[0] for own, other in zip(digests, others, strict=True) if own != other)
+            self.advice = (
+                f"After step {step}, {name} differs between replicas {first} and {event['replica']}. "
+                "The script has not updated them alike, or a device has computed wrongly."
+            )
+
+    def retire(self, replica: int) -> None:
+        """What its script does after the loop, such as saving the model, no other replica may do."""
+        standing = self.replicas[replica]
+        standing.retired = True
+        if standing.past_loop:
+            self.advice = f"Replica {replica} keeps failing after its loop: {standing.cause}"
 
     def of_the_living(self, commit: Event) -> Event:
         """For a commit that no lighthouse of ours has seen, nor who left before it. Leaves out the dead."""
@@ -135,6 +165,11 @@ class Roster:
         )
         older = "There is none" if self.saved_step is None else f"The newest is of step {self.saved_step}"
         return f"Step {self.step} has no checkpoint: {why}. {older}."
+
+    def last_members_ended(self) -> bool:
+        """Those of the last commit, unless it is another library's, whose replicas are not told to stop."""
+        members = [self.replicas[replica] for replica in self.last["replicas"] if self.last["epoch"]]
+        return all(s.gone or s.finished or s.failed_at is not None for s in members)
 
     def all_reported(self) -> bool:
         return all(standing.failed_at is not None or standing.gone for standing in self.replicas)
