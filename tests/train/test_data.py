@@ -14,7 +14,7 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
-from viceroy.train.data import formats, prepare
+from viceroy.train.data import formats, json_files, prepare
 from viceroy.train.data.shuffle import shuffled
 from viceroy.train.limits import UsageError
 from viceroy.train.settings import make_config
@@ -32,7 +32,14 @@ def scratch(tmp_path, monkeypatch):
 
 def parquet(**columns):
     out = io.BytesIO()
-    pyarrow.parquet.write_table(pyarrow.table(columns), out, row_group_size=2)
+    pyarrow.parquet.write_table(pyarrow.table(columns), out, row_group_size=2, write_page_checksum=True)
+    return out.getvalue()
+
+
+def arrow(writer):
+    out, table = io.BytesIO(), pyarrow.table({"id": [1, 2, 3], "text": DOCUMENTS})
+    with writer(out, table.schema) as batches:
+        batches.write_table(table, max_chunksize=2)
     return out.getvalue()
 
 
@@ -85,6 +92,40 @@ def test_records_may_have_blank_lines_between_them_and_keys_in_any_case():
     assert text_of(save("a.parquet.zst", zstd(parquet(text=DOCUMENTS)))) == TEXT
 
 
+def test_arrow_and_json_arrays_are_read_and_a_null_is_an_empty_document():
+    assert text_of(save("a.arrow", arrow(pyarrow.ipc.new_stream))) == TEXT
+    assert text_of(save("a.feather.gz", gzip.compress(arrow(pyarrow.ipc.new_file)))) == TEXT
+    assert text_of(save("a.parquet", parquet(text=[None, *DOCUMENTS]))) == TEXT
+    assert text_of(save("a.jsonl", JSONL + '{"text": null}')) == TEXT
+
+
+@pytest.mark.parametrize("name", ["a.json", "a.jsonl.00", "part-00000", "a.txt"])
+@pytest.mark.parametrize("chunk", [5, formats.CHUNK_BYTES])
+def test_json_is_known_under_any_name(monkeypatch, name, chunk):
+    monkeypatch.setattr(formats, "CHUNK_BYTES", chunk)
+    monkeypatch.setattr(formats, "_HEAD_CHARACTERS", 24)  # So the first record is longer than what is seen.
+    rows = [{"id": [1, {"a": "]"}], "text": text} for text in DOCUMENTS]
+    for number, content in enumerate([JSONL, json.dumps(rows), "\n" + json.dumps(rows, indent=1) + "\n"]):
+        assert text_of(save(f"{number}/{name}", content)) == TEXT
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        '{"a": 1} is an object.', "[1] A note.", "[1, 2] show this.", "[1, 2a] do too.", '["A link"](b)',
+        "{{title}}", '"Hello," she said.', 'Send:\n{"a": 1}\nor else\nnothing.',
+    ],
+)  # fmt: skip
+def test_prose_that_resembles_json_is_text(text):
+    assert text_of(save("a.txt", text)) == text + "\n"
+
+
+def test_zstd_is_read_with_its_longest_window():
+    data = JSONL.encode()  # As one stored block, in a frame that asks for 2**31 bytes.
+    frame = b"\x28\xb5\x2f\xfd\0" + bytes([31 - 10 << 3]) + (len(data) << 3 | 1).to_bytes(3, "little")
+    assert text_of(save("a.jsonl.zst", frame + data)) == TEXT
+
+
 @pytest.mark.parametrize("size", [4, 5, 7])
 def test_tokens_do_not_depend_on_where_a_chunk_ends(monkeypatch, size):
     monkeypatch.setattr(formats, "CHUNK_BYTES", size)
@@ -105,13 +146,29 @@ BAD_FILES = {
     "a.xz": (b"\xfd7zXZ\0", "compressed with xz"),
     "table.csv": (b"id,text\n1,one\n", "is a table"),
     "broken.jsonl": (b'{"text": "one"}\n\n{"text": "tw\n', "line 3: broken JSON"),
-    "array.json": (b'[\n{"text": "one"}\n]', "line 1: JSON Lines needs one whole object"),
+    "indented.json": (b'{\n"text": "one"\n}', "line 1: JSON Lines needs one whole object"),
+    "cut.json": (b'[{"text": "one"},\n{"text": "two"}', "record 2: broken JSON"),
+    "torn.json": (b'[{"text": "one"},\n{"text": "tw', "record 2: broken JSON"),
+    "two.json": (b'[{"text": "one"}]\n[{"text": "two"}]', "goes on after its JSON array"),
+    "field.jsonl.00": (b'{"body": "one"}\n', "no field 'text'"),
+    "field.txt": (b'{"body": "one"}\n{"body": "two"}\n', "no field 'text'"),
+    "indented.txt": (b'{\n  "text": "one"\n}\n', "one whole object"),
+    "strings.txt": (b'["one", "two"]', "must hold objects"),
+    "ids.txt": (b"[1, 2, 3]\n[4, 5]\n", "must hold objects"),
+    "xab": (b'end of a record"}\n' + JSONL.encode(), "line 1: JSON Lines needs"),
+    "piece.jsonl.ab": (b"the middle of a long record", "line 1: JSON Lines needs"),
+    "table.csv.01": (b"2,two\n", "is a table"),
+    "chat.jsonl": (b'{"messages": [{"role": "user", "content": "Hi"}]}', "--tokenizer that has a chat"),
     "other.jsonl": (b'{"body": "one"}', "no field 'text' .it has 'body'.*--text-field"),
     "twice.jsonl": (b'{"Text": "one", "TEXT": "two"}', "'Text' or 'TEXT'"),
     "number.jsonl": (b'{"text": 12}', "line 1: the text field is a number"),
     "half.jsonl": (b'{"text": "\\ud83d"}', "line 1: .* not valid Unicode"),
     "deep.jsonl": (b'{"text": ' + b"[" * 100_000, "nested too deeply"),
-    "null.parquet": (parquet(text=["one", "two", None]), "row 3: the text field is null"),
+    "null.parquet": (parquet(text=[None, None]), "empty"),
+    "number.parquet": (parquet(text=[None, None, 3]), "row 3: the text field is a number"),
+    "flipped.parquet": (parquet(text=["one", "two"]).replace(b"two", b"tw0"), "not readable.*checksum"),
+    "cut.arrow": (arrow(pyarrow.ipc.new_stream)[:-30], "not readable as Arrow"),
+    "tail.zst": (zstd(TEXT) + b"not another frame", "damaged"),
     "cut.parquet": (parquet(text=DOCUMENTS)[:-20], "not readable as Parquet"),
 }
 
@@ -124,7 +181,7 @@ def test_a_bad_file_is_named_with_the_cause(name):
 
 
 def test_a_line_past_the_limit_is_refused(monkeypatch):
-    monkeypatch.setattr(formats, "MAX_LINE_CHARACTERS", 20)
+    monkeypatch.setattr(json_files, "MAX_LINE_CHARACTERS", 20)
     with pytest.raises(UsageError, match="line 2: over the limit"):
         text_of(save("a.jsonl", '{"text": "a"}\n{"text": "rather longer"}'))
 

@@ -12,10 +12,11 @@ from runs import kill
 from safetensors.torch import load_file, save_file
 from torch.optim import lr_scheduler
 
+from viceroy import cli
 from viceroy.ft import snapshot
 from viceroy.ft.state import State
 from viceroy.train import events, identity, resuming
-from viceroy.train.data import corpus, prepare, prepared
+from viceroy.train.data import cache, corpus, prepare, prepared
 from viceroy.train.limits import UsageError
 from viceroy.train.settings import from_flags, make_config
 
@@ -91,6 +92,36 @@ def test_one_changed_byte_is_other_data(project, monkeypatch, ready):
     resume("runs/a", data=save(text, "copy"))
     with pytest.raises(UsageError, match="needs the data"):
         resume("runs/a", data=save(text[:10_000] + b"x" + text[10_001:], "edited"))
+
+
+def test_a_released_run_goes_on_with_all_of_its_folder_and_its_special_tokens_split(project):
+    os.chdir(shutil.copytree(STORED / "folder", "moved"))
+    samples = json.loads(Path("samples.json").read_text())
+    for _ in range(2):  # The second time, from the start that this release has logged.
+        config = resume("run")
+        assert prepare(config).samples(0, 30).tolist() == samples
+        start = resuming.last_start(config.out, "")
+        assert prepare(make_config(**start["config"])).samples(0, 30).tolist() == samples
+        with events.log_path(config.out).open("a") as log:
+            print(json.dumps(start | {"config": config.as_dict()}), file=log)
+    with pytest.raises(UsageError, match="no field 'text'"):
+        prepare(make_config(data="set/code*", tokenizer="words", seq_len=8))
+
+
+def test_a_released_folder_of_tokens_opens_and_is_finished_in_its_own_format(project):
+    os.chdir(shutil.copytree(STORED / "folder", "moved"))
+    samples = json.loads(Path("samples.json").read_text())
+    assert prepare(make_config(data="tokens", seq_len=8)).samples(0, 30).tolist() == samples
+
+    Path("again").mkdir()
+    files = sorted(Path("set").iterdir())
+    inputs = [(str(path.absolute()), path.stat().st_size, path.stat().st_mtime_ns) for path in files]
+    begun = json.loads(Path("tokens/viceroy-tokens.json").read_text())
+    Path("again/viceroy-tokens.json").write_text(
+        json.dumps(begun | {"inputs": cache.hash_of(["text", inputs])})
+    )
+    assert cli.main(["prepare", "--data", "set", "--tokenizer", "words", "--out", "again"]) == 0
+    assert prepare(make_config(data="again", seq_len=8)).samples(0, 30).tolist() == samples
 
 
 @pytest.mark.slow

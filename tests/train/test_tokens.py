@@ -39,7 +39,6 @@ def native(tmp_path, monkeypatch):
     os.mkdir("words")
     made.save("words/tokenizer.json")
     Path("words/tokenizer_config.json").write_text('{"eos_token": {"content": "<end>"}}', "utf-8-sig")
-    made.encode_special_tokens = True
     return made
 
 
@@ -65,16 +64,41 @@ def megatron(prefix, sequences, dtype, code):
 
 
 @pytest.mark.parametrize("block", [writers.BLOCK_BYTES, 16])
-def test_each_document_is_tokenised_as_a_whole_and_ended_once(native, monkeypatch, block):
+@pytest.mark.parametrize("split", [False, True])
+def test_each_document_is_tokenised_as_a_whole_and_ended_once(native, monkeypatch, block, split):
+    native.encode_special_tokens = split
     monkeypatch.setattr(writers, "BLOCK_BYTES", block)
     expected = [token for text in DOCUMENTS for token in [*native.encode(text).ids, 1]]
-    assert expected.count(0) == expected.count(1) == 3
+    assert (expected.count(0), expected.count(1)) == (3, 3 if split else 4)
     Path("a.jsonl").write_text("".join(json.dumps({"text": text}) + "\n" for text in ["", *DOCUMENTS]))
-    assert tokens_of(save_documents(), tokenizer="words") == expected
-    assert tokens_of("a.jsonl", tokenizer="words/tokenizer.json") == expected
-    assert tokens_of("a.jsonl", tokenizer="words", end_token="<start>") == [
-        0 if t == 1 else t for t in expected
+    settings = {"tokenizer": "words", "split_special_tokens": split}
+    assert tokens_of(save_documents(), **settings) == expected
+    assert tokens_of("a.jsonl", **settings | {"tokenizer": "words/tokenizer.json"}) == expected
+    assert tokens_of("a.jsonl", **settings, end_token="<start>") == [
+        token for text in DOCUMENTS for token in [*native.encode(text).ids, 0]
     ]
+
+
+def test_a_document_that_has_its_first_and_last_token_gets_no_second(native):
+    Path("a.txt").write_text("<start>We left.<end>\n")
+    assert tokens_of("a.txt", tokenizer="words") == [*native.encode("We left.").ids, 1]
+
+
+@pytest.mark.parametrize("kind", ["normalizer", "pre_tokenizer"])
+def test_blocks_leave_no_trace_where_a_tokenizer_marks_the_beginning(monkeypatch, kind):
+    monkeypatch.setattr(writers, "BLOCK_BYTES", 24)
+    text = "We left.\nAll of us.\n" * 9 + "x<end>" * 30 + "."
+    made = tokenizers.Tokenizer(tokenizers.models.BPE())
+    if kind == "normalizer":  # As in Llama 2.
+        steps = [tokenizers.normalizers.Prepend("▁"), tokenizers.normalizers.Replace(" ", "▁")]
+        made.normalizer = tokenizers.normalizers.Sequence(steps)
+    else:
+        made.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
+    trainer = tokenizers.trainers.BpeTrainer(vocab_size=40, special_tokens=["<end>"], show_progress=False)
+    made.train_from_iterator([*text.split("\n"), "\n"], trainer)
+    made.save("words/tokenizer.json")
+    Path("a.txt").write_text(text)
+    assert tokens_of("a.txt", tokenizer="words") == [*made.encode(text).ids, 0]
 
 
 def test_text_with_no_spaces_is_cut_between_characters(native, monkeypatch):
@@ -113,6 +137,32 @@ def test_ready_shards_are_read_end_to_end_in_any_width():
     assert tokens_of("shards/d") == tokens_of("shards/d.bin") == list(range(22, 30))
     for row in prepare(make_config(data="shards", seq_len=7)).samples(0, 8):
         assert row.tolist() == list(range(row[0], row[0] + 8))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "vocabulary", "header"),
+    [
+        ("<u2", 50_304, []), ("<u4", 50_304, []), ("<i8", 50_304, []), ("<u4", 128_256, []),
+        ("<u2", 128_256, [20240520, 1]), ("<u4", 50_304, [20240801, 7]),
+    ],
+)  # fmt: skip
+def test_a_lone_bin_is_read_at_its_own_width(dtype, vocabulary, header):
+    tokens = np.random.default_rng(0).integers(50_000, size=400)
+    head = np.array([*header, 400, *[0] * 253] if header else [], "<i4")
+    Path("a.bin").write_bytes(head.tobytes() + tokens.astype(dtype).tobytes())
+    assert tokens_of("a.bin", shape={"vocab_size": vocabulary}) == tokens.tolist()
+
+
+def test_tokens_that_are_not_the_tokenizers_are_refused():
+    np.save("other.npy", np.arange(2000))
+    Path("text.bin").write_text("Letters only. " * 20)
+    wide = {"shape": {"vocab_size": 50_000}}
+    with pytest.raises(UsageError, match="token 1999, and the vocabulary has 300"):
+        tokens_of("other.npy", tokenizer="words", **wide)
+    with pytest.raises(UsageError, match="the other data is read as bytes"):
+        tokens_of("other.npy", save_documents(), mix=[1, 1], **wide)
+    with pytest.raises(UsageError, match="at no width"):
+        tokens_of("text.bin", **wide)
 
 
 def test_bad_shards_are_named_with_the_cause():

@@ -11,7 +11,9 @@ from collections.abc import Callable
 from pathlib import Path
 
 from viceroy.ft.storage import Location, is_url
+from viceroy.train import resuming
 from viceroy.train.limits import UsageError, within
+from viceroy.train.text import check_utf8, printable
 
 
 def _local_path(text: str) -> Path:
@@ -74,6 +76,10 @@ def _export(flags: argparse.Namespace) -> int:
     source, target = Location.of(flags.checkpoint), flags.file
     if os.path.lexists(target):
         raise UsageError(f"{target} exists already.")
+    check_utf8("The file", target)
+    if not is_url(source.text) and (start := resuming.last_start(out := Path(source.text), "")):
+        # What the run's own folder holds may be from before its checkpoints went elsewhere.
+        source = Location.of(resuming.earlier_settings(start, out).get("checkpoint_dir") or source)
     from safetensors.torch import save_file
 
     from viceroy.ft.checkpoint import read_model
@@ -85,20 +91,30 @@ def _export(flags: argparse.Namespace) -> int:
         write_model(target, lambda draft: save_file(weights, draft, {"format": "pt"}))
     except Exception as error:  # Each store's library has errors of its own.
         raise UsageError(f"{error}.") from None
-    print(f"Wrote {len(weights)} tensors from {source} to {target}.")
+    print(printable(f"Wrote {len(weights)} tensors from {source} to {target}."))
     return 0
 
 
 def _prepare(flags: argparse.Namespace) -> int:
+    from viceroy.job._trait import say
     from viceroy.train.data import prepared, tokenizer
 
     within("--jobs", flags.jobs, 1, 1024)
-    words = tokenizer.load(flags.tokenizer, flags.end_token)
+    words = tokenizer.load(
+        flags.tokenizer, flags.end_token, flags.split_special_tokens, prepared.format_of(flags.out)
+    )
     paths, kept = prepared.write_folder(
-        flags.out, flags.data, flags.text_field, words, flags.end_token, flags.jobs
+        flags.out,
+        flags.data,
+        flags.text_field,
+        words,
+        flags.end_token,
+        flags.jobs,
+        lambda line: say(printable(line)),
     )
     earlier = f", {kept} of them from before" if kept else ""
-    print(f"{flags.out} holds {len(paths)} shard{'s' * (len(paths) != 1)}{earlier}. Give it as --data.")
+    holds = f"holds {len(paths)} shard{'s' * (len(paths) != 1)}{earlier}"
+    print(printable(f"{flags.out} {holds}. Give it as --data."))
     return 0
 
 
@@ -147,6 +163,7 @@ def add_training_commands(add: Callable[[str, str, object], argparse.ArgumentPar
     parser.add_argument("--text-field", default="text", metavar="NAME")
     parser.add_argument("--tokenizer", default="bytes", metavar="NAME|PATH")
     parser.add_argument("--end-token", default="", metavar="TOKEN")
+    parser.add_argument("--split-special-tokens", action="store_true", help="as in `train`")
     parser.add_argument("--out", type=_local_path, required=True, metavar="DIR")
     parser.add_argument(
         "--jobs", type=int, default=4, metavar="N", help="shards to make at once (default: 4)"

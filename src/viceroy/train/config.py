@@ -12,6 +12,9 @@ from viceroy.train.limits import UsageError, fraction, multiple, positive, withi
 MICRO_BATCHES = 12  # In a step by default: they divide evenly among 4 replicas and among any survivors.
 MAX_MICRO_BATCHES = 65_536
 MAX_PARAMETERS = 10**11
+# Raise it when the same paths would give other tokens. Runs and prepared folders keep their own.
+# Format 1 reads every file of a folder, splits special tokens, and takes less for JSON.
+DATA_FORMAT = 2
 
 
 @dataclass(frozen=True)
@@ -162,6 +165,8 @@ class Config(Fleet):
     mix: tuple[float, ...] = ()
     tokenizer: str = "bytes"
     end_token: str = ""
+    split_special_tokens: bool = False
+    data_format: int = DATA_FORMAT
     model: str = "tiny"
     tensor_parallel: int = 1
     recompute: bool = False
@@ -185,6 +190,9 @@ class Config(Fleet):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.data_format > DATA_FORMAT:
+            raise UsageError(f"data_format {self.data_format} needs a newer Viceroy.")
+        within("data_format", self.data_format, 1, DATA_FORMAT)
         within("--steps", self.steps, 1, 10**9)
         within("--eval-every", self.eval_every, 0, 10**9)
         within("--sync-every", self.sync_every, 1, 10**6)

@@ -2,7 +2,6 @@
 
 import asyncio
 import errno
-import json
 import os
 import shutil
 import time
@@ -12,9 +11,8 @@ from pathlib import Path
 from viceroy.actor import ActorError
 from viceroy.ft.shelf import describe
 from viceroy.ft.storage import Location
-from viceroy.train import events, hub
+from viceroy.train import events, export
 from viceroy.train.config import Config
-from viceroy.train.data import tokenizer
 from viceroy.train.events import Event
 from viceroy.train.keeper import Keeper
 from viceroy.train.limits import UsageError
@@ -28,28 +26,16 @@ class RunFailed(Exception):
     pass
 
 
-def _describe_model(config: Config, folder: Path) -> Callable[[list[int]], str]:
-    """Writes what `transformers` needs beside the weights. Returns how to read the model's tokens."""
-    words = tokenizer.load(config.tokenizer, config.end_token)
-    description = hub.description(config.shape, config.seq_len)
-    description["bos_token_id"] = words.start[0] if words and words.start else None
-    description["eos_token_id"] = words.end if words else None
-    for name, content in (words.files if words else tokenizer.files_for_bytes()).items():
-        (folder / name).write_bytes(content)
-    (folder / "config.json").write_text(json.dumps(description, indent=2))
-    if words:
-        return words.decode
-    return lambda tokens: bytes(tokens).decode(errors="replace") if max(tokens) < 256 else str(tokens)
-
-
 def _copy_model(source: Path, folder: Location) -> None:
     """A copy that has the weights is whole: they go last, and a file is seen only when all of it is there."""
     target = folder / source.name
     if os.path.realpath(target.text) == os.path.realpath(source):
         return
     draft = folder / "drafts" / source.name if folder.store.atomic else target
-    for path in sorted(source.iterdir(), key=lambda path: path.suffix == ".safetensors"):
-        with path.open("rb") as file, (draft / path.name).writer() as copy:
+    for path in sorted(
+        filter(Path.is_file, source.rglob("*")), key=lambda path: path.suffix == ".safetensors"
+    ):
+        with path.open("rb") as file, (draft / path.relative_to(source).as_posix()).writer() as copy:
             shutil.copyfileobj(file, copy, 8 << 20)
     if draft != target:
         folder.store.remove(target.text, "")
@@ -119,7 +105,7 @@ class Finale:
         path = events.model_path(self._config.out)
         if contents := saved["contents"]:
             await asyncio.to_thread(events.write_model, path, lambda draft: draft.write_bytes(contents))
-        decode = await asyncio.to_thread(_describe_model, self._config, path.parent)
+        decode = await asyncio.to_thread(export.describe, self._config, saved["plan"], path.parent)
         if self._config.checkpoint_dir:
             await asyncio.to_thread(_copy_model, path.parent, self._config.checkpoints)
         return decode

@@ -4,14 +4,22 @@ import json
 import os
 import re
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from viceroy.train.config import Shape
 from viceroy.train.limits import UsageError
+from viceroy.train.text import check_utf8
 
 DESCRIPTIONS = ["config.json", "generation_config.json"]
-TOKENIZER = ["tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja"]
-WEIGHTS = ["model*.safetensors", "model.safetensors.index.json"]
+CHAT_TEMPLATE = "chat_template.jinja"
+TOKENIZER = [
+    "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json", CHAT_TEMPLATE,
+    "additional_chat_templates/*.jinja", "tokenizer.model", "vocab.json", "merges.txt",
+]  # fmt: skip
+
+_ADAPTER = "adapter_config.json"
+_WEIGHTS = ["model.safetensors", "model.safetensors.index.json"]  # In the order that `transformers` prefers.
+_EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
 _SAME = {
     "dim": "hidden_size",
@@ -70,16 +78,24 @@ def read_json(path: Path) -> dict[str, Any]:
 
 def shape_settings(name: str) -> dict[str, Any]:
     """The model's `[shape]` table. What it leaves out has the defaults of `transformers`."""
-    path = folder(name, DESCRIPTIONS) / "config.json"
+    path = folder(name, [*DESCRIPTIONS, _ADAPTER]) / "config.json"
+    if path.with_name(_ADAPTER).exists():
+        raise UsageError(
+            f"{name} holds a PEFT adapter; save the model after `merge_and_unload()` and give that."
+        )
     theirs = {key: value for key, value in read_json(path).items() if value is not None}
-    rope = theirs.get("rope_parameters") or theirs.get("rope_scaling") or {}
+    rope = theirs.get("rope_scaling") or theirs.get("rope_parameters") or {}
     if not isinstance(rope, dict):
         raise UsageError(f"{path}: the rotary settings must be an object.")
+    context, fraction = _ROPE["rope_context"], "partial_rotary_factor"
+    rope = {context: theirs.get("max_position_embeddings", 2048), fraction: theirs.get(fraction, 1)} | rope
+    rope[context] = theirs.get(context, rope[context])
     scaling = str(rope.get("rope_type", rope.get("type", "default")))
     checks: list[tuple[str, object, list[object]]] = [
         ("model_type", theirs.get("model_type"), ["llama"]),
         ("hidden_act", theirs.get("hidden_act", "silu"), ["silu", "swish"]),
         ("rope_type", scaling, ["default", "linear", "llama3"]),
+        (fraction, rope[fraction], [None, 1]),
         ("attention_dropout", theirs.get("attention_dropout", 0), [0]),
         ("quantization_config", theirs.get("quantization_config"), [None]),
     ]
@@ -94,7 +110,22 @@ def shape_settings(name: str) -> dict[str, Any]:
         raise UsageError(f"{path} lacks {error}.") from None
     settings |= {"kv_heads": settings["heads"], "norm_eps": 1e-6, "context": 2048}
     settings["rope_theta"] = rope.get("rope_theta", theirs.get("rope_theta", 10_000.0))
-    return settings | {ours: theirs[key] for ours, key in _OPTIONAL.items() if key in theirs}
+    settings |= {ours: theirs[key] for ours, key in _OPTIONAL.items() if key in theirs}
+    return settings | ({"tied": False} if settings.get("tied") is True and _has_own_head(name) else {})
+
+
+def _has_own_head(name: str) -> bool:
+    """Then `transformers` does not tie it to the embedding, whatever `config.json` says."""
+    from safetensors import safe_open
+
+    stored = _stored(name)
+    if not stored.keys() >= {_EMBEDDING, _HEAD}:
+        return False
+    matrices = []
+    for each in (stored[_EMBEDDING], stored[_HEAD]):
+        with safe_open(each.path, "pt") as file:
+            matrices.append(file.get_tensor(each.key))
+    return not matrices[0].equal(matrices[1].to(matrices[0].dtype))
 
 
 def description(shape: Shape, seq_len: int) -> dict[str, Any]:
@@ -136,25 +167,59 @@ def _sizes(shape: Shape) -> dict[str, list[int]]:
     return sizes if shape.tied else sizes | {"lm_head.weight": [shape.vocab_size, shape.dim]}
 
 
-def weight_files(name: str, shape: Shape) -> dict[str, Path]:
-    """The file that holds each parameter. Only their headers are read."""
+class _Stored(NamedTuple):
+    path: Path
+    key: str
+    size: list[int]
+    dtype: str
+
+
+def _weight_paths(name: str) -> list[Path]:
+    chosen = read_json(folder(name, DESCRIPTIONS) / "config.json").get("transformers_weights")
+    names = [str(chosen)] if chosen else _WEIGHTS
+    place = folder(name, names)
+    path = next((place / each for each in names if (place / each).is_file()), place / names[0])
+    if path.suffix != ".json":
+        return [path]
+    shards = read_json(path).get("weight_map")
+    if not isinstance(shards, dict):
+        raise UsageError(f"{path} lacks 'weight_map'.")
+    names = sorted(set(map(str, shards.values())))
+    place = folder(name, names)
+    return [place / each for each in names]
+
+
+def _stored(name: str) -> dict[str, _Stored]:
+    """Only the files' headers are read."""
     from safetensors import SafetensorError, safe_open
 
-    place = folder(name, WEIGHTS)
-    index = place / "model.safetensors.index.json"
-    names = set(read_json(index).get("weight_map", {}).values()) if index.exists() else {"model.safetensors"}
-    sizes, files = _sizes(shape), {}
-    for path in (place / str(each) for each in sorted(names)):
+    stored = {}
+    check_utf8("--model", name)
+    for path in _weight_paths(name):
         try:
             with safe_open(path, "numpy") as file:
-                for key in sizes.keys() & file.keys():
-                    if (size := file.get_slice(key).get_shape()) != sizes[key]:
-                        raise UsageError(f"{path}: {key} is {size}, and config.json makes it {sizes[key]}.")
-                    files[key] = path
+                for key in file.keys():  # noqa: SIM118, since it is no dict.
+                    tensor = file.get_slice(key)
+                    # A model that was saved without its output layer has no prefix.
+                    ours = key if key.startswith(("model.", "lm_head.")) else f"model.{key}"
+                    stored[ours] = _Stored(path, key, tensor.get_shape(), tensor.get_dtype())
         except FileNotFoundError:
             raise UsageError(f"{name} has no {path.name}; only safetensors weights can be loaded.") from None
         except (OSError, SafetensorError) as error:
             raise UsageError(f"Cannot read {path}: {error}.") from None
-    if missing := sorted(sizes.keys() - files.keys()):
+    return stored
+
+
+def weight_files(name: str, shape: Shape) -> dict[str, tuple[Path, str]]:
+    """The file that holds each parameter, and its name there."""
+    sizes, stored = _sizes(shape), _stored(name)
+    if shape.tied and _HEAD in stored:
+        stored.setdefault(_EMBEDDING, stored[_HEAD])
+    if missing := sorted(sizes.keys() - stored.keys()):
         raise UsageError(f"The weights of {name} lack {missing[0]}.")
-    return files
+    for key, size in sizes.items():
+        if (each := stored[key]).size != size:
+            raise UsageError(f"{each.path}: {key} is {each.size}, and config.json makes it {size}.")
+        if each.dtype not in ("F64", "F32", "F16", "BF16"):
+            raise UsageError(f"{each.path}: {key} is quantised to {each.dtype}; give the original model.")
+    return {key: (stored[key].path, stored[key].key) for key in sizes}

@@ -22,7 +22,7 @@ def of_data(config: Config, corpus: "Corpus") -> Event:
     """Fields for `run_started`."""
     from viceroy.train.data import tokenizer  # Late, since NumPy would slow down --help.
 
-    words = tokenizer.load(config.tokenizer, config.end_token)
+    words = tokenizer.of(config)
     digest = words.digest if words else "bytes"
     return {"data": corpus.fingerprint(), "data_digests": corpus.digests(), "tokenizer_digest": digest}
 
@@ -39,7 +39,7 @@ def difference(start: Event, now: Event) -> str:
 def of_model(name: str, config: Config) -> str:
     """From probes, since training changes weights everywhere."""
     digest = hashlib.sha256()
-    for path in sorted(set(hub.weight_files(name, config.shape).values())):
+    for path in sorted({path for path, _ in hub.weight_files(name, config.shape).values()}):
         with path.open("rb") as file:
             for place in range(0, size := path.stat().st_size, max(1, size // _PROBES)):
                 digest.update(os.pread(file.fileno(), _PROBE_BYTES, place))
@@ -75,7 +75,7 @@ def places(name: str, start: Event, out: Path) -> list[str]:
 
 def whereabouts(start: Event, given: dict[str, Any]) -> Iterator[dict[str, Any]]:
     """Settings that may find the files of that start again, for those that are not `given` anew."""
-    from viceroy.train.data import prepared
+    from viceroy.train.data import manifests
 
     earlier, out = start["config"], given["out"]
     found: dict[str, list[str]] = {}
@@ -92,7 +92,7 @@ def whereabouts(start: Event, given: dict[str, Any]) -> Iterator[dict[str, Any]]
     if words != "bytes" and is_inherited("tokenizer"):
         brought = [given["model"]] if words == model and not is_inherited("model") else []
         if os.path.normpath(words) in map(os.path.normpath, earlier["data"]):
-            brought += list(prepared.tokenizer_of(given.get("data", ())).values())[:1]
+            brought += list(manifests.tokenizer_of(given.get("data", ())).values())[:1]
         saved = [str(folder)] if ((folder := model_path(out).parent) / "tokenizer.json").exists() else []
         on_hub = [words] if hub.could_be(words) else []
         found["tokenizer"] = brought or places(words, start, out) or saved or on_hub

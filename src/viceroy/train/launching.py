@@ -76,9 +76,12 @@ def launch(program: Program) -> int:
         with Watch(out, None):
             return run.conduct(program, None)
     if isinstance(fleet, Config):
-        data = identity.of_data(fleet, prepare(fleet))
+        report: list[str] = []
+        data = identity.of_data(fleet, prepare(fleet, report.append))
         if fleet.resume and resuming.checkpoints(fleet):
             resuming.check_same_job(fleet, data)
+        for line in report if fleet.detach else ():  # Its controller has no terminal.
+            say(printable(line))
     with as_usage_error(), visits.occupy(out) as lock:
         if fleet.detach:
             return _submit(program, job, lock)

@@ -28,6 +28,7 @@ class Llama:
     hosts: int
     shared_out: bool  # Whether the trainers see the controller's `--out`.
     preload: list[str]
+    export_plan: dict[str, Any]
     _training: Training = dataclasses.field(init=False, repr=False)
 
     def on_this_host(self) -> Self:
@@ -59,9 +60,9 @@ class Llama:
     def save(self) -> dict[str, Any]:
         """On rank 0 alone, like `evaluate`. Where it cannot write the file, it sends the contents."""
         if not self.shared_out:
-            return {"contents": self._training.weights_file()}
+            return {"contents": self._training.weights_file(), "plan": self.export_plan}
         self._training.save()
-        return {"contents": None}
+        return {"contents": None, "plan": self.export_plan}
 
     def evaluate(self) -> dict[str, Any]:
         return self._training.evaluate()

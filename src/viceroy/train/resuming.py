@@ -71,6 +71,8 @@ def describe_run(fleet: Fleet, about: Event) -> None:
 
 def earlier_settings(start: Event, out: Path) -> dict[str, Any]:
     settings = {name: value for name, value in start["config"].items() if name not in _OF_THE_DAY}
+    if "model" in settings:
+        settings.setdefault("data_format", 1)
     if (place := settings.get("checkpoint_dir")) and not is_url(place):
         if Path(place).is_relative_to(before := start["config"]["out"]):
             settings["checkpoint_dir"] = str(out / Path(place).relative_to(before))

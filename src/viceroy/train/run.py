@@ -5,12 +5,14 @@ import importlib.util
 import math
 import os
 import sys
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from viceroy import actor, inspection
 from viceroy.actor import ActorError, SupervisionError, this_proc
 from viceroy.config import configure
-from viceroy.train import events, hosts, identity, llama, presence, resuming, standby
+from viceroy.job._trait import say
+from viceroy.train import events, export, hosts, identity, llama, presence, resuming, standby
 from viceroy.train.config import Config
 from viceroy.train.data import prepare
 from viceroy.train.fleet import Fleet
@@ -20,6 +22,7 @@ from viceroy.train.peaks import peak_flops
 from viceroy.train.script import Script
 from viceroy.train.succession import Will
 from viceroy.train.supply import Supply
+from viceroy.train.text import printable
 from viceroy.train.trainer import Workload
 
 _STOP_SECONDS = 10.0
@@ -65,10 +68,10 @@ def conduct(program: Program, supply: Supply | None, again: bool = False, will: 
         standby.start(cluster.hosts, fleet)
     groups = len(cluster.hosts) // fleet.hosts_per_replica
     if isinstance(fleet, Config):
-        workload, inputs = _llama(fleet, cluster, groups)
+        workload, inputs, report = _llama(fleet, cluster, groups)
         devices = min(cluster.gpus * len(cluster.hosts), fleet.replicas * fleet.procs_per_replica)
         about = {"gpus": cluster.gpus, "peak_flops": devices * peak_flops(cluster.gpu_name) or None}
-        return _orchestrate(fleet, workload, cluster, about | inputs, again)
+        return _orchestrate(fleet, workload, cluster, about | inputs, again, report=report)
     assert program.script
     preload = [*llama.PRELOAD, *program.preload]
     script = Script(
@@ -83,11 +86,14 @@ def conduct(program: Program, supply: Supply | None, again: bool = False, will: 
     return _orchestrate(fleet, script, cluster, {"script": program.script}, again)
 
 
-def _llama(config: Config, cluster: hosts.Cluster, groups: int) -> tuple[llama.Llama, events.Event]:
-    """And what it trains from, as fields of `run_started`."""
+def _llama(
+    config: Config, cluster: hosts.Cluster, groups: int
+) -> tuple[llama.Llama, events.Event, list[str]]:
+    """And what it trains from, as fields of `run_started` and as lines to print."""
     preload = llama.PRELOAD + ["viceroy.train.warm_compiler"] * config.compile
     with contextlib.closing(hosts.Survey(cluster, config, preload, config.device != "cpu")) as survey:
-        corpus = prepare(config)
+        report: list[str] = []
+        corpus = prepare(config, report.append)
         inputs = identity.of_data(config, corpus)
         if config.pretrained and not config.resume:
             inputs["model_digest"] = identity.of_model(config.model, config)
@@ -96,10 +102,15 @@ def _llama(config: Config, cluster: hosts.Cluster, groups: int) -> tuple[llama.L
         raise UsageError("--device gpu needs a GPU, and this build of PyTorch sees none.")
     if config.reduce == "nccl" and not cluster.gpus:
         raise UsageError("--reduce nccl needs a GPU.")
-    if config.resume and "model_digest" in (start := resuming.check_same_job(config, inputs)):
+    start = resuming.check_same_job(config, inputs) if config.resume else {}
+    if "model_digest" in start:
         inputs["model_digest"] = start["model_digest"]
+    plan = export.plan(config, corpus, start)
+    if config.pretrained and "model_settings" not in plan:
+        report.append(f"{config.model} is not at hand, so its generation settings are lost; give --model")
     data = inputs["data"], inputs["data_digests"]
-    return llama.Llama(config, corpus, data, cluster.gpus, groups, cluster.shared_out, preload), inputs
+    workload = llama.Llama(config, corpus, data, cluster.gpus, groups, cluster.shared_out, preload, plan)
+    return workload, inputs | plan, report
 
 
 def _orchestrate(
@@ -109,8 +120,11 @@ def _orchestrate(
     about: events.Event,
     again: bool,
     will: Will | None = None,
+    report: Sequence[str] = (),
 ) -> int:
     with events.claim(fleet.out, again):
+        for line in report:  # Only now, so that a refusal is one sentence alone.
+            say(printable(line))
         inspection.serve(fleet.out)
         if not will:
             Will.revoke(fleet.out)

@@ -10,7 +10,7 @@ import re
 import tomllib
 from collections.abc import Container, Iterable, Mapping
 from pathlib import Path
-from typing import Any, Literal, get_args, get_origin, get_type_hints
+from typing import Any, Literal, TypeVar, get_args, get_origin, get_type_hints
 
 from viceroy.ft.storage import Location, is_url
 from viceroy.train import hub, identity, launch, resuming
@@ -19,17 +19,19 @@ from viceroy.train.events import Event
 from viceroy.train.fleet import Fault, Fleet
 from viceroy.train.launch import flag as _flag
 from viceroy.train.limits import UsageError
-from viceroy.train.text import decode
+from viceroy.train.text import check_utf8, decode
 
 MAX_CONFIG_BYTES = 1 << 20
+_Settings = TypeVar("_Settings", bound=Fleet)
 
 # A field of Config, what stands for its value in --help (None lists the choices), and its meaning.
 _FLAGS = [
-    ("data", "PATH", "files, folders or globs of text, JSON Lines or Parquet (default: Python's own source)"),
+    ("data", "PATH", "files, folders or globs of text, JSON, Parquet or tokens (default: Python's source)"),
     ("text_field", "NAME", "the JSON key or Parquet column that holds the text"),
     ("mix", "WEIGHT[,WEIGHT...]", "each --data path's share of the samples (default: by size)"),
     ("tokenizer", "NAME|PATH", "a Hugging Face tokenizer, or bytes (default: the model's, or else bytes)"),
     ("end_token", "TOKEN", "it ends each document (default: the tokenizer's own)"),
+    ("split_special_tokens", None, "a special token's name in a document is only text"),
     ("model", "NAME|DIR", f"{', '.join(PRESETS)}, or a Hugging Face Llama to go on training"),
     ("replicas", "N", "copies of the model"),
     ("min_replicas", "N", "training waits while there are fewer"),
@@ -75,6 +77,8 @@ _FLAGS = [
         "go on from the newest checkpoint, if there is one, with that run's settings as defaults",
     ),
 ]
+# Only a run's log has all of these.
+_LOGGED = {"resume", "out", "fault_every", "text_field", "mix", "tensor_parallel", "shape", "diloco"}
 _KINDS = {int: "a whole number", float: "a number", bool: "true or false", str: "text", Path: "a path"}
 
 
@@ -117,12 +121,8 @@ def flags_given(flags: argparse.Namespace, schema: type[Fleet]) -> dict[str, Any
             value = kind(value) if kind in (int, float) else value
         except ValueError:
             raise UsageError(f"{_flag(name)} must be {_KINDS[kind]}, not {value!r}.") from None
-        value = ",".join(value).split(",") if name in ("fault", "workers", "hosts") else value
-        if name == "mix":
-            try:
-                value = [float(weight) for weight in str(value).split(",")]
-            except ValueError:
-                raise UsageError(f"--mix must be numbers parted by commas, not {value!r}.") from None
+        value = ",".join(value) if name in ("fault", "mix") else value
+        value = ",".join(value).split(",") if name in ("workers", "hosts") else value
         settings[name] = _convert(_flag(name), value, kind)
     return settings
 
@@ -181,7 +181,9 @@ def _check_model(name: str, start: Event, out: Path) -> None:
     elif name == before and not identity.exists(name):
         same = True  # The checkpoint has the weights, so none are fetched or looked for.
     else:
-        same = Shape(**_checked(hub.shape_settings(name), Shape, f"{name}: ")) == config.shape
+        shape = Shape(**_checked(hub.shape_settings(name), Shape, f"{name}: "))
+        # A run may have begun by tying two matrices that differ in the source.
+        same = config.shape in (shape, dataclasses.replace(shape, tied=True))
         digest = start.get("model_digest")
         if not digest and (found := identity.places(before, start, out)):  # An older log has none.
             digest = identity.of_model(found[0], config)
@@ -202,7 +204,13 @@ def fleet_from_flags(flags: argparse.Namespace) -> tuple[Fleet, bool]:
         return Fleet(replicas=1, **settings), False
     if "fault_every" in settings:
         settings.setdefault("fault", ("kill",))
-    return Fleet(**settings), True
+    return _usable(Fleet(**settings)), True
+
+
+def _usable(fleet: _Settings) -> _Settings:
+    for name, place in [("--out", fleet.out), ("--checkpoint-dir", fleet.checkpoint_dir)]:
+        check_utf8(name, place)
+    return fleet
 
 
 def launch_from_flags(flags: argparse.Namespace) -> dict[str, Any]:
@@ -218,6 +226,8 @@ def launch_from_flags(flags: argparse.Namespace) -> dict[str, Any]:
 def make_config(**settings: Any) -> Config:
     """A Config from values as a TOML file holds them, with the others chosen to suit."""
     given = _checked(settings, Config)
+    if given.keys() >= _LOGGED:
+        given.setdefault("data_format", 1)
     preset = _choose_model(given)
     given.setdefault("precision", preset.precision)
     given["optimizer"] = dataclasses.replace(preset.optimizer, **given.get("optimizer", {}))
@@ -232,19 +242,19 @@ def make_config(**settings: Any) -> Config:
     given.setdefault("seq_len", preset.seq_len)
     if "fault_every" in given:
         given.setdefault("fault", ("kill",))
-    return Config(**given)
+    return _usable(Config(**given))
 
 
 def _choose_model(given: dict[str, Any]) -> Preset:
     """Fills in the model, its shape and its tokenizer."""
-    from viceroy.train.data import prepared, tokenizer  # Late, since NumPy would slow down --help.
+    from viceroy.train.data import manifests, tokenizer  # Late, since NumPy would slow down --help.
 
     model, shape = given.get("model", Config.model), given.get("shape", {})
     whole = shape.keys() == get_type_hints(Shape).keys()  # As in a run's log.
     if preset := PRESETS.get(model.strip().lower()):
         given["model"] = model.strip().lower()
         if "tokenizer" not in given:
-            given.update(prepared.tokenizer_of(given.get("data", ())) | given)
+            given.update(manifests.tokenizer_of(given.get("data", ())) | given)
         if "heads" in shape:
             shape.setdefault("kv_heads", math.gcd(shape["heads"], preset.shape.kv_heads))
     elif whole or hub.could_be(model):
@@ -259,14 +269,13 @@ def _choose_model(given: dict[str, Any]) -> Preset:
         raise UsageError(
             f"--model must be {', '.join(PRESETS)}, a folder or a Hugging Face name, not {model!r}."
         )
-    if words := tokenizer.load(given.get("tokenizer", "bytes"), given.get("end_token", "")):
+    names = "tokenizer", "end_token", "split_special_tokens", "data_format"
+    if words := tokenizer.load(*(given.get(name, getattr(Config, name)) for name in names)):
         shape.setdefault("vocab_size", max(preset.shape.vocab_size, -(-words.size // 64) * 64))
         if shape["vocab_size"] < words.size:
             raise UsageError(
                 f"{given['tokenizer']} has {words.size:,} tokens, and the model only {shape['vocab_size']:,}."
             )
-    elif given.get("end_token"):
-        raise UsageError("--end-token needs --tokenizer; documents of bytes end in a newline.")
     given["shape"] = dataclasses.replace(preset.shape, **shape)
     return preset
 
@@ -333,6 +342,12 @@ def _convert(name: str, value: Any, kind: Any) -> Any:
         item, more = get_args(kind)
         if isinstance(value, str | Path) and more is ...:
             value = [value] if item is str else str(value).split(",")  # A path may hold a comma.
+            try:
+                value = [float(each) for each in value] if item is float else value
+            except ValueError:
+                raise UsageError(
+                    f"{name} must be numbers parted by commas, not {','.join(value)!r}."
+                ) from None
         if not isinstance(value, list | tuple) or (more is not ... and len(value) != 2):
             raise UsageError(
                 f"{name} must be a list{'' if more is ... else ' of two numbers'}, not {value!r}."

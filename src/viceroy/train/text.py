@@ -50,6 +50,12 @@ def _encoding(head: bytes) -> str:
     return "utf-8"
 
 
+def check_utf8(name: str, path: object) -> None:
+    """The core and safetensors take paths as UTF-8."""
+    if re.search(r"[\ud800-\udfff]", str(path)):
+        raise UsageError(f"{name} must be a path in UTF-8, and {path} is not; choose or link another name.")
+
+
 def printable(text: str) -> str:
     """One line that cannot steer a terminal: control characters become escapes."""
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)

@@ -38,10 +38,11 @@ def random_rows(shape: Shape, seed: int) -> Rows:
     return rows
 
 
-def stored_rows(files: dict[str, Path]) -> Rows:
+def stored_rows(files: dict[str, tuple[Path, str]]) -> Rows:
     def rows(name: str, size: torch.Size, block: range) -> Tensor:
-        with safe_open(files[name], "pt") as file:
-            values: Tensor = file.get_slice(name)[block.start : block.stop]
+        path, key = files[name]
+        with safe_open(path, "pt") as file:
+            values: Tensor = file.get_slice(key)[block.start : block.stop]
         return values
 
     return rows

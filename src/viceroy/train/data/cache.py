@@ -26,19 +26,26 @@ _in_use: dict[Path, IO[bytes]] = {}
 
 
 def tokens_of(
-    patterns: Sequence[str], files: Sequence[Source], field: str, tokenizer: Tokenizer | None
+    patterns: Sequence[str],
+    split: str,
+    files: Sequence[Source],
+    field: str,
+    tokenizer: Tokenizer | None,
+    data_format: int,
 ) -> Shard:
     """Reads the files that the patterns gave, unless they are cached. Bad data raises UsageError."""
     place = folder()
-    which = hash_of([field, *map(os.path.abspath, patterns), *([tokenizer.digest] if tokenizer else [])])
+    which = hash_of(
+        [data_format, split, field, *map(os.path.abspath, patterns), tokenizer and tokenizer.recipe]
+    )
     path = place / f"{which}-{hash_of([file.fingerprint for file in files])}.tokens"
     try:
         if (size := _claim(path)) is None:
             _evict(place, which)
             with _publish(path) as out, show_progress(files) as advance:
-                convert_all(files, field, open_writer(out, tokenizer, place), place, advance)
+                convert_all(files, field, open_writer(out, tokenizer, place, data_format), place, advance)
                 if not (made := out.tell()):
-                    raise UsageError(f"{describe(patterns)} is empty: it holds no text.")
+                    raise UsageError(f"{describe(patterns)} is empty: its {split} data holds no text.")
                 out.write(digest_from(out, 0) + made.to_bytes(_COUNT_BYTES, "little"))
             size = _claim(path)
     except OSError as error:

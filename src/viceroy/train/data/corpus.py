@@ -25,18 +25,27 @@ Tokens = NDArray[np.int64]
 class Stream:
     """One source: its shards end to end, cut into samples of `seq_len` inputs and one more token.
 
-    No token is the target of two samples. A few, evenly spaced and the same for every seed, are held out.
+    No token is the target of two samples. Without a `validation` stream, a few are held out, evenly
+    spaced and the same for every seed.
     """
 
-    def __init__(self, shards: Sequence[Shard], seq_len: int, seed: int, vocabulary: int) -> None:
-        self.shards = list(shards)
+    def __init__(
+        self,
+        shards: Sequence[Shard],
+        seq_len: int,
+        seed: int,
+        vocabulary: int,
+        validation: "Stream | None" = None,
+        of_bytes: bool = False,
+    ) -> None:
+        self.shards, self.validation, self.of_bytes = list(shards), validation, of_bytes
         self._seq_len, self._seed, self._vocabulary = seq_len, seed, vocabulary
         self._starts = list(itertools.accumulate((shard.tokens for shard in shards), initial=0))
         self.tokens = self._starts[-1]
-        samples = (self.tokens - 1) // seq_len
+        self._samples = samples = (self.tokens - 1) // seq_len
         self._held = min(max(1, samples // HELD_OUT_ONE_IN), MAX_HELD_OUT)
         self._stride = samples // self._held
-        self.train_samples = samples - self._held
+        self.train_samples = samples if validation else samples - self._held
         """The length of one pass."""
 
     def read(self, first: int, count: int) -> Tokens:
@@ -58,9 +67,14 @@ class Stream:
 
     def sample(self, position: int) -> Tokens:
         index = shuffled(position, self.train_samples, self._seed)
+        if self.validation:
+            return self._sample(index)
         return self._sample(index + min(index // (self._stride - 1), self._held))
 
     def held_out(self, limit: int) -> list[Tokens]:
+        if other := self.validation:
+            count = min(limit, other._samples)
+            return [other._sample(i * other._samples // count) for i in range(count)]
         count = min(limit, self._held)
         return [self._sample((i * self._held // count + 1) * self._stride - 1) for i in range(count)]
 
@@ -69,7 +83,8 @@ class Stream:
         for place in range(0, self.tokens, max(1, self.tokens // 256)):
             probe = self.read(place, min(4096, self.tokens - place))
             digest.update(probe.astype("u1" if probe.max() < 256 else "<u4").tobytes())
-        return f"{self.tokens}-{digest.hexdigest()[:16]}"
+        own = f"{self.tokens}-{digest.hexdigest()[:16]}"
+        return f"{own}+{self.validation.fingerprint()}" if self.validation else own
 
 
 class Corpus:
@@ -101,12 +116,15 @@ class Corpus:
             [row for each, n in zip(self.streams, counts, strict=True) for row in each.held_out(n)]
         )
 
+    def _with_validation(self) -> list[Stream]:
+        return [*self.streams, *(stream.validation for stream in self.streams if stream.validation)]
+
     def paths(self) -> list[str]:
-        return [shard.path for stream in self.streams for shard in stream.shards]
+        return [shard.path for stream in self._with_validation() for shard in stream.shards]
 
     def find_copies(self, folder: str) -> None:
         """Shards that are not where they were are looked for there."""
-        for stream in self.streams:
+        for stream in self._with_validation():
             for index, shard in enumerate(stream.shards):
                 copy = os.path.join(folder, os.path.basename(shard.path))
                 if not os.path.exists(shard.path) and os.path.exists(copy):
@@ -126,7 +144,7 @@ class Corpus:
         The key says how the source is stored, since the same tokens in other shards have another digest.
         """
         found = {}
-        for number, stream in enumerate(self.streams):
+        for number, stream in enumerate(self._with_validation()):
             parts = [digest_of(shard, stream.tokens <= MOST_READ) for shard in stream.shards]
             layout = [f"{shard.tokens} {np.dtype(shard.dtype).str}" for shard in stream.shards]
             if all(parts):

@@ -12,8 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from viceroy.train import hub
-from viceroy.train.data import cache, shards, sources
+from viceroy.train.config import DATA_FORMAT
+from viceroy.train.data import cache, manifests, selection, shards
 from viceroy.train.data.formats import convert_all
 from viceroy.train.data.progress import show_progress
 from viceroy.train.data.sources import Source
@@ -22,45 +22,24 @@ from viceroy.train.data.writers import open_writer
 from viceroy.train.limits import UsageError
 from viceroy.train.locks import lock_or_refuse
 
-FORMAT = 1
-MANIFEST = "viceroy-tokens.json"
 PART_BYTES = 32 << 20  # Of input. A larger file is a part by itself.
 
 
-def _part(folder: Path, number: int) -> Path:
-    return folder / f"part-{number:06}.npy"
+def format_of(out: Path) -> int:
+    """A folder is finished in the format that it was begun in."""
+    return int(manifests.read(out)["format"]) if manifests.is_in(out) else DATA_FORMAT
 
 
-def _manifest(folder: Path) -> dict[str, Any]:
-    manifest = hub.read_json(folder / MANIFEST)
-    if not isinstance(manifest.get("parts"), int) or not isinstance(manifest.get("format"), int):
-        raise UsageError(f"{folder / MANIFEST} is damaged.")
-    if manifest["format"] > FORMAT:
-        raise UsageError(f"The tokens in {folder} need a newer Viceroy.")
-    return manifest
-
-
-def tokenizer_of(patterns: Sequence[str]) -> dict[str, str]:
-    """The settings with which the first such folder was made, unless its tokens are bytes."""
-    for folder in (Path(os.path.expanduser(pattern)) for pattern in patterns):
-        if os.path.isfile(folder / MANIFEST) and (manifest := _manifest(folder)).get("tokenizer"):
-            given = {"end_token": manifest["end_token"]} if manifest.get("end_token") else {}
-            return {"tokenizer": str(folder), **given}
-    return {}
-
-
-def without_companions(files: Sequence[Source], tokenizer: Tokenizer | None) -> list[Source]:
-    """Of a prepared folder, only the shards. It must be complete, and made with this tokenizer."""
-    folders = {
-        folder for folder in {Path(file.path).parent for file in files} if (folder / MANIFEST).exists()
-    }
-    for folder in folders:
-        manifest = _manifest(folder)
-        if not all(_part(folder, number).exists() for number in range(manifest["parts"])):
-            raise UsageError(f"{folder} is not complete; run the same `viceroy prepare` again.")
-        if manifest.get("tokenizer") != (tokenizer and tokenizer.digest):
-            raise UsageError(f"{folder} was prepared with another tokenizer than this run's.")
-    return [file for file in files if Path(file.path).parent not in folders or file.path.endswith(".npy")]
+def _parts(files: Sequence[Source]) -> list[list[Source]]:
+    parts: list[list[Source]] = []
+    size = PART_BYTES
+    for file in files:
+        if size + file.status.st_size > PART_BYTES or not parts:
+            parts.append([])
+            size = 0
+        parts[-1].append(file)
+        size += file.status.st_size
+    return parts
 
 
 def _header(dtype: str, tokens: int) -> bytes:
@@ -75,13 +54,16 @@ def _write(
     files: Sequence[Source],
     field: str,
     tokenizer: Tokenizer | None,
+    data_format: int,
     advance: Callable[[int], None],
 ) -> None:
     dtype, draft = np.dtype(tokenizer.dtype if tokenizer else "u1"), path.with_name(f".{path.name}")
     try:
         with draft.open("w+b") as out:
             start = out.write(_header(dtype.str, 0))
-            convert_all(files, field, open_writer(out, tokenizer, path.parent), path.parent, advance)
+            convert_all(
+                files, field, open_writer(out, tokenizer, path.parent, data_format), path.parent, advance
+            )
             tokens = (out.tell() - start) // dtype.itemsize
             out.seek(0)
             out.write(_header(dtype.str, tokens))
@@ -96,36 +78,48 @@ def _write(
 
 
 def _begin(out: Path, manifest: dict[str, Any], tokenizer: Tokenizer | None) -> None:
-    draft = out / f".{MANIFEST}"
-    if (out / MANIFEST).exists():
-        if _manifest(out) != manifest:
+    draft = out / f".{manifests.NAME}"
+    if manifests.is_in(out):
+        if manifests.read(out) != manifest:
             raise UsageError(f"{out} was begun with other files or settings; choose another --out.")
     elif set(out.iterdir()) - {draft}:
         raise UsageError(f"{out} is not empty; choose another --out.")
     else:
         draft.write_text(json.dumps(manifest))
-        draft.rename(out / MANIFEST)
+        draft.rename(out / manifests.NAME)
     for name, content in tokenizer.files.items() if tokenizer else ():
         if not (out / name).exists() or (out / name).read_bytes() != content:
+            (out / name).parent.mkdir(exist_ok=True)
             (out / name).write_bytes(content)
 
 
 def write_folder(
-    out: Path, patterns: Sequence[str], field: str, tokenizer: Tokenizer | None, end_token: str, jobs: int
+    out: Path,
+    patterns: Sequence[str],
+    field: str,
+    tokenizer: Tokenizer | None,
+    end_token: str,
+    jobs: int,
+    tell: Callable[[str], object] = lambda line: None,
 ) -> tuple[list[Path], int]:
     """Returns all its shards, and how many of them an earlier call had made."""
-    files = sources.find(patterns, [out, cache.folder()]) if patterns else sources.standard_library()
-    parts: list[list[Source]] = []
-    size = PART_BYTES
-    for file in files:
-        if size + file.status.st_size > PART_BYTES or not parts:
-            parts.append([])
-            size = 0
-        parts[-1].append(file)
-        size += file.status.st_size
+    data_format = format_of(out)
+    chosen = selection.select(patterns, [out, cache.folder()], data_format)
+    files, parts, held = [*chosen.train, *chosen.validation], _parts(chosen.train), _parts(chosen.validation)
     # Not by inode, which differs between the machines that share a folder.
     inputs = [(os.path.abspath(file.path), file.status.st_size, file.status.st_mtime_ns) for file in files]
-    manifest = {"format": FORMAT, "parts": len(parts), "inputs": cache.hash_of([field, inputs])}
+    manifest: dict[str, Any] = {
+        "format": data_format,
+        "parts": len(parts),
+        "inputs": cache.hash_of([field, inputs]),
+    }
+    manifest |= {"tokenizer": tokenizer and tokenizer.digest, "end_token": end_token}
+    if data_format > 1:
+        manifest |= {
+            "validation_parts": len(held),
+            "split_special_tokens": bool(tokenizer and tokenizer.splits),
+        }
+        manifest["recipe"] = tokenizer and tokenizer.recipe
     stop = threading.Event()
     try:
         with contextlib.ExitStack() as stack:
@@ -133,13 +127,9 @@ def write_folder(
             lock = os.open(out, os.O_RDONLY)
             stack.callback(os.close, lock)
             lock_or_refuse(lock, f"Another `viceroy prepare` is writing to {out}.")
-            _begin(
-                out,
-                manifest | {"tokenizer": tokenizer and tokenizer.digest, "end_token": end_token},
-                tokenizer,
-            )
-            paths = [_part(out, number) for number in range(len(parts))]
-            due = {path: part for path, part in zip(paths, parts, strict=True) if not path.exists()}
+            _begin(out, manifest, tokenizer)
+            paths = manifests.shards_of(out, manifest)
+            due = {path: part for path, part in zip(paths, parts + held, strict=True) if not path.exists()}
             report = stack.enter_context(show_progress(file for part in due.values() for file in part))
 
             def advance(more: int) -> None:
@@ -151,9 +141,11 @@ def write_folder(
             stack.callback(pool.shutdown, cancel_futures=True)
             stack.callback(stop.set)
             for done in as_completed(
-                pool.submit(_write, *each, field, tokenizer, advance) for each in due.items()
+                pool.submit(_write, *each, field, tokenizer, data_format, advance) for each in due.items()
             ):
                 done.result()
     except OSError as error:
         raise UsageError(f"Cannot write to {out}: {error.strerror}.") from None
+    for line in chosen.report() if patterns else ():
+        tell(line)
     return paths, len(paths) - len(due)

@@ -1,4 +1,4 @@
-"""Files that hold tokens already: NumPy's, and Megatron's pairs."""
+"""Files that hold tokens already: NumPy's, Megatron's pairs, llm.c's, and bare ones like nanoGPT's."""
 
 import functools
 import hashlib
@@ -17,6 +17,8 @@ from viceroy.train.limits import UsageError
 
 _INDEX_HEADER = struct.Struct("<9sQBQQ")
 _INDEX_TYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
+_LLMC_TYPES = {(20240520, 1): "<u2", (20240801, 7): "<u4"}  # By magic number and version.
+_LLMC_HEADER_BYTES = 1024
 
 
 @dataclass(frozen=True)
@@ -74,12 +76,12 @@ def is_shard(path: str) -> bool:
     return Path(path).suffix.lower() in (".npy", ".bin", ".idx")
 
 
-def open_all(paths: Sequence[str]) -> list[Shard]:
+def open_all(paths: Sequence[str], vocabulary: int) -> list[Shard]:
     """Only their headers are read. Either file of a pair stands for both."""
     shards: dict[str, Shard] = {}
     for path in map(Path, paths):
         try:
-            shard = _numpy(path) if path.suffix.lower() == ".npy" else _megatron(path)
+            shard = _numpy(path) if path.suffix.lower() == ".npy" else _binary(path, vocabulary)
         except OSError as error:
             raise UsageError(f"Cannot read {error.filename or path}: {error.strerror}.") from None
         shards.setdefault(shard.path, shard)
@@ -108,12 +110,30 @@ def _numpy(path: Path) -> Shard:
         return _checked(path, file.tell(), int(np.prod(shape)), dtype.str)
 
 
-def _megatron(path: Path) -> Shard:
+def _binary(path: Path, vocabulary: int) -> Shard:
     index, data = (path.with_suffix(s.upper() if path.suffix.isupper() else s) for s in (".idx", ".bin"))
-    if not index.exists():
-        raise UsageError(
-            f"{path} is binary data with no {index.name} beside it to give the width of its tokens."
-        )
+    if index.exists():
+        return _megatron(index, data)
+    with data.open("rb") as file:
+        head = file.read(1 << 16)
+    magic, version, count = struct.unpack_from("<3I", head.ljust(12))
+    if dtype := _LLMC_TYPES.get((magic, version)):
+        return _checked(data, _LLMC_HEADER_BYTES, count, dtype)
+    # Widest first: read too wide, tokens are far outside the vocabulary, and too narrow they gain zeros.
+    size, is_text = (
+        data.stat().st_size,
+        b"\0" not in head and "\ufffd" not in head.decode(errors="replace")[:-1],
+    )
+    for width in () if is_text else (8, 4, 2) if vocabulary <= 1 << 16 else (8, 4):
+        if size % width == 0 and 0 < np.frombuffer(head, f"<u{width}").max() < vocabulary:
+            return _checked(data, 0, size // width, f"<u{width}")
+    raise UsageError(
+        f"{path} is binary data with no {index.name} beside it, and at no width does it hold tokens of a"
+        f" vocabulary of {vocabulary:,}; give its --tokenizer, or set shape.vocab_size."
+    )
+
+
+def _megatron(index: Path, data: Path) -> Shard:
     with index.open("rb") as file:
         try:
             magic, version, code, count, _ = _INDEX_HEADER.unpack(file.read(_INDEX_HEADER.size))

@@ -1,4 +1,4 @@
-"""Which files `--data` means, and in what order."""
+"""Which files `--data` finds, and in what order."""
 
 import fnmatch
 import glob
@@ -23,10 +23,24 @@ class Source:
     named: bool  # By itself, not found in a folder or by a glob, so it is a mistake if it has no text.
 
     @property
+    def identity(self) -> tuple[int, int]:
+        return self.status.st_dev, self.status.st_ino
+
+    @property
     def fingerprint(self) -> tuple[str, int, int, int, int]:
         # Tools can put a modification time back, but not a change time.
         times = self.status.st_mtime_ns, self.status.st_ctime_ns
         return os.path.abspath(self.path), self.status.st_ino, self.status.st_size, *times
+
+
+@dataclass(frozen=True)
+class Match:
+    """What one path of `--data` finds."""
+
+    pattern: str
+    root: Path  # The folder that the user typed.
+    is_glob: bool
+    files: list[Source]
 
 
 def describe(patterns: Sequence[str]) -> str:
@@ -42,8 +56,8 @@ def standard_library() -> list[Source]:
     return sources
 
 
-def find(patterns: Sequence[str], ours: Iterable[Path]) -> list[Source]:
-    """Each file once, in the order given; folders and globs are sorted, and leave out the folders `ours`."""
+def find(patterns: Sequence[str], ours: Iterable[Path]) -> list[Match]:
+    """Folders and globs are sorted, and leave out the folders `ours`."""
     excluded = {os.path.realpath(folder) for folder in ours}
 
     def is_ours(folder: str) -> bool:
@@ -59,13 +73,14 @@ def find(patterns: Sequence[str], ours: Iterable[Path]) -> list[Source]:
             if not any(is_ours(str(part)) or (part.name[:1] != "." and skip(str(part))) for part in chosen):
                 yield from _walk(match, skip, set())
 
-    sources: dict[tuple[int, int], Source] = {}
+    matches = []
     for pattern in map(os.path.expanduser, patterns):
-        named = False
+        named, is_glob, root = False, False, Path(pattern)
         if not os.path.lexists(pattern) and os.path.isfile(f"{pattern}.idx"):
             pattern += ".idx"  # Megatron's users name the prefix.
         if _typed_parts(pattern) < len(Path(pattern).parts) and not os.path.lexists(pattern):
-            paths = list(expand(pattern))
+            paths, is_glob = list(expand(pattern)), True
+            root = Path(*root.parts[: _typed_parts(pattern)])
             if not paths:
                 raise UsageError(f"No file matches {pattern}.")
         elif stat.S_ISDIR(mode := _stat(pattern).st_mode):
@@ -73,13 +88,11 @@ def find(patterns: Sequence[str], ours: Iterable[Path]) -> list[Source]:
             if not paths:
                 raise UsageError(f"The folder {pattern} holds no files to train on.")
         elif stat.S_ISREG(mode):
-            paths, named = [pattern], True
+            paths, named, root = [pattern], True, root.parent
         else:
             raise UsageError(f"{pattern} is a pipe or a device; save its text to a file and give that.")
-        for path in paths:
-            status = _stat(path)
-            sources.setdefault((status.st_dev, status.st_ino), Source(path, status, named))
-    return list(sources.values())
+        matches.append(Match(pattern, root, is_glob, [Source(path, _stat(path), named) for path in paths]))
+    return matches
 
 
 def _walk(path: str, skip: Callable[[str], bool], seen: set[str]) -> Iterator[str]:

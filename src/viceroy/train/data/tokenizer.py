@@ -4,49 +4,116 @@ import functools
 import hashlib
 import json
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 from viceroy.train import hub
+from viceroy.train.config import DATA_FORMAT, Config
+from viceroy.train.data import chat
 from viceroy.train.limits import UsageError
+
+_LISTS = ("additional_special_tokens", "extra_special_tokens")
+_OPTIONS = ("single_word", "lstrip", "rstrip", "normalized", "special")
+# What these classes of `transformers` assume where their settings say nothing.
+_ASSUMED = {
+    "LlamaTokenizer": {"bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"},
+    "GPT2Tokenizer": dict.fromkeys(("bos_token", "eos_token", "unk_token"), "<|endoftext|>"),
+}
 
 
 class Tokenizer:
-    def __init__(self, name: str, end_token: str) -> None:
-        import tokenizers
-
+    def __init__(self, name: str, end_token: str, split_special_tokens: bool, data_format: int) -> None:
         path = Path(os.path.expanduser(name))
         if not os.path.isfile(path):
             path = hub.folder(name, hub.TOKENIZER) / "tokenizer.json"
         if not os.path.isfile(path):
             raise UsageError(f"{name} has no tokenizer.json; name one with --tokenizer.")
-        text = json.dumps(hub.read_json(path))
-        try:
-            self._native = tokenizers.Tokenizer.from_str(text)
-        except Exception as error:  # It raises nothing narrower.
-            raise UsageError(f"{path} is not a tokenizer: {error}.") from None
-        self.files = {
-            other: (path.parent / other).read_bytes()
-            for other in hub.TOKENIZER
-            if (path.parent / other).is_file()
-        } | {"tokenizer.json": text.encode()}
+        self._native, text = read(path)
+        self._name, self._asked_to_split = name, split_special_tokens
         self._native.no_truncation()
         self._native.no_padding()
-        self._native.encode_special_tokens = True  # A document that quotes one is still text.
-        self.size: int = max(self._native.get_vocab().values(), default=0) + 1
 
-        end_token = end_token or _end_token_in(path.parent)
-        if not end_token:
+        beside = {each.relative_to(path.parent).as_posix(): each for each in _files_in(path.parent)}
+        if (other := beside.pop("tokenizer.json", path)) != path and json.dumps(hub.read_json(other)) != text:
+            beside = {}  # They describe that one.
+        self.files = {key: each.read_bytes() for key, each in beside.items()}
+        self.files["tokenizer.json"] = text.encode()
+        self.settings = self._settings(beside)
+        """Its `tokenizer_config.json`, with what `transformers` would take from elsewhere."""
+        self.named = {key: word for key, v in self.settings.items() if (word := _named(key, v))}
+        """Such as `eos_token`."""
+
+        first_end = end_token or _end_token_in(path.parent)  # As data format 1 chooses it.
+        self.end_token = (
+            first_end if data_format == 1 else end_token or self.named.get("eos_token", first_end)
+        )
+        if not self.end_token:
             raise UsageError(f"{name} does not say which token ends a document; name it with --end-token.")
-        if (end := self._native.token_to_id(end_token)) is None:
-            raise UsageError(f"{name} has no token {end_token!r} to end documents with.")
+        if data_format > 1:
+            self._add_tokens(beside)
+        if (end := self._native.token_to_id(self.end_token)) is None:
+            raise UsageError(f"{name} has no token {self.end_token!r} to end documents with.")
         self.end: int = end
-        self.files.setdefault("tokenizer_config.json", json.dumps({"eos_token": end_token}).encode())
+        self.files.setdefault("tokenizer_config.json", json.dumps({"eos_token": self.end_token}).encode())
+        self.size: int = max(self._native.get_vocab().values(), default=0) + 1
+        self.splits = (
+            split_special_tokens or data_format == 1 or bool(self.settings.get("split_special_tokens"))
+        )
+        self._native.encode_special_tokens = self.splits
         probe = self._native.encode("a")
         self.start: list[int] = probe.ids[: [*probe.special_tokens_mask, 0].index(0)]
         """What it puts before every document."""
-        self.digest = hashlib.sha256(f"{text} {end}".encode()).hexdigest()[:20]
+        self.digests = [_hash(f"{text} {each}") for each in (self._native.token_to_id(first_end), end)]
+        """In data format 1, and in this one."""
+        self.digest = self.digests[-1]
+        self.recipe = _hash(
+            repr([self.digest, self.splits, self.settings, self.files.get(hub.CHAT_TEMPLATE)])
+        )
+        """Of all that decides a document's tokens."""
         self.dtype = "<u2" if self.size <= 1 << 16 else "<u4"
+
+    def _settings(self, beside: dict[str, Path]) -> dict[str, Any]:
+        settings, named = (
+            hub.read_json(beside[name]) if name in beside else {}
+            for name in ("tokenizer_config.json", "special_tokens_map.json")
+        )
+        assumed = _ASSUMED.get(str(settings.get("tokenizer_class")).removesuffix("Fast"), {})
+        assumed = {key: word for key, word in assumed.items() if self.token_id(word) is not None}
+        return assumed | (named | settings if "added_tokens_decoder" in settings else settings | named)
+
+    def _add_tokens(self, beside: dict[str, Path]) -> None:
+        """Those that only its other files declare."""
+        from tokenizers import AddedToken
+
+        try:
+            listed = (self.settings.get(key) or [] for key in _LISTS)
+            extra = [word for each in listed for word in (each.values() if isinstance(each, dict) else each)]
+            special = [*self.named.values(), *map(_content, extra)]
+            declared = {int(n): each for n, each in self.settings.get("added_tokens_decoder", {}).items()}
+            if not declared and "added_tokens.json" in beside:
+                for word, n in hub.read_json(beside["added_tokens.json"]).items():
+                    if self.token_id(word) is None:
+                        declared[n] = {"content": word, "special": word in special}
+            tokens = [
+                AddedToken(each["content"], **{key: each[key] for key in _OPTIONS if key in each})
+                for _, each in sorted(declared.items())
+            ]
+            self._native.add_tokens(tokens)
+            known = {each.content for each in self._native.get_added_tokens_decoder().values()}
+            self._native.add_special_tokens([word for word in special if word not in known])
+        except (TypeError, ValueError, KeyError, AttributeError) as error:
+            raise UsageError(
+                f"The added tokens in the settings of {self._name} are damaged: {error}."
+            ) from None
+
+    def token_id(self, token: str) -> int | None:
+        found: int | None = self._native.token_to_id(token)
+        return found
+
+    def token(self, number: int) -> str | None:
+        found: str | None = self._native.id_to_token(number)
+        return found
 
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
         """On all cores, and without the GIL."""
@@ -55,24 +122,89 @@ class Tokenizer:
     def decode(self, tokens: Sequence[int]) -> str:
         return str(self._native.decode(tokens, skip_special_tokens=False))
 
+    def write_out(self, turns: list[dict[str, Any]], tools: object, where: str) -> str:
+        """A conversation, in the chat template."""
+        if self._asked_to_split:
+            raise UsageError(f"{where} is a conversation, whose markers --split-special-tokens would split.")
+        try:
+            templates = self._templates
+            if render := (templates.get("tool_use") if tools else None) or templates.get("default"):
+                return render(turns, tools)
+        except Exception as error:  # A template can raise anything.
+            raise UsageError(f"{where}: the chat template of {self._name} failed on it: {error}.") from None
+        raise UsageError(
+            f"{where} is a conversation, and {self._name} has no chat template; give one that has."
+        )
+
+    @functools.cached_property
+    def _templates(self) -> dict[str, Callable[[list[dict[str, Any]], object], str]]:
+        sources = {
+            "default" if name == hub.CHAT_TEMPLATE else Path(name).stem: content.decode("utf-8-sig")
+            for name, content in self.files.items()
+            if name.endswith(".jinja")
+        }
+        if not sources and (given := self.settings.get("chat_template")):
+            sources = (
+                {"default": given} if isinstance(given, str) else {t["name"]: t["template"] for t in given}
+            )
+        return {name: chat.compile_template(source, self.named) for name, source in sources.items()}
+
+
+def read(path: Path) -> tuple[Any, str]:
+    """A `tokenizer.json` as the library's object, and as text."""
+    import tokenizers
+
+    text = json.dumps(hub.read_json(path))
+    try:
+        return tokenizers.Tokenizer.from_str(text), text
+    except Exception as error:  # It raises nothing narrower.
+        raise UsageError(f"{path} is not a tokenizer: {error}.") from None
+
+
+def _hash(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:20]
+
+
+def _files_in(folder: Path) -> list[Path]:
+    return [path for pattern in hub.TOKENIZER for path in folder.glob(pattern) if path.is_file()]
+
+
+def _content(token: object) -> str:
+    return str(token.get("content", "") if isinstance(token, dict) else token)
+
+
+def _named(key: str, value: object) -> str:
+    return _content(value) if key.endswith("_token") and isinstance(value, str | dict) else ""
+
 
 @functools.lru_cache(maxsize=2)
-def _load(name: str, end_token: str, _version: object) -> Tokenizer:
-    return Tokenizer(name, end_token)
+def _load(name: str, end_token: str, split: bool, data_format: int, _version: object) -> Tokenizer:
+    return Tokenizer(name, end_token, split, data_format)
 
 
-def load(name: str, end_token: str = "") -> Tokenizer | None:
+def load(
+    name: str, end_token: str = "", split_special_tokens: bool = False, data_format: int = DATA_FORMAT
+) -> Tokenizer | None:
     """None stands for bytes."""
     if name in ("", "bytes"):
+        if end_token:
+            raise UsageError("--end-token needs --tokenizer; documents of bytes end in a newline.")
         return None
-    files = [path for path in (Path(name), Path(name, "tokenizer.json")) if os.path.isfile(path)]
-    return _load(name, end_token, tuple((path.absolute(), path.stat().st_ctime_ns) for path in files))
+    path = Path(os.path.expanduser(name))
+    files = [path, *_files_in(path.parent)] if os.path.isfile(path) else []
+    files = _files_in(path) if os.path.isdir(path) else files
+    version = tuple((each.absolute(), each.stat().st_ctime_ns) for each in files)
+    return _load(name, end_token, split_special_tokens, data_format, version)
+
+
+def of(config: Config) -> Tokenizer | None:
+    return load(config.tokenizer, config.end_token, config.split_special_tokens, config.data_format)
 
 
 def _end_token_in(folder: Path) -> str:
     for path in (folder / "tokenizer_config.json", folder / "special_tokens_map.json"):
         if path.is_file() and (token := hub.read_json(path).get("eos_token")):
-            return str(token.get("content", "") if isinstance(token, dict) else token)
+            return _content(token)
     return ""
 
 
@@ -89,6 +221,11 @@ def files_for_bytes() -> dict[str, bytes]:
     return {
         "tokenizer.json": native.to_str().encode(),
         "tokenizer_config.json": json.dumps(
-            {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": chr(256 + ord("\n"))}
+            {
+                "tokenizer_class": "PreTrainedTokenizerFast",
+                "eos_token": chr(256 + ord("\n")),
+                "split_special_tokens": True,  # In a text, that letter is itself and no newline.
+                "model_input_names": ["input_ids", "attention_mask"],
+            }
         ).encode(),
     }

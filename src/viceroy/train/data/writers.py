@@ -2,9 +2,9 @@
 
 import re
 import tempfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import Path
-from typing import IO
+from typing import IO, NamedTuple
 
 import numpy as np
 
@@ -12,6 +12,7 @@ from viceroy.train.data.tokenizer import Tokenizer
 
 BLOCK_BYTES = 1 << 16  # A longer document is tokenised in blocks, which bounds memory and uses every core.
 _BATCH_BYTES = 1 << 22
+_CONTEXT_BYTES = 256
 
 _BLANK = b" \t\n\f\v\x1a"  # The last is the end-of-file mark of old Windows programs.
 # The best places to end a block: where no common tokenizer's tokens cross, before a word, between characters.
@@ -23,8 +24,8 @@ _CUTS = [
 class ByteWriter:
     """Writes documents as UTF-8, each without blank lines around it and ending in one newline."""
 
-    def __init__(self, out: IO[bytes]) -> None:
-        self.count = out.tell()
+    def __init__(self, out: IO[bytes], data_format: int) -> None:
+        self.count, self.data_format = out.tell(), data_format
         self._out = out
 
     def add(self, pieces: Iterable[str]) -> None:
@@ -46,48 +47,70 @@ class ByteWriter:
         self._out.truncate()
 
 
+class _Block(NamedTuple):
+    context: str  # The text before it, without which some tokenizers would begin it as they do a document.
+    text: str
+    first: bool
+    last: bool
+
+
 class TokenWriter:
     """Writes each document's tokens, with the tokenizer's end token in place of its last newline."""
 
-    def __init__(self, out: IO[bytes], tokenizer: Tokenizer, scratch: Path) -> None:
+    def __init__(self, out: IO[bytes], tokenizer: Tokenizer, scratch: Path, data_format: int) -> None:
         self.count = 0
         """Bytes of text."""
-        self._out, self._tokenizer, self._scratch = out, tokenizer, str(scratch)
-        self._blocks: list[tuple[str, bool, bool]] = []
+        self.tokenizer, self.data_format = tokenizer, data_format
+        self._out, self._scratch = out, str(scratch)
+        self._blocks: list[_Block] = []
         self._flushed = 0
 
-    def add(self, pieces: Iterable[str]) -> None:
+    def add(self, pieces: Iterable[str], templated: bool = False) -> None:
+        """A chat template has put there whatever its text is to begin with."""
         with tempfile.SpooledTemporaryFile(_BATCH_BYTES, dir=self._scratch) as spool:
-            (tidy := ByteWriter(spool)).add(pieces)
-            spool.seek(0)
-            for index, (block, last) in enumerate(_blocks(spool, tidy.count - 1)):
-                self._blocks.append((block.decode(), index == 0, last))
-                self.count += len(block)
+            (tidy := ByteWriter(spool, self.data_format)).add(pieces)
+            size, place, context = tidy.count - 1, 0, ""
+            while place < size:
+                spool.seek(place)
+                data = spool.read(min(size - place, BLOCK_BYTES + _CONTEXT_BYTES))
+                end, following = self._cut(context, data) if size - place > BLOCK_BYTES else (len(data), "")
+                first, last = not place and not templated, place + end == size
+                self._blocks.append(_Block(context, data[:end].decode(), first, last))
+                place, context = place + end, following
+                self.count += end
                 if self.count - self._flushed > _BATCH_BYTES:
                     self.finish()
 
+    def _cut(self, context: str, data: bytes) -> tuple[int, str]:
+        """Where to end a block so that no token crosses, and the context of the next."""
+        best = next(found.end() for cut in _CUTS if (found := cut.match(data, 0, BLOCK_BYTES)))
+        text = context.encode() + data
+        for end in range(best, max(0, best - _CONTEXT_BYTES), -1) if self.data_format > 1 else ():
+            if not 0x80 <= data[end] < 0xC0:
+                place = len(text) - len(data) + end
+                before = text[max(0, place - _CONTEXT_BYTES) : place].decode(errors="ignore")
+                after = text[place : place + _CONTEXT_BYTES].decode(errors="ignore")
+                alone, joined = self.tokenizer.encode([before, before + after])
+                if joined[: len(alone)] == alone:
+                    return end, before
+        return best, ""
+
     def finish(self) -> None:
-        tokenizer, tokens = self._tokenizer, []
-        encoded = tokenizer.encode([text for text, _, _ in self._blocks])
-        for (_, first, last), ids in zip(self._blocks, encoded, strict=True):
-            tokens += tokenizer.start * first + ids + [tokenizer.end] * last
-        self._out.write(np.array(tokens, tokenizer.dtype).tobytes())
+        start, end, tokens = self.tokenizer.start, [self.tokenizer.end], []
+        contexts = iter(self.tokenizer.encode([block.context for block in self._blocks if block.context]))
+        encoded = self.tokenizer.encode([block.context + block.text for block in self._blocks])
+        for block, ids in zip(self._blocks, encoded, strict=True):
+            ids = ids[len(next(contexts)) :] if block.context else ids
+            # Text that has been through a template may have either already.
+            begins = block.first and (self.tokenizer.splits or ids[: len(start)] != start)
+            ends = block.last and (self.tokenizer.splits or ids[-1:] != end)
+            tokens += start * begins + ids + end * ends
+        self._out.write(np.array(tokens, self.tokenizer.dtype).tobytes())
         self._blocks, self._flushed = [], self.count
-
-
-def _blocks(file: IO[bytes], left: int) -> Iterator[tuple[bytes, bool]]:
-    while left > 0:
-        block = file.read(min(left, BLOCK_BYTES))
-        if len(block) < left:
-            end = next(found.end() for cut in _CUTS if (found := cut.match(block)))
-            file.seek(end - len(block), 1)
-            block = block[:end]
-        left -= len(block)
-        yield block, not left
 
 
 Writer = ByteWriter | TokenWriter
 
 
-def open_writer(out: IO[bytes], tokenizer: Tokenizer | None, scratch: Path) -> Writer:
-    return TokenWriter(out, tokenizer, scratch) if tokenizer else ByteWriter(out)
+def open_writer(out: IO[bytes], tokenizer: Tokenizer | None, scratch: Path, data_format: int) -> Writer:
+    return TokenWriter(out, tokenizer, scratch, data_format) if tokenizer else ByteWriter(out, data_format)

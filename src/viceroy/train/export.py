@@ -1,0 +1,117 @@
+"""What `transformers` needs beside the final weights: the model's settings and its tokenizer."""
+
+import contextlib
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from viceroy.train import hub
+from viceroy.train.config import Config
+from viceroy.train.data import Corpus, tokenizer
+from viceroy.train.data.tokenizer import Tokenizer
+from viceroy.train.events import Event
+from viceroy.train.limits import UsageError
+
+_CONFIG = "config.json"
+# These describe the source's own files, or would contradict `hub.description`.
+_STALE = {
+    "_name_or_path", "auto_map", "dtype", "original_max_position_embeddings", "rope_parameters",
+    "tokenizer_class", "transformers_version", "transformers_weights",
+}  # fmt: skip
+_STALE_IN_TOKENIZER = {
+    "auto_map",
+    "backend",
+    "is_local",
+    "local_files_only",
+    "name_or_path",
+    "tokenizer_file",
+}
+
+
+def plan(config: Config, corpus: Corpus, start: Event) -> Event:
+    """What `describe` needs of the data and the source, which may be gone when the run ends. It is logged.
+
+    `start` is the start that this one resumes, if there is one.
+    """
+    fields: Event = {"byte_tokens": all(stream.of_bytes for stream in corpus.streams)}
+    if "model_settings" in start:
+        fields["model_settings"] = start["model_settings"]
+    elif config.pretrained:
+        # A log from before this field may have outlived its source.
+        with contextlib.suppress(*[UsageError] * bool(start)):
+            fields["model_settings"] = _source_settings(config)
+    return fields
+
+
+def _source_settings(config: Config) -> dict[str, dict[str, Any]]:
+    folder, words = hub.folder(config.model, hub.DESCRIPTIONS + hub.TOKENIZER), tokenizer.of(config)
+    files = {name: hub.read_json(folder / name) for name in hub.DESCRIPTIONS if (folder / name).exists()}
+    if config.tokenizer == config.model or not (folder / "tokenizer.json").exists():
+        return files
+    theirs = tokenizer.read(folder / "tokenizer.json")[0]
+
+    def still_holds(key: str, value: object) -> bool:
+        """Another tokenizer may mean something else by a token's number."""
+        if not key.endswith(("_token_id", "_tokens", "_ids")) or key.endswith("_new_tokens"):
+            return True
+        return bool(words and all(words.token(n) == theirs.id_to_token(n) for n in _numbers(value)))
+
+    return {name: {k: v for k, v in each.items() if still_holds(k, v)} for name, each in files.items()}
+
+
+def _numbers(value: object) -> list[int]:
+    if isinstance(value, list):
+        return [number for each in value for number in _numbers(each)]
+    return [value] if isinstance(value, int) and value >= 0 else []
+
+
+def describe(config: Config, planned: Event, folder: Path) -> Callable[[list[int]], str]:
+    """Writes the files. Returns how to read the model's tokens."""
+    words, source = tokenizer.of(config), planned.get("model_settings", {})
+    settings = {name: {k: v for k, v in each.items() if k not in _STALE} for name, each in source.items()}
+    ours = {"bos_token_id": words.start[0] if words and words.start else None, "eos_token_id": None}
+    if words and (padding := words.named.get("pad_token")) and not source:
+        ours["pad_token_id"] = words.token_id(padding)
+    settings[_CONFIG] = ours | settings.get(_CONFIG, {}) | hub.description(config.shape, config.seq_len)
+    for each in settings.values():
+        # The model has learnt to end a document with that token.
+        stops = _numbers(each.get("eos_token_id"))
+        if words and words.end not in stops:
+            each["eos_token_id"] = [*stops, words.end] if stops else words.end
+
+    files = {name: json.dumps(each, indent=2).encode() for name, each in settings.items()}
+    if words:
+        files |= words.files | {"tokenizer_config.json": json.dumps(_portable(words), indent=2).encode()}
+    elif planned["byte_tokens"]:
+        files |= tokenizer.files_for_bytes()
+    for pattern in hub.DESCRIPTIONS + hub.TOKENIZER:  # An earlier end of this run may have left them.
+        for path in folder.glob(pattern):
+            if path.relative_to(folder).as_posix() not in files:
+                path.unlink()
+    for name, content in files.items():
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).write_bytes(content)
+    if words:
+        return words.decode
+    if not planned["byte_tokens"]:
+        return str
+    return lambda tokens: bytes(tokens).decode(errors="replace") if max(tokens) < 256 else str(tokens)
+
+
+def _portable(words: Tokenizer) -> dict[str, Any]:
+    """Settings with which `transformers` 4 and 5 both use `tokenizer.json` as it is, as training did."""
+    settings = {key: value for key, value in words.settings.items() if key not in _STALE_IN_TOKENIZER}
+    if str(settings.get("tokenizer_class")).startswith("LlamaTokenizer"):
+        settings.setdefault("padding_side", "left")
+    # Version 4 lacks 5's own class, and each version rebuilds a model's class in its own way.
+    settings["tokenizer_class"] = "PreTrainedTokenizerFast"
+    settings |= {"eos_token": words.end_token} | words.named
+    if isinstance(settings.get("extra_special_tokens"), list):  # Version 4 fails on a list there.
+        extra = [*(settings.get("additional_special_tokens") or []), *settings.pop("extra_special_tokens")]
+        settings["additional_special_tokens"] = extra
+    # Version 4 would overwrite the pre-tokenizer's own value, and give `generate` token types.
+    splitter = json.loads(words.files["tokenizer.json"]).get("pre_tokenizer") or {}
+    settings["add_prefix_space"] = splitter.get("add_prefix_space", False)
+    settings["model_input_names"] = ["input_ids", "attention_mask"]
+    return settings
