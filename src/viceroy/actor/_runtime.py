@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any
 
 from viceroy import _core
 
+from . import _notebook
 from ._errors import MeshFailure, format_error
 from ._future import Future, in_background, join
 from ._launch import Surroundings, start_agent
@@ -98,6 +99,7 @@ def _start_client() -> None:
     procs = ProcMesh(id, "client", HostMesh([address], Shape.unity()), 1, Shape.unity())
     root = start_root(procs, 0, "<root>", _on_client_fault, None)
     threading.Thread(target=root.serve, name="viceroy-root", daemon=True).start()
+    _notebook.prepare()
     atexit.register(_shut_down, 1.0)
     controllers = procs.spawn("controllers", Controllers)
     if folder := os.environ.get("VICEROY_INSPECT"):
@@ -158,6 +160,8 @@ def _call_fault_hook(failure: MeshFailure) -> None:
                 else f"unhandled_fault_hook raised:\n{format_error(error)}"
             )
             print(f"Unhandled failure: {failure.report()}\n{detail}", end="", file=sys.stderr, flush=True)
+        if _notebook.is_kernel():
+            return _notebook.interrupt_cell()
         # Ranks tend to fail together, and a second interrupt would cut `finally` blocks short.
         if _closing or time.monotonic() - _last_interrupt < 2:
             return
