@@ -3,13 +3,18 @@
 from __future__ import annotations
 
 import enum
+import importlib.machinery
+import io
 import multiprocessing
 import os
 import runpy
 import socket
 import sys
+import types
+import zipfile
 
 from viceroy.actor import Actor, ProcMesh, context, endpoint, returns_future
+from viceroy.actor._main_thread import on_main_thread
 
 __all__ = ["AddrType", "SPMDActor", "setup_torch_elastic_env", "setup_torch_elastic_env_async"]
 
@@ -57,7 +62,7 @@ class SPMDActor(Actor):
 
     @endpoint
     def main(self, master_addr: str, master_port: int, script_args: list[str]) -> bool:
-        """Runs `[path, ...]` or `["-m", module, ...]` as `__main__`."""
+        """Runs `[path, ...]` or `["-m", module, ...]` as `__main__`, on the proc's main thread."""
         if script_args in ([], ["-m"]):
             raise ValueError("script_args must name a script, or -m and a module")
         self._set_variables(master_addr, master_port)
@@ -85,16 +90,36 @@ class SPMDActor(Actor):
         os.environ.update({name: str(value) for name, value in variables.items()})
 
 
+def _run_file(path: str) -> None:
+    """As under `python`, `__file__` is absolute and `sys.argv[0]` is as given. With runpy they are equal."""
+    with io.open_code(path) as file:
+        code = compile(file.read(), path, "exec", dont_inherit=True)
+    before, main = sys.modules["__main__"], types.ModuleType("__main__")
+    main.__file__, main.__loader__ = path, importlib.machinery.SourceFileLoader("__main__", path)
+    sys.modules["__main__"] = main
+    try:
+        exec(code, vars(main))
+    finally:
+        sys.modules["__main__"] = before
+
+
+@on_main_thread
 def run_as_main(arguments: list[str]) -> None:
     # As under `python`. With a proc's own method, a DataLoader's workers would run the script again.
     multiprocessing.set_start_method(None, force=True)
+    # Workers that are not plain forks send back the script's classes under this name.
+    alias = sys.modules["__mp_main__"] = types.ModuleType("__mp_main__")
+    vars(alias)["__getattr__"] = lambda name: getattr(sys.modules["__main__"], name)
     if arguments[0] == "-m":
         sys.argv = arguments[1:]
         runpy.run_module(arguments[1], run_name="__main__", alter_sys=True)
     else:
         sys.argv = list(arguments)
-        sys.path.insert(0, os.path.dirname(os.path.abspath(arguments[0])))
-        runpy.run_path(arguments[0], run_name="__main__")
+        sys.path.insert(0, os.path.dirname(path := os.path.abspath(arguments[0])))
+        if os.path.isdir(path) or path.endswith(".pyc") or zipfile.is_zipfile(path):
+            runpy.run_path(path, run_name="__main__")
+        else:
+            _run_file(path)
 
 
 async def setup_torch_elastic_env_async(

@@ -14,6 +14,8 @@ from typing import Any
 from viceroy import _core
 from viceroy._vendors import VENDORS
 
+from ._source import users_files
+
 # These threads' libraries put things right after a fork. OpenBLAS needs no entry: it ends its own first.
 _SAFE_THREADS = {"jemalloc_bg_thd"}
 _UNSAFE_FILES = ("socket:", *(file for vendor in VENDORS.values() for file in vendor.driver_files))
@@ -103,14 +105,6 @@ def _versions(files: list[str]) -> list[int | None]:
     return [os.stat(file).st_mtime_ns if os.path.exists(file) else None for file in files]
 
 
-def _users_files(modules: set[str]) -> list[str]:
-    installed = (os.path.dirname(os.__file__), os.path.dirname(_core.__file__) + os.sep)
-    files = [
-        vars(sys.modules[name]).get("__file__") for name in modules if hasattr(sys.modules[name], "__dict__")
-    ]
-    return [f for f in files if isinstance(f, str) and not f.startswith(installed) and "-packages/" not in f]
-
-
 def serve(preload: list[str]) -> bool:
     """Returns True in each new proc, and False when there is no more to do."""
     loaded = set(sys.modules)
@@ -123,7 +117,7 @@ def serve(preload: list[str]) -> bool:
         print(f"viceroy: importing {', '.join(preload)} {problem}, so procs start unforked", file=sys.stderr)
         _core.decline_forks()
         return False
-    files = _users_files(set(sys.modules) - loaded)
+    files = users_files(set(sys.modules) - loaded)
     versions = _versions(files)
     sys.stdout.flush()
     # A collection in a child would otherwise write to, and so copy, every page that holds an object.

@@ -16,8 +16,8 @@ if TYPE_CHECKING:
 
 # The folder goes last on the path: it matters only if this Viceroy is not an installed one.
 _PACKAGES = os.path.dirname(os.path.dirname(os.path.dirname(os.path.abspath(__file__))))
-_FIND_VICEROY = f"import sys; sys.path.append({_PACKAGES!r}); "
-ARGUMENTS = ["-P", "-c", _FIND_VICEROY + "from viceroy.actor._process import main; main()"]
+FIND_VICEROY = f"import sys; sys.path.append({_PACKAGES!r}); "
+ARGUMENTS = ["-P", "-c", FIND_VICEROY + "from viceroy.actor._process import main; main()"]
 # Code travels as bytecode, which each minor version of Python changes.
 BUILD = f"Viceroy {__version__} on Python {sys.version_info.major}.{sys.version_info.minor}"
 
@@ -101,7 +101,7 @@ def launch(
 
 def start_agent(address: str, listener: int, access: _core.Access, client: int | None) -> tuple[int, int]:
     """Takes the listening socket, and returns the pid of the agent's keeper and a socket to the agent."""
-    code = _FIND_VICEROY + "from viceroy._core import run_keeper; sys.exit(not run_keeper())"
+    code = FIND_VICEROY + "from viceroy._core import run_keeper; sys.exit(not run_keeper())"
     agent = [os.fsencode(part) for part in (sys.executable, "-P", "-S", "-c", code)]
     proc = [os.fsencode(part) for part in (sys.executable, *ARGUMENTS)]
     return _core.start_agent(

@@ -17,11 +17,11 @@ from typing import Any
 from viceroy import _activity
 from viceroy._core import Kind, Message
 
-from . import _trace
+from . import _main_thread, _trace
 from ._async_runner import AsyncRunner
 from ._runner import Runner, SyncRunner, runners
 
-HANDLERS = (SyncRunner._handle.__code__, AsyncRunner._handle.__code__)
+HANDLERS = (SyncRunner._handle.__code__, AsyncRunner._handle.__code__, _main_thread.carry_out.__code__)
 _MOST_FRAMES = 100
 _MOST_CALLS = 32  # Of one actor's suspended ones.
 

@@ -16,7 +16,7 @@ from typing import Any
 from viceroy import _core, compat, config, gpu
 
 # Those that are unused here are loaded before the fork, not after it in each proc.
-from . import _async_runner, _binding, _forkserver, _root, _runtime, _trace  # noqa: F401
+from . import _async_runner, _binding, _children, _forkserver, _main_thread, _probe, _root, _runtime, _trace  # noqa: F401
 from ._errors import MeshFailure
 from ._launch import Setup
 
@@ -83,13 +83,14 @@ def _run_proc(assignment: _core.Assignment, server: _core.Launch | None) -> None
 
     if problem or imports or setup.bootstrap:
         root.bootstrap(prepare)
-    root.stop_all(root.serve(), config.seconds("process_exit_timeout"))
+    _main_thread.serve(lambda: root.stop_all(root.serve(), config.seconds("process_exit_timeout")))
 
 
 def main() -> None:
     role = sys.argv.pop()
     # A proc has threads, so its own children should not be plain forks of it.
     multiprocessing.set_start_method("forkserver", force=True)
+    _children.send_code_by_value()
     stdout: Any = sys.stdout
     if stdout is not None:
         stdout.reconfigure(line_buffering=True, write_through=False)  # Whole lines, even under `-u`.

@@ -6,6 +6,7 @@ import inspect
 import linecache
 import marshal
 import os
+import sys
 from collections.abc import Iterator
 from types import CodeType, FunctionType
 from typing import Any
@@ -15,6 +16,18 @@ import cloudpickle
 from ._actor import EndpointProperty
 
 Sources = dict[str, list[str]]
+
+_INSTALLED = os.path.dirname(os.__file__) + os.sep, os.path.dirname(os.path.dirname(__file__)) + os.sep
+
+
+def is_users(file: str) -> bool:
+    """Whether it is neither Python's, nor Viceroy's, nor an installed package's."""
+    return not file.startswith(_INSTALLED) and "-packages/" not in file
+
+
+def users_files(modules: set[str]) -> list[str]:
+    files = [getattr(sys.modules.get(name), "__dict__", {}).get("__file__") for name in modules]
+    return [file for file in files if isinstance(file, str) and is_users(file)]
 
 
 def _functions(cls: type) -> Iterator[FunctionType]:
