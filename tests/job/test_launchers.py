@@ -88,10 +88,11 @@ def test_a_script_starts_in_the_controllers_directory(tmp_path, monkeypatch, arg
         path.write_text("open('ran', 'w').close()")
     monkeypatch.chdir("elsewhere")
     monkeypatch.setattr(sharding, "stand_in_for_torchrun", lambda *_: None)
+    monkeypatch.setattr(Script, "_pin_code", lambda *_: None)
     monkeypatch.setattr("multiprocessing.set_start_method", lambda *_, **__: None)
     for name in ("path", "argv"):
         monkeypatch.setattr(sys, name, list(getattr(sys, name)))
-    Script(arguments, [], 1, 1, str(tmp_path / "code")).train(None, None)
+    Script(arguments, [], 1, 1, str(tmp_path / "code"), None, "").train(None, None)
     assert (tmp_path / folder / "ran").exists()
 
 

@@ -34,12 +34,13 @@ def _run(flags: argparse.Namespace) -> int:
         fleet, replicated = settings.fleet_from_flags(flags)
         from viceroy.train.launching import Program, launch
         from viceroy.train.lending import run_with_hosts
+        from viceroy.train.sources import Sources
 
         if not replicated:
             return run_with_hosts(fleet, arguments)
         preload = tuple(name for names in flags.preload for name in names.split(","))
         with dashboard_if_asked(flags, fleet):
-            return launch(Program(fleet, arguments, preload))
+            return launch(Program(fleet, arguments, preload, Sources.read(arguments)))
     os.execv(sys.executable, [sys.executable, *arguments])
 
 

@@ -31,7 +31,7 @@ from viceroy.train.text import printable
 
 __all__ = ["Program", "launch"]
 
-PROGRAM_FORMAT = b"viceroy program 1\n"
+PROGRAM_FORMAT = b"viceroy program 2\n"
 _POLL_SECONDS = 0.25
 _REQUEUE_SECONDS = 600.0
 

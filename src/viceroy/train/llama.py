@@ -38,6 +38,9 @@ class Llama:
             raise RuntimeError("the data on this host differs from the controller's")
         return self
 
+    def without_own_preloads(self) -> Self:
+        return self
+
     def train(self, seat: ft.Seat, place: Place) -> str:
         from viceroy.train import memory
         from viceroy.train.loop import Training

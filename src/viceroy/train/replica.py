@@ -3,10 +3,8 @@
 import asyncio
 import contextlib
 import dataclasses
-import os
 import random
 import secrets
-import signal
 import socket
 import time
 from typing import Any
@@ -201,6 +199,9 @@ class ReplicaActor(Actor):
             if (await asyncio.wait([reaped.as_asyncio()], timeout=run.fleet.silence_timeout))[1]:
                 self._tell("host_stuck", rank=failed.rank, cause="a trainer outlived SIGKILL")
             self._incarnation += 1
+            if failed.in_preload and (lighter := workload.without_own_preloads()).preload != workload.preload:
+                workload = lighter  # The script then imports them, as they were at the launch.
+                continue
             self._tries += 1
             if self._tries > run.fleet.max_restarts:
                 return self._tell("exhausted", rank=failed.rank)
@@ -250,7 +251,8 @@ class ReplicaActor(Actor):
     def __supervise__(self, failure: MeshFailure) -> bool:
         if self._life and self._life.name in failure.mesh_name:
             rank = min(failure.ranks, default=None)
-            self._life.inbox.send(Failed(rank, cause_of(failure), log=failure.log))
+            in_preload = "bootstrap raised" in failure.cause
+            self._life.inbox.send(Failed(rank, cause_of(failure), log=failure.log, in_preload=in_preload))
         return True
 
     def _handle_undeliverable_message(self, envelope: object) -> bool:
@@ -289,8 +291,9 @@ class ReplicaActor(Actor):
             return
         self._dismissed = True
         if self._life and self._life.first_pid:
-            with contextlib.suppress(ProcessLookupError):
-                os.kill(self._life.first_pid, signal.SIGTERM)
+            with contextlib.suppress(SupervisionError):
+                usher: Any = self._life.ranks.slice(ranks=0).spawn(f"usher-{secrets.token_hex(4)}", Usher)
+                usher.leave.broadcast()
         elif self._life:
             self._life.inbox.send(Failed(None, "dismissed"))
 

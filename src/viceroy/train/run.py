@@ -18,6 +18,7 @@ from viceroy.train.limits import UsageError
 from viceroy.train.manager import OrchestrationManager
 from viceroy.train.peaks import peak_flops
 from viceroy.train.script import Script
+from viceroy.train.sources import Sources
 from viceroy.train.succession import Will
 from viceroy.train.supply import Supply
 from viceroy.train.trainer import Workload
@@ -32,6 +33,7 @@ class Program:
     fleet: Fleet
     script: list[str] | None = None
     preload: tuple[str, ...] = ()
+    sources: Sources | None = None  # With a script.
     directory: str = field(default_factory=os.getcwd)
 
 
@@ -70,16 +72,19 @@ def conduct(program: Program, supply: Supply | None, again: bool = False, will: 
         about = {"gpus": cluster.gpus, "peak_flops": devices * peak_flops(cluster.gpu_name) or None}
         return _orchestrate(fleet, workload, cluster, about | inputs, again)
     assert program.script
+    assert program.sources
     preload = [*llama.PRELOAD, *program.preload]
+    with contextlib.closing(hosts.Survey(cluster, fleet, preload, "gpu-error" in fleet.fault)) as survey:
+        survey.finish()
     script = Script(
         program.script,
         preload,
         fleet.replicas + fleet.spares,
         math.ceil(fleet.replicas / groups),
         os.getcwd(),
+        program.sources,
+        os.path.abspath(fleet.out / "imported" / str(program.sources.time_ns)) if cluster.shared_out else "",
     )
-    with contextlib.closing(hosts.Survey(cluster, fleet, preload, "gpu-error" in fleet.fault)) as survey:
-        survey.finish()
     return _orchestrate(fleet, script, cluster, {"script": program.script}, again)
 
 

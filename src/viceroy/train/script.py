@@ -1,15 +1,30 @@
 """The workload of `viceroy run --replicas`: the user's own script, as `__main__` on every rank."""
 
+import importlib.util
 import os
+import signal
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 from viceroy import ft
+from viceroy.actor._main_thread import on_main_thread
+from viceroy.actor._source import is_users
 from viceroy.spmd import run_as_main
-from viceroy.train.trainer import Place
+from viceroy.train import pinning
+from viceroy.train.sources import Sources
+from viceroy.train.trainer import Failed, Hopeless, Joined, Outdated, Place
 
 COPIED = ".viceroy-copy.json"  # In a workspace that the controller's folder has been copied to.
+_JOBLESS = (
+    "The script steps an optimizer but has made no ft.Job or Manager, so each replica would train a model of "
+    "its own. Put the loop in an ft.Job (see docs/own-loop.md), or start the script with torchrun."
+)
+
+
+def _is_installed(module: str) -> bool:
+    spec = importlib.util.find_spec(module.partition(".")[0])
+    return bool(spec and spec.origin and not is_users(spec.origin))
 
 
 @dataclass(frozen=True)
@@ -19,19 +34,53 @@ class Script:
     replicas: int
     replicas_per_host: int
     directory: str  # The controller's.
+    sources: Sources
+    imported: str  # The folder for modules that `sources` lacks, if the hosts see it.
+    postponed: tuple[str, ...] = ()  # Those of `--preload` that each trainer imports for itself.
 
     def on_this_host(self) -> Self:
         return self
 
+    def without_own_preloads(self) -> Self:
+        from viceroy.train.llama import PRELOAD
+
+        installed = list(filter(_is_installed, self.preload))
+        kept = PRELOAD if installed == self.preload else installed  # An installed one imports the user's.
+        dropped = (module for module in self.preload if module not in kept)
+        return replace(self, preload=kept, postponed=(*self.postponed, *dropped))
+
     def _starts_there(self) -> bool:
         """A worker that the user started may have the script only in a directory of its own."""
         first = self.arguments[0]
-        there = first == "-m" or os.path.exists(os.path.join(self.directory, first))
+        there = (
+            first == "-m" or os.path.exists(os.path.join(self.directory, first)) or not os.path.exists(first)
+        )
         return there and os.access(self.directory, os.X_OK)
 
-    def train(self, seat: ft.Seat, place: Place) -> None:
-        from viceroy.train import sharding
+    def _pin_code(self, seat: ft.Seat, place: Place) -> None:
+        from viceroy.train.llama import PRELOAD
 
+        pins = pinning.Pins(self.sources, os.getcwd(), self.imported)
+        # Straight to the supervisor, since the script may catch the error.
+        pins.on_refusal = lambda cause: place.report(Failed(seat.rank, cause, hopeless="replica"))
+        if self.preload != PRELOAD and (path := pins.first_outdated()):
+            raise Outdated(f"{path} was preloaded, and has changed since the run was launched.")
+        pinning.install(pins)
+        for module in self.postponed:
+            importlib.import_module(module)
+
+    def _on_jobless(self, seat: ft.Seat, place: Place) -> None:
+        if self.replicas == 1 and seat.replica == 0:
+            return place.report(Joined())  # There is no other copy, and its start is over.
+        place.report(Failed(seat.rank, _JOBLESS, hopeless="job"))
+        raise Hopeless(_JOBLESS, for_all=True)
+
+    @on_main_thread
+    def train(self, seat: ft.Seat, place: Place) -> None:
+        from viceroy.train import jobless, sharding
+
+        if signal.getsignal(signal.SIGTERM) == signal.SIG_IGN:  # Python has not seen the trainer reset it.
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
         sharding.stand_in_for_torchrun(seat, place, self.replicas, self.replicas_per_host)
         first, *rest = self.arguments
         if os.path.exists(os.path.join(workspace := os.environ.get("WORKSPACE_DIR", os.devnull), COPIED)):
@@ -40,8 +89,10 @@ class Script:
         elif self._starts_there():
             os.chdir(self.directory)
             sys.path.insert(0, self.directory)
+        self._pin_code(seat, place)
         try:
-            run_as_main([first, *rest])
+            with jobless.watching(self.sources, lambda: self._on_jobless(seat, place)):
+                run_as_main([first, *rest])
         except ft.Stopped:
             raise
         except SystemExit as exit:

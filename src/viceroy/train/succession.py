@@ -18,7 +18,7 @@ from viceroy.train.supervisors import Handle
 from viceroy.train.supply import job_folder
 from viceroy.train.trainer import Workload
 
-_FORMAT = b"viceroy will 2\n"
+_FORMAT = b"viceroy will 3\n"
 
 
 def _path(out: Path) -> Path:

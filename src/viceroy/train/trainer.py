@@ -26,10 +26,13 @@ class Place:
     store_host: str
     owner: "Port[Report] | None" = None
 
+    def report(self, report: "Report") -> None:
+        if self.owner:
+            self.owner.send(report)
+
     def tell(self, event: Event) -> None:
         """Puts it in the run's log. It goes by the supervisor, who knows the manager's successors."""
-        if self.owner:
-            self.owner.send(Noted(event))
+        self.report(Noted(event))
 
     def gpu(self, rank: int, gpus: int) -> int:
         return (self.slot * self.local_ranks + rank % self.local_ranks) % gpus
@@ -43,6 +46,10 @@ class Hopeless(Exception):
         self.for_all = for_all
 
 
+class Outdated(Exception):
+    """The fork server has imported other code than the launch's."""
+
+
 class Workload(Protocol):
     """What the trainers do. It is pickled to each."""
 
@@ -51,6 +58,9 @@ class Workload(Protocol):
 
     def on_this_host(self) -> Self:
         """Called once by each replica's supervisor, and by the trainers of one that spans hosts."""
+
+    def without_own_preloads(self) -> Self:
+        """For when the user's modules are no longer on the disk as they were at the launch."""
 
     def train(self, seat: ft.Seat, place: Place) -> str | None:
         """Returns a digest of the final weights. The job stays open, for replicas that come late."""
@@ -98,6 +108,7 @@ class Failed:
     hopeless: Literal["", "replica", "job"] = ""
     hung: bool = False  # Its procs live, and their stacks say why.
     log: list[str] | None = None  # Its last lines, if they came with the news of its end.
+    in_preload: bool = False
 
 
 Report = Started | Noted | Joined | Done | Failed
@@ -154,6 +165,8 @@ class Trainer(Actor):
             self._owner.send(
                 Failed(self._seat.rank, str(error), hopeless="job" if error.for_all else "replica")
             )
+        except Outdated as error:
+            self._owner.send(Failed(self._seat.rank, str(error), in_preload=True))
         except Exception as error:
             echo = isinstance(error, ft.Excluded) or sharding.is_collective_error(error)
             self._owner.send(Failed(self._seat.rank, traceback.format_exc(), echo))
@@ -179,6 +192,17 @@ class Usher(Actor):
     def redirect(self, seat: ft.Seat, files: Any) -> None:
         _core.redirect_members(seat.job, seat.lighthouse)
         file_server.use(files)
+
+    @endpoint
+    def leave(self) -> None:
+        """At the next commit, also if the script has its own use for SIGTERM."""
+        if signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
+            os.kill(os.getpid(), signal.SIGTERM)
+        elif jobs := list(ft.launcher.jobs):
+            for job in jobs:
+                job.resign()
+        else:
+            os.kill(os.getpid(), signal.SIGKILL)
 
     @endpoint
     def holds_unsaved_steps(self) -> bool:

@@ -3,4 +3,4 @@
 import torch._dynamo  # noqa: F401  The first optimizer imports it.
 
 from viceroy.ft import checkpoint, ddp, job, local_sgd  # noqa: F401
-from viceroy.train import faults, llama, loop, script  # noqa: F401
+from viceroy.train import faults, jobless, llama, loop, script  # noqa: F401
