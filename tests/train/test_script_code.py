@@ -68,6 +68,7 @@ def files(tmp_path, tmp_path_factory, monkeypatch):
         tmp_path / "late/part.py": "VERSION = 'old'",
         outside / "outside.py": "VERSION = 'old'",
     }
+    (tmp_path / "bulky.py").write_text(f"# {os.urandom(1 << 18).hex()}")  # Large messages take another way.
     for path, text in texts.items():
         path.write_text(text)
     return list(texts)
@@ -129,7 +130,7 @@ def test_a_module_and_its_preload_are_kept_by_the_managers_successor(train, tmp_
     run.finish()
 
     def output():
-        return "".join(path.read_text() for path in sorted((run.out / "job").rglob("*.log")))
+        return (run.out / "job/controller.log").read_text()
 
     try:
         run.wait_until(lambda: any(len(commit["replicas"]) == 2 for commit in run.all("commit")))

@@ -22,6 +22,7 @@ _UNSAFE_FILES = ("socket:", *(file for vendor in VENDORS.values() for file in ve
 _READ_NATIVELY = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
 
 _read_at_import: dict[str, str | None] = {}
+preloaded_files: list[str] = []  # The user's own.
 
 
 def _open_files() -> set[str]:
@@ -65,12 +66,13 @@ def import_all(modules: list[str]) -> None:
             names.add(name)
         return get(self, name)
 
-    variables.__getitem__ = noting
+    loaded, variables.__getitem__ = set(sys.modules), noting
     try:
         for module in modules:
             importlib.import_module(module)
     finally:
         variables.__getitem__ = get
+    preloaded_files.extend(users_files(set(sys.modules) - loaded))
     if "torch" in sys.modules or "numpy" in sys.modules:
         names.update(_READ_NATIVELY)
     _read_at_import.update({name: os.environ.get(name) for name in names})
@@ -107,7 +109,6 @@ def _versions(files: list[str]) -> list[int | None]:
 
 def serve(preload: list[str]) -> bool:
     """Returns True in each new proc, and False when there is no more to do."""
-    loaded = set(sys.modules)
     try:
         problem = _preload(preload) if preload else None
     except BaseException:
@@ -117,12 +118,11 @@ def serve(preload: list[str]) -> bool:
         print(f"viceroy: importing {', '.join(preload)} {problem}, so procs start unforked", file=sys.stderr)
         _core.decline_forks()
         return False
-    files = users_files(set(sys.modules) - loaded)
-    versions = _versions(files)
+    versions = _versions(preloaded_files)
     sys.stdout.flush()
     # A collection in a child would otherwise write to, and so copy, every page that holds an object.
     gc.freeze()
-    return _core.serve_forks(list(_read_at_import), lambda: _versions(files) == versions)
+    return _core.serve_forks(list(_read_at_import), lambda: _versions(preloaded_files) == versions)
 
 
 def reseed() -> None:

@@ -4,7 +4,7 @@ import contextlib
 import hashlib
 import io
 import linecache
-import multiprocessing
+import multiprocessing.forkserver
 import os
 import sys
 from collections.abc import Callable
@@ -14,7 +14,8 @@ from types import CodeType, ModuleType
 from typing import IO, Any
 
 from viceroy.actor._children import repeat_in_children
-from viceroy.actor._source import is_users, users_files
+from viceroy.actor._forkserver import preloaded_files
+from viceroy.actor._source import is_users
 from viceroy.train.sources import Sources
 
 _LOADERS = [
@@ -87,8 +88,8 @@ class Pins:
         return None
 
     def first_outdated(self) -> str | None:
-        """Among the modules that are loaded already, which were read from the disk."""
-        for path in users_files(set(sys.modules)):
+        """Among the preloaded modules, which were read from the disk."""
+        for path in preloaded_files:
             if not path.endswith(".py"):
                 self.check_unchanged(path)
             elif (text := self.text(path)) is not None:
@@ -165,8 +166,8 @@ def install(pins: Pins) -> None:
 
     loader.get_code, io.open_code = get_pinned_code, open_pinned_code
     sys.path_hooks.insert(0, finder)
-    for path in list(filter(pins.has_folder, sys.path_importer_cache)):
+    for path in list(filter(is_users, sys.path_importer_cache)):
         del sys.path_importer_cache[path]
     repeat_in_children(install, pins)
     # By default that server may import the script, before anything can tell it which version to read.
-    multiprocessing.set_forkserver_preload(["torch"])
+    multiprocessing.forkserver.set_forkserver_preload(["torch"])

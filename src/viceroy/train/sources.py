@@ -4,6 +4,7 @@ import collections
 import contextlib
 import itertools
 import os
+import pickle
 import sys
 import time
 import zlib
@@ -11,7 +12,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from importlib.machinery import EXTENSION_SUFFIXES
 from pathlib import Path
-from typing import Self
+from typing import Any, Self, SupportsIndex
 
 from viceroy.actor._source import is_users
 
@@ -63,16 +64,18 @@ class Sources:
 
     time_ns: int
     directory: str
-    texts: dict[str, bytes]  # Compressed, by absolute path.
+    texts: dict[str, tuple[int, int]]  # By absolute path: where each lies, compressed, in `packed`.
     times: dict[
         str, int
     ]  # Of the modules whose contents are not kept: compiled ones, and any past the limit.
     folders: frozenset[str]  # Those with one of `texts` somewhere in them.
+    packed: bytes | memoryview
 
     @classmethod
     def read(cls, arguments: list[str]) -> Self:
         """For `[path, ...]` or `["-m", module, ...]`."""
         began, room, texts, times = time.time_ns(), _MOST_BYTES, {}, {}
+        packed = bytearray()
         script = [] if arguments[0] == "-m" else [os.path.abspath(arguments[0])]
         for path in dict.fromkeys([*script, *_modules(_roots(arguments))]):
             with contextlib.suppress(OSError):
@@ -80,11 +83,18 @@ class Sources:
                 if status.st_size > room or path.endswith(tuple(EXTENSION_SUFFIXES)):
                     times[path] = status.st_mtime_ns
                 else:
-                    texts[path] = zlib.compress(Path(path).read_bytes(), 1)
+                    start = len(packed)
+                    packed += zlib.compress(Path(path).read_bytes(), 1)
+                    texts[path] = start, len(packed)
                     room -= status.st_size
         holders = set(map(os.path.dirname, texts))
         folders = holders.union(*(map(str, Path(folder).parents) for folder in holders))
-        return cls(began, os.getcwd(), texts, times, frozenset(folders))
+        return cls(began, os.getcwd(), texts, times, frozenset(folders), bytes(packed))
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
+        """As one buffer, which a restarted trainer maps and does not copy."""
+        packed = pickle.PickleBuffer(self.packed) if int(protocol) >= 5 else bytes(self.packed)
+        return Sources, (self.time_ns, self.directory, self.texts, self.times, self.folders, packed)
 
     def text(self, path: str) -> bytes | None:
-        return zlib.decompress(self.texts[path]) if path in self.texts else None
+        return zlib.decompress(self.packed[slice(*self.texts[path])]) if path in self.texts else None
