@@ -14,12 +14,15 @@ from typing import Any
 from viceroy import _core
 from viceroy._vendors import VENDORS
 
+from ._source import users_files
+
 # These threads' libraries put things right after a fork. OpenBLAS needs no entry: it ends its own first.
 _SAFE_THREADS = {"jemalloc_bg_thd"}
 _UNSAFE_FILES = ("socket:", *(file for vendor in VENDORS.values() for file in vendor.driver_files))
 _READ_NATIVELY = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")
 
 _read_at_import: dict[str, str | None] = {}
+preloaded_files: list[str] = []  # The user's own.
 
 
 def _open_files() -> set[str]:
@@ -63,12 +66,13 @@ def import_all(modules: list[str]) -> None:
             names.add(name)
         return get(self, name)
 
-    variables.__getitem__ = noting
+    loaded, variables.__getitem__ = set(sys.modules), noting
     try:
         for module in modules:
             importlib.import_module(module)
     finally:
         variables.__getitem__ = get
+    preloaded_files.extend(users_files(set(sys.modules) - loaded))
     if "torch" in sys.modules or "numpy" in sys.modules:
         names.update(_READ_NATIVELY)
     _read_at_import.update({name: os.environ.get(name) for name in names})
@@ -103,17 +107,8 @@ def _versions(files: list[str]) -> list[int | None]:
     return [os.stat(file).st_mtime_ns if os.path.exists(file) else None for file in files]
 
 
-def _users_files(modules: set[str]) -> list[str]:
-    installed = (os.path.dirname(os.__file__), os.path.dirname(_core.__file__) + os.sep)
-    files = [
-        vars(sys.modules[name]).get("__file__") for name in modules if hasattr(sys.modules[name], "__dict__")
-    ]
-    return [f for f in files if isinstance(f, str) and not f.startswith(installed) and "-packages/" not in f]
-
-
 def serve(preload: list[str]) -> bool:
     """Returns True in each new proc, and False when there is no more to do."""
-    loaded = set(sys.modules)
     try:
         problem = _preload(preload) if preload else None
     except BaseException:
@@ -123,12 +118,11 @@ def serve(preload: list[str]) -> bool:
         print(f"viceroy: importing {', '.join(preload)} {problem}, so procs start unforked", file=sys.stderr)
         _core.decline_forks()
         return False
-    files = _users_files(set(sys.modules) - loaded)
-    versions = _versions(files)
+    versions = _versions(preloaded_files)
     sys.stdout.flush()
     # A collection in a child would otherwise write to, and so copy, every page that holds an object.
     gc.freeze()
-    return _core.serve_forks(list(_read_at_import), lambda: _versions(files) == versions)
+    return _core.serve_forks(list(_read_at_import), lambda: _versions(preloaded_files) == versions)
 
 
 def reseed() -> None:
