@@ -198,7 +198,14 @@ void Lighthouse::join(LinkId link, const Join& join) {
     effects_.emplace_back(Close{link});
     return;
   }
-  if (join.course.start > current_start()) begin_job(join.course);
+  if (join.course.start > current_start()) {
+    if (is_in_loop(join)) {  // It connects again at once. By then the others have left too, or have gone on.
+      effects_.emplace_back(Send{{link}, BeatReply{}});
+      effects_.emplace_back(Close{link});
+      return;
+    }
+    begin_job(join.course);
+  }
   if (const auto old = replicas_.find(join.replica);
       old != replicas_.end() && old->second.incarnation < join.incarnation) {
     evict(old->second, "a newer incarnation joined", false);

@@ -230,6 +230,7 @@ class Lighthouse {
   // A script's jobs, one after another, in lighthouse_jobs.cpp.
   std::uint64_t current_start() const { return std::max(last_.start, course_ ? course_->start : 0); }
   bool goes_on(const Join& join) const;
+  bool is_in_loop(const Join& join) const;
   void begin_job(const Course& course);
   bool awaits_first_state();
   void found(std::uint64_t digest);

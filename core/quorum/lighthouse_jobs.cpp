@@ -13,6 +13,15 @@ bool Lighthouse::goes_on(const Join& join) const {
          found->second.second < join.course.start;
 }
 
+// Whether a member other than the joiner may still train on the present job.
+bool Lighthouse::is_in_loop(const Join& join) const {
+  const auto inside = [](const auto& entry) { return !entry.second.beat.outside; };
+  return !finished() && std::ranges::any_of(replicas_, [&](const auto& entry) {
+    return entry.first != join.replica && entry.second.admitted() &&
+           std::ranges::any_of(entry.second.ranks, inside);
+  });
+}
+
 // A replica has the last job's result, and wants the next. Any that lack it will find it in a checkpoint.
 void Lighthouse::begin_job(const Course& course) {
   while (!replicas_.empty())

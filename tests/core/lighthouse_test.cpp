@@ -355,6 +355,38 @@ TEST_F(Story, ACheckpointOfAStateThatProvesWrongIsNotPublished) {
   EXPECT_NE(all<Saved>().at(0).error, "");
 }
 
+TEST_F(Story, AJobThatWasLeftEarlyIsFollowedOnlyOnceNobodyIsInItsLoop) {
+  begin({.replicas = 2, .drafts = "drafts"});
+  vote({0, 1});
+  say(0, 0, Leave{});
+  const Course first = std::exchange(course, {.steps = 9, .micro_batches = 2, .micro_batch = 1, .start = 1});
+  Join next = request(0, 0);
+  take(lighthouse->receive(77, next, now));
+  EXPECT_FALSE(last<Dismissed>(1).job_done);
+  both_say(1, Beat{.outside = true});
+  join(0, 0, 6);
+  EXPECT_EQ(last<Dismissed>(1).last_step, 1U);
+  join(1, 0, 6);
+  vote({0, 1});
+  EXPECT_EQ(head().step, 2U);
+  EXPECT_EQ(all<Record>().back().ledger, (Ranges{{0, 2}}));
+
+  course = first;
+  join(1, 1);
+  EXPECT_EQ(last<Dismissed>(1).last_step, 1U);
+  EXPECT_EQ(last<Dismissed>(1).drafts, "drafts");
+}
+
+TEST_F(Story, AReplicaThatAloneHasLeftAJobCannotBeginTheNext) {
+  begin({.replicas = 2});
+  vote({0, 1});
+  say(0, 0, Leave{});
+  vote({1});
+  course.start = 1;
+  say(0, 0, request(0, 0));
+  EXPECT_NE(last<Dismissed>(0).reason.find("the other replicas went on"), std::string::npos);
+}
+
 TEST_F(Story, RetriesEndWithTheReplicaThatIsInEveryFailure) {
   begin();
   for (const ReplicaId unreachable : {0, 2, 0}) {

@@ -90,8 +90,9 @@ def test_on_three_replicas_with_a_kill(start, name):
 @pytest.mark.parametrize(
     "name",
     [
-        "LBFGS", "Prodigy", "torchao 4 bits", "out of place", "two optimizers untold", "unfreezing with a new group",
-        "sparse SGD", "BatchNorm", "other buffers", "untold schedule and average", "loader",
+        "LBFGS", "Prodigy", "torchao 4 bits", "out of place", "two optimizers untold",
+        "unfreezing with a new group", "sparse SGD", "BatchNorm", "other buffers",
+        "untold schedule and average", "loader",
     ],
 )  # fmt: skip
 def test_through_a_checkpoint(start, tmp_path, name):

@@ -9,7 +9,7 @@ from runs import kill
 # Replica 0 dies once at `die`, a job's number and a step, or after that loop with step 0. Its successor waits
 # until replica 1 has run the whole script, if `late` is set.
 SCRIPT = """
-import contextlib, os, signal, time
+import atexit, contextlib, os, signal, threading, time
 from pathlib import Path
 import torch
 from viceroy import ft
@@ -44,8 +44,11 @@ for number in range(settings.get("jobs", 1)):
         model.weight.data.mul_(0.5)
 if replica == settings.get("fails"):
     raise OSError("no such folder")
-torch.save(results, f"{{replica}}.tmp")
-os.rename(f"{{replica}}.tmp", f"{{replica}}.pt")
+if replica == "alone":
+    torch.save(results, "alone.pt")
+else:
+    threading.Timer(0.1, torch.save, [results, f"{{replica}}.tmp"]).start()
+    atexit.register(os.rename, f"{{replica}}.tmp", f"{{replica}}.pt")
 """
 
 

@@ -19,7 +19,7 @@ class Catalogue:
 
     First come the parameters' gradients, then for each parameter which rows of a sparse gradient are there,
     and then the buffers. The sum has room for those in `first`, and gains it for others when they are needed.
-    Without `syncs_buffers` it never carries a buffer. With `small_buffers` it has room for those from the start.
+    Without `syncs_buffers` it never carries a buffer. With `small_buffers` those are among the first.
     """
 
     def __init__(self, model: nn.Module, buffers: Buffers, syncs_buffers: bool, small_buffers: bool) -> None:

@@ -154,8 +154,8 @@ class Discovery:
             if any(p.grad is not None and id(p) not in self._names for p in _parameters_of(optimizer)):
                 refuse(
                     f"The loss gives gradients to parameters of {type(optimizer).__name__} that are not the "
-                    "job's model's, and each replica would train its own copy of them. Put all that is trained "
-                    "in one module, such as an nn.ModuleDict, and give that to the job."
+                    "job's model's, and each replica would train its own copy of them. Put all that is "
+                    "trained in one module, such as an nn.ModuleDict, and give that to the job."
                 )
 
     def check_optimizer(self, optimizer: Optimizer) -> bool:

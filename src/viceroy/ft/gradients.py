@@ -235,8 +235,9 @@ class GraphedGradients(Gradients):
         """A captured graph would go on adding to the old sum."""
         if wanted := super().wanted() + [self.contents.numbers[index] for index in self._rows]:
             refuse(
-                f"{self.contents.catalogue.names[wanted[0]]} has been unfrozen, has a sparse gradient, or is a "
-                "large buffer that a forward pass changes. A graphed job allows none of these: leave out `graphed`."
+                f"{self.contents.catalogue.names[wanted[0]]} has been unfrozen, has a sparse gradient, or "
+                "is a large buffer that a forward pass changes. A graphed job allows none of these: leave "
+                "out `graphed`."
             )
         return []
 

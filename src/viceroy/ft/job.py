@@ -47,8 +47,9 @@ class Job:
 
     Without a `seat` it takes the one from `viceroy run` or the environment, or else trains alone. `state`
     names further objects to heal, such as a schedule or a GradScaler; optimizers, schedulers and averaged
-    models are found without that. `data` gives each micro-batch its `data`. `settings` is any value whose `repr`
-    all replicas must agree on. Pass `initialised=False` if the weights are blank and must come from peers.
+    models are found without that. `data` gives each micro-batch its `data`.
+    `settings` is any value whose `repr` all replicas must agree on.
+    Pass `initialised=False` if the weights are blank and must come from peers.
     `reduce` is "nccl" or "gloo" for PyTorch's all-reduce between replicas, and by default the seat's.
     `solo` is for replica 0 of a job that no other will join. It then keeps no copies of the gradient.
     `graphed` lets the loop capture a micro-batch's passes in a CUDA graph, and replay it.
@@ -292,7 +293,7 @@ class Job:
 
     @property
     def commit(self) -> Mapping[str, Any]:
-        """The last commit that this rank has applied, with the fields of its event. Its `step` is this job's."""
+        """The last commit that this rank has applied. It is its event, but `step` counts in this job."""
         commit, start = self._session.commit, self._session.start
         return commit | {"step": commit["step"] - start} if commit and start else commit
 
@@ -323,8 +324,8 @@ class Job:
             self._close(leave=whole and not failed)
         if not whole:
             raise RuntimeError(
-                "This replica left its loop while it was healing, and the others went on, so its script has had "
-                "weights that were only partly copied. Leave the loop by step.number or step.loss."
+                "This replica left its loop while it was healing, and the others went on, so its script "
+                "has had weights that were only partly copied. Leave the loop by step.number or step.loss."
             )
 
     def _close(self, leave: bool) -> None:
@@ -347,12 +348,13 @@ class Job:
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
-        self.close(failed=error is not None)
+        exits = isinstance(error, SystemExit) and not error.code
+        self.close(failed=error is not None and not exits)
 
 
 @atexit.register
 def _close_all() -> None:
-    for job in list(launcher.jobs):
+    for job in () if launcher.seat else list(launcher.jobs):  # A supervisor keeps them for late replicas.
         job._close(
             leave=job._ended or not hasattr(sys, "last_value")
         )  # It is too late to start a checkpoint.

@@ -21,7 +21,7 @@ class Loader:
     """For a job's `data`. Steps get the batches of a `DataLoader` whose `batch_size` is the global batch.
 
     So an epoch ends with a short step unless `drop_last` is set. `shuffle` draws each epoch's order from the
-    job's seed. The other `options` are a `DataLoader`'s, such as `num_workers`, `prefetch_factor`, `pin_memory`.
+    job's seed. The other `options` are a `DataLoader`'s, such as `num_workers` and `pin_memory`.
     """
 
     def __init__(

@@ -1,4 +1,4 @@
-"""Stops a loop whose result would be wrong after a fault, or with several replicas, as early as that shows."""
+"""Stops a loop whose result would be wrong after a fault, or with several replicas, as soon as that shows."""
 
 from __future__ import annotations
 

@@ -53,9 +53,9 @@ class Result:
                     break
         if not path:
             cause = (
-                f"Replica {session.seat.replica} came back after its job had ended, and neither a replica nor a "
-                "checkpoint has that job's last state, so the rest of its script cannot run. Leave checkpoints "
-                "on. To stop early, leave the loop after the update, inside `with ft.Job(...)`."
+                f"Replica {session.seat.replica} came back after its job had ended, and neither a replica "
+                "nor a checkpoint has that job's last state, so the rest of its script cannot run. Leave "
+                "checkpoints on. To stop early, leave the loop after the update, inside `with ft.Job(...)`."
             )
             if launcher.seat and launcher.runs_script:
                 launcher.on_event({"event": "hopeless", "cause": cause})
@@ -83,7 +83,7 @@ class Result:
             )
 
     def leave_loop(self, stepped: bool) -> None:
-        """By `break` or by an exception, which look alike from here. `stepped` says that the update has run."""
+        """By `break` or by an exception, which look alike from here. With `stepped` the update has run."""
         session = self._session
         session.member.set_outside(True)
         if not session.whole:
@@ -94,7 +94,7 @@ class Result:
             self._at_exit = session.digests()
 
     def _wait_for_state(self) -> None:
-        """The script has left a healing step. If the others have left too, the wait ends with their result."""
+        """The script has left a healing step. If the others have too, the wait ends with their result."""
         with contextlib.suppress(_core.Excluded, Stopped):
             while isinstance(action := self._session.next(), _core.Discard | Missed):
                 pass
@@ -106,7 +106,7 @@ class Result:
         self._session.member.set_outside(False)
 
     def conclude(self) -> bool:
-        """The script is done with a job that it has left early. False if it has gone on with a partial state."""
+        """The script is done with a job that it has left early. False if it had only part of the state."""
         session = self._session
         if self.step is not None:
             return True

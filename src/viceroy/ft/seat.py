@@ -87,7 +87,7 @@ class Launcher:
     managers: list[Any] = field(default_factory=list)
     """The same for TorchFT's Managers, which can donate only while the script runs."""
     runs_script: bool = True
-    """False for `viceroy train`, whose loop is known to treat its replicas alike and to name all its state."""
+    """False for `viceroy train`, whose loop treats its replicas alike and names all its state."""
     last_steps: dict[tuple[str, str, int, int], tuple[int, int]] = field(default_factory=dict)
     """For each lighthouse, job, replica and rank, the incarnation and the last step of the job before."""
 

@@ -43,7 +43,7 @@ def _committed_samples(commit: dict[str, Any]) -> int:
 
 
 class Session:
-    """The job's steps are those after `start`, up to `end`. With `shares_buffers`, a buffer cannot change shape."""
+    """The job's steps are those after `start`, up to `end`. With `shares_buffers` none may change shape."""
 
     def __init__(
         self,
@@ -197,7 +197,7 @@ class Session:
             launcher.on_event(self.saver.outcome_alone)
 
     def begin_micro_batches(self) -> None:
-        """A discard goes back to here, since the loop will not do again what it has done in the step so far."""
+        """A discard goes back to here, since the loop will not repeat what it has done in the step so far."""
         self._mark = self.state.mark()
 
     def cut_short(self) -> None:

@@ -28,7 +28,7 @@ def hash_of(*values: object) -> int:
 
 
 def _backward(tensors: Any, grad_tensors: Any = None, *arguments: Any, **options: Any) -> None:
-    """Stands for `torch.autograd.backward` during a micro-batch, which so learns of a plain `loss.backward()`."""
+    """Stands for `torch.autograd.backward` in a micro-batch, which so learns of a `loss.backward()`."""
     batch: Batch | None = getattr(_thread, "batch", None)
     if batch and grad_tensors is None and isinstance(tensors, Tensor) and tensors.numel() == 1:
         return batch._differentiate(tensors, *arguments, **options)

@@ -1,9 +1,11 @@
 """The workload of `viceroy run --replicas`: the user's own script, as `__main__` on every rank."""
 
+import atexit
 import importlib.util
 import os
 import signal
 import sys
+import threading
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -25,6 +27,21 @@ _JOBLESS = (
 def _is_installed(module: str) -> bool:
     spec = importlib.util.find_spec(module.partition(".")[0])
     return bool(spec and spec.origin and not is_users(spec.origin))
+
+
+def _flush() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        stream.flush()
+
+
+def _exit_as_python_does(earlier: set[threading.Thread]) -> None:
+    """A script may save its model in a thread, or in an exit handler."""
+    for stop_pool in reversed(threading._threading_atexits):  # type: ignore[attr-defined]
+        stop_pool()
+    while threads := [thread for thread in set(threading.enumerate()) - earlier if not thread.daemon]:
+        threads[0].join()
+    atexit._run_exitfuncs()
+    _flush()
 
 
 @dataclass(frozen=True)
@@ -90,6 +107,8 @@ class Script:
             os.chdir(self.directory)
             sys.path.insert(0, self.directory)
         self._pin_code(seat, place)
+        threads = set(threading.enumerate())
+        atexit._clear()  # The proc is killed when the run ends, so only the script's handlers will ever run.
         try:
             with jobless.watching(self.sources, lambda: self._on_jobless(seat, place)):
                 run_as_main([first, *rest])
@@ -98,10 +117,10 @@ class Script:
         except SystemExit as exit:
             if exit.code not in (None, 0):
                 raise RuntimeError(f"the script exited with {exit.code!r}") from exit
-        finally:  # The proc is killed when the run ends.
-            for stream in (sys.stdout, sys.stderr):
-                stream.flush()
+        finally:
+            _flush()
         for job in [job for job in ft.launcher.jobs if not job._ended]:  # It left its loop early.
             job.close()
         for manager in list(ft.launcher.managers):
             manager.close()
+        _exit_as_python_does(threads)
