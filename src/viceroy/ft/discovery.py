@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import itertools
 import weakref
 from collections.abc import Iterable, Mapping
 from typing import Any, NoReturn
@@ -31,7 +32,7 @@ def _is_stateful(kind: type) -> bool:
 def _stateful_objects() -> list[Any]:
     objects = gc.get_objects()
     kinds = {kind for kind in set(map(type, objects)) if _is_stateful(kind)}
-    return [each for each in objects if type(each) in kinds]
+    return list(itertools.compress(objects, map(kinds.__contains__, map(type, objects))))
 
 
 def _parameters_of(optimizer: Any) -> list[Any]:
@@ -168,13 +169,16 @@ class Discovery:
                 _refuse([f"An optimizer, {type(optimizer).__name__},"])
         return False
 
-    def check_update(self) -> None:
-        """After an update. It takes some milliseconds."""
+    def check_copies(self) -> None:
+        """After an update."""
         own = _fingerprint(self._model) if self._copies else []
         for reference, before in self._copies:
             # One that equals the model is made anew from it.
             if (copy := reference()) is not None and _fingerprint(copy) not in (before, own):
                 _refuse([f"A copy of the {type(copy).__name__} that the loop changes, as an average does,"])
+
+    def search_again(self) -> None:
+        """For what the loop has made as it went. It looks at every object of the process."""
         objects, found = self._search()
         if found := [pair for pair in found if not isinstance(pair[1], Optimizer)]:  # Those are seen to step.
             _refuse([name for name, _ in found])

@@ -26,6 +26,8 @@ def parts_of(tensor: Tensor, name: str = "") -> Iterator[tuple[str, Tensor]]:
 
 
 def address_of(tensor: Tensor) -> object:
+    if type(tensor) in PLAIN:
+        return tensor.data_ptr()
     part = local(tensor)
     return part.data_ptr() if type(part) in PLAIN else [each.data_ptr() for _, each in parts_of(part)]
 

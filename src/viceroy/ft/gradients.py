@@ -99,10 +99,10 @@ class Gradients:
         return bool(self._in_batch) or any(p.grad is not None for p in self.contents.left_out.values())
 
     def _on_gradient(self, index: int, parameter: Tensor) -> None:
-        if not self._active or parameter.grad is None:
+        if not self._active or (gradient := parameter.grad) is None:
             return
         try:
-            self._add(index, local(parameter.grad).detach())
+            self._add(index, local(gradient).detach())
         except Exception as error:
             self._error = self._error or error
         parameter.grad = None
@@ -112,13 +112,13 @@ class Gradients:
         if bucket in self._released:
             raise RuntimeError("backward() ran more often in a step's last micro-batch than in any before it")
         self._follow_stream(bucket)
-        if gradient.is_sparse and gradient.sparse_dim() == 1:
+        if (sparse := gradient.is_sparse) and gradient.sparse_dim() == 1:
             self._rows.setdefault(index, []).append(rows := gradient._indices()[0])
             total = total if index in self._in_sum else total.zero_()
             total.index_add_(0, rows, gradient._values().to(total.dtype), alpha=self._weight)
         else:
             self._dense.add(index)
-            gradient = gradient.to_dense() if gradient.is_sparse else gradient
+            gradient = gradient.to_dense() if sparse else gradient
             if index in self._in_sum:
                 total.add_(gradient, alpha=self._weight)
             elif gradient.dtype == total.dtype or gradient.itemsize > 2:

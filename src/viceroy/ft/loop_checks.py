@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from typing import Any
 
 from torch import Tensor, nn
@@ -18,6 +19,7 @@ from viceroy.ft.tensors import local
 from viceroy.ft.work import Batch
 
 _WATCHED_BATCHES = 8
+_PAUSE_FACTOR = 500  # Between two searches, against the time that one takes.
 
 
 class LoopChecks:
@@ -26,6 +28,7 @@ class LoopChecks:
     def __init__(self, discovery: Discovery, shared: bool) -> None:
         self._discovery, self._shared = discovery, shared
         self._batches = self._updates = 0
+        self._next_search = 0.0
         self._deals_data = not shared
         self._inputs: dict[int, int] = {}
         self._input_hook: RemovableHandle | None = None
@@ -70,10 +73,13 @@ class LoopChecks:
             self._input_hook = None
 
     def after_update(self) -> None:
-        """The search is repeated ever more rarely, for what the loop makes as it goes."""
         self._updates += 1
-        if self._shared and self._updates.bit_count() == 1 and self._updates.bit_length() % 2:
-            self._discovery.check_update()
+        if not self._shared or self._updates.bit_count() > 1:
+            return
+        self._discovery.check_copies()
+        if (began := time.monotonic()) >= self._next_search:
+            self._discovery.search_again()
+            self._next_search = began + _PAUSE_FACTOR * (time.monotonic() - began)
 
     def unhook(self) -> None:
         self._stop_watching()

@@ -35,6 +35,8 @@ class Home:
 
 
 def _is_tensors(value: object) -> bool:
+    if not isinstance(value, Tensor) and type(value) not in (dict, list):
+        return False
     items = value.values() if type(value) is dict else value if type(value) is list else [value]
     keys_are_plain = type(value) is not dict or all(isinstance(key, str | int) for key in value)
     are_tensors = all(isinstance(each, Tensor) and not isinstance(each, nn.Parameter) for each in items)
@@ -96,7 +98,7 @@ class Optimizers:
         rest = {}
         for key in keys:
             value = holder[key]
-            if isinstance(value, Tensor):
+            if type(value) is Tensor or isinstance(value, Tensor):  # The first test is much the faster.
                 if not value.is_sparse and (self._scalars_in_place or value.dim()):
                     found.append((path, key, holder, value))
                     continue
