@@ -72,7 +72,8 @@ void Healer::replace(const std::vector<Piece>& before, const std::vector<Piece>&
     Stage stage = blank ? Stage::kMissing : whole ? Stage::kVerified : Stage::kCopied;
     for (Slice& slice : slices) {
       // Local pieces are read with no regard to the version, so perhaps under keys that had passed to others.
-      if (slice.local() && (blank || key != old_key)) set_stage(slice, Stage::kMissing);
+      if (slice.local() && !local_donor_.empty() && (blank || key != old_key))
+        set_stage(slice, Stage::kMissing);
       stage = std::min(stage, slice.stage);
       if (!same) {
         set_stage(slice, Stage::kMissing);

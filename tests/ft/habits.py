@@ -291,7 +291,8 @@ class Loaded(Habit):
 
     def micro_batch(self, number, batch):
         inputs, targets = batch.data
-        mse_loss(self.model(inputs), targets).backward()
+        loss = mse_loss(self.model(inputs), targets)
+        torch.autograd.backward([loss]) if self.arguments[0] else loss.backward()
 
 
 # ---- Buffers.
@@ -370,6 +371,17 @@ class RateSetFirst(OtherBuffers):
 
     def begin(self, number):
         self.optimizer.param_groups[0]["lr"] = 0.05 / number
+
+
+class Annealed(OtherBuffers):
+    def begin(self, number):
+        self.model.strength.fill_(4 / number)
+
+
+class FrozenNorm(Normalised):
+    def begin(self, number):
+        if number == 3:
+            self.model[1].eval().requires_grad_(False)
 
 
 # ---- All at once, from a seed.

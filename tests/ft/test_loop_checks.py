@@ -2,14 +2,16 @@
 
 import copy
 import math
+import os
 import sys
+import time
 
 import cloudpickle
 import habits
 import pytest
 import torch
 from habits import Habit, X, Y, run_on_a_job
-from loops import events, lighthouse_and_seats
+from loops import events, lighthouse_and_seats, wait_for
 from torch import nn
 
 from viceroy import ft
@@ -82,6 +84,33 @@ class GrowingBuffer(Habit):
         return super().loss(number, rows)
 
 
+class StepInside(Habit):
+    def micro_batch(self, number, batch):
+        super().micro_batch(number, batch)
+        self.optimizer.step()
+
+
+class ZeroedBetween(Habit):
+    def micro_batch(self, number, batch):
+        super().micro_batch(number, batch)
+        self.model.zero_grad()
+        super().micro_batch(number, batch)
+
+
+class Accumulating(Habit):
+    def update(self, number, loss):
+        if number % 2 == 0:
+            self.optimizer.step()
+            self.optimizer.zero_grad()
+
+
+class PassingOver(Habit):
+    def update(self, number, loss):
+        if number % 2 == 0:
+            self.optimizer.step()
+        self.optimizer.zero_grad()
+
+
 @pytest.mark.parametrize(
     ("habit", "cause"),
     [
@@ -92,6 +121,9 @@ class GrowingBuffer(Habit):
         (UntoldScaler, "A GradScaler .* state="),
         (SecondModel, "parameters of SGD that are not the job's model's"),
         (GrowingBuffer, "The buffer lowest has changed its shape"),
+        (StepInside, "Move optimizer.step"),
+        (ZeroedBetween, "zero_grad.. comes after a backward pass"),
+        (Accumulating, "raise global_batch"),
     ],
 )
 def test_a_loop_that_a_restart_would_spoil_is_stopped(habit, cause):
@@ -100,7 +132,7 @@ def test_a_loop_that_a_restart_would_spoil_is_stopped(habit, cause):
         run_on_a_job(habit(), seat)
 
 
-@pytest.mark.parametrize("habit", [AverageByHand, LateOptimizer, LateSchedule, GrowingBuffer])
+@pytest.mark.parametrize("habit", [AverageByHand, LateOptimizer, LateSchedule, GrowingBuffer, PassingOver])
 def test_a_job_that_is_alone_may_keep_any_state(habit):
     torch.testing.assert_close(run_on_a_job(habit())[0], habits.run_plainly(habit())[0])
 
@@ -215,3 +247,81 @@ def test_diloco_ends_with_the_same_statistics_everywhere(start):
     first, second = [f.get(120) for f in [start(normalised, seat, options) for seat in seats]]
     torch.testing.assert_close(first, second, atol=0, rtol=0)
     assert (first["1.running_var"] < 0.9).all()
+
+
+def diloco_loop(seat, steps, stop=None):
+    habit = habits.Normalised(0.1).set_up()
+    loader = ft.Loader(torch.utils.data.TensorDataset(X[:14], Y[:14]), num_workers=seat.replica)
+    sizes = {"steps": steps, "global_batch": 12, "micro_batch": 2}
+    with ft.Job(habit.model, habit.optimizer, seat=seat, data=loader, diloco=ft.DiLoCo(2), **sizes) as job:
+        for step in job.steps():
+            for batch in step:
+                batch.backward((habit.model(batch.data[0]) - batch.data[1]).square().mean())
+            habit.optimizer.step()
+            if step.number == stop:
+                break
+    return job.commit["step"], [p.detach() for p in habit.model.parameters()], torch.rand(())
+
+
+@pytest.mark.parametrize("stop", [4, 5])
+def test_diloco_stops_early_with_the_last_syncs_weights_and_resumes_from_them(start, tmp_path, stop):
+    lighthouse, seats = lighthouse_and_seats(2, min_replicas=2, checkpoints=tmp_path, checkpoint_last=True)
+    first, second = [future.get(120) for future in [start(diloco_loop, seat, 20, stop) for seat in seats]]
+    torch.testing.assert_close(first, second, atol=0, rtol=0)
+    assert first[0] == 4
+    lighthouse = ft.Lighthouse("job", 1, checkpoints=tmp_path, resume=True)
+    torch.testing.assert_close(start(diloco_loop, lighthouse.seat(0), 4).get(120), first, atol=0, rtol=0)
+
+
+def on_two_ranks(seat, store):
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    torch.distributed.init_process_group(
+        "gloo", store=torch.distributed.FileStore(store, 2), rank=seat.rank, world_size=2
+    )
+    habit = Habit().set_up()
+    model = nn.parallel.DistributedDataParallel(habit.model)
+    with ft.Job(model, habit.optimizer, seat=seat, steps=1, global_batch=2, micro_batch=2) as job:
+        for step in job.steps():
+            for batch in step:
+                rows, count = list(batch.samples), torch.tensor(seat.rank)
+                batch.backward((model(X[rows]).sum() * count) / count, tokens=count)
+            return model.module[0].weight.grad.clone()
+
+
+def test_a_rank_with_no_tokens_adds_nothing(start, tmp_path):
+    lighthouse = ft.Lighthouse("job", 1)
+    futures = [
+        start(on_two_ranks, lighthouse.seat(0, 0, rank, 2), str(tmp_path / "store")) for rank in (0, 1)
+    ]
+    (model := Habit().set_up().model)(X[1]).sum().backward()
+    for future in futures:
+        torch.testing.assert_close(future.get(120), model[0].weight.grad)
+
+
+def breaks_soon_after_a_heal_begins(seat, stop, heal_rate=0):
+    habit = Habit()
+    habit.width = 4096
+    habit.set_up()
+    sizes = {"steps": 10**6, "global_batch": 4, "micro_batch": 2}
+    with ft.Job(habit.model, habit.optimizer, seat=seat, heal_rate=heal_rate, **sizes) as job:
+        for step in job.steps():
+            for batch in step:
+                time.sleep(0.05)
+                batch.backward(habit.loss(step.number, [batch.number % 9]))
+            habit.optimizer.step()
+            if step.healing and not stop.is_symlink():
+                stop.symlink_to(str(step.number + 5))
+            if stop.is_symlink() and step.number >= int(os.readlink(stop)):
+                break
+    return step.healing, habit.end()
+
+
+def test_a_replica_that_leaves_its_loop_while_it_heals_gets_the_others_result(start, tmp_path):
+    lighthouse = ft.Lighthouse("job", 2, start_grace=0, checkpoints=tmp_path / "checkpoints")
+    first = start(breaks_soon_after_a_heal_begins, lighthouse.seat(0), tmp_path / "stop")
+    wait_for(lighthouse, "commit", [])
+    healing, weights = start(breaks_soon_after_a_heal_begins, lighthouse.seat(1), tmp_path / "stop", 1e5).get(
+        120
+    )
+    assert healing
+    torch.testing.assert_close(weights, first.get(120)[1], atol=0, rtol=0)

@@ -42,6 +42,8 @@ TABLE = {
     "BatchNorm": habits.Normalised(0.1),
     "cumulative BatchNorm": habits.Normalised(None),
     "other buffers": habits.OtherBuffers(),
+    "a buffer set first": habits.Annealed(),
+    "BatchNorm that is frozen": habits.FrozenNorm(0.1),
     "untold schedule and average": habits.Untold(),
     "plateau": habits.Plateau(),
     "rate set first": habits.RateSetFirst(),

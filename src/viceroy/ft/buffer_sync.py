@@ -1,7 +1,7 @@
 """Makes the buffers that forward passes change the same on all replicas, through the step's all-reduce.
 
 Running statistics end as if one process had computed the micro-batches in order. Each micro-batch starts from
-the committed values, and its change counts as much as would be left of it after the later ones. Any other
+the same values, and its change counts as much as would be left of it after the later ones. Any other
 buffer takes the value that it had after the step's last micro-batch, on the replica that computed that.
 """
 
@@ -66,13 +66,13 @@ class BufferSync:
         if self._tracked:
             self._add_change(count - 1 - position, count)
         if self._others and position == count - 1:
-            values = [each.committed if (live := each.live()) is None else live for each in self._others]
+            values = [each.marked if (live := each.live()) is None else live for each in self._others]
             self._last = torch.cat([bytes_of(value).to(self._device) for value in values])
         # In an exact job no micro-batch may see what another has left.
-        self._all.restore(self._chosen if self._exact else self._tracked)
+        self._all.return_to_mark(self._chosen if self._exact else self._tracked)
 
     def _add_change(self, later: int, count: int) -> None:
-        before = _flat([each.committed for each in self._tracked], self._device)
+        before = _flat([each.marked for each in self._tracked], self._device)
         change = _flat([each.live() for each in self._tracked], self._device) - before
         if (momenta := [layer.momentum for layer in self._layers]) != self._momenta:
             self._momenta = momenta
@@ -97,7 +97,7 @@ class BufferSync:
     def deliver(self, result: Tensor) -> None:
         changes, last = result.split([len(self._changes), self.size - len(self._changes)])
         if self._tracked:
-            values = _flat([each.committed for each in self._tracked], self._device)
+            values = _flat([each.marked for each in self._tracked], self._device)
             values += changes.double() / (_FIXED_ONE if self._exact else 1)
             values[len(self._layer_of) :].round_()
             lives: list[Any] = [each.live() for each in self._tracked]

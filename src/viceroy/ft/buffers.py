@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -34,6 +35,8 @@ class Buffer:
     module: nn.Module
     key: str
     committed: Tensor
+    marked: Tensor
+    """Its value before the step's micro-batches. It is `committed` itself unless the loop has set it."""
 
     @property
     def persistent(self) -> bool:
@@ -63,29 +66,45 @@ class Buffers:
                     type(part := local(tensor)) in PLAIN and part.layout == torch.strided and not part.is_meta
                 ):
                     copy = part.detach().to(device, copy=True, memory_format=torch.contiguous_format)
-                    self.all.append(Buffer(name, module, key, copy))
+                    self.all.append(Buffer(name, module, key, copy, copy))
         self._device = device
 
     @staticmethod
     def _pairs(buffers: Sequence[Buffer]) -> tuple[list[Tensor], list[Tensor]]:
-        pairs = [(buffer.committed, live) for buffer in buffers if (live := buffer.live()) is not None]
+        pairs = [(buffer.marked, live) for buffer in buffers if (live := buffer.live()) is not None]
         return [committed for committed, _ in pairs], [live for _, live in pairs]
 
     @torch.no_grad()
     def commit(self) -> None:
+        self._unmark()
         if (pairs := self._pairs(self.all))[0]:
             torch._foreach_copy_(*pairs)
 
+    def _unmark(self) -> None:
+        for buffer in self.all:
+            buffer.marked = buffer.committed
+
+    def mark(self) -> None:
+        self._unmark()
+        for buffer in self.changed(self.all):
+            live: Any = buffer.live()
+            buffer.marked = live.detach().to(self._device, copy=True, memory_format=torch.contiguous_format)
+
+    def restore(self) -> None:
+        self._unmark()
+        self.return_to_mark()
+
     @torch.no_grad()
-    def restore(self, buffers: Sequence[Buffer] | None = None) -> None:
+    def return_to_mark(self, buffers: Sequence[Buffer] | None = None) -> None:
         """By default those that differ. The others may be constants that cannot be written."""
         committed, live = self._pairs(self.changed(self.all) if buffers is None else buffers)
         if live:
             torch._foreach_copy_(live, committed)
 
     def changed(self, buffers: Sequence[Buffer]) -> list[Buffer]:
+        """Since the mark."""
         pairs = {
-            buffer: (bytes_of(live).to(self._device), bytes_of(buffer.committed))
+            buffer: (bytes_of(live).to(self._device), bytes_of(buffer.marked))
             for buffer in buffers
             if (live := buffer.live()) is not None
         }

@@ -1,14 +1,16 @@
 """Steps that each replica takes alone, between syncs."""
 
-from collections.abc import Generator, Iterator
+import contextlib
+from collections.abc import Generator, Iterable, Iterator
 
 import torch
+from torch import Tensor
 
 from viceroy import _core
 from viceroy.ft.contents import Catalogue
 from viceroy.ft.outer import Outer
 from viceroy.ft.seat import refuse
-from viceroy.ft.session import Session
+from viceroy.ft.session import Action, Session
 from viceroy.ft.tensors import local, stream_of, sum_over_ranks
 from viceroy.ft.work import Batch, Step
 
@@ -23,6 +25,7 @@ class Rounds:
         self._usual_tokens = session.tally.usual_tokens * outer.options.sync_every
         self._tokens = [0.0] * outer.options.fragments  # Since each fragment's change last left.
         self._stale = True  # Its own weights are not those that it should train on.
+        self._set_aside: list[Tensor] = []  # Its own weights, while the script is outside its loop.
         self._begin_round()
 
     def _begin_round(self) -> None:
@@ -32,25 +35,47 @@ class Rounds:
         self._finite = True
 
     def steps(self) -> Generator[Step, None, _core.Finished]:
-        session, outer = self._session, self._outer
-        while not isinstance(action := session.next(), _core.Finished):
-            commit = session.commit
+        if self._set_aside:
+            self._outer.set_inner(self._set_aside)
+            self._set_aside = []
+        while not isinstance(action := self._session.next(), _core.Finished):
             if isinstance(action, _core.Batch):
                 yield from self._inner_step(action)
-                continue
-            if isinstance(action, _core.Seal):
-                self._release()
-                trained = self._updates > 0 or session.tally.may_overflow()
-                session.seal(self._finite and trained, self._weight or 0.0)
-                continue
-            contributed = isinstance(action, _core.Apply) and not action.replay and not commit["skipped"]
-            if isinstance(action, _core.Apply) and not commit["skipped"]:
-                fragments = self._fragments(commit["round"], commit["step"])
-                outer.step(session.member.result(), fragments, commit["weight"], contributed)
-            self._stale |= not contributed
-            self._begin_round()
-        outer.reset_inner()
+            else:
+                self._sync(action)
+        self._outer.reset_inner()
         return action
+
+    def _sync(self, action: Action) -> None:
+        session, commit = self._session, self._session.commit
+        if isinstance(action, _core.Seal):
+            self._release()
+            trained = self._updates > 0 or session.tally.may_overflow()
+            return session.seal(self._finite and trained, self._weight or 0.0)
+        contributed = isinstance(action, _core.Apply) and not action.replay and not commit["skipped"]
+        if isinstance(action, _core.Apply) and not commit["skipped"]:
+            fragments = self._fragments(commit["round"], commit["step"])
+            self._outer.step(session.member.result(), fragments, commit["weight"], contributed)
+        self._stale |= not contributed
+        self._begin_round()
+
+    def leave(self, stepped: bool) -> None:
+        """The script has left its loop. It gets the global weights, after a sync if one is due."""
+        session = self._session
+        if stepped and self._taken:
+            self._end_inner_step()
+        if stepped and self._taken >= min(self._outer.options.period, self._steps - session.commit["step"]):
+            with contextlib.suppress(
+                _core.Excluded
+            ):  # It is raised again if the script goes on with the job.
+                while not isinstance(action := session.next(), _core.Batch | _core.Finished):
+                    self._sync(action)
+                session.put_back(action)
+        self._set_aside = self._set_aside or self._outer.copy_inner()
+        self._outer.reset_inner()
+
+    def has_taken(self, parameters: Iterable[Tensor]) -> bool:
+        return any(parameter.grad is not None for parameter in parameters)
 
     def _fragments(self, round: int, step: int) -> range:
         """Those that sync in the round, which ends with that step."""
@@ -70,6 +95,11 @@ class Rounds:
             step.loss = session.commit["loss"]
         step._batches = self._batches(step, action, action.count // min(options.period, left))
         yield step
+        self._end_inner_step()
+
+    def _end_inner_step(self) -> None:
+        session, options = self._session, self._outer.options
+        left = self._steps - session.commit["step"]
         session.state.return_home()
         session.member.offer_local(stream_of(session.device))
         if self._taken == options.period - options.delay and left > options.period:

@@ -159,15 +159,19 @@ class Discovery:
                     "trained in one module, such as an nn.ModuleDict, and give that to the job."
                 )
 
-    def check_optimizer(self, optimizer: Optimizer) -> bool:
-        """Before its step. Returns whether it is one of the job's."""
+    def has_any(self, parameters: Iterable[Any]) -> bool:
+        return not self._names.keys().isdisjoint(map(id, parameters))
+
+    def check_optimizer(self, optimizer: Optimizer, shared: bool) -> bool:
+        """Before its step. Returns whether it acts on the model."""
         if any(optimizer is each for each in self._optimizers.values()):
             return True
-        if any(id(p) in self._names for p in _parameters_of(optimizer)):
-            named = list(self._others.values())
-            if id(optimizer) not in _covered_by(named) | set(map(id, named)):
-                _refuse([f"An optimizer, {type(optimizer).__name__},"])
-        return False
+        if not self.has_any(_parameters_of(optimizer)):
+            return False
+        named = list(self._others.values())
+        if shared and id(optimizer) not in _covered_by(named) | set(map(id, named)):
+            _refuse([f"An optimizer, {type(optimizer).__name__},"])
+        return True
 
     def check_copies(self) -> None:
         """After an update."""

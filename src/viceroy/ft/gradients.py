@@ -1,6 +1,7 @@
 """Carries gradients from autograd into the all-reduce, and its result back to `.grad`."""
 
 from collections import Counter
+from collections.abc import Iterable
 from functools import partial
 
 import torch
@@ -55,6 +56,10 @@ class Gradients:
 
     def holds(self, tensor: Tensor) -> bool:
         return 0 <= tensor.data_ptr() - self._result.data_ptr() < self._result.nbytes
+
+    def has_taken(self, parameters: Iterable[Tensor]) -> bool:
+        taken = {id(self._parameters[index]) for index in self._in_batch}
+        return not taken.isdisjoint(map(id, parameters))
 
     def begin_step(self) -> None:
         for each in (self._in_sum, self._dense, self._rows, self._released):

@@ -205,6 +205,8 @@ class Job:
             if outer
             else Lockstep(self._session, make_gradients, micro_batches, global_batch * tokens_per_sample)
         )
+        if self._checks:
+            self._checks.has_taken = self._mode.has_taken
         self._step: Step | None = None
         self._ended = self._outside = False
         launcher.jobs.append(self)
@@ -258,7 +260,7 @@ class Job:
                     self._checks.begin_step()
                 yield step
                 if self._checks and not step.healing:
-                    self._checks.after_update()
+                    self._checks.after_update(step)
                 if self._own_lighthouse:
                     self._own_lighthouse.take_events(0.0)
                     self._own_lighthouse.logged(self._session.commit["round"])
@@ -272,9 +274,12 @@ class Job:
     def _leave_loop(self) -> None:
         self._outside = True
         self._session.end_step()
+        assert self._step
+        stepped = self._step._done and (self._step.skipped or not self._checks or self._checks.stepped)
+        self._mode.leave(stepped)
         if not self._own_lighthouse:
-            assert self._step
-            self._result.leave_loop(self._step.skipped or not self._checks or self._checks.stepped)
+            self._result.leave_loop(stepped)
+        self._session.tally.reseed("end")
 
     def _unhook(self) -> None:
         self._mode.close()
@@ -290,6 +295,7 @@ class Job:
         except Stopped:
             self.close()
             raise
+        self._session.tally.reseed("end")  # So that what the script draws next is the same after a restart.
 
     @property
     def commit(self) -> Mapping[str, Any]:

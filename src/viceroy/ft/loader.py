@@ -123,7 +123,8 @@ class Feed:
             number = next(filter(self._is_expected, itertools.count(self._next)))
             self._next = number + 1
             self._asked.append(number)
-            places = self._places(number) or range(1)  # It must still take part in its replica's collectives.
+            # A rank with no sample must still take part in its replica's collectives.
+            places = self._places(number) or range(min(self._share, self._size))
             epoch = number // self._in_epoch
             indices = (
                 self._order(epoch)[places.start : places.stop].tolist() if self._loader.shuffle else places
@@ -133,7 +134,7 @@ class Feed:
     def take(self, number: int, index: int, count: int) -> Any:
         """It is that one of the `count` that this replica has been dealt in the round."""
         self._dealt = range(number, number + count - index)
-        if index == 0:
+        if index == 0 or not self._usual:
             self._usual = self._dealt
         if number not in self._loaded and number not in self._asked:
             self._next = number

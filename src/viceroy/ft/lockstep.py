@@ -1,6 +1,8 @@
 """Steps that all replicas take together, on one gradient."""
 
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
+
+from torch import Tensor
 
 from viceroy import _core
 from viceroy.ft.gradients import Gradients
@@ -49,8 +51,7 @@ class Lockstep:
         session = self._session
         self._gradients.begin_step()
         unfrozen: set[int] = set()  # The loop may freeze them again before the step's micro-batches end.
-        if not isinstance(action, _core.Apply):
-            session.begin_micro_batches()
+        session.begin_micro_batches(replay=isinstance(action, _core.Apply))
         while not isinstance(action, _core.Apply):
             gradients = self._gradients
             if isinstance(action, _core.Batch):
@@ -74,7 +75,7 @@ class Lockstep:
             commit["loss"],
         )
         if step.skipped:
-            session.state.buffers.restore()
+            session.state.buffers.return_to_mark()
         else:
             self._gradients.deliver(self._step_tokens / commit["tokens"])
         session.tally.reseed("update", step.number)
@@ -102,6 +103,13 @@ class Lockstep:
             start, end = max(first // size, end), min(-(-last // size), number)
             position -= max(end - start, 0)
         return position
+
+    def has_taken(self, parameters: Iterable[Tensor]) -> bool:
+        """Whether this micro-batch has already added a gradient of any of them to the sum."""
+        return self._gradients.has_taken(parameters)
+
+    def leave(self, stepped: bool) -> None:
+        pass
 
     def close(self) -> None:
         self._gradients.unhook()

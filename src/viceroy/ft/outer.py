@@ -93,4 +93,11 @@ class Outer:
             inner.copy_(weights.lerp(inner.float(), options.blend) if options.blend else weights)
 
     def reset_inner(self) -> None:
-        torch._foreach_copy_(self._inner, self.weights)
+        self.set_inner(self.weights)
+
+    def set_inner(self, weights: list[Tensor]) -> None:
+        torch._foreach_copy_(self._inner, weights)
+
+    def copy_inner(self) -> list[Tensor]:
+        """On the host."""
+        return [tensor.to("cpu", copy=True) for tensor in self._inner]

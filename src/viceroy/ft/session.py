@@ -196,9 +196,10 @@ class Session:
         if launcher.seat and self.saver.outcome_alone:
             launcher.on_event(self.saver.outcome_alone)
 
-    def begin_micro_batches(self) -> None:
+    def begin_micro_batches(self, replay: bool) -> None:
         """A discard goes back to here, since the loop will not repeat what it has done in the step so far."""
-        self._mark = self.state.mark()
+        mark = self.state.mark()
+        self._mark = None if replay else mark
 
     def cut_short(self) -> None:
         """The loop is about to run an update that must leave no trace."""

@@ -68,6 +68,7 @@ class State:
         self._homes = [alias(local(weight)) for weight in self._weights.values()]
         self._addresses = [address_of(weight) for weight in self._weights.values()]
         self._first_trained = [parameter.requires_grad for parameter in self._parameters.values()]
+        self._modules = [(name, module, module.training) for name, module in model.named_modules()]
         self._shared: dict[Tensor, list[Tensor]] = {}
         if outer:
             self._shared = {
@@ -228,6 +229,7 @@ class State:
             for (name, parameter), first in zip(self._parameters.items(), self._first_trained, strict=True)
             if parameter.requires_grad != first
         }
+        saved["training"] = {name: not first for name, each, first in self._modules if each.training != first}
         extras = {"given": self._tuning and self._tuning.given, "digests": digests and digests()}
         return snapshot.encode(saved | extras)
 
@@ -240,18 +242,21 @@ class State:
             _load_into(other, saved["others"][name])
         for (name, parameter), first in zip(self._parameters.items(), self._first_trained, strict=True):
             parameter.requires_grad = saved["trained"].get(name, first)
+        for name, module, first in self._modules:
+            module.training = saved["training"].get(name, first)
         changed, blank = self.optimizers.load(saved["optimizers"])
         if changed:
             self.on_change(blank)
         return saved
 
     def mark(self) -> bytes:
-        """What micro-batches may change, besides the buffers."""
+        """Notes what micro-batches may change."""
+        self.buffers.mark()
         others = self._changed_in_steps
         return snapshot.encode({name: _state_of(other) for name, other in others.items()}) if others else b""
 
     def return_to(self, mark: bytes) -> None:
-        self.buffers.restore()
+        self.buffers.return_to_mark()
         for name, saved in snapshot.decode(mark).items() if mark else ():
             _load_into(self._others[name], saved)
 

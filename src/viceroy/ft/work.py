@@ -27,12 +27,24 @@ def hash_of(*values: object) -> int:
     return int.from_bytes(hashlib.blake2b(repr(values).encode(), digest_size=8).digest())
 
 
-def _backward(tensors: Any, grad_tensors: Any = None, *arguments: Any, **options: Any) -> None:
+def _backward(tensors: Any, *arguments: Any, **options: Any) -> None:
     """Stands for `torch.autograd.backward` in a micro-batch, which so learns of a `loss.backward()`."""
-    batch: Batch | None = getattr(_thread, "batch", None)
-    if batch and grad_tensors is None and isinstance(tensors, Tensor) and tensors.numel() == 1:
-        return batch._differentiate(tensors, *arguments, **options)
-    _torch_backward(tensors, grad_tensors, *arguments, **options)
+    if batch := getattr(_thread, "batch", None):
+        batch._differentiate(
+            [tensors] if isinstance(tensors, Tensor) else list(tensors), *arguments, **options
+        )
+    else:
+        _torch_backward(tensors, *arguments, **options)
+
+
+def _zero_gradients_from(roots: list[Tensor]) -> None:
+    """At every node, since zero times the NaN of a mean over nothing is still NaN."""
+    nodes, seen = [root.grad_fn for root in roots], set()
+    while nodes:
+        if (node := nodes.pop()) is not None and node not in seen and node.next_functions:
+            seen.add(node)
+            node.register_hook(lambda given, _: tuple(g if g is None else torch.zeros_like(g) for g in given))
+            nodes += [each for each, _ in node.next_functions]
 
 
 class Batch:
@@ -74,17 +86,20 @@ class Batch:
         """
         if tokens is not None and (self._tokens or not self._fed):  # A rank with no sample is fed another's.
             self._tokens = int(tokens)
-        self._differentiate(loss)
+        self._differentiate([loss])
 
-    def _differentiate(self, loss: Tensor, *arguments: Any, **options: Any) -> None:
-        self._losses.append(loss.detach() if self._scale is None else loss.detach() / self._scale)
-        if not self._tokens and self._ranks == 1:  # A mean over nothing may have a gradient of NaN.
-            return
-        if self._tokens != self._usual_tokens:
-            loss = loss * (self._tokens / self._usual_tokens)
+    def _differentiate(self, roots: list[Tensor], *arguments: Any, **options: Any) -> None:
+        losses = [root.detach() for root in roots if root.numel() == 1]
+        self._losses += losses if self._scale is None else [loss / self._scale for loss in losses]
+        if not self._tokens:
+            if self._ranks == 1:
+                return
+            _zero_gradients_from(roots)  # The replica's other ranks need this one in their collectives.
+        elif self._tokens != self._usual_tokens:
+            roots = [root * (self._tokens / self._usual_tokens) for root in roots]
         outer, _thread.batch = getattr(_thread, "batch", None), None
         try:
-            _torch_backward(loss, None, *arguments, **options)
+            _torch_backward(roots, *arguments, **options)
         finally:
             _thread.batch = outer
 

@@ -101,6 +101,10 @@ class Roster:
     def job_ended(self, event: Event) -> None:
         """No vote follows a job's last update, so the states after it are compared here."""
         self.job_has_ended = self.replicas[event["replica"]].past_loop = True
+        if 1 < self._skips == self.commits:
+            self.advice = (
+                f"The gradient was not finite in any of the {self.commits} steps, so nothing was trained."
+            )
         if not (digests := event["digests"]):
             return
         step, first, others = self._results.get(event["rank"], (-1, 0, []))
