@@ -91,9 +91,19 @@ Fields describe(const Event& event) {
           },
           [](const Disagreed& e) { return event_of("mismatch", "step"_a = e.step, "cause"_a = e.reason); },
           [](const Parted& e) { return event_of("parted", "step"_a = e.step, "cause"_a = e.reason); },
+          [](const SetAside& e) {
+            return event_of("set_aside", "replica"_a = e.replica, "incarnation"_a = e.incarnation,
+                            "rank"_a = e.rank, "cause"_a = e.reason);
+          },
+          [](const InDoubt& e) {
+            return event_of("in_doubt", "first"_a = e.first, "last"_a = e.last, "cause"_a = e.reason,
+                            "awaits_rollback"_a = e.awaits_rollback);
+          },
+          [](const WrongSum& e) { return event_of("wrong_sum", "step"_a = e.step, "cause"_a = e.reason); },
+          [](const Unchecked& e) { return event_of("unchecked", "step"_a = e.step); },
           [](const Fenced& e) { return event_of("fenced", "step"_a = e.step); },
           [](const Lapsed& e) {
-            constexpr std::array kKinds{"silent", "stalled", "nan", "corrupt", "unreachable"};
+            constexpr std::array kKinds{"silent", "stalled", "nan", "corrupt", "unreachable", "miscomputed"};
             return event_of("suspended", "replica"_a = e.replica,
                             "kind"_a = kKinds.at(static_cast<int>(e.lapse)), "cause"_a = e.reason);
           },
@@ -234,6 +244,12 @@ void bind_lighthouse(nanobind::module_& module) {
             server.call(&Lighthouse::published, round, whole);
           },
           "round"_a, "whole"_a, WithoutGil())
+      .def(
+          "roll_back",
+          [](Server& server, const Checkpoint& origin) {
+            server.call(&Lighthouse::roll_back, origin_of(origin));
+          },
+          "origin"_a.none())
       .def(
           "restore",
           [](Server& server, const Checkpoint& origin) {

@@ -52,7 +52,10 @@ void bind_actions(nb::module_& module) {
   nb::class_<Batch>(module, "Batch")
       .def_ro("id", &Batch::id)
       .def_ro("index", &Batch::index)
-      .def_ro("count", &Batch::count);
+      .def_ro("count", &Batch::count)
+      .def_ro("counts", &Batch::counts);
+  nb::class_<TakeFingerprint>(module, "TakeFingerprint").def_ro("serial", &TakeFingerprint::serial);
+  const nb::class_<Audit> audit(module, "Audit");
   const nb::class_<Seal> seal(module, "Seal");
   const nb::class_<Discard> discard(module, "Discard");
   const nb::class_<Offer> offer(module, "Offer");
@@ -91,16 +94,17 @@ memory::Dtype dtype_of(const Tensor& tensor) {
 
 void make_member(BoundMember* self, nb::handle place, std::uint64_t start, std::uint64_t steps,
                  std::uint32_t micro_batches, std::uint32_t micro_batch, std::uint32_t sync_every,
-                 std::uint32_t audit_every, std::uint64_t layout, bool initialised, Tensor like,
-                 std::vector<std::size_t> buckets, std::vector<std::size_t> fragments, Pieces pieces,
-                 std::vector<std::string> names, double heal_rate, bool backup,
-                 std::shared_ptr<Courier> courier, bool solo, Stream stream) {
-  const Seat seat(place, {steps, micro_batches, micro_batch, sync_every, audit_every, false, 0, start},
+                 std::uint32_t check_every, double tolerance, std::uint64_t layout, bool initialised,
+                 Tensor like, std::vector<std::size_t> buckets, std::size_t tail,
+                 std::vector<std::size_t> fragments, Pieces pieces, std::vector<std::string> names,
+                 double heal_rate, bool backup, std::shared_ptr<Courier> courier, bool solo, Stream stream) {
+  const Seat seat(place,
+                  {steps, micro_batches, micro_batch, sync_every, check_every, false, 0, start, tolerance},
                   layout);
   MemberOptions options{.seat = seat.options,
                         .initialised = initialised,
                         .buckets = {dtype_of(like), std::move(buckets), span_of(like).device,
-                                    std::move(fragments), std::move(courier), solo},
+                                    std::move(fragments), std::move(courier), solo, tail},
                         .pieces = spans_of(pieces),
                         .heal_rate = heal_rate,
                         .backup = backup};
@@ -128,9 +132,9 @@ void bind_member(nb::module_& module) {
   nb::class_<BoundMember>(module, "Member",
                           "One rank's part in a job. Tensors are contiguous, and cross by DLPack.")
       .def("__init__", make_member, "seat"_a, nb::kw_only(), "start"_a, "steps"_a, "micro_batches"_a,
-           "micro_batch"_a, "sync_every"_a, "audit_every"_a, "layout"_a, "initialised"_a, "like"_a,
-           "buckets"_a, "fragments"_a, "pieces"_a, "names"_a, "heal_rate"_a, "backup"_a = false,
-           "courier"_a = nb::none(), "solo"_a = false, "stream"_a)
+           "micro_batch"_a, "sync_every"_a, "check_every"_a, "tolerance"_a, "layout"_a, "initialised"_a,
+           "like"_a, "buckets"_a, "tail"_a, "fragments"_a, "pieces"_a, "names"_a, "heal_rate"_a,
+           "backup"_a = false, "courier"_a = nb::none(), "solo"_a = false, "stream"_a)
       .def(
           "next",
           [](BoundMember& self, Stream stream, double timeout) {
@@ -148,13 +152,13 @@ void bind_member(nb::module_& module) {
           nb::rv_policy::reference, nb::sig("def result(self) -> typing.Any"))
       .def(
           "resize",
-          [](BoundMember& self, const Lists& added, std::vector<std::size_t> buckets) {
+          [](BoundMember& self, const Lists& added, std::vector<std::size_t> buckets, std::size_t tail) {
             Ranges ranges = ranges_of(nb::cast(added));
             const auto old = std::exchange(self.buffers, std::make_shared<Regions>());
             const nb::gil_scoped_release release;
-            *old = self.member->resize(std::move(ranges), std::move(buckets));
+            *old = self.member->resize(std::move(ranges), std::move(buckets), tail);
           },
-          "added"_a, "buckets"_a)
+          "added"_a, "buckets"_a, "tail"_a)
       .def(
           "replace",
           [](BoundMember& self, Pieces pieces, bool blank) {
@@ -189,18 +193,36 @@ void bind_member(nb::module_& module) {
           },
           "bucket"_a, "stream"_a, WithoutGil())
       .def(
+          "fingerprint",
+          [](BoundMember& self, std::uint64_t serial, Stream stream) {
+            self.member->fingerprint(serial, pointer(stream));
+          },
+          "serial"_a, "stream"_a, WithoutGil())
+      .def(
+          "sketch", [](BoundMember& self, Stream stream) { return self.member->sketch(pointer(stream)); },
+          "stream"_a, WithoutGil())
+      .def(
+          "intact", [](BoundMember& self, Stream stream) { return self.member->intact(pointer(stream)); },
+          "stream"_a, WithoutGil())
+      .def(
+          "answer",
+          [](BoundMember& self, const Audit& audit, bool touched, Stream stream) {
+            self.member->answer(audit, pointer(stream), touched);
+          },
+          "audit"_a, "touched"_a, "stream"_a, WithoutGil())
+      .def(
           "seal",
           [](BoundMember& self, double loss_sum, std::uint64_t tokens, std::uint64_t unscored, double weight,
-             bool finite, const std::vector<std::uint64_t>& wanted, Stream stream) {
+             bool finite, const std::vector<std::uint64_t>& wanted, bool touched, Stream stream) {
             Contribution contribution{.loss_sum = loss_sum,
                                       .tokens = tokens,
                                       .weight = weight,
                                       .finite = finite,
                                       .unscored = unscored};
             for (const std::uint64_t number : wanted) contribution.wanted.push_back({number, number + 1});
-            self.member->seal(std::move(contribution), pointer(stream));
+            self.member->seal(std::move(contribution), pointer(stream), touched);
           },
-          "loss_sum"_a, "tokens"_a, "unscored"_a, "weight"_a, "finite"_a, "wanted"_a, "stream"_a,
+          "loss_sum"_a, "tokens"_a, "unscored"_a, "weight"_a, "finite"_a, "wanted"_a, "touched"_a, "stream"_a,
           WithoutGil())
       .def(
           "offer",

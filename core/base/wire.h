@@ -2,6 +2,7 @@
 // A struct takes part by listing its members with VICEROY_FIELDS.
 #pragma once
 
+#include <array>
 #include <bit>
 #include <cstdint>
 #include <cstring>
@@ -29,6 +30,11 @@ template <template <class...> class Template, class... Args>
 inline constexpr bool is<Template<Args...>, Template> = true;
 
 template <class T>
+inline constexpr bool is_array = false;
+template <class T, std::size_t kSize>
+inline constexpr bool is_array<std::array<T, kSize>> = true;
+
+template <class T>
 void put(std::string& out, const T& value) {
   if constexpr (std::is_arithmetic_v<T> || std::is_enum_v<T>) {
     out.append(reinterpret_cast<const char*>(&value), sizeof value);
@@ -37,6 +43,8 @@ void put(std::string& out, const T& value) {
     out += value;
   } else if constexpr (is<T, std::vector>) {
     put(out, static_cast<std::uint32_t>(value.size()));
+    for (const auto& item : value) put(out, item);
+  } else if constexpr (is_array<T>) {
     for (const auto& item : value) put(out, item);
   } else if constexpr (is<T, std::optional>) {
     put(out, value.has_value());
@@ -71,6 +79,8 @@ T get(std::string_view& in) {
     for (auto count = get<std::uint32_t>(in); count > 0; --count) {
       value.push_back(get<typename T::value_type>(in));
     }
+  } else if constexpr (is_array<T>) {
+    for (auto& item : value) item = get<typename T::value_type>(in);
   } else if constexpr (is<T, std::optional>) {
     if (get<bool>(in)) value = get<typename T::value_type>(in);
   } else if constexpr (is<T, std::variant>) {

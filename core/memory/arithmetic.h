@@ -4,10 +4,12 @@
 
 // NOLINTBEGIN(bugprone-macro-parentheses)
 #define VICEROY_ARITHMETIC(qualifiers)                                                                \
+  qualifiers unsigned salt_at(unsigned index) { return (index + 1u) * 0x9E3779B9u; }                  \
+  qualifiers unsigned factor_at(unsigned index) {                                                     \
+    return ((salt_at(index) ^ (salt_at(index) >> 15)) * 0x85EBCA6Bu) | 1u;                            \
+  }                                                                                                   \
   qualifiers unsigned long long checksum_term(unsigned word, unsigned index) {                        \
-    const unsigned salt = (index + 1u) * 0x9E3779B9u;                                                 \
-    const unsigned factor = ((salt ^ (salt >> 15)) * 0x85EBCA6Bu) | 1u;                               \
-    return static_cast<unsigned long long>(word ^ salt) * factor;                                     \
+    return static_cast<unsigned long long>(word ^ salt_at(index)) * factor_at(index);                 \
   }                                                                                                   \
   /* To nearest, ties to even. A NaN must not carry over into the sign. */                            \
   qualifiers unsigned short round_to_bfloat16(unsigned bits) {                                        \

@@ -90,7 +90,13 @@ extern "C" __global__ void sum_block8(u64 size, const unsigned* first, const uns
 extern "C" __global__ void checksum(const unsigned char* data, u64 size, u64* out) {
   __shared__ u64 totals[256];
   u64 total = 0;
-  EACH(i, (size + 3) / 4) {
+  const u64 packs = (u64)data % 16 == 0 ? size / 16 : 0;
+  EACH(i, packs) {
+    const Pack<unsigned, 4> pack = ((const Pack<unsigned, 4>*)data)[i];
+    for (unsigned k = 0; k < 4; ++k) total += checksum_term(pack.at[k], (unsigned)(4 * i + k));
+  }
+  EACH(rest, (size + 3) / 4 - 4 * packs) {
+    const u64 i = 4 * packs + rest;
     unsigned word = 0;
     if ((u64)data % 4 == 0 && 4 * i + 4 <= size) {
       word = ((const unsigned*)data)[i];
@@ -106,16 +112,78 @@ extern "C" __global__ void checksum(const unsigned char* data, u64 size, u64* ou
   }
   if (threadIdx.x == 0) atomicAdd(out, totals[0]);
 }
+
+struct Sketch {
+  double lanes[16];
+  double squares;
+  u64 checksum;
+  u64 largest;
+};
+
+__device__ inline void take(float given, unsigned index, double& lane, Sketch& own) {
+  const unsigned bits = __float_as_uint(given);
+  const double value = __uint_as_float(bits ^ (factor_at(index) & 0x80000000u));
+  lane += value;
+  own.squares += value * value;
+  own.checksum += checksum_term(bits, index);
+  own.largest = max((unsigned)own.largest, bits & 0x7FFFFFFFu);
+}
+__device__ inline void take(u64 given, unsigned index, double&, Sketch& own) {
+  const double value = (double)(long long)(given & ~(u64)1);
+  own.squares += value * value;
+  own.checksum += given * factor_at(index);
+}
+
+// The threads stride by a multiple of 16 elements, so each keeps to N lanes. Each block writes its own part.
+template <class T, unsigned N>
+__device__ inline void sketch_packs(const T* data, u64 size, Sketch* out) {
+  __shared__ double lanes[256 * N], squares[256];
+  __shared__ u64 checksums[256], largest[256];
+  double own_lanes[N] = {};
+  Sketch own = {};
+  EACH(i, size / (N * sizeof(T))) {
+    const Pack<T, N> pack = ((const Pack<T, N>*)data)[i];
+    for (unsigned k = 0; k < N; ++k) take(widen(pack.at[k]), (unsigned)(N * i + k), own_lanes[k], own);
+  }
+  const unsigned thread = threadIdx.x;
+  for (unsigned k = 0; k < N; ++k) lanes[N * thread + k] = own_lanes[k];
+  squares[thread] = own.squares, checksums[thread] = own.checksum, largest[thread] = own.largest;
+  __syncthreads();
+  if (thread < 16) {
+    double total = 0;
+    for (unsigned at = thread; at < 256 * N; at += 16) total += lanes[at];
+    out[blockIdx.x].lanes[thread] = total;
+  }
+  if (thread != 255) return;
+  for (unsigned other = 0; other < 255; ++other) {
+    own.squares += squares[other], own.checksum += checksums[other];
+    own.largest = max((unsigned)own.largest, (unsigned)largest[other]);
+  }
+  Sketch& part = out[blockIdx.x];
+  part.squares = own.squares, part.checksum = own.checksum, part.largest = own.largest;
+}
+
+#define SKETCH(name, T) \
+  extern "C" __global__ void name(const T* data, u64 size, Sketch* out) { \
+    if ((size | (u64)data) % 16 == 0) \
+      sketch_packs<T, 16 / sizeof(T)>(data, size, out); \
+    else \
+      sketch_packs<T, 1>(data, size, out); \
+  }
+SKETCH(sketch_float32, float)
+SKETCH(sketch_bfloat16, unsigned short)
+SKETCH(sketch_int64, u64)
 )";
 constexpr unsigned kThreads = 256;  // The kernels above rely on it.
+constexpr std::size_t kMostBlocks = 2048;
 constexpr std::size_t kChecksumsAtOnce = 1024;
 
 // Two for each processor that a trainer can have: the state's, the healer's, the reducer's two, those of two
 // owners' threads, and those of the two routes of three readers.
 constexpr std::size_t kTrainerStreams = 24;
 
-// Where checksums are added up. A process has one for each device from its first kernel on, and spare
-// streams, so that a thread which starts to heal or to serve a healer needs no memory on a full card.
+// Where checksums and sketches are added up. A process has one for each device from its first kernel on, and
+// spare streams, so that a thread which starts to heal or to serve a healer needs no memory on a full card.
 struct Totals {
   gpu::Resource memory;
   std::mutex mutex;
@@ -128,7 +196,7 @@ Totals& totals_on(int device) {
   Totals& totals = (*all)[device];
   if (!totals.memory) {
     gpu::reserve_streams(device, kTrainerStreams);
-    totals.memory = gpu::allocate(device, 8 * kChecksumsAtOnce);
+    totals.memory = gpu::allocate(device, std::max(8 * kChecksumsAtOnce, kMostBlocks * sizeof(Sketch)));
   }
   return totals;
 }
@@ -146,6 +214,9 @@ class GpuProcessor final : public Processor {
     if (checksum_) return;
     sums_ = {gpu::kernel(device_, kSource, "sum_float32"), gpu::kernel(device_, kSource, "sum_bfloat16"),
              gpu::kernel(device_, kSource, "sum_int64"), gpu::kernel(device_, kSource, "sum_block8")};
+    void* const of_words = gpu::kernel(device_, kSource, "sketch_float32");
+    sketches_ = {of_words, gpu::kernel(device_, kSource, "sketch_bfloat16"),
+                 gpu::kernel(device_, kSource, "sketch_int64"), of_words};
     checksum_ = gpu::kernel(device_, kSource, "checksum");
     totals_ = &totals_on(device_);
   }
@@ -195,26 +266,42 @@ class GpuProcessor final : public Processor {
     return sums;
   }
 
+  Sketch sketch(Dtype dtype, Span span) override {
+    load_kernels();
+    const std::lock_guard lock(totals_->mutex);
+    auto* const totals = static_cast<std::byte*>(totals_->memory.get());
+    std::vector<Sketch> parts(blocks_for(span.size));
+    launch(sketches_.at(static_cast<std::size_t>(dtype)), span.size, span.data, span.size, totals);
+    copy(reinterpret_cast<std::byte*>(parts.data()), totals, parts.size() * sizeof(Sketch));
+    wait();
+    Sketch whole;
+    for (const Sketch& part : parts) whole.add(part);
+    return whole;
+  }
+
   void after(void* stream, std::function<void()> function) override {
     fence_.after(stream, std::move(function));
   }
   void drain() override { fence_.drain(); }
 
  private:
+  static unsigned blocks_for(std::size_t bytes) {
+    return static_cast<unsigned>(std::clamp<std::size_t>(bytes / (16 * kThreads), 1, kMostBlocks));
+  }
+
   template <class... Arguments>
   void launch(void* kernel, std::size_t bytes, Arguments... arguments) {
     void* pointers[] = {static_cast<void*>(&arguments)...};
-    const auto blocks = static_cast<unsigned>(std::clamp<std::size_t>(bytes / (16 * kThreads), 1, 2048));
-    gpu::check(
-        gpu::on(device_).launch(kernel, blocks, 1, 1, kThreads, 1, 1, 0, stream_.get(), pointers, nullptr),
-        "launch a kernel");
+    gpu::check(gpu::on(device_).launch(kernel, blocks_for(bytes), 1, 1, kThreads, 1, 1, 0, stream_.get(),
+                                       pointers, nullptr),
+               "launch a kernel");
     busy_ = true;
   }
 
   int device_;
   gpu::Resource stream_;
   gpu::Fence fence_;
-  std::array<void*, 4> sums_{};  // By Dtype.
+  std::array<void*, 4> sums_{}, sketches_{};  // By Dtype.
   void* checksum_ = nullptr;
   std::vector<gpu::Resource> scratch_;
   Totals* totals_ = nullptr;

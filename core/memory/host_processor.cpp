@@ -118,6 +118,54 @@ VICEROY_VECTORISED std::uint64_t checksum_words(const std::byte* data, std::size
   return total;
 }
 
+// The lanes are those of the vectors.
+template <class T>
+[[gnu::always_inline]] inline Sketch sketch_as(const T* values, std::size_t count) {
+  constexpr unsigned kLanes = Sketch::kLanes;
+  double lanes[kLanes] = {}, squares[kLanes] = {};
+  std::uint64_t checksums[kLanes] = {};
+  unsigned largest[kLanes] = {};
+  const auto take = [&](const T* some, unsigned first, unsigned width) __attribute__((always_inline)) {
+    for (unsigned lane = 0; lane < width; ++lane) {
+      const unsigned factor = factor_at(first + lane);
+      if constexpr (sizeof(T) == 8) {
+        // Only AVX-512 converts 64 bits, so the halves go by themselves.
+        const double value = static_cast<std::int32_t>(some[lane] >> 32) * 0x1p32 +
+                             static_cast<std::int32_t>((some[lane] >> 1) & 0x7FFFFFFFU) * 2.0;
+        squares[lane] += value * value;
+        checksums[lane] += some[lane] * factor;
+      } else {
+        const auto bits = __builtin_bit_cast(unsigned, widen(some[lane]));
+        const double value = __builtin_bit_cast(float, bits ^ (factor & 0x80000000U));
+        lanes[lane] += value;
+        squares[lane] += value * value;
+        checksums[lane] += checksum_term(bits, first + lane);
+        largest[lane] = largest[lane] > (bits & 0x7FFFFFFFU) ? largest[lane] : bits & 0x7FFFFFFFU;
+      }
+    }
+  };
+  std::size_t done = 0;
+  for (; done + kLanes <= count; done += kLanes) {
+    __builtin_prefetch(reinterpret_cast<const std::byte*>(values + done) + kAhead);
+    take(values + done, static_cast<unsigned>(done), kLanes);
+  }
+  take(values + done, static_cast<unsigned>(done), static_cast<unsigned>(count - done));
+  Sketch whole;
+  for (unsigned lane = 0; lane < kLanes; ++lane) {
+    whole.add({.squares = squares[lane], .checksum = checksums[lane], .largest = largest[lane]});
+    whole.lanes[lane] = lanes[lane];
+  }
+  return whole;
+}
+
+VICEROY_VECTORISED Sketch sketch_of(Dtype dtype, Span span) {
+  if (dtype == Dtype::kBfloat16)
+    return sketch_as(reinterpret_cast<const std::uint16_t*>(span.data), span.size / 2);
+  if (dtype == Dtype::kInt64)
+    return sketch_as(reinterpret_cast<const std::uint64_t*>(span.data), span.size / 8);
+  return sketch_as(reinterpret_cast<const float*>(span.data), span.size / 4);
+}
+
 class HostProcessor final : public Processor {
  public:
   Span scratch(std::size_t size) override {
@@ -158,6 +206,7 @@ class HostProcessor final : public Processor {
     for (const Span& span : spans) sums.push_back(checksum(span.data, span.size));
     return sums;
   }
+  Sketch sketch(Dtype dtype, Span span) override { return sketch_of(dtype, span); }
   void after(void* /*stream*/, std::function<void()> function) override { function(); }
   void drain() override {}
 

@@ -7,6 +7,7 @@
 #include <span>
 #include <vector>
 
+#include "memory/sketch.h"
 #include "memory/span.h"
 
 namespace viceroy::memory {
@@ -62,6 +63,8 @@ class Processor {
   // Waits, too. A checksum depends on the position of every bit, and any change within one word alters it.
   // It guards against faults, not forgery.
   virtual std::vector<std::uint64_t> checksums(std::span<const Span> spans) = 0;
+  // Waits, too. The sketch of kBlock8 has only a checksum that means anything.
+  virtual Sketch sketch(Dtype dtype, Span span) = 0;
 
   // Calls `function` once the user's `stream` has done its present work; on the host, at once.
   virtual void after(void* stream, std::function<void()> function) = 0;

@@ -51,7 +51,7 @@ struct Disagreed {
   std::uint64_t step;
   std::string reason;
 };
-// The script has made its replicas' states differ, and the job stops.
+// The replicas differ in a way that no repair can cure, and the job stops.
 struct Parted {
   std::uint64_t step;
   std::string reason;
@@ -60,12 +60,35 @@ struct Parted {
 struct Fenced {
   std::uint64_t step;
 };
-enum class Lapse : std::uint8_t { kSilent, kStalled, kNotFinite, kCorrupt, kUnreachable };
+enum class Lapse : std::uint8_t { kSilent, kStalled, kNotFinite, kCorrupt, kUnreachable, kMiscomputed };
 // It is out of the epoch, and may come back without a restart.
 struct Lapsed {
   ReplicaId replica;
   Lapse lapse;
   std::string reason;
+};
+// Its device computes wrongly, and it has been evicted.
+struct SetAside {
+  ReplicaId replica;
+  std::uint64_t incarnation;
+  std::uint32_t rank;
+  std::string reason;
+};
+// These steps may be wrong.
+struct InDoubt {
+  std::uint64_t first;
+  std::uint64_t last;
+  std::string reason;
+  bool awaits_rollback = false;  // Training pauses until the owner has called `roll_back`.
+};
+// The step is computed again.
+struct WrongSum {
+  std::uint64_t step;
+  std::string reason;
+};
+// No two computations of a micro-batch agree, so none will be repeated any more.
+struct Unchecked {
+  std::uint64_t step;
 };
 struct Straggling {
   ReplicaId replica;
@@ -106,6 +129,6 @@ struct Published {};
 
 using Event = std::variant<Record, Healing, Healed, Standby, Lapsed, Straggling, Evicted, Left, Waiting,
                            Saved, Rebuilt, Restored, Lost, HealProgress, HealWait, PathBroken, PathMended,
-                           Disagreed, Fenced, Published, Parted>;
+                           Disagreed, Fenced, Published, Parted, SetAside, InDoubt, WrongSum, Unchecked>;
 
 }  // namespace viceroy::quorum

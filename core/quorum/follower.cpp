@@ -25,13 +25,16 @@ bool HealPace::falls_behind(Time now, Duration gained, Duration pause) {
   return slack_ < Duration();
 }
 
-Follower::Follower(const Parts& parts, Healer::Start start, std::uint64_t heal, bool was_member)
+Follower::Follower(const Parts& parts, Healer::Start start, std::uint64_t heal,
+                   std::optional<std::uint64_t> digest)
     : parts_(parts),
-      cold_(!was_member && parts.reducer.sum().device != memory::kHost),
+      cold_(!digest && parts.reducer.sum().device != memory::kHost),
       heal_(heal),
       welcome_epoch_(voter_.welcome()->last.epoch) {
   start_healer(start);
-  if (was_member) fallback_ = loaded_ = {voter_.applied(), parts.state.snapshot()};
+  if (!digest) return;
+  fallback_ = loaded_ = {voter_.applied(), parts.state.snapshot(), *digest};
+  verified_.reset();
 }
 
 void Follower::start_healer(Healer::Start start) {
@@ -40,6 +43,7 @@ void Follower::start_healer(Healer::Start start) {
   earlier_progress_ = so_far.progress;
   healer_ = std::make_unique<Healer>(parts_.platform, parts_.transport, parts_.self, parts_.state.pieces(),
                                      start, voter_.applied().attempt, parts_.heal_rate);
+  verified_ = start == Healer::Start::kWhole ? std::optional(voter_.applied().attempt) : std::nullopt;
 }
 
 void Follower::report(Beat& beat) const {
@@ -69,17 +73,22 @@ std::optional<Follower::Action> Follower::advance(Lock& lock, void* stream, Time
   heed_lighthouse();
   if (replay_) return fetch(lock, stream, deadline);
   if (next_snapshot_) {
-    loaded_ = {voter_.applied(), *std::exchange(next_snapshot_, {})};
+    loaded_ = {voter_.applied(), *std::exchange(next_snapshot_, {}), healer_->donors_digest()};
     return Load{loaded_->snapshot};
   }
   if (std::exchange(welcome_epoch_, voter_.welcome()->last.epoch) != voter_.welcome()->last.epoch)
     return go_back(lock, stream);
-  if (!voter_.idle()) return {};
   const bool holds = healer_->holds(voter_.applied().attempt);
+  if (holds && verified_ != voter_.applied().attempt) {
+    verify(lock, stream);
+    return std::monostate();
+  }
+  if (!voter_.idle()) return {};
   if (holds) report_ready();
   // From its answer on it changes nothing, so that the answer stays true.
   if (const std::uint64_t recall = voter_.recall(); recall != 0 && std::exchange(recall_, recall) != recall) {
     healer_->pause();
+    if (fallback_ && !backup_ && !has_digest(lock, stream, fallback_->digest)) fallback_.reset();
     parts_.delegate.send(Fallback{recall, fallback_ ? std::optional(fallback_->record) : std::nullopt});
   }
   if (holds || voter_.recall() != 0) return {};
@@ -92,10 +101,28 @@ void Follower::heed_lighthouse() {
   if (voter_.resting()) pace_.restart();
   if (std::exchange(heal_, voter_.heal()) == voter_.heal()) return;
   healer_->doubt();
+  verified_.reset();
   next_snapshot_.reset();
   fallback_.reset();
   backup_.reset();
   if (replay_) replay_->readiness.whole = false;
+}
+
+bool Follower::has_digest(Lock& lock, void* stream, std::uint64_t digest) {
+  lock.unlock();
+  const bool has = hash_of(parts_.state.digests(stream)) == digest;
+  lock.lock();
+  return has;
+}
+
+// A donor's memory may have changed since its update, and each slice would still match it.
+void Follower::verify(Lock& lock, void* stream) {
+  if (has_digest(lock, stream, loaded_->digest)) {
+    verified_ = voter_.applied().attempt;
+    return;
+  }
+  spoiled();
+  parts_.delegate.send(Doubt{voter_.applied().head});
 }
 
 void Follower::report_ready() {
@@ -129,6 +156,7 @@ Follower::Action Follower::copy(Lock& lock, void* stream, Time deadline) {
     next_snapshot_ = healer_->read_snapshot(source, deadline);
   }
   lock.lock();
+  if (healer_->take_mismatch()) parts_.delegate.send(Doubt{voter_.applied().head});
   for (const ReplicaId donor : healer_->take_unreachable()) parts_.delegate.send(Unreachable{donor});
   if (std::exchange(interruptions_, healer_->interruptions()) != healer_->interruptions()) measure_pace();
   foresee_pace(missed_ ? Lag::kGradients : Lag::kState);
@@ -161,7 +189,7 @@ std::optional<Follower::Action> Follower::go_back(Lock& lock, void* stream) {
   }
   VICEROY_CHECK(fallback && fallback->record.head == voter_.applied().head);
   start_healer(Healer::Start::kWhole);
-  fallback_ = loaded_ = {voter_.applied(), fallback->snapshot};
+  fallback_ = loaded_ = {voter_.applied(), fallback->snapshot, fallback->digest};
   lock.unlock();
   if (backup) parts_.state.restore(*backup, stream);
   lock.lock();
@@ -170,7 +198,8 @@ std::optional<Follower::Action> Follower::go_back(Lock& lock, void* stream) {
 
 void Follower::replay(Apply apply) {
   healer_->pause();
-  apply.readiness.whole = was_whole_ = healer_->holds(apply.previous_version);
+  apply.readiness.whole = was_whole_ =
+      healer_->holds(apply.previous_version) && verified_ == apply.previous_version;
   if (tried_ && !was_whole_) measure_pace();
   tried_ = fetching_ = false;
   lag_at_commit_ = Lag::kNone;
@@ -237,6 +266,7 @@ void Follower::replaced(const std::vector<Piece>& before, bool blank) {
 
 void Follower::spoiled() {
   healer_->doubt();
+  verified_.reset();
   if (!backup_) fallback_.reset();
 }
 
@@ -252,7 +282,7 @@ bool Follower::on_reduced(const Reducer::Outcome& outcome) {
 void Follower::agree(Lock& lock, Readiness all) {
   if (all.whole) {
     backup_.reset();
-    fallback_ = all.fetched ? Point{voter_.applied(), *next_snapshot_} : loaded_;
+    fallback_ = all.fetched ? Point{voter_.applied(), *next_snapshot_, healer_->donors_digest()} : loaded_;
   }
   if (was_whole_ && all.fetched) pace_.restart();
   if (all.whole && all.fetched) return set_lag(Lag::kLate);

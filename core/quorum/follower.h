@@ -49,8 +49,8 @@ class Follower {
   // The first alternative means that it has more to do at once.
   using Action = std::variant<std::monostate, Apply, Load>;
 
-  // `heal` is the last HealAgain that was heeded. `was_member` says that it has offered the applied state.
-  Follower(const Parts& parts, Healer::Start start, std::uint64_t heal, bool was_member);
+  // `heal` is the last HealAgain that was heeded. One that has offered the applied state gives its `digest`.
+  Follower(const Parts& parts, Healer::Start start, std::uint64_t heal, std::optional<std::uint64_t> digest);
 
   // Nothing if it has no work now. It lets go of the lock while it reads.
   std::optional<Action> advance(Lock& lock, void* stream, Time deadline);
@@ -75,6 +75,7 @@ class Follower {
   struct Point {
     Record record;
     std::string snapshot;
+    std::uint64_t digest;
   };
 
   void start_healer(Healer::Start start);
@@ -86,6 +87,8 @@ class Follower {
   Healer::Source source_in(const View& view) const;
   Action copy(Lock& lock, void* stream, Time deadline);
   void protect_fallback(Lock& lock);
+  bool has_digest(Lock& lock, void* stream, std::uint64_t digest);
+  void verify(Lock& lock, void* stream);
   void report_ready();
   void measure_pace();
   void foresee_pace(Lag cause);
@@ -100,7 +103,8 @@ class Follower {
   std::unique_ptr<Healer> healer_;
   std::uint64_t earlier_progress_ = 0;
   std::uint64_t interruptions_ = 0;
-  std::optional<std::uint64_t> drained_;  // The version whose update the GPU has finished.
+  std::optional<std::uint64_t> drained_;   // The version whose update the GPU has finished.
+  std::optional<std::uint64_t> verified_;  // The version whose digests have been seen to be right.
   HealPace pace_;
   bool tried_ = false;      // To read anything, since the last commit.
   bool was_whole_ = false;  // On this rank, before the last commit.

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <bit>
-#include <stdexcept>
 
 #include "base/pages.h"
 #include "quorum/registry.h"
@@ -363,6 +362,7 @@ bool Healer::complete(const Flight& flight, const memory::Completion& completion
       break;
     case Flight::Kind::kSnapshot:
       snapshot_version_ = aimed_at_->first;
+      donors_digest_ = donor.header.digest;
       bytes_read_ += snapshot_.size();
       donors_used_.insert(donor.peer.replica);
       break;
@@ -397,8 +397,10 @@ void Healer::settle(const std::vector<Slice*>& slices) {
     const Time now = platform_.now();
     const Duration took = now - *std::exchange(gaining_since_, now);
     if (differs) {
-      if (slice->copied_at == aimed_at_->first && ++slice->mismatches > kMostMismatches)
-        throw std::runtime_error("healing failed: a copied tensor never matched the donors' digests");
+      if (slice->copied_at == aimed_at_->first && ++slice->mismatches > kMostMismatches) {
+        mismatch_ = true;
+        slice->mismatches = 0;
+      }
       set_stage(*slice, Stage::kMissing);
       queue_.push_back(slice);
       continue;

@@ -58,6 +58,9 @@ class Healer {
   Duration longest_pause() const;  // Between two slices, at the limited rate.
   // How often a donor's inner step has voided the reads of local pieces.
   std::uint64_t interruptions() const { return interruptions_; }
+  // Whether a slice has differed from the donors' checksums however often it was copied.
+  bool take_mismatch() { return std::exchange(mismatch_, false); }
+  std::uint64_t donors_digest() const { return donors_digest_; }  // It came with the snapshot.
   std::set<ReplicaId> take_unreachable() { return std::exchange(unreachable_, {}); }
   std::vector<ReplicaId> donors() const { return {donors_used_.begin(), donors_used_.end()}; }
   std::uint64_t bytes_read() const { return bytes_read_; }
@@ -139,6 +142,8 @@ class Healer {
   Duration time_gained_{};
   std::optional<Time> next_copy_;
   std::optional<std::uint64_t> snapshot_version_;
+  std::uint64_t donors_digest_ = 0;
+  bool mismatch_ = false;
   std::string local_donor_;  // Its address.
   std::set<ReplicaId> donors_used_;
   std::set<ReplicaId> unreachable_;

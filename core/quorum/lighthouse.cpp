@@ -34,6 +34,13 @@ std::vector<LinkId> Lighthouse::Replica::links() const {
   return all;
 }
 
+std::vector<memory::Sketch> Lighthouse::Replica::sums() const {
+  std::vector<memory::Sketch> all;
+  all.reserve(ranks.size());
+  for (const auto& [index, rank] : ranks) all.push_back(rank.vote.contribution.sum);
+  return all;
+}
+
 Lighthouse::Lighthouse(LighthouseOptions options, Time now)
     : options_(std::move(options)),
       now_(now),
@@ -87,6 +94,11 @@ Effects Lighthouse::receive(LinkId link, const ToLighthouse& message, Time now) 
                    unsettled_ = true;
                  },
                  [&](const Mismatch& mismatch) { disagree(mismatch); },
+                 [&](const Audited& audited) {
+                   rank.audited = audited;
+                   unsettled_ = true;
+                 },
+                 [&](const Doubt& report) { doubt(replica, report); },
                  [&](const Superseded&) { superseded_ = true; },
                  [&](const Resign&) { replica.resigns = unsettled_ = true; },
                  [&](const Shrink& request) {
@@ -162,8 +174,7 @@ Effects Lighthouse::release(std::optional<ReplicaId> replica, Time now) {
 std::optional<std::string> Lighthouse::objection(const Join& join) const {
   if (join.job != options_.job) return "this lighthouse serves another job";
   if (join.rank >= join.ranks) return "its rank is out of range";
-  if (!join.course.steps || !join.course.micro_batches || !join.course.micro_batch ||
-      !join.course.audit_every)
+  if (!join.course.steps || !join.course.micro_batches || !join.course.micro_batch)
     return "it has no work to do";
   if (join.course.pausing_heals && (options_.must_save || !origin_.empty()))
     return "a script with a Manager saves and loads its own checkpoints, so the job cannot";
@@ -328,6 +339,7 @@ void Lighthouse::invite(Replica& replica) {
 void Lighthouse::admit(Replica& replica) {
   replica.standing = Standing::kAdmitted;
   replica.has_held = true;
+  reliability_.try_emplace(replica.id, head().step);
   end_wait(replica);
   tell(replica, Admitted{});
   if (std::exchange(replica.founder, false)) return;

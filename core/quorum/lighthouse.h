@@ -66,6 +66,8 @@ class Lighthouse {
   // Before anyone joins, or after Lost. The job goes on from the checkpoint or from the replicas' fallback,
   // whichever is newer. With neither, it is over.
   Effects restore(std::optional<Restored> checkpoint, Time now);
+  // The answer to an InDoubt that awaits it. With no checkpoint the job goes on as it is.
+  Effects roll_back(std::optional<Restored> checkpoint, Time now);
   // Of the next commit.
   Effects request_checkpoint(Time now);
   // The answer to each Saved.
@@ -98,6 +100,7 @@ class Lighthouse {
     std::optional<Ready> ready;
     Vote vote;
     Fallback fallback;
+    Audited audited;
   };
   struct Replica {
     ReplicaId id = 0;
@@ -130,6 +133,10 @@ class Lighthouse {
     std::uint64_t trusted_from = 0;
     std::uint64_t voted_on = 0;
     std::uint64_t recall = 0;
+    std::uint64_t audit = 0;
+    int doubts = 0;               // As a healer, since the last commit.
+    bool suspect = false;         // It has computed wrongly, and has passed no check since.
+    std::uint64_t blamed_in = 0;  // An attempt.
 
     std::optional<Time> awaited_since;
     Duration waited{};  // By the others, for this heal.
@@ -155,6 +162,7 @@ class Lighthouse {
     Lag lag() const;
     Time heard() const;
     std::vector<LinkId> links() const;
+    std::vector<memory::Sketch> sums() const;  // As its ranks have voted.
   };
 
   struct Path {
@@ -173,9 +181,33 @@ class Lighthouse {
     bool begun = false;
   };
 
+  struct OpenAudit {
+    std::uint64_t serial;
+    Time began;
+    std::optional<Duration> first_answer;
+  };
+  // Micro-batches that are computed more than once in this round.
+  struct Check {
+    struct Result {
+      ReplicaId replica;
+      std::uint64_t serial;  // Of its fingerprint.
+      std::vector<memory::Sketch> sketches;
+    };
+    Ranges batches;
+    std::vector<Result> results;
+    bool stands_out = false;
+    int orders = 0;
+  };
+  // It outlasts a restart, which is on the same device.
+  struct Reliability {
+    std::uint64_t passed_at = 0;  // The step before its last passed check, or before its first work.
+    std::optional<std::uint64_t> erred_in;  // A round.
+  };
+
   struct LastSave {
     Head head;
     std::optional<ReplicaId> writer;
+    std::optional<ReplicaId> audited;  // The last for which it has asked for another audit.
     bool publishing = false;
     Time due;  // Of the present try, or of the next.
     int failures = 0;
@@ -221,11 +253,30 @@ class Lighthouse {
   void commit();
 
   // States that differ, in lighthouse_audits.cpp.
-  bool audit();
-  void blame_change(Replica& replica, const Rank& rank, const Contribution& contribution);
+  std::string name_of(std::size_t piece) const;
+  void blame_change(Replica& replica, std::uint32_t piece);
+  void stop_with(const std::string& error);
+  bool states_agree();
+  void begin_audit();
+  void doubt(Replica& healer, const Doubt& doubt);
+  bool audits();
   std::optional<std::string> changed_by_script(std::uint32_t rank, const Digests& some,
                                                const Digests& others);
-  void stop_for_script(const std::string& reason);
+  void judge_states(const std::vector<Replica*>& answered);
+  void distrust_all(const std::string& difference);
+
+  // Wrong gradients, in lighthouse_checks.cpp.
+  bool recomputes() const;
+  void deal_checks(const std::vector<Replica*>& all);
+  void add_check(Check& check, Replica& replica);
+  void compute_again(Check& check);
+  bool gradients_hold();
+  void look_for_outlier();
+  bool judge(const Check& check);
+  bool sums_hold();
+  void miscomputed(Replica& replica, std::uint32_t rank, const std::string& reason);
+  void close_checks();
+  void forget_checks();
 
   // A script's jobs, one after another, in lighthouse_jobs.cpp.
   std::uint64_t current_start() const { return std::max(last_.start, course_ ? course_->start : 0); }
@@ -294,6 +345,8 @@ class Lighthouse {
   bool take_back(Replica& replica);
   void resume(Replica& replica, bool member);
 
+  // The term is in it, so that no other lighthouse uses the same.
+  std::uint64_t next_serial() { return (epoch_ >> kTermShift << kTermShift) + ++serials_; }
   const Head& head() const { return last_.head; }
   bool finished() const { return course_ && head().step >= course_->steps; }
   std::uint64_t steps_in_round() const;
@@ -333,9 +386,26 @@ class Lighthouse {
   std::vector<std::pair<ReplicaId, Ranges>> suspects_;  // Uncommitted work whose sum was not finite.
 
   Ranges added_;
+  std::string error_;  // For which the job stops.
+
+  std::optional<OpenAudit> audit_;
+  std::optional<Head> verified_;
   std::set<std::pair<std::uint32_t, std::size_t>> repaired_;  // By the last audit: ranks and their digests.
-  std::uint64_t repaired_in_ = 0;                             // A round.
-  std::string error_;                                         // The script's, for which the job stops.
+  std::uint64_t repaired_in_ = 0;                             // A round,
+  std::uint64_t repaired_attempt_ = 0;                        // and the version of its state.
+
+  std::map<ReplicaId, Reliability> reliability_;
+  std::uint64_t unchecked_ = 0;  // The most micro-batches that any member has computed since the last checks.
+  double tolerance_ = 0;         // Raised above the course's where computations have been seen to differ.
+  double usual_norm_ = 0;        // Of one micro-batch's gradient, at most, in recent steps.
+  std::optional<Time> rollback_due_;
+  // These are of the present round.
+  std::vector<Check> checks_;
+  std::set<ReplicaId> passed_;
+  double largest_norm_ = 0;
+  double confirmed_norm_ = 0;  // Of a sum that stood out, and proved to be right.
+  std::size_t wrong_sums_ = 0;
+  std::optional<std::pair<ReplicaId, std::uint32_t>> left_out_of_sum_;  // With the rank whose sum was wrong.
 
   std::uint64_t epoch_;
   bool epoch_outdated_ = false;
@@ -362,7 +432,7 @@ class Lighthouse {
   bool checkpointed_ = false;
   bool checkpoint_wanted_ = false;
   std::optional<LastSave> last_save_;
-  std::uint64_t saves_asked_ = 0;
+  std::uint64_t serials_ = 0;
 
   // Since when each has been unaccounted for. A successor could go on from any of them.
   std::map<ReplicaId, Time> missing_;

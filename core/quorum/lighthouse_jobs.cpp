@@ -55,6 +55,10 @@ void Lighthouse::found(std::uint64_t digest) {
   last_save_.reset();
   suspects_.clear();
   repaired_.clear();
+  audit_.reset();
+  forget_checks();
+  tolerance_ = usual_norm_ = 0;
+  for (auto& [id, past] : reliability_) past.passed_at = head().step;
 }
 
 // For a replica that is still there when nobody holds the state any more.

@@ -153,6 +153,10 @@ Restored Lighthouse::go_back(Restored origin) {
   pool_.reset();
   last_save_.reset();
   suspects_.clear();
+  audit_.reset();
+  verified_.reset();
+  forget_checks();
+  for (auto& [id, past] : reliability_) past.passed_at = std::min(past.passed_at, head().step);
   for (auto& [id, replica] : replicas_) {
     if (replica.standing == Standing::kReleased) replica.trusted_from = UINT64_MAX;
   }

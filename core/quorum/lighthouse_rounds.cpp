@@ -26,7 +26,9 @@ void Lighthouse::advance() {
   const bool surveying = surveys();
   if (!surveying) leave_out_for_paths();
   if (running_) return;
-  const bool saving = awaits_last_save();
+  if (rollback_due_ && now_ < *rollback_due_) return;
+  rollback_due_.reset();
+  const bool saving = audits() || awaits_last_save();
   if (!saving) {
     let_finish();
     release_resigned();
@@ -133,11 +135,14 @@ void Lighthouse::deal(const std::vector<Replica*>& members) {
     shares.push_back({count_of(member->batches), member->pace.slowdown(), member->newcomer ? late : 0,
                       member->newcomer || member->pace.due_for_sample(usual)});
   }
+  const bool first = std::ranges::all_of(
+      members, [](const Replica* each) { return each->batches.empty() && each->voided.empty(); });
   share_out(shares, course_->micro_batches);
   for (std::size_t index = 0; index < members.size(); ++index) {
     Ranges& batches = members[index]->batches;
     pool_->take(shares[index].count - count_of(batches), batches);
   }
+  if (first) deal_checks(members);
 }
 
 void Lighthouse::send_attempt(const Replica& replica) {
@@ -148,14 +153,14 @@ void Lighthouse::vote(Replica& replica, Rank& rank, const Vote& vote) {
   if (!running_ || vote.epoch != epoch_ || vote.attempt != attempt_) return;
   if (!replica.admitted() || rank.vote.attempt == attempt_) return;
   if (vote.unreachable) return blame_read(replica, *vote.unreachable);
-  if (!vote.contribution.earlier.empty()) return blame_change(replica, rank, vote.contribution);
+  if (vote.contribution.changed) return blame_change(replica, *vote.contribution.changed);
   if (widen(vote.contribution.wanted)) return;
   if (!vote.contribution.finite && !accept_not_finite(replica)) return;
   rank.vote = vote;
   if (--votes_missing_ > 0) return;
   if (!may_commit()) {
     running_ = false;
-  } else if (audit()) {
+  } else if (course_->pausing_heals || (states_agree() && (skipping_ || (sums_hold() && gradients_hold())))) {
     commit();
   }
 }
@@ -202,6 +207,8 @@ void Lighthouse::distrust(Replica& replica, Lapse lapse, const std::string& reas
   replica.trusted_from = head().round + 1;
   pass_on_saved(replica);
   heal_again(replica);
+  if (finished())
+    replica.awaited_since = now_;  // The others' scripts would go on, and might change the state.
 }
 
 // Every member does its work again, into a sum that has room for them.
@@ -240,6 +247,7 @@ void Lighthouse::judge_paces() {
 
 void Lighthouse::commit() {
   judge_paces();
+  close_checks();
   const std::uint64_t steps = skipping_ && course_->pausing_heals ? 0 : steps_in_round();
   Record record{.head = {head().round + 1, head().step + steps},
                 .epoch = epoch_,
@@ -257,6 +265,7 @@ void Lighthouse::commit() {
     for (const auto& [index, rank] : replica.ranks) followers.push_back(rank.link);
     replica.voided.clear();
     replica.kept.reset();
+    replica.doubts = 0;
     if (!replica.in_epoch()) {
       const bool ready = replica.ready_at(head()) && !silent(replica) && !replica.cut_off;
       (ready ? candidates : healers).push_back(&replica);

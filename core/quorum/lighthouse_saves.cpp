@@ -37,16 +37,16 @@ bool Lighthouse::checkpoint_due(std::uint64_t step) {
   return std::exchange(checkpoint_wanted_, false) || (every && step / every > head().step / every);
 }
 
-// Only a live link can publish, and only a state that no vote has since called into doubt.
+// Only a live link can publish, and only a state that a vote or an audit has verified.
 void Lighthouse::pass_on_saved(Replica& replica) {
   if (!replica.saved) return;
   Saved& saved = *replica.saved;
-  const bool no_more_votes = replica.standing == Standing::kReleased ||
-                             (replica.follows() && (finished() || (last_save_ && !last_save_->settled)));
-  if (saved.head.round < replica.trusted_from && saved.error.empty()) {
+  const bool verified = replica.voted_on >= saved.head.round;
+  const bool doubted =
+      saved.head.round < replica.trusted_from || (replica.standing == Standing::kReleased && !verified);
+  if (doubted && saved.error.empty())
     saved.error = "the state of replica " + std::to_string(replica.id) + " was in doubt";
-  }
-  if (saved.error.empty() && !no_more_votes && replica.voted_on < saved.head.round) return;
+  if (saved.error.empty() && !verified) return;
   if (replica.writing == saved.head) replica.writing.reset();
   if (last_save_ && last_save_->head == saved.head && last_save_->writer == replica.id)
     last_save_->publishing = true;
@@ -63,7 +63,7 @@ void Lighthouse::abandon_save(Replica& replica) {
 
 // The job ends, or all who hold the head want to leave.
 bool Lighthouse::needs_last_save() const {
-  if (!can_save() || last_.initial() || !origin_.empty()) return false;
+  if (!can_save() || last_.initial() || !origin_.empty() || !error_.empty()) return false;
   if (last_save_ && last_save_->head == head() && last_save_->settled) return false;
   // A script's replica that has missed the end may find no other left to heal from.
   const bool missed = !names_.empty() && last_.replicas.size() < wanted_;
@@ -113,23 +113,30 @@ bool Lighthouse::awaits_last_save() {
   if (save.writer || now_ < save.due) return true;
   Replica* best = nullptr;
   const auto rank_of = [&](const Replica& each) {
-    return std::tuple(silent(each), save.failed.contains(each.id), each.since);
+    return std::tuple(silent(each), each.voted_on < head().round, save.failed.contains(each.id), each.since);
   };
   for (auto& [id, replica] : replicas_) {
     if (replica.admitted() && (!best || rank_of(replica) < rank_of(*best))) best = &replica;
+  }
+  // It has come since the audit, or was slow to answer.
+  if (best->voted_on < head().round && std::exchange(save.audited, best->id) != best->id) {
+    begin_audit();
+    return true;
   }
   save.writer = best->id;
   save.publishing = false;
   save.due = now_;
   best->writing = head();
-  // The term is in the number, so that no other lighthouse uses the same.
-  tell(*best, Save{head(), (epoch_ >> kTermShift << kTermShift) + ++saves_asked_});
+  tell(*best, Save{head(), next_serial()});
   return true;
 }
 
-// After the last step the members wait to hear that its checkpoint is settled.
+// After the last step the members wait to hear that it is verified, and that its checkpoint is settled.
 void Lighthouse::let_finish() {
-  if (!finished() || !can_save()) return;
+  if (!finished() || course_->pausing_heals || !error_.empty()) return;
+  if (std::ranges::any_of(replicas_,
+                          [](const auto& entry) { return entry.second.awaited_since.has_value(); }))
+    return;
   for (auto& [id, replica] : replicas_) {
     if (!replica.admitted() || std::exchange(replica.may_finish, true)) continue;
     tell(replica, MayFinish{});

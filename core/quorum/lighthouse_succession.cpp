@@ -193,6 +193,7 @@ void Lighthouse::resume(Replica& replica, bool member) {
   Ranges work;
   bool holds = true, doubt = false, same_sum = true;
   replica.has_held = true;
+  reliability_.try_emplace(replica.id, head().step);
   const std::uint64_t heal = replica.ranks.begin()->second.join.past->heal;
   for (auto& [index, rank] : replica.ranks) {
     const Past past = *std::exchange(rank.join.past, {});
@@ -202,7 +203,10 @@ void Lighthouse::resume(Replica& replica, bool member) {
     replica.has_held &= past.has_held;
     doubt |= past.heal != heal;
     same_sum &= past.added == added_;
-    if (past.may_finish) last_save_ = {.head = head(), .settled = true};
+    if (past.may_finish) {
+      last_save_ = {.head = head(), .settled = true};
+      verified_ = head();
+    }
     replica.heal = std::max(replica.heal, past.heal);
   }
   const auto live = std::find(work.rbegin(), work.rend(), kDiscard).base();

@@ -23,15 +23,13 @@ Member::Member(std::unique_ptr<memory::Transport> transport, MemberOptions optio
       heal_rate_(options.heal_rate),
       backup_(options.backup),
       transport_(std::move(transport)),
-      state_(*transport_, std::move(options.pieces), options.buckets.device),
+      state_(*transport_, std::move(options.pieces), options.buckets.device, scripted_),
       reducer_(
           *transport_, self_, options.buckets, [this](const auto& outcome) { on_reduced(outcome); },
           platform_),
       delegate_(std::move(options.seat), *transport_) {
-  const Digests first = initialised_ ? digests(stream) : Digests();
-  delegate_.start(
-      initialised_ ? std::optional(memory::checksum(first.data(), 8 * first.size())) : std::nullopt,
-      {[this] { react(); }, [this] { return pulse(); }});
+  delegate_.start(initialised_ ? std::optional(hash_of(digests(stream))) : std::nullopt,
+                  {[this] { react(); }, [this] { return pulse(); }});
 }
 
 void Member::close(bool leave) {
@@ -84,14 +82,16 @@ void Member::on_reduced(const Reducer::Outcome& outcome) {
   if (!outcome.error.empty()) return delegate_.exclude("its all-reduce failed: " + outcome.error);
   if (follower_ && follower_->on_reduced(outcome)) return;
   if (outcome.status == Status::kStale) return;  // A newer attempt is on its way.
-  voter_.reduced(outcome.attempt, outcome.status == Status::kOk ? std::nullopt : std::optional(outcome.peer));
+  voter_.reduced(outcome.attempt, outcome.status == Status::kOk ? std::nullopt : std::optional(outcome.peer),
+                 outcome.sketch);
   delegate_.vote_if_due();
 }
 
 void Member::run_reducer() { reducer_.run(!resizing_ && sum_fits() ? voter_.reducible() : std::nullopt); }
 
-std::vector<std::shared_ptr<const void>> Member::resize(Ranges added, std::vector<std::size_t> buckets) {
-  auto old = reducer_.resize(std::move(buckets));
+std::vector<std::shared_ptr<const void>> Member::resize(Ranges added, std::vector<std::size_t> buckets,
+                                                        std::size_t tail) {
+  auto old = reducer_.resize(std::move(buckets), tail);
   const Lock lock = delegate_.lock();
   added_ = std::move(added);
   resizing_ = false;
@@ -136,6 +136,7 @@ Member::Action Member::next(void* stream, Time deadline) {
     if (voter_.admitted()) {
       stop_following(lock);
       if (offered_ != voter_.applied().head) return Offer{};
+      if (const auto audit = voter_.take_audit()) return *audit;
       if (const auto save = save_due()) return *save;
     }
     // Its siblings may be waiting to agree on a commit that it has taken.
@@ -175,7 +176,8 @@ std::optional<Member::Action> Member::follow(Lock& lock, void* stream, Time dead
     const Start fresh = initialised_ ? Start::kFrozenPieces : Start::kBlank;
     follower_ = std::make_unique<Follower>(
         Follower::Parts{platform_, *transport_, state_, reducer_, delegate_, self_, heal_rate_, backup_},
-        was_member_ || welcome.holds_state ? Start::kWhole : fresh, heal_, was_member_);
+        was_member_ || welcome.holds_state ? Start::kWhole : fresh, heal_,
+        was_member_ ? std::optional(hash_of(expected_)) : std::nullopt);
     offered_.reset();
     if (!was_member_ && !welcome.checkpoint.empty()) return Restore{welcome.checkpoint};
   }
@@ -205,6 +207,7 @@ void Member::stop_following(Lock& lock) {
 std::optional<Member::Action> Member::take_work(Lock& lock) {
   if (!sum_fits()) {
     resizing_ = true;
+    sketch_.reset();
     run_reducer();
     return Resize{voter_.added()};
   }
@@ -215,6 +218,7 @@ std::optional<Member::Action> Member::take_work(Lock& lock) {
   };
   Voter::Work work = voter_.next();
   if (work.index() == 0) return {};
+  if (!std::holds_alternative<Seal>(work)) sketch_.reset();
   return std::visit(Overloaded{
                         [&](const Batch& batch) -> Action {
                           ++progress_;
@@ -231,6 +235,10 @@ std::optional<Member::Action> Member::take_work(Lock& lock) {
                           reopen();
                           return discard;
                         },
+                        [&](const TakeFingerprint& request) -> Action {
+                          run_reducer();
+                          return request;
+                        },
                         [&](Apply& commit) { return apply(lock, std::move(commit)); },
                         [](std::monostate) -> Action { return {}; },
                     },
@@ -239,6 +247,7 @@ std::optional<Member::Action> Member::take_work(Lock& lock) {
 
 Member::Action Member::apply(Lock& lock, Apply apply) {
   busy_ = {};
+  fingerprints_.clear();
   reducer_.run({});
   reducer_.reopen();
   state_.withdraw(apply.record.attempt);
@@ -253,23 +262,56 @@ Member::Action Member::apply(Lock& lock, Apply apply) {
   return apply;
 }
 
-void Member::seal(Contribution contribution, void* stream) {
+memory::Sketch Member::sketch_sum(void* stream) {
+  return reducer_.sketch_sum({.round = offered_->round + 1, .final = course_.ends_after(offered_->step)},
+                             stream);
+}
+
+void Member::fingerprint(std::uint64_t serial, void* stream) {
+  fingerprints_.push_back({serial, sketch_sum(stream)});
+}
+
+bool Member::sketch(void* stream) {
+  if (!sketch_) sketch_ = sketch_sum(stream);
+  return sketch_->within_range();
+}
+
+std::optional<std::uint32_t> Member::find_change(const Digests& now, bool touched) {
+  if (touched || (scripted_ && differing_throughout(expected_, now))) expected_ = now;
+  if (now == expected_) return {};
+  return (std::ranges::mismatch(now, expected_).in1 - now.begin()) / kDigestsPerPiece;
+}
+
+void Member::seal(Contribution contribution, void* stream, bool touched) {
   busy_ += platform_.now() - std::exchange(working_since_, {}).value_or(platform_.now());
   contribution.busy_seconds = busy_.count();
-  if (course_.audits_after(offered_->round, offered_->step)) {
-    contribution.digests = digests(stream);
-    if (course_.audit_every == 1 && contribution.digests != offered_digests_)
-      contribution.earlier = offered_digests_;
-  }
+  const Digests now = digests(stream);
+  contribution.digest = hash_of(now);
+  contribution.changed = find_change(now, touched);
+  sketch(stream);
+  contribution.sum = *sketch_;
+  contribution.rounding = reducer_.rounding();
+  contribution.fingerprints = fingerprints_;
   const Lock lock = delegate_.lock();
   voter_.seal(contribution);
   delegate_.vote_if_due();
 }
 
+void Member::answer(const Audit& audit, void* stream, bool touched) {
+  const Digests now = digests(stream);
+  const Lock lock = delegate_.lock();
+  delegate_.send(Audited{audit.serial, now, find_change(now, touched)});
+}
+
+// One that was only left out keeps its digests, so that a change meanwhile is found.
 void Member::offer(std::string_view snapshot, void* stream) {
   offered_ = voter_.applied().head;
-  if (course_.audit_every == 1) offered_digests_ = digests(stream);
-  state_.offer(voter_.applied().attempt, snapshot, stream);
+  const std::pair current(voter_.applied().attempt, heal_);
+  if (std::exchange(digested_, current) != current) {
+    expected_ = digests(stream);
+    offered_digest_ = hash_of(expected_);
+  }
+  state_.offer(current.first, snapshot, stream, offered_digest_);
 }
 
 }  // namespace viceroy::quorum

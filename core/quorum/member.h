@@ -36,8 +36,8 @@ struct MemberOptions {
 class Member {
  public:
   // The first alternative means that the deadline has passed.
-  using Action =
-      std::variant<std::monostate, Batch, Seal, Discard, Apply, Load, Restore, Offer, Save, Resize, Finished>;
+  using Action = std::variant<std::monostate, Batch, Seal, Discard, Apply, Load, Restore, Offer, Save, Resize,
+                              TakeFingerprint, Audit, Finished>;
 
   Member(std::unique_ptr<memory::Transport> transport, MemberOptions options, void* stream);
   ~Member() { close(false); }  // NOLINT(bugprone-exception-escape): only leaving can throw.
@@ -49,20 +49,28 @@ class Member {
   void agree(Readiness all);
   // These two return what the transport's `retract` does. The second comes before an `offer`, or after a Load
   // or a Restore. It takes as many pieces as there were. With `blank`, some new tensors hold nothing yet.
-  std::vector<std::shared_ptr<const void>> resize(Ranges added, std::vector<std::size_t> buckets);
+  std::vector<std::shared_ptr<const void>> resize(Ranges added, std::vector<std::size_t> buckets,
+                                                  std::size_t tail);
   std::vector<std::shared_ptr<const void>> replace(std::vector<Piece> pieces, bool blank);
   // The caller has changed its tensors in a step that it was to pass over.
   void spoiled();
   // Whether the caller is outside its loop, and so is not hung however long it stays there.
   void set_outside(bool outside);
-  Digests digests(void* stream) { return state_.digests(stream, scripted_); }
+  Digests digests(void* stream) { return state_.digests(stream); }
 
   memory::Span sum() const { return reducer_.sum(); }
   // The caller may change it between an Apply and its next call.
   memory::Span result() const { return reducer_.result(); }
   void release(std::size_t bucket, void* stream) { reducer_.release(bucket, stream); }  // From any thread.
-  // The time and the digest are filled in.
-  void seal(Contribution contribution, void* stream);
+  void fingerprint(std::uint64_t serial, void* stream);
+  // Once all of the sum is there. Returns whether it is within range. Otherwise `seal` calls it.
+  bool sketch(void* stream);
+  // The time, the digest and the sketches are filled in. With `touched`, the caller knows that its script has
+  // changed the state since the offer, which is then no fault.
+  void seal(Contribution contribution, void* stream, bool touched = false);
+  void answer(const Audit& audit, void* stream, bool touched = false);
+  // Whether the state is still the one that was offered.
+  bool intact(void* stream) { return hash_of(digests(stream)) == offered_digest_; }
   void offer(std::string_view snapshot, void* stream);
   Record applied();
   // The commit whose state it holds as a member, if it is one. From any thread, like the next.
@@ -79,6 +87,8 @@ class Member {
  private:
   void on_reduced(const Reducer::Outcome& outcome);
   void react();
+  memory::Sketch sketch_sum(void* stream);
+  std::optional<std::uint32_t> find_change(const Digests& now, bool touched);
   bool sum_fits() const { return course_.sync_every || voter_.added() == added_; }
   void run_reducer();
   Beat pulse();
@@ -113,7 +123,11 @@ class Member {
   bool resizing_ = false;
 
   // For the thread that trains.
-  Digests offered_digests_;
+  std::optional<std::pair<std::uint64_t, std::uint64_t>> digested_;  // The version and the heal.
+  std::uint64_t offered_digest_ = 0;
+  Digests expected_;                      // Those that were offered, or that the script has left since.
+  std::optional<memory::Sketch> sketch_;  // It stays through a new attempt, so that a change meanwhile shows.
+  std::vector<Fingerprint> fingerprints_;
   std::optional<Time> working_since_;
   std::chrono::duration<double> busy_{};
 

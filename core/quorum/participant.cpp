@@ -37,7 +37,6 @@ Course Participant::course(std::uint32_t fewest) {
           .micro_batches = 1,
           .micro_batch = 1,
           .sync_every = 1,
-          .audit_every = std::numeric_limits<std::uint32_t>::max(),
           .pausing_heals = true,
           .fewest = fewest};
 }
@@ -278,6 +277,8 @@ std::optional<Receive> Participant::heal(Lock& lock, Deadline deadline) {
     snapshot = healer.read_snapshot(source, deadline);
   }
   lock.lock();
+  if (healer.take_mismatch())
+    throw std::runtime_error("healing failed: a copied tensor never matched the donors' digests");
   healer.report(after);
   progress_ += after.progress - before.progress;
   if (heal.described) heal_progress_ = after;

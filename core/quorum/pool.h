@@ -8,11 +8,12 @@
 
 namespace viceroy::quorum {
 
-// Sorts ranges, and joins those that touch or overlap.
+// Sorts ranges, joins those that touch or overlap, and drops the empty ones.
 inline Ranges merged(Ranges ranges) {
   if (!std::ranges::is_sorted(ranges, {}, &Range::first)) std::ranges::sort(ranges, {}, &Range::first);
   Ranges joined;
   for (const Range& range : ranges) {
+    if (range.first == range.end) continue;
     if (!joined.empty() && joined.back().end >= range.first) {
       joined.back().end = std::max(joined.back().end, range.end);
     } else {
@@ -60,7 +61,7 @@ class Pool {
   // Takes these very ones, or else none.
   bool claim(const Ranges& ranges) {
     if (merged(joined(free_, ranges)) != free_) return false;
-    for (const Range& range : ranges) remove(range);
+    for (const Range& range : merged(ranges)) remove(range);
     return true;
   }
 

@@ -5,7 +5,6 @@
 #pragma once
 
 #include <algorithm>
-#include <bit>
 #include <cstdint>
 #include <optional>
 #include <string>
@@ -13,6 +12,7 @@
 #include <vector>
 
 #include "base/wire.h"
+#include "memory/sketch.h"
 
 namespace viceroy::quorum {
 
@@ -32,6 +32,8 @@ using Ranges = std::vector<Range>;
 // collectives, do the same things in the same order whenever they hear of them. This entry voids all that
 // comes before it.
 inline constexpr Range kDiscard{};
+// Any other entry with no micro-batch asks for a Fingerprint of the sum so far.
+constexpr Range fingerprint_mark(std::uint64_t serial) { return {serial, serial}; }
 
 // The work of a whole job. Micro-batch k holds the `micro_batch` samples from position k * micro_batch on.
 struct Course {
@@ -39,25 +41,21 @@ struct Course {
   std::uint32_t micro_batches = 0;  // In one step.
   std::uint32_t micro_batch = 0;
   std::uint32_t sync_every = 0;  // Steps in a round. If it is not zero, nobody takes over another's work.
-  // Replicas get the same gradients, but unlike devices or a flipped bit can still drive them apart.
-  std::uint32_t audit_every = 64;
+  // One in so many of a replica's micro-batches is computed on another too. With zero, none is ever repeated.
+  std::uint32_t check_every = 0;
   // The members are Participants. Healers cannot follow commits, so they enter the epoch when they ask, and
   // the others wait for them. Any member may have a round skipped, and the job ends when they leave.
   bool pausing_heals = false;
   std::uint32_t fewest = 0;  // Replicas. It raises the lighthouse's own minimum.
   // A script's later job counts its steps on from the last of the one before. So does `steps`.
   std::uint64_t start = 0;
-  VICEROY_FIELDS(steps, micro_batches, micro_batch, sync_every, audit_every, pausing_heals, fewest, start)
+  double tolerance = 0;  // The distance by which two computations of a gradient may differ.
+  VICEROY_FIELDS(steps, micro_batches, micro_batch, sync_every, check_every, pausing_heals, fewest, start,
+                 tolerance)
   bool operator==(const Course&) const = default;
 
-  // These concern the round that follows such a commit.
+  // Whether the job ends with the round that follows such a commit.
   bool ends_after(std::uint64_t step) const { return steps - step <= std::max(sync_every, 1U); }
-  bool audits_after(std::uint64_t round, std::uint64_t step) const {
-    // A script that parts its replicas mostly does so from the start.
-    const bool early = !sync_every && !pausing_heals && step - start < audit_every &&
-                       (step == start || std::has_single_bit(step - start));
-    return round % audit_every == 0 || early || ends_after(step);
-  }
 };
 
 // Identifies a state: two replicas with one head hold the same bytes.
@@ -170,6 +168,16 @@ using Digests = std::vector<std::uint64_t>;
 inline constexpr std::size_t kQuarters = 4;
 inline constexpr std::size_t kDigestsPerPiece = kQuarters + 1;
 
+std::uint64_t hash_of(const Digests& digests);
+// The first such piece. A flipped bit changes one place of a tensor, and a script's operation all of it.
+std::optional<std::size_t> differing_throughout(const Digests& some, const Digests& others);
+
+struct Fingerprint {
+  std::uint64_t serial = 0;
+  memory::Sketch sketch;
+  VICEROY_FIELDS(serial, sketch)
+};
+
 // What a rank has put into its sum.
 struct Contribution {
   double loss_sum = 0;
@@ -177,11 +185,15 @@ struct Contribution {
   double weight = 0;
   bool finite = true;  // And small enough that no sum of such can overflow.
   double busy_seconds = 0;
-  Digests digests;             // Of the state that it trained from, if this round is audited.
-  Digests earlier;             // Those after its last update, if they are known to be others.
-  std::uint64_t unscored = 0;  // Tokens that have no part in `loss_sum`.
-  Ranges wanted;               // The sum lacks room for these, so the round must be done again.
-  VICEROY_FIELDS(loss_sum, tokens, weight, finite, busy_seconds, digests, earlier, unscored, wanted)
+  std::uint64_t digest = 0;              // The hash of the digests of the state that it trained from.
+  std::optional<std::uint32_t> changed;  // A piece that is not as it was after the rank's own update.
+  std::uint64_t unscored = 0;            // Tokens that have no part in `loss_sum`.
+  Ranges wanted;                         // The sum lacks room for these, so the round must be done again.
+  memory::Sketch sum;
+  double rounding = 0;                    // As `adds_up` takes it.
+  std::vector<Fingerprint> fingerprints;  // All of this round.
+  VICEROY_FIELDS(loss_sum, tokens, weight, finite, busy_seconds, digest, changed, unscored, wanted, sum,
+                 rounding, fingerprints)
 };
 
 struct Vote {
@@ -189,7 +201,21 @@ struct Vote {
   std::uint64_t attempt = 0;
   std::optional<ReplicaId> unreachable;  // Set in a vote against. A rank that blames nobody names itself.
   Contribution contribution;
-  VICEROY_FIELDS(epoch, attempt, unreachable, contribution)
+  std::optional<memory::Sketch> result;  // Of the all-reduce.
+  VICEROY_FIELDS(epoch, attempt, unreachable, contribution, result)
+};
+
+// The answer to an Audit.
+struct Audited {
+  std::uint64_t serial = 0;
+  Digests digests;
+  std::optional<std::uint32_t> changed;  // As in a Contribution.
+  VICEROY_FIELDS(serial, digests, changed)
+};
+// What a healer has copied of that state does not match its donors' digests.
+struct Doubt {
+  Head head;
+  VICEROY_FIELDS(head)
 };
 
 // A healing rank holds the verified state of `head`.
@@ -253,7 +279,7 @@ struct Shrink {
 };
 
 using ToLighthouse = std::variant<Join, Beat, Vote, Ready, Saved, Missed, Resign, Leave, Shrink, Unreachable,
-                                  Probed, Fallback, Mismatch, Superseded>;
+                                  Probed, Fallback, Mismatch, Superseded, Audited, Doubt>;
 
 // ---- From the lighthouse.
 
@@ -345,7 +371,13 @@ struct Save {
   std::uint64_t serial = 0;  // Zero if a rank has decided it alone.
   VICEROY_FIELDS(head, serial)
 };
-// In a job with checkpoints: the last step's is whole, given up or not wanted.
+// Take the digests of that commit's state again, and send them.
+struct Audit {
+  Head head;
+  std::uint64_t serial = 0;
+  VICEROY_FIELDS(head, serial)
+};
+// The last state has been compared, and its checkpoint is whole, given up or not wanted.
 struct MayFinish {};
 
 struct Dismissed {
@@ -358,6 +390,6 @@ struct Dismissed {
 };
 
 using FromLighthouse = std::variant<Welcome, View, HealAgain, Admitted, Suspended, Attempt, Commit, Released,
-                                    Dismissed, BeatReply, Doomed, Probe, Recall, Save, MayFinish>;
+                                    Dismissed, BeatReply, Doomed, Probe, Recall, Save, MayFinish, Audit>;
 
 }  // namespace viceroy::quorum

@@ -77,6 +77,8 @@ class Reducer::Reduction {
     if (!follows() && !reducer.buckets_.solo) make_benches();
   }
 
+  bool follows() const { return self_ >= peers_.size(); }
+
   // Nothing if the attempt was replaced.
   std::optional<Outcome> run() {
     std::optional<Outcome> failure;
@@ -123,7 +125,6 @@ class Reducer::Reduction {
   template <std::size_t kSize>
   using Texts = std::vector<std::array<char, kSize>>;  // One for each peer.
 
-  bool follows() const { return self_ >= peers_.size(); }
   std::size_t owner(std::size_t tile) const { return tile % peers_.size(); }
   bool replaced() const { return !reducer_.plan_ || reducer_.plan_->attempt != plan_.attempt; }
 
@@ -396,7 +397,7 @@ void Reducer::allocate() {
   if (!buckets_.solo && scratch > 2 * scratch_.size) make_scratch(scratch);
 }
 
-std::vector<std::shared_ptr<const void>> Reducer::resize(std::vector<std::size_t> sizes) {
+std::vector<std::shared_ptr<const void>> Reducer::resize(std::vector<std::size_t> sizes, std::size_t tail) {
   Buckets buckets = buckets_;
   buckets.sizes = std::move(sizes);
   buckets.fragments.clear();
@@ -406,6 +407,7 @@ std::vector<std::shared_ptr<const void>> Reducer::resize(std::vector<std::size_t
   processor_->drain();
   std::unique_lock lock(mutex_);
   buckets_.sizes = std::move(buckets.sizes);
+  buckets_.tail = tail;
   buckets_.fragments.clear();
   released_.assign(buckets_.sizes.size(), false);
   const memory::Stamp void_stamp = stamp_of(newest_attempt_) + 1;
@@ -473,6 +475,23 @@ std::vector<Reducer::Tile> Reducer::tiles_of(const Plan& plan, const std::option
   const std::size_t first = std::reduce(fragments.begin(), turn);
   return {std::ranges::lower_bound(tiles_, first, {}, &Tile::bucket),
           std::ranges::lower_bound(tiles_, first + *turn, {}, &Tile::bucket)};
+}
+
+memory::Span Reducer::gradient_in(memory::Span whole, const Plan& plan) const {
+  if (buckets_.fragments.empty()) return whole.part(0, whole.size - buckets_.tail);
+  const std::vector<Tile> tiles = tiles_of(plan, {});
+  return whole.part(tiles.front().offset, tiles.back().offset + tiles.back().size - tiles.front().offset);
+}
+
+memory::Sketch Reducer::sketch_sum(const Plan& plan, void* stream) {
+  keeper_->after(stream, [] {});
+  keeper_->drain();
+  return keeper_->sketch(buckets_.dtype, gradient_in(sum_, plan));
+}
+
+double Reducer::rounding() const {
+  constexpr double kByDtype[] = {0x1p-24, 0x1p-8, 0, -1};
+  return kByDtype[static_cast<std::size_t>(buckets_.dtype)];
 }
 
 void Reducer::close() {
@@ -558,8 +577,10 @@ void Reducer::work() try {
     }
     last = plan->attempt;
     Reduction reduction(*this, *plan, portion);
-    const auto outcome = reduction.run();
+    auto outcome = reduction.run();
     reader_->cancel();
+    if (outcome && outcome->status == Status::kOk && !portion && !buckets_.solo && !reduction.follows())
+      outcome->sketch = processor_->sketch(buckets_.dtype, gradient_in(result_, *plan));
     if (outcome) on_done_(*outcome);
   }
 } catch (const std::exception& error) {

@@ -31,6 +31,7 @@ struct Buckets {
   std::shared_ptr<Courier> courier;
   // No other replica will ever join or follow. The sum is then the result itself.
   bool solo = false;
+  std::size_t tail = 0;  // Bytes at the end that are no part of the gradient.
 };
 
 // The first bytes of the sum, for a caller whose tensors pass through it in turn.
@@ -52,6 +53,8 @@ class Reducer {
     ReplicaId peer = 0;      // Whose bytes could not be read.
     std::string error;       // Set if this process cannot go on.
     std::string peers_call;  // Set if that is not this rank's.
+    std::optional<memory::Sketch>
+        sketch;  // Of a member's result, unless that is the sum itself or a portion.
   };
   // Called on the reducer's thread, unless the attempt was replaced before it ended.
   using OnDone = std::function<void(const Outcome&)>;
@@ -65,10 +68,13 @@ class Reducer {
   memory::Span result() const { return result_; }
   void reopen();
   void release(std::size_t bucket, void* stream);
-  bool all_released();  // On a GPU, a release takes effect when the stream gets there.
+  // Of the part of the sum that this round reduces, once `stream` has done its work. For the caller's thread.
+  memory::Sketch sketch_sum(const Plan& plan, void* stream);
+  double rounding() const;  // As `adds_up` takes it.
+  bool all_released();      // On a GPU, a release takes effect when the stream gets there.
 
   // Makes a new sum and result, with no attempt running. Returns what keeps the old ones valid.
-  std::vector<std::shared_ptr<const void>> resize(std::vector<std::size_t> sizes);
+  std::vector<std::shared_ptr<const void>> resize(std::vector<std::size_t> sizes, std::size_t tail);
 
   // Replaces the running attempt. If this replica is not in the plan, it only reads the result.
   void run(std::optional<Plan> plan, std::optional<Portion> portion = {});
@@ -94,6 +100,7 @@ class Reducer {
 
   std::vector<Tile> tiles_of(const Plan& plan, const std::optional<Portion>& portion) const;
   void copy_own_tiles(const Plan& plan, memory::Span to, memory::Span from);
+  memory::Span gradient_in(memory::Span whole, const Plan& plan) const;
   void allocate();
   void make_scratch(std::size_t size);
   void work();

@@ -20,9 +20,10 @@ std::size_t bytes_of(const std::vector<Piece>& pieces) {
   return bytes;
 }
 
-State::State(memory::Transport& transport, std::vector<Piece> pieces, int device)
+State::State(memory::Transport& transport, std::vector<Piece> pieces, int device, bool quarters)
     : transport_(transport),
       device_(device),
+      quarters_(quarters),
       // Only the pages that are written take memory.
       snapshot_(transport.allocate_sparse(kSnapshotKey, sizeof(SnapshotHeader) + kMaxSnapshot)) {
   processors_[device].load_kernels();
@@ -42,7 +43,7 @@ std::vector<std::shared_ptr<const void>> State::replace(std::vector<Piece> piece
   return retracted;
 }
 
-Digests State::digests(void* stream, bool quarters) {
+Digests State::digests(void* stream) {
   wait_for(stream);
   std::vector<memory::Span> spans;
   std::vector<std::size_t> places;
@@ -54,7 +55,7 @@ Digests State::digests(void* stream, bool quarters) {
   for (std::size_t index = 0; index < pieces_.size(); ++index) {
     const auto& [tensors, kind] = pieces_[index];
     if (kind == Piece::Kind::kLocal || tensors.empty()) continue;
-    const std::size_t size = tensors[0].size, parts = quarters ? kQuarters : 1;
+    const std::size_t size = tensors[0].size, parts = quarters_ ? kQuarters : 1;
     const auto edge = [&](std::size_t part) { return part == parts ? size : size / 4 * part / parts * 4; };
     for (std::size_t part = 0; part < parts; ++part)
       add(tensors[0].part(edge(part), edge(part + 1) - edge(part)), index * kDigestsPerPiece + part);
@@ -75,13 +76,13 @@ void State::wait_for(void* stream) {
   processors_[device_].drain();
 }
 
-void State::offer(std::uint64_t version, std::string_view snapshot, void* stream) {
+void State::offer(std::uint64_t version, std::string_view snapshot, void* stream, std::uint64_t digest) {
   if (snapshot.size() > kMaxSnapshot) {
     throw std::length_error("the state besides parameters and optimizer takes " +
                             std::to_string(snapshot.size()) + " bytes; the limit is " +
                             std::to_string(kMaxSnapshot));
   }
-  const SnapshotHeader header{snapshot.size(), memory::checksum(snapshot.data(), snapshot.size())};
+  const SnapshotHeader header{snapshot.size(), memory::checksum(snapshot.data(), snapshot.size()), digest};
   transport_.publish(kSnapshotSlot, 1, stamp_of(version) - 1);
   std::memcpy(snapshot_.data, &header, sizeof header);
   snapshot.copy(reinterpret_cast<char*>(snapshot_.data + sizeof header), snapshot.size());

@@ -33,25 +33,26 @@ struct Backup {
 struct SnapshotHeader {
   std::uint64_t size;
   std::uint64_t checksum;
+  std::uint64_t digest;  // The hash of the digests that the state had right after its update.
 };
 inline constexpr std::size_t kMaxSnapshot = 256 << 20;
 
 class State {
  public:
   // The tensors take keys from kFirstStateKey on, in order. `device` is the one whose streams update them.
-  State(memory::Transport& transport, std::vector<Piece> pieces, int device);
+  // Without `quarters`, a piece's first digest is of all of its first tensor.
+  State(memory::Transport& transport, std::vector<Piece> pieces, int device, bool quarters = false);
   ~State() { processors_[device_].drain(); }  // NOLINT(bugprone-exception-escape): the processor exists.
 
   const std::vector<Piece>& pieces() const { return pieces_; }
   // While it is withdrawn. Tensors that are no longer among them must stay valid until nothing else shares
   // what this returns.
   std::vector<std::shared_ptr<const void>> replace(std::vector<Piece> pieces);
-  // Local pieces have zeros. Without `quarters`, a piece's first digest is of all of its first tensor.
-  Digests digests(void* stream, bool quarters);
+  Digests digests(void* stream);  // Local pieces have zeros.
   void wait_for(void* stream);
 
   // Once `stream` has done its work, the state is of that version, and may be read. Versions only rise.
-  void offer(std::uint64_t version, std::string_view snapshot, void* stream);
+  void offer(std::uint64_t version, std::string_view snapshot, void* stream, std::uint64_t digest = 0);
   // Before the update that leads to that version.
   void withdraw(std::uint64_t version);
   // The same pair for local pieces.
@@ -67,6 +68,7 @@ class State {
   memory::Transport& transport_;
   std::vector<Piece> pieces_;
   const int device_;
+  const bool quarters_;
   const memory::Span snapshot_;
   memory::Processors processors_;
   std::uint64_t local_updates_ = 0;

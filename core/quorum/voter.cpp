@@ -49,8 +49,7 @@ void Voter::receive(const FromLighthouse& message) {
                      open.work = attempt.work;
                    if (attempt.epoch != view_->epoch || attempt.attempt <= newest_attempt_) return;
                    newest_attempt_ = attempt.attempt;
-                   if (course_.audits_after(announced_.head.round, announced_.head.step))
-                     open.seal.reset();  // For a fresh digest.
+                   if (!course_.pausing_heals) open.seal.reset();  // For a fresh digest.
                    open.works = true;
                    open.work = attempt.work;
                    open.added = attempt.added;
@@ -63,6 +62,7 @@ void Voter::receive(const FromLighthouse& message) {
                  [&](const Dismissed& dismissed) { dismissal_ = dismissed; },
                  [&](const BeatReply& reply) { resting_ = reply.rest; },
                  [&](const Save& save) { save_ = save; },
+                 [&](const Audit& audit) { audit_ = audit; },
                  [&](const MayFinish&) { may_finish_ = true; },
                  [](const Probe&) {},
              },
@@ -127,6 +127,12 @@ std::optional<Save> Voter::take_save() {
   return save->head == applied_.head ? save : std::nullopt;
 }
 
+std::optional<Audit> Voter::take_audit() {
+  if (!audit_ || audit_->head.round > applied_.head.round) return {};
+  const auto audit = std::exchange(audit_, {});
+  return audit->head == applied_.head ? audit : std::nullopt;
+}
+
 bool Voter::admitted() const {
   const Round& round = rounds_.front();
   return round.entry < round.admitted_until || (behind() ? round.works : admitted_);
@@ -142,8 +148,12 @@ Voter::Work Voter::next() {
       round.index = 0;
       return Discard{};
     }
+    if (entry->first == entry->end) {
+      ++round.entry;
+      return TakeFingerprint{entry->first};
+    }
     const std::uint64_t left = count_of({entry, std::find(entry, round.work.end(), kDiscard)}) - round.offset;
-    const Batch batch{entry->first + round.offset, round.index, round.index + left};
+    const Batch batch{entry->first + round.offset, round.index, round.index + left, !round.discard_due()};
     ++round.index;
     if (entry->first + ++round.offset == entry->end) {
       ++round.entry;
@@ -170,11 +180,13 @@ std::optional<Plan> Voter::reducible() const {
   return !dismissal_ && !round.commit && settled ? round.plan : std::nullopt;
 }
 
-void Voter::reduced(std::uint64_t attempt, std::optional<ReplicaId> unreachable) {
+void Voter::reduced(std::uint64_t attempt, std::optional<ReplicaId> unreachable,
+                    const std::optional<memory::Sketch>& result) {
   Round& round = rounds_.front();
   if (attempt <= round.reduced) return;
   round.reduced = attempt;
   round.unreachable = unreachable;
+  round.result = result;
 }
 
 std::optional<Vote> Voter::vote() {
@@ -182,7 +194,7 @@ std::optional<Vote> Voter::vote() {
   const std::uint64_t attempt = sealed_attempt();
   if (!attempt || round.reduced != attempt || round.voted == attempt) return {};
   round.voted = attempt;
-  return Vote{round.plan->view->epoch, attempt, round.unreachable, *round.seal};
+  return Vote{round.plan->view->epoch, attempt, round.unreachable, *round.seal, round.result};
 }
 
 std::optional<Ready> Voter::ready() {

@@ -24,6 +24,11 @@ struct Batch {
   std::uint64_t id;
   std::uint64_t index;  // Of `count`, which are all that the sum is known to need.
   std::uint64_t count;
+  bool counts;  // False if its gradient is known to be discarded, as that of a second computation is.
+};
+// Complete the sum as it stands, then call `fingerprint`.
+struct TakeFingerprint {
+  std::uint64_t serial;
 };
 // All work dealt so far is done: release the rest of the sum, then call `seal`.
 struct Seal {};
@@ -47,7 +52,7 @@ struct Apply {
 
 class Voter {
  public:
-  using Work = std::variant<std::monostate, Batch, Seal, Discard, Apply>;
+  using Work = std::variant<std::monostate, Batch, Seal, Discard, Apply, TakeFingerprint>;
   static constexpr std::size_t kMaxRoundsBehind = 1 << 16;
 
   Voter(ReplicaId self, const Course& course) : self_(self), course_(course) {}
@@ -60,13 +65,15 @@ class Voter {
   void seal(const Contribution& contribution);
   // The attempt whose micro-batches are exactly those in the sum, or on their way there.
   std::optional<Plan> reducible() const;
-  void reduced(std::uint64_t attempt, std::optional<ReplicaId> unreachable);
+  void reduced(std::uint64_t attempt, std::optional<ReplicaId> unreachable,
+               const std::optional<memory::Sketch>& result = {});
   // Yields each vote once.
   std::optional<Vote> vote();
   // The rank holds the applied state. Yields a report of that, unless the lighthouse has it.
   std::optional<Ready> ready();
   // Yields each request once, when its commit has been applied.
   std::optional<Save> take_save();
+  std::optional<Audit> take_audit();
 
   const std::optional<Welcome>& welcome() const { return welcome_; }
   const std::optional<Released>& release() const { return release_; }
@@ -74,7 +81,7 @@ class Voter {
   const std::shared_ptr<const View>& view() const { return view_; }
   // As the thread that trains must see it: a suspension counts from its Discard on.
   bool admitted() const;
-  bool may_finish() const { return may_finish_ || welcome_->drafts.empty() || dismissal_ || release_; }
+  bool may_finish() const { return may_finish_ || (admitted() && dismissal_); }
   std::uint64_t heal() const { return heal_; }
   const Doomed& doomed() const { return doomed_; }
   std::uint64_t recall() const { return recall_; }  // Zero unless one is in force.
@@ -104,6 +111,7 @@ class Voter {
     std::optional<Contribution> seal;
     std::uint64_t reduced = 0;
     std::optional<ReplicaId> unreachable;
+    std::optional<memory::Sketch> result;
     std::uint64_t voted = 0;
 
     bool all_taken() const { return entry == work.size(); }
@@ -126,6 +134,7 @@ class Voter {
   bool resting_ = false;
   bool may_finish_ = false;
   std::optional<Save> save_;
+  std::optional<Audit> audit_;
   std::uint64_t heal_ = 0;
   std::uint64_t newest_attempt_ = 0;
   std::uint64_t recall_ = 0;

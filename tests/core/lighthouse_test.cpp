@@ -69,7 +69,17 @@ class Story : public testing::Test {
                                     [](const auto& each) { return std::holds_alternative<Kind>(each); });
     return found == inbox.rend() ? Kind{} : std::get<Kind>(*found);
   }
+  // Ranks answer an audit at once, with their replica's entry in `states`.
   void take(const Effects& effects) {
+    take_unanswered(effects);
+    for (const Effect& effect : effects) {
+      const auto* send = std::get_if<Send>(&effect);
+      const auto* audit = send ? std::get_if<Audit>(&send->message) : nullptr;
+      for (const LinkId to : audit ? send->links : std::vector<LinkId>())
+        take(lighthouse->receive(to, Audited{audit->serial, {states[to / 1000]}}, now));
+    }
+  }
+  void take_unanswered(const Effects& effects) {
     for (const Effect& effect : effects) {
       if (const auto* event = std::get_if<Event>(&effect)) events.push_back(*event);
       if (const auto* send = std::get_if<Send>(&effect)) {
@@ -84,6 +94,7 @@ class Story : public testing::Test {
   std::map<ReplicaId, std::uint64_t> incarnations;
   std::map<LinkId, std::vector<FromLighthouse>> inboxes;
   std::vector<Event> events;
+  std::map<LinkId, std::uint64_t> states;
 };
 
 TEST_F(Story, AStepCommitsOnceEveryRankHasVotedOnce) {
@@ -343,13 +354,12 @@ TEST_F(Story, TheLastToResignSavesAndOnlyALiveLinkPublishes) {
 }
 
 TEST_F(Story, ACheckpointOfAStateThatProvesWrongIsNotPublished) {
-  course.audit_every = 1;
   begin({.replicas = 3, .drafts = "drafts", .checkpoint_every = 1});
   vote({0, 1, 2});
   say(0, 0, Saved{head(), "draft"});
   EXPECT_TRUE(all<Saved>().empty());
   Vote drifted = yes(0);
-  drifted.contribution.digests = {1};
+  drifted.contribution.digest = states[0] = 1;
   say(0, 1, drifted);
   vote({0, 1, 2});
   EXPECT_NE(all<Saved>().at(0).error, "");
@@ -507,12 +517,12 @@ TEST(Cover, IsTheLightestOnSmallGraphsAndQuickOnLargeOnes) {
 TEST_F(Story, AReplicaThatHasDriftedIsPutOutBeforeItsGradientCounts) {
   course.steps = 100;
   begin();
-  for (std::uint64_t round = 0; round < course.audit_every; ++round) vote({0, 1, 2});
+  vote({0, 1, 2});
   Vote drifted = yes(0);
-  drifted.contribution.digests = {1};
+  drifted.contribution.digest = states[0] = 1;
   say(0, 1, drifted);
   vote({0, 1, 2});
-  EXPECT_EQ(head().round, course.audit_every);
+  EXPECT_EQ(head().round, 1U);
   EXPECT_EQ(all<Lapsed>().at(0).lapse, Lapse::kCorrupt);
   vote({1, 2});
   EXPECT_EQ(all<Record>().back().replicas, (Ids{1, 2}));

@@ -91,6 +91,8 @@ class Trainer {
         member_->release(0, nullptr);
         member_->release(1, nullptr);
         member_->seal({.tokens = 1}, nullptr);
+      } else if (const auto* audit = std::get_if<Audit>(&action)) {
+        member_->answer(*audit, nullptr);
       } else if (std::holds_alternative<Discard>(action)) {
         empty = true;
       } else if (const auto* apply = std::get_if<Apply>(&action)) {

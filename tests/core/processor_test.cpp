@@ -7,6 +7,7 @@
 #include <numeric>
 
 #include "gpu.h"
+#include "quorum/sketches.h"
 #include "unreliable.h"
 
 namespace viceroy::memory {
@@ -103,6 +104,49 @@ TEST(Processor, BlocksFollowTheirDefinitionAtEveryScale) {
     for (std::size_t i = 0; i < 252; ++i) {
       ASSERT_EQ(sums[index].values[i],
                 scale > 0 ? std::clamp(std::rint(total[i] / scale), -127.0F, 127.0F) : 0);
+    }
+  }
+}
+
+TEST(Processor, SketchesAddUpAndShowAnyOneChange) {
+  const auto host = make_host_processor();
+  std::vector<float> one(1003), other(1003), total(1003);
+  for (std::size_t i = 0; i < one.size(); ++i) {
+    one[i] = std::sin(static_cast<float>(i)), other[i] = std::cos(static_cast<float>(3 * i));
+    total[i] = one[i] + other[i];
+  }
+  const auto sketch = [&](std::vector<float>& values) {
+    return host->sketch(Dtype::kFloat32, span_of(values));
+  };
+  const std::array parts{sketch(one), sketch(other)};
+  EXPECT_NEAR(parts[0].squares, 501.5, 1);
+  EXPECT_TRUE(quorum::adds_up(parts, sketch(total), 0x1p-24));
+  for (const std::size_t index : {0, 500, 1002}) {
+    auto wrong = total;
+    wrong[index] += 0.01F;
+    EXPECT_FALSE(quorum::adds_up(parts, sketch(wrong), 0x1p-24));
+    wrong[index] = NAN;
+    EXPECT_FALSE(sketch(wrong).within_range());
+    EXPECT_FALSE(quorum::adds_up(parts, sketch(wrong), 0x1p-24));
+  }
+}
+
+TEST(Gpu, SketchesAreTheHosts) {
+  if (!has_gpu()) GTEST_SKIP() << "needs a GPU";
+  const auto host = make_host_processor(), gpu = make_gpu_processor(0);
+  std::vector<std::uint16_t> values(40'008);
+  for (std::size_t i = 0; i < values.size(); ++i) values[i] = 0x3F00 + i * 37 % 256 + (i % 3 == 0) * 0x8000;
+  const Span copy = gpu->scratch(span_of(values).size);
+  gpu->copy(copy.data, span_of(values).data, copy.size);
+  for (const Dtype dtype : {Dtype::kFloat32, Dtype::kBfloat16, Dtype::kInt64}) {
+    for (const std::size_t size : {copy.size, copy.size - 8}) {
+      const Sketch ours = gpu->sketch(dtype, copy.part(0, size)),
+                   expected = host->sketch(dtype, span_of(values).part(0, size));
+      EXPECT_EQ(ours.checksum, expected.checksum);
+      EXPECT_EQ(ours.largest, expected.largest);
+      EXPECT_NEAR(ours.squares / expected.squares, 1, 1e-9);
+      for (std::size_t lane = 0; lane < Sketch::kLanes; ++lane)
+        EXPECT_NEAR(ours.lanes[lane], expected.lanes[lane], 1e-9);
     }
   }
 }

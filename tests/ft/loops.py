@@ -51,7 +51,7 @@ def loop(seat, options, seed=0, dropout=0.0, die_at=None, meddle=lambda step, ba
         for batch in step:
             if step.number == die_at:
                 os.kill(os.getpid(), signal.SIGKILL)
-            computed.append(batch.number)
+            computed += [batch.number] * batch.counts
             loss = meddle(step, batch, model, loss_of(model, batch.samples))
             batch.backward(loss, None if "diloco" in options else len(rows(batch.samples)))
         optimizer.step()

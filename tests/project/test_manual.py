@@ -28,7 +28,9 @@ future = mesh.step.call()
 """
 LOOP = """
 import torch
+from viceroy import ft
 model, STEPS = torch.nn.Linear(1, 1), 3
+dataset, collate = torch.utils.data.TensorDataset(torch.ones(50, 1), torch.ones(50, 1)), None
 optimizer = torch.optim.SGD(model.parameters(), 0.1)
 schedule = torch.optim.lr_scheduler.ConstantLR(optimizer)
 loss_of = lambda *_: model(torch.ones(1)).square().sum()

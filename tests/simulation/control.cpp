@@ -263,7 +263,7 @@ void Simulation::manage(const Event& event) {
             require(history.logged(saved.head), "a checkpoint holds a logged step");
             if (!checkpoint_ || checkpoint_->head.round < saved.head.round ||
                 !history.logged(checkpoint_->head))
-              checkpoint_ = history.record(saved.head);
+              checkpoint_ = checkpoints_[saved.head.step] = history.record(saved.head);
           },
           [&](const Lost& lost) {
             if (stopping_) return void(over_ = true);
@@ -276,6 +276,21 @@ void Simulation::manage(const Event& event) {
             if (scenario.checkpoints)
               tell_lighthouse([origin](Lighthouse& core, Time now) { return core.restore(origin, now); });
           },
+          [&](const SetAside& faulty) {
+            if (incarnation(faulty.replica).number == faulty.incarnation) fence(incarnation(faulty.replica));
+          },
+          [&](const InDoubt& doubt) {
+            if (!doubt.awaits_rollback) return;
+            std::optional<Restored> origin;
+            const auto older = checkpoints_.lower_bound(doubt.first);
+            if (older != checkpoints_.begin() && history.logged(std::prev(older)->second.head)) {
+              checkpoint_ = std::prev(older)->second;
+              checkpoints_.erase(older, checkpoints_.end());
+              origin = {*checkpoint_, wire::encode(checkpoint_->head)};
+            }
+            tell_lighthouse([origin](Lighthouse& core, Time now) { return core.roll_back(origin, now); });
+          },
+          [&](const Parted&) { over_ = true; },
           [&](const Restored& restored) {
             ++tally_.rollbacks;
             history.roll_back(restored.record);

@@ -50,7 +50,7 @@ void History::commit(const Record& record, const std::vector<std::vector<const P
     for (const auto& [first, end] : record.samples) {
       for (std::uint64_t batch = first; batch < end; ++batch) model.add_gradient(batch, expected);
     }
-    require(torchft || total == expected, "the gradient is that of the named samples");
+    require(torchft || total == expected || miscomputed, "the gradient is that of the named samples");
     norm += model.share_of_norm(total, scenario_.coupling, tensors);
     state.gradients.push_back(std::move(total));
   }

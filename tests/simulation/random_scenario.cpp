@@ -34,6 +34,7 @@ Scenario random_scenario(std::uint64_t seed) {
   for (std::uint32_t thinnings = random.below(3); thinnings > 0; --thinnings) scenario.faults &= some();
   if (scenario.faults == 0) scenario.faults = 1 << random.below(kFaultKinds);
   scenario.grows_at = job && random.chance(2) ? 1 + random.below(12) : 0;
+  scenario.check_every = random.one_of({3U, 10U, 100U});
   return scenario;
 }
 

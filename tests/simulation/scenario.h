@@ -32,6 +32,8 @@ enum Fault : std::uint8_t {
   kResign,
   kPath,
   kMismatch,
+  kWrongSum,    // The all-reduce reads a sum that is not the one that was computed.
+  kWrongCheck,  // The second computation of a micro-batch goes wrong.
   kFaultKinds
 };
 
@@ -61,6 +63,7 @@ struct Scenario {
   bool backup = true;
   // Unless it is zero, the state gains a tensor with that update, and the sum needs more room at that step.
   std::uint64_t grows_at = 0;
+  std::uint32_t check_every = 100;
 
   Duration batch_time = 50ms;
   Duration restart_time = 200ms;

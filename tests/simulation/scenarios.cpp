@@ -340,6 +340,62 @@ void unlike_calls(Simulation& run) {
   }
 }
 
+// ---- Wrong arithmetic.
+
+void a_bad_chip(Simulation& run) {
+  for (int step = 0; step < 20; ++step) await_all(run);
+  const std::uint64_t clean = run.history.last().head.step;
+  run.history.miscomputed = true;
+  run.error_of = [](const Incarnation& life, const Batch&) { return life.replica == 1 && life.number == 0; };
+  const auto bound = (run.scenario.check_every + 8) * run.step_time();
+  if (run.scenario.replicas == 2) {
+    run.await<Parted>(bound, "of two replicas that each repeat their result, neither is blamed");
+    return require(run.all<Lapsed>().empty(), "nobody is blamed by a guess");
+  }
+  require(run.await<SetAside>(bound, "a bad chip is found").replica == 1, "the bad chip is set aside");
+  require(std::ranges::all_of(run.all<Lapsed>(), [](const Lapsed& e) { return e.replica == 1; }),
+          "no other is blamed");
+  require(run.await<Restored>(2s, "the job goes back").record.head.step <= clean,
+          "to before the first wrong step");
+  run.history.miscomputed = false;
+  await_all(run);
+}
+
+void one_wrong_computation(Simulation& run) {
+  warm_up(run);
+  bool struck = false;
+  run.error_of = [&](const Incarnation& life, const Batch& batch) {
+    return life.replica == 1 && !batch.counts && !std::exchange(struck, true);
+  };
+  const auto blamed = run.await<Lapsed>(1min, "a third computation decides");
+  require(blamed.replica == 1 && blamed.lapse == Lapse::kMiscomputed, "the one that erred is blamed");
+  for (int step = 0; step < 20; ++step) await_all(run);
+  require(run.all<Lapsed>().size() == 1 && run.all<Restored>().empty(), "one error costs no step");
+  run.error_of = nullptr;
+}
+
+// The healer is invited into an attempt, which must not wait for a copy that can never match.
+void a_donor_flips_a_bit_in_a_heal(Simulation& run) {
+  warm_up(run);
+  run.kill(run.incarnation(2));
+  run.await<Healing>(2s, "it comes back");
+  run.incarnation(0).trainers.front().flips = true;
+  await_all(run, 3 * run.scenario.state_time + 6 * run.step_time());
+  const auto lapses = run.all<Lapsed>();
+  require(lapses.size() == 1 && lapses[0].replica == 0 && run.all<Evicted>().size() == 1,
+          "the donor is blamed, and it costs the healer nothing");
+}
+
+void one_that_is_left_out_has_a_flipped_bit(Simulation& run) {
+  warm_up(run);
+  run.incarnation(1).trainers.front().flips = true;
+  run.run_for(run.scenario.batch_time * 5 / 4);
+  run.pause(1, 2s);
+  run.run_for(1900ms);
+  run.kill(run.incarnation(0));
+  require(!run.await<Lost>(10s, "the job is lost").fallback, "no job goes back to a corrupt state");
+}
+
 }  // namespace
 
 Named named_scenarios() {
@@ -391,6 +447,15 @@ Named named_scenarios() {
       {"partition/no-manager", {.remote_lighthouse = true, .script = no_manager}},
       {"partition/no-manager-and-checkpoints",
        {.checkpoints = true, .remote_lighthouse = true, .script = no_manager}},
+      {"wrong/a-bad-chip",
+       {.replicas = 3, .ranks = 2, .checkpoints = true, .check_every = 10, .script = a_bad_chip}},
+      {"wrong/a-bad-chip-of-two", {.checkpoints = true, .check_every = 10, .script = a_bad_chip}},
+      {"wrong/once-of-two", {.check_every = 10, .script = one_wrong_computation}},
+      {"wrong/once-of-three", {.replicas = 3, .check_every = 10, .script = one_wrong_computation}},
+      {"wrong/a-donor-in-a-heal",
+       {.replicas = 3, .state_time = 400ms, .script = a_donor_flips_a_bit_in_a_heal}},
+      {"wrong/a-replica-that-is-left-out",
+       {.micro_batches = 8, .script = one_that_is_left_out_has_a_flipped_bit}},
       {"calls/unlike", {.mode = Mode::kTorchFt, .replicas = 3, .script = unlike_calls}},
       {"scale/many-replicas-and-ranks",
        {.replicas = 16, .ranks = 8, .micro_batches = 16, .faults = (1 << kFaultKinds) - 1}},

@@ -18,7 +18,7 @@ Course course_of(const Scenario& scenario) {
           .micro_batches = scenario.micro_batches,
           .micro_batch = 1,
           .sync_every = scenario.mode == Mode::kDiLoCo ? kSyncEvery : 0,
-          .audit_every = 1};
+          .check_every = scenario.mode == Mode::kStep ? scenario.check_every : 0};
 }
 
 }  // namespace

@@ -72,6 +72,8 @@ class Simulation {
   History history;
   std::uint64_t bad_batch = UINT64_MAX;
   std::optional<quorum::ReplicaId> odd_replica;  // Its calls are never the others'.
+  // What it adds to a replica's gradient for a micro-batch. History takes no such gradient for a right one.
+  std::function<std::uint64_t(const Incarnation&, const quorum::Batch&)> error_of;
   Process manager;
   bool full_disk = false;
   std::function<void(Trainer&)> on_save;  // Of a checkpoint that the lighthouse waits for.
@@ -131,7 +133,8 @@ class Simulation {
   std::map<quorum::ReplicaId, std::uint64_t> dead_below_;  // What the manager has been told.
   std::map<quorum::ReplicaId, Time> unreachable_since_;
   std::deque<quorum::Event> events_;
-  std::optional<quorum::Record> checkpoint_;
+  std::optional<quorum::Record> checkpoint_;             // The newest.
+  std::map<std::uint64_t, quorum::Record> checkpoints_;  // By step.
   Host last_host_ = 0;
   quorum::LinkId last_link_ = 0;
   Time heard_lighthouse_;

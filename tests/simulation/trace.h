@@ -17,6 +17,8 @@ void print(const T& value) {
     std::visit([](const auto& item) { print(item); }, value);
   } else if constexpr (wire::is<T, std::optional>) {
     value ? print(*value) : print("-");
+  } else if constexpr (std::is_same_v<T, memory::Sketch>) {
+    print(value.checksum % 1000);
   } else if constexpr (wire::is<T, std::vector>) {
     print("[");
     for (const auto& item : value) print(item);

@@ -115,6 +115,8 @@ void Trainer::run_member() {
             [](std::monostate) {},
             [&](const Batch& batch) { compute(batch); },
             [&](const Seal&) { seal(); },
+            [&](const TakeFingerprint& request) { member_->fingerprint(request.serial, nullptr); },
+            [&](const Audit& audit) { member_->answer(audit, nullptr); },
             [&](const Discard&) { working_ = {model_, Words(model_.weights.size())}; },
             [&](const Apply& commit) { apply(commit); },
             [&](const Load& request) { load(request.snapshot); },
@@ -168,7 +170,7 @@ void Trainer::declare_pieces(bool blank) {
 void Trainer::resize(const Ranges& added) {
   has_room_ = !added.empty();
   const std::size_t first = has_room_ ? 64 : 8 * model_.large_words();
-  member_->resize(added, {first, 8 * model_.weights.size() - first});
+  member_->resize(added, {first, 8 * model_.weights.size() - first}, 0);
   working_.sum.assign(working_.sum.size(), 0);
   part_.reset();
 }
@@ -177,12 +179,13 @@ void Trainer::compute(const Batch& batch) {
   needs_room_ |= scenario_.mode == Mode::kStep && scenario_.grows_at &&
                  batch.id + 1 == scenario_.grows_at * scenario_.micro_batches;
   collective(mix(2, batch.id));
-  if (simulation_.strikes(kFlip, 60)) {
+  if (std::exchange(flips, false) || simulation_.strikes(kFlip, 60)) {
     model_.weights[1] ^= 1 + simulation_.random.below(1 << 30);
-    // A healer that copies it now is found only by the others' digests.
-    simulation_.history.drifted = true;
   }
   model_.add_gradient(batch.id, working_.sum);
+  if (simulation_.error_of) working_.sum[3] += simulation_.error_of(incarnation, batch);
+  if (!batch.counts && simulation_.strikes(kWrongCheck, 10))
+    working_.sum[3] += 1 + simulation_.random.below(1 << 30);
   working_.flipped |= model_.weights != offered_->weights;
   working_.poisoned |= batch.id == simulation_.bad_batch || simulation_.strikes(kPoison, 60);
   if (scenario_.mode != Mode::kDiLoCo) std::ranges::copy(working_.sum, words_of(member_->sum()).begin());
@@ -200,7 +203,11 @@ void Trainer::seal() {
   working_.model = model_;
   // It is asked to seal again in each new attempt, when a peer may already be reading the sum.
   if (!part_ || part_->sum != working_.sum) std::ranges::copy(working_.sum, words_of(member_->sum()).begin());
-  part_ = working_;
+  const bool first = !std::exchange(part_, working_);
+  member_->sketch(nullptr);
+  if (first && simulation_.strikes(kWrongSum, 40)) {
+    words_of(member_->sum())[5] ^= 1 + simulation_.random.below(1 << 30);
+  }
   for (const std::size_t bucket : {0, 1}) member_->release(bucket, nullptr);
   const Ranges wanted = needs_room_ && !has_room_ ? Ranges{{0, 1}} : Ranges();
   member_->seal({.tokens = 1, .finite = !working_.poisoned, .wanted = wanted}, nullptr);

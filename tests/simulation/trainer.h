@@ -51,6 +51,7 @@ class Trainer final : public quorum::Platform {
   std::atomic<bool> resigns = false;
   std::optional<quorum::Head> finished;  // It has the job's last state.
   int loads = 0;
+  bool flips = false;  // A bit of its weights, in its next micro-batch.
   std::function<void()> reset_link;
 
  private:

@@ -116,7 +116,7 @@ def test_flags_win_over_the_file_and_the_file_over_the_preset(accepted, tmp_path
         ("--fault-every nan", "--fault-every"),
         ("--fault kill,flood", "partition or lighthouse, not 'flood'"),
         ("--fault comm-abort", "--procs-per-replica 2 or more"),
-        ("--fault corrupt --replicas 2", "for a majority"),
+        ("--fault bad-chip --replicas 2", "for a majority"),
         ("--exact --sync diloco", "--exact needs --sync step"),
         ("--workers tcp://127.0.0.1:1", "--workers needs --credentials"),
         ("--model ./folder", "a folder or a Hugging Face name"),

@@ -11,7 +11,9 @@ from vitals import Vitals
 
 from viceroy.ft.checkpoint import read_model
 
-KINDS = "kill,segfault,exit,exception,freeze,hang,slow,comm-abort,nan,oom,corrupt,partition,lighthouse"
+KINDS = (
+    "kill,segfault,exit,exception,freeze,hang,slow,comm-abort,nan,oom,corrupt,flip-sum,partition,lighthouse"
+)
 # What each fault must be found as.
 SYMPTOMS = {
     "kill": "SIGKILL",
@@ -25,6 +27,10 @@ SYMPTOMS = {
     "oom": "allocate|out of memory",
     "gpu-error": "device-side assert",
     "corrupt": "its state",
+    "flip-sum": "gave a wrong sum",
+    "flip-gradient": "differs from two other|not finite",
+    "flip-activation": "differs from two other|not finite",
+    "bad-chip": "computes wrongly",
     "host": "its supervisor failed",
     "partition": "it was silent",
     "lighthouse": "SIGKILL",
@@ -44,7 +50,11 @@ def check_faults_change_no_bit(train, kinds, count, every, *flags, patience, wat
     run.process.send_signal(signal.SIGINT)
     run.finish(130)
 
-    causes = [e["cause"] for kind in ("failure", "suspended", "lighthouse_failed") for e in run.all(kind)]
+    causes = [
+        e["cause"]
+        for kind in ("failure", "suspended", "lighthouse_failed", "wrong_sum")
+        for e in run.all(kind)
+    ]
     injected = collections.Counter(event["kind"] for event in run.all("fault_injected"))
     for kind in injected.keys() - {"slow"}:
         assert any(re.search(SYMPTOMS[kind], cause) for cause in causes), (kind, causes)

@@ -190,7 +190,7 @@ def test_the_flags_of_run_doctor_and_lighthouse(given):
 
 
 def test_files_scripts_and_prepare(given):
-    fleet, script, preload, _ = given(SCRIPT)
+    fleet, script, preload, *_ = given(SCRIPT)
     assert (fleet.replicas, script, preload) == (7, ["-m", "mod", "-x"], ("a", "b", "c"))
     train, launch = (given(line)[0] for line in FROM_FILE)
     assert (train.replicas, launch) == (7, {"launcher": "slurm"})

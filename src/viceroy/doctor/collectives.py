@@ -68,11 +68,13 @@ class _Ours(_Rank):
             micro_batches=self.ranks,
             micro_batch=1,
             sync_every=0,
-            audit_every=64,
+            check_every=0,
+            tolerance=0,
             layout=0,
             initialised=True,
             like=self.tensor[:1].clone(),
             buckets=[size // BUCKETS] * BUCKETS,
+            tail=0,
             fragments=[],
             pieces=[],
             heal_rate=0,
@@ -88,7 +90,7 @@ class _Ours(_Rank):
                     total.copy_(part)
                     self.member.release(bucket, 0)
             elif isinstance(action, _core.Seal):
-                self.member.seal(0, 1, 0, 0, True, [], 0)
+                self.member.seal(0, 1, 0, 0, True, [], False, 0)
             elif isinstance(action, _core.Offer):
                 self.member.offer(b"", 0)
             else:

@@ -60,6 +60,7 @@ class Contents:
         self._tail = [len(self.parameters), *rows, self.buffers.size if self.buffers else 0]
         self.layout = Layout(self.parameters, tail=sum(self._tail))
         self.bucket_bytes = [size * dtype.itemsize for size in self.layout.bucket_sizes]
+        self.tail_bytes = (self.layout.size - self.layout.tail_start) * dtype.itemsize
 
     def tail(self, flat: Tensor) -> tuple[Tensor, dict[int, Tensor], Tensor]:
         """The three parts, in a sum or a result."""

@@ -14,3 +14,11 @@ def check(device: torch.device) -> None:
     expected = _SIZE * ramp[:, None] * ramp + ramp.sum() * (ramp[:, None] + ramp) + ramp.square().sum()
     if not torch.equal((matrix @ matrix).cpu(), expected):
         raise RuntimeError(f"{device} failed its test: a matrix product came out wrong")
+
+
+def name_of(device: torch.device) -> str:
+    """As the host's administrator can find it."""
+    if device.type == "cpu":
+        return "the CPU"
+    properties = torch.cuda.get_device_properties(device)
+    return f"GPU {device.index} ({properties.name}, {properties.uuid})"

@@ -69,6 +69,7 @@ class ExactGradients(Gradients):
         super().release_rest()
 
     def finite(self) -> bool:
+        super().finite()
         return not self._peaks or bool(torch.stack(self._peaks).abs().max() < self._weight * _LIMIT)
 
     def deliver(self, correction: float) -> None:

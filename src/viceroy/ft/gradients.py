@@ -11,7 +11,7 @@ from torch.utils.hooks import RemovableHandle
 from viceroy import _core
 from viceroy.ft.contents import Contents
 from viceroy.ft.seat import refuse
-from viceroy.ft.tensors import local, shaped_like, stream_of, within_range
+from viceroy.ft.tensors import local, shaped_like, stream_of
 
 
 class Gradients:
@@ -188,8 +188,16 @@ class Gradients:
         if self.contents.buffers:
             self.contents.buffers.write(buffers)
 
+    def complete(self) -> None:
+        """Makes the sum that of the micro-batches so far, on the current stream."""
+        self._zero_unused()
+        for bucket in range(len(self._layout.bucket_sizes)):
+            self._follow_stream(bucket)
+
     def finite(self) -> bool:
-        return within_range(self._total[: self._layout.tail_start])
+        """After `release_rest`. The same pass sketches the sum for the vote."""
+        self.complete()
+        return self._member.sketch(stream_of(self._layout.device))
 
     def deliver(self, correction: float) -> None:
         """A parameter that no replica has used gets no gradient."""

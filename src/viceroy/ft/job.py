@@ -38,8 +38,14 @@ from viceroy.ft.state import State, Stateful
 from viceroy.ft.tensors import export, is_sharded, stream_of
 from viceroy.ft.work import Step, Tally, hash_of
 
-AUDIT_EVERY = 64  # Steps.
+CHECK_EVERY = 100  # Of a replica's micro-batches, one is computed on another too.
 _FOREVER = 1e7  # Seconds.
+
+
+def _tolerance(parameters: Sequence[Tensor], reduce_dtype: torch.dtype) -> float:
+    """On a GPU, two processes may choose other kernels, whose rounding shows in a gradient of 16 bits."""
+    coarse = reduce_dtype.itemsize < 4 or any(p.itemsize < 4 or p.device.type != "cpu" for p in parameters)
+    return 0.1 if coarse else 1e-3
 
 
 class Job:
@@ -153,7 +159,8 @@ class Job:
             micro_batches=micro_batches,
             micro_batch=micro_batch,
             sync_every=diloco.period if diloco else 0,
-            audit_every=1 if exact else max(1, AUDIT_EVERY // (diloco.period if diloco else 1)),
+            check_every=CHECK_EVERY if shared and not diloco else 0,
+            tolerance=0 if exact else _tolerance(parameters, reduce_dtype),
             layout=hash_of(
                 registry.description(),
                 tokens_per_sample,
@@ -170,6 +177,7 @@ class Job:
             initialised=initialised,
             like=export(torch.empty(1, dtype=dtype, device=device), "the gradient"),
             buckets=contents.bucket_bytes,
+            tail=contents.tail_bytes,
             fragments=contents.layout.buckets_in_fragments() if outer else [],
             pieces=registry.pieces(),
             names=registry.names() if launcher.runs_script else [],
@@ -194,7 +202,7 @@ class Job:
             if added is not None:
                 if device.type != "cpu":
                     torch.cuda.empty_cache()
-                member.resize(added, room.bucket_bytes)
+                member.resize(added, room.bucket_bytes, room.tail_bytes)
             if courier:
                 courier.use(member.sum())
             kind = ExactGradients if exact else GraphedGradients if graphed else Gradients
@@ -210,6 +218,9 @@ class Job:
         self._step: Step | None = None
         self._ended = self._outside = False
         launcher.jobs.append(self)
+        if launcher.seat:
+            place = {"replica": seat.replica, "rank": seat.rank}
+            launcher.on_event({"event": "device", **place, "device": devices.name_of(device)})
         launcher.on_join()
 
     def _place(self) -> tuple[str, str, int, int]:

@@ -124,6 +124,10 @@ class Lighthouse:
                     self._cadence.ended(time.monotonic(), event["event"] == "checkpoint", event["cost"])
                 case "commit":
                     self._cadence.committed(time.monotonic())
+                case "in_doubt" if event.pop("awaits_rollback"):
+                    origin = self._storage.submit(self._go_back_before, event["first"]).result()
+                    self._native.roll_back(origin)
+                    event["checkpoint"] = origin and origin[0]["step"]
                 case "parted":
                     self._stopping = True
                 case "lost" if self._stopping:
@@ -167,6 +171,14 @@ class Lighthouse:
                 if isinstance(error, ValueError) or time.monotonic() > deadline:
                     self._events.append({"event": "checkpoint_failed", "step": 0, "cause": describe(error)})
                     return None
+
+    def _go_back_before(self, step: int) -> tuple[Event, str] | None:
+        assert self._shelf
+        try:
+            return self._shelf.go_back_before(step, self._events.append)
+        except Exception as error:  # Each store's library has errors of its own.
+            self._events.append({"event": "checkpoint_failed", "step": 0, "cause": describe(error)})
+            return None
 
     def _is_written_alone(self) -> bool:
         return bool(self._shelf and self._shelf.is_written_alone(0))

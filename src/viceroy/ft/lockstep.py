@@ -7,6 +7,7 @@ from torch import Tensor
 from viceroy import _core
 from viceroy.ft.gradients import Gradients
 from viceroy.ft.session import Action, Missed, Session
+from viceroy.ft.tensors import stream_of
 from viceroy.ft.work import Batch, Step
 
 
@@ -62,6 +63,9 @@ class Lockstep:
             elif isinstance(action, _core.Seal):
                 gradients.release_rest()
                 session.seal(gradients.finite(), wanted=[*unfrozen, *gradients.wanted()])
+            elif isinstance(action, _core.TakeFingerprint):
+                gradients.complete()
+                session.member.fingerprint(action.serial, stream_of(session.device))
             elif isinstance(action, _core.Discard):
                 gradients.begin_step()
             else:  # It was released in mid-step, or left out for too long.

@@ -37,6 +37,7 @@ class Outer:
         self.dtype = dtype
         """Of the all-reduce's buffers."""
         self.bucket_bytes = [size * dtype.itemsize for size in layout.bucket_sizes]
+        self.tail_bytes = 0
         self._change = layout.zeros(torch.float32)
         if options.quantise:
             self._residual = layout.zeros(torch.float32)

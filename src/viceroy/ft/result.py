@@ -30,13 +30,9 @@ class Result:
         session.saver.wait()
         if ending.error:
             refuse(ending.error)
-        # A peer's script may have changed the weights after its loop, before they were copied.
-        if ending.holds_state and (
-            session.final_digests is None or session.final_digests == session.digests()
-        ):
-            return self._announce(session.member.applied()["step"], session.final_digests)
-        last_step = session.member.applied()["step"] if ending.holds_state else ending.last_step
-        if last_step is None:
+        if ending.holds_state:
+            return self._announce(session.member.applied()["step"], None)
+        if (last_step := ending.last_step) is None:
             raise Stopped(ending.released)
         drafts = session.member.drafts()
         session.member.close(leave=True)

@@ -21,6 +21,7 @@ from viceroy.ft.seat import Seat, launcher
 from viceroy.ft.staging import Staging
 from viceroy.ft.state import State
 from viceroy.ft.storage import Location
+from viceroy.ft.tensors import stream_of
 
 PERIODIC = -1
 ALONE = 0
@@ -29,6 +30,7 @@ ALONE = 0
 _IDLE_SECONDS = 120.0  # Without progress, after which a write is no longer waited for.
 _MOST_QUEUED = 64
 _SAVED = "another replica has saved it"
+_CHANGED = "the state has changed since its update"
 _BUSY = "the one before it was still being written"
 
 
@@ -40,6 +42,7 @@ class _Request:
     tensors: dict[str, Tensor] | None = None  # None if this rank cannot take part.
     cost: float = 0.0
     given_up: bool = False
+    changed: bool = False
 
 
 def writers_group(seat: Seat) -> dist.ProcessGroup | None:
@@ -90,7 +93,8 @@ class Saver:
 
         threading.Thread(target=check, name="room", daemon=True).start()
 
-    def save(self, snapshot: bytes, serial: int) -> None:
+    def save(self, snapshot: bytes, serial: int, offered: bool = True) -> None:
+        """Without `offered`, the state has changed since the member last offered it, as it should have."""
         request = _Request(self._member.applied(), serial, snapshot)
         if serial == ALONE and (self._saved_alone == request.commit["round"] or not self._idle.is_set()):
             return
@@ -105,6 +109,10 @@ class Saver:
             request.tensors, in_place = copies or tensors, copies is None
             self._alone = serial == ALONE
             self._awaited, self._advanced = in_place or serial > ALONE, time.monotonic()
+            # The next vote does this for a periodic one.
+            request.changed = (
+                offered and serial != PERIODIC and not self._member.intact(stream_of(self._device))
+            )
         request.cost = time.monotonic() - began
         if not self._thread:
             self._thread = threading.Thread(target=self._serve, name="checkpoint", daemon=True)
@@ -204,7 +212,7 @@ class Saver:
 
     def _agree(self, request: _Request) -> str:
         """Returns why the ranks cannot write it, if they cannot. Those with an older request drop that."""
-        objection = _BUSY if request.tensors is None else ""
+        objection = _BUSY if request.tensors is None else _CHANGED if request.changed else ""
         if request.serial == ALONE and self._seat.rank == 0:
             objection = objection or self._objection_to_saving_alone(request.commit)
         own = (request.commit["epoch"], request.commit["round"], request.serial), objection

@@ -20,20 +20,9 @@ class Missed:
     Either way its tensors must stay as they are."""
 
 
-Action = _core.Batch | _core.Seal | _core.Discard | _core.Apply | Missed | _core.Resize | _core.Finished
-
-_Request = (
-    _core.Batch
-    | _core.Seal
-    | _core.Discard
-    | _core.Apply
-    | _core.Load
-    | _core.Restore
-    | _core.Offer
-    | _core.Save
-    | _core.Resize
-    | _core.Finished
-)
+_Work = _core.Batch | _core.TakeFingerprint | _core.Seal | _core.Discard | _core.Apply | _core.Resize
+Action = _Work | Missed | _core.Finished
+_Request = _Work | _core.Load | _core.Restore | _core.Offer | _core.Audit | _core.Save | _core.Finished
 _SIGNAL_CHECK_SECONDS = 0.2
 
 
@@ -66,10 +55,8 @@ class Session:
         """Whether all the state is that of the commit, once the loop has run its update."""
         self.updated = True
         """The loop may have changed the state since the last snapshot."""
-        self.final_digests: list[int] | None = None
-        """Of the job's last state, as its maker had it before the rest of the script ran."""
         self._held: dict[str, Any] = {}  # The last one that it held as a member. A healer may go back to it.
-        self._promised = 0
+        self._promised = self._version = 0
         self._snapshot = b""
         self._mark: bytes | None = None  # From before the micro-batches, until they end.
         self._before_cut: list[int] | None = None
@@ -100,6 +87,9 @@ class Session:
                     continue
                 case _core.Offer():
                     self._offer(stream)
+                    continue
+                case _core.Audit():
+                    self.member.answer(action, self._touched(), stream)
                     continue
                 case _core.Save():
                     self.saver.save(self._snapshot, action.serial)
@@ -150,7 +140,7 @@ class Session:
         if self.updated:
             self.state.settle()
         self._snapshot, self.updated = snapshot, False
-        self.final_digests = self.state.load(snapshot)["digests"]
+        self.state.load(snapshot)
         self.commit = self.member.applied()
         if _committed_samples(self.commit) < self._promised:
             raise _core.Excluded("the job has gone back to samples that this rank has let go")
@@ -167,18 +157,19 @@ class Session:
             return
         if self.state.outer:
             self.member.withdraw_local()
-        last = self.member.applied()["step"] >= self.end and launcher.runs_script
-        self._snapshot, self.updated = self.state.snapshot(self._note_final_digests if last else None), False
+        self._snapshot, self.updated = self.state.snapshot(), False
 
-    def _note_final_digests(self) -> list[int]:
-        self.final_digests = self.digests()
-        return self.final_digests
+    def _touched(self) -> bool:
+        """Whether the script has changed the state in place since the last look."""
+        before, self._version = self._version, self.state.version() if launcher.runs_script else 0
+        return before != self._version
 
     def _offer(self, stream: int) -> None:
         if not self.updated:
             self.state.buffers.restore()  # A heal fills only the committed copies.
         self.take_snapshot()
         self.whole = True
+        self._touched()
         self.member.offer(self._snapshot, stream)
         self.member.offer_local(stream)
         if self._save_due:
@@ -191,7 +182,7 @@ class Session:
     def save_alone(self) -> None:
         """With no word from the lighthouse. It returns when the checkpoint is written."""
         self.saver.wait()
-        self.saver.save(self._snapshot, ALONE)
+        self.saver.save(self._snapshot, ALONE, offered=False)
         self.saver.wait()
         if launcher.seat and self.saver.outcome_alone:
             launcher.on_event(self.saver.outcome_alone)
@@ -230,7 +221,16 @@ class Session:
         tally = self.tally
         loss_sum, unscored = tally.score(finite)
         finite = finite or (not self.state.outer and tally.may_overflow())
-        self.member.seal(loss_sum, tally.tokens(), unscored, weight, finite, wanted, stream_of(self.device))
+        self.member.seal(
+            loss_sum,
+            tally.tokens(),
+            unscored,
+            weight,
+            finite,
+            wanted,
+            self._touched(),
+            stream_of(self.device),
+        )
 
     def holds_unsaved_steps(self) -> bool:
         """From any thread."""

@@ -205,6 +205,21 @@ class Shelf:
             if len(published(self.folder)) > 1 and (newest := self.newest(lambda event: None)):
                 Shelf(self.folder, 1).prune(newest[0]["step"])
 
+    def go_back_before(self, step: int, report: Callable[[Event], None]) -> tuple[Event, str] | None:
+        """As `newest`, of those before that step, or else the oldest. All later ones are set aside."""
+        paths = retried(lambda: published(self.folder))
+        earlier = [path for path in paths if step_of(path) < step]
+        for path in [*reversed(earlier), *paths[len(earlier) :]]:
+            try:
+                commit = verify(path)
+            except Damaged as error:
+                report({"event": "checkpoint_failed", "step": step_of(path), "cause": str(error)})
+                continue
+            for later in paths[paths.index(path) + 1 :]:
+                self._set_aside(later, "abandoned")
+            return commit, str(path)
+        return None
+
     def start_anew(self) -> None:
         """Another job's checkpoints must not be taken for this one's."""
         for path in published(self.folder):

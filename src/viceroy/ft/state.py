@@ -79,6 +79,7 @@ class State:
             for name, other in self._others.items()
             if not isinstance(other, LRScheduler | GradScaler) and not hasattr(other, "shadow_params")
         }
+        self._exported: list[Tensor] = []
         self._tuning: Tuning | None = None
         self.on_change: Callable[[bool], object] = lambda blank: None
         self.snapshot()  # Refuse at once, before joining, what cannot be encoded.
@@ -106,7 +107,13 @@ class State:
         return [*pieces, ("an optimizer's own tensors", moments[None], own)]
 
     def pieces(self) -> list[tuple[list[Any], PieceKind]]:
-        return [([export(t, name) for t in tensors], kind) for name, tensors, kind in self._pieces()]
+        pieces = self._pieces()
+        self._exported = [t for _, tensors, kind in pieces if kind != PieceKind.local for t in tensors]
+        return [([export(t, name) for t in tensors], kind) for name, tensors, kind in pieces]
+
+    def version(self) -> int:
+        """Rises whenever torch changes one of the pieces' tensors in place."""
+        return sum([tensor._version for tensor in self._exported])
 
     def names(self) -> list[str]:
         return [name for name, _, _ in self._pieces()]
@@ -217,7 +224,7 @@ class State:
             self.on_change(False)
         return saved
 
-    def snapshot(self, digests: Callable[[], list[int]] | None = None) -> bytes:
+    def snapshot(self) -> bytes:
         """It settles the state first."""
         saved = {
             "optimizers": self.settle(),
@@ -230,12 +237,11 @@ class State:
             if parameter.requires_grad != first
         }
         saved["training"] = {name: not first for name, each, first in self._modules if each.training != first}
-        extras = {"given": self._tuning and self._tuning.given, "digests": digests and digests()}
-        return snapshot.encode(saved | extras)
+        return snapshot.encode(saved | {"given": self._tuning and self._tuning.given})
 
     @torch.no_grad()
-    def load(self, data: bytes) -> dict[str, Any]:
-        """The tensors that are read in place keep their values, or are new. Returns the snapshot's fields."""
+    def load(self, data: bytes) -> None:
+        """The tensors that are read in place keep their values, or are new."""
         saved: dict[str, Any] = snapshot.decode(data)
         self._return_weights_home()
         for name, other in self._others.items():
@@ -247,7 +253,6 @@ class State:
         changed, blank = self.optimizers.load(saved["optimizers"])
         if changed:
             self.on_change(blank)
-        return saved
 
     def mark(self) -> bytes:
         """Notes what micro-batches may change."""

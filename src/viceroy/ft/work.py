@@ -52,6 +52,8 @@ class Batch:
 
     def __init__(self, number: int, samples: range, tokens: int, scale: Tensor | None, ranks: int) -> None:
         self._number, self._samples = number, samples
+        self.counts = True
+        """False if its gradient will be discarded, as when it only checks another replica's."""
         self._usual_tokens = self._tokens = tokens
         self._scale, self._ranks = scale, ranks
         self._losses: list[Tensor] = []
@@ -161,6 +163,7 @@ class Tally:
         first = action.id * self.micro_batch + self._rank * self._share
         scale = self._scaling.factor() if self._scaling else None
         batch = Batch(action.id, range(first, first + self._share), self.usual_tokens, scale, self._ranks)
+        batch.counts = action.counts
         self.batches.append(batch)
         if self.feed:
             batch._tokens = self.feed.own_samples(action.id) * self._tokens_per_sample

@@ -19,8 +19,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from viceroy import _linux, ft
+from viceroy import _linux
 from viceroy.actor import Actor, ProcMesh, endpoint
+from viceroy.train import corruption
 from viceroy.train.fleet import Fault, Fleet
 
 if TYPE_CHECKING:
@@ -77,7 +78,11 @@ class Saboteur(Actor):
             case "partition":
                 _drop_packets(outage)
             case "corrupt":
-                _flip_a_bit()
+                corruption.flip_a_weight()
+            case "flip-sum":
+                corruption.flip_the_next_sum()
+            case "bad-chip":
+                corruption.err_from_now_on()
             case "slow":
                 _slow_down()
             case _:
@@ -98,15 +103,6 @@ def _drop_packets(seconds: float) -> None:
                     each.setsockopt(socket.SOL_SOCKET, _SO_ATTACH_FILTER, program)
                     stack.callback(each.setsockopt, socket.SOL_SOCKET, _SO_DETACH_FILTER, 0)
         time.sleep(seconds)
-
-
-def _flip_a_bit() -> None:
-    import torch
-
-    for job in ft.launcher.jobs:
-        weights = [shard for shard in job.shards() if shard.numel() > 1]
-        data = random.choice(weights).view(-1).view(torch.uint8)
-        data[random.randrange(len(data) // 4) * 4 + 2] ^= 1 << random.randrange(7)
 
 
 def _slow_down() -> None:
@@ -205,5 +201,7 @@ _IN_FORWARD: dict[str, Callable[[Tensor], Tensor | None]] = {
     "nan": lambda output: output * float("nan"),
     "oom": _exhaust_memory,
     "comm-abort": _abort_collectives,
+    "flip-gradient": corruption.with_a_flipped_gradient,
+    "flip-activation": corruption.with_a_flipped_value,
     "gpu-error": _assert_on_device,
 }

@@ -14,7 +14,8 @@ from viceroy.train.limits import UsageError, multiple, positive, within
 
 Fault = Literal[
     "kill", "segfault", "exit", "exception", "freeze", "hang", "slow", "comm-abort", "nan", "oom",
-    "gpu-error", "corrupt", "host", "partition", "lighthouse",
+    "gpu-error", "corrupt", "flip-gradient", "flip-activation", "flip-sum", "bad-chip", "host", "partition",
+    "lighthouse",
 ]  # fmt: skip
 
 MAX_REPLICAS = 256
@@ -89,8 +90,8 @@ class Fleet(Launch):
             raise UsageError("--workers names an address twice.")
         if set(self.fault) - {"lighthouse"} and self.replicas == 1:
             raise UsageError("--fault needs at least 2 replicas, since a failed one heals from the others.")
-        if "corrupt" in self.fault and self.replicas < 3:
-            raise UsageError("--fault corrupt needs at least 3 replicas, for a majority.")
+        if "bad-chip" in self.fault and self.replicas < 3:
+            raise UsageError("--fault bad-chip needs at least 3 replicas, for a majority.")
         if "comm-abort" in self.fault and self.procs_per_replica == 1:
             raise UsageError(
                 "--fault comm-abort needs --procs-per-replica 2 or more, for a collective to fail."

@@ -28,6 +28,7 @@ _KINDS = {
     "nan": "bad numbers",
     "corrupt": "corruption",
     "unreachable": "broken path",
+    "miscomputed": "wrong gradient",
 }
 _OF_THE_RUN = {
     "lighthouse_failed": "lighthouse",
@@ -35,6 +36,8 @@ _OF_THE_RUN = {
     "checkpoint_failed": "checkpoint",
     "host_set_aside": "host",
     "mismatch": "mismatch",
+    "wrong_sum": "wrong sum",
+    "in_doubt": "steps in doubt",
     "run_failed": "run",
 }
 

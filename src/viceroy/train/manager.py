@@ -299,8 +299,8 @@ class OrchestrationManager(Actor):
             self._keeper.tell("stop")
             # The lighthouse gives up a step or a save that makes no progress. A large save may take hours.
             await self._until(lambda: roster.stopped, _LONGEST_STOP_SECONDS)
-            if not isinstance(fleet, Config):  # A script may save something of its own after that commit.
-                await self._until(roster.last_members_ended, fleet.step_timeout)
+            # A TorchFT script writes its own checkpoint after that commit.
+            await self._until(roster.managers_have_left, fleet.step_timeout)
         if roster.advice:
             raise RunFailed(roster.advice)
         if not failure:

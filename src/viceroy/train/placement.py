@@ -71,13 +71,13 @@ class Placement:
             and self._roster.replicas[replica].allocations < self._fleet.max_allocations
         )
 
-    def set_aside(self, replica: int, rank: int | None, cause: str) -> bool:
-        """Gives up that rank's host for good, if another can be had."""
+    def set_aside(self, replica: int, rank: int | None, cause: str, proven: bool) -> bool:
+        """Gives up that rank's host for good, if another can be had. With `proven` it is known to be bad."""
         roster = self._roster
         standing = roster.replicas[replica]
         host = standing.hosts[(rank or 0) // self._fleet.procs_per_host]
         # Unless the others have gone on meanwhile, the fault is the program's and would follow it anywhere.
-        others_train = roster.last.get("time", 0) > (standing.failed_at or 0) + _RETRY_SECONDS
+        others_train = proven or roster.last.get("time", 0) > (standing.failed_at or 0) + _RETRY_SECONDS
         if not self._spares() and not (
             self._may_allocate(replica) and others_train and self._load(host) == [replica]
         ):

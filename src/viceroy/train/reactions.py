@@ -64,6 +64,8 @@ class Reactions:
                         standing.out_of_epoch()
             case {"event": "lost", "checkpoint": checkpoint, "fallback": fallback}:
                 roster.lost(checkpoint is not None or fallback is not None)
+            case {"event": "set_aside"}:
+                self._set_aside(event)
             case {"event": "parted"}:
                 roster.advice = self._record(event)["cause"]
             case {"event": "mismatch"}:
@@ -120,6 +122,8 @@ class Reactions:
                     if standing.retired
                     else {"event": "left", "replica": replica}
                 )
+            case {"event": "device", "replica": replica, "rank": rank}:
+                roster.replicas[replica].devices[rank] = event["device"]
             case {"event": "job_ended"}:
                 roster.job_ended(event)
             case {"event": "finished", "replica": replica, "digest": digest}:
@@ -134,6 +138,22 @@ class Reactions:
                 self._record(event)
             case _:
                 self._record(event)
+
+    def _set_aside(self, event: Event) -> None:
+        """Its replica goes on on another host, or not at all."""
+        replica, rank = event["replica"], event["rank"]
+        standing = self._roster.replicas[replica]
+        host = self._placement.name(standing.hosts[rank // self._fleet.procs_per_host])
+        device = standing.devices.get(rank, f"the device of rank {rank}")
+        self._record(event | {"host": host, "device": device})
+        if not self.supervisors or standing.gone:
+            return
+        cause = f"{device} on {host} computes wrongly: {event['cause']}"
+        failure = {"replica": replica, "rank": rank, "incarnation": standing.incarnation, "host": host}
+        self.handle({"event": "failure", **failure, "cause": cause, "log": []})
+        standing.cause = cause
+        if not self.supervisors.move(replica, rank, cause, proven=True):
+            self.handle({"event": "retired", "replica": replica})
 
     def _was_evicted(self, replica: int) -> bool:
         """SLURM sends SIGTERM when it takes a node away, and that replica is wanted back."""

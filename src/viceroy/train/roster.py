@@ -27,6 +27,7 @@ class Standing:
     finished: bool = False
     past_loop: bool = False  # Its script has been through a job since its last commit.
     digest: str | None = None
+    devices: dict[int, str] = field(default_factory=dict)  # By rank.
 
     @property
     def gone(self) -> bool:
@@ -99,7 +100,7 @@ class Roster:
         return newcomers
 
     def job_ended(self, event: Event) -> None:
-        """No vote follows a job's last update, so the states after it are compared here."""
+        """No audit follows a `break`, so the states after it are compared here."""
         self.job_has_ended = self.replicas[event["replica"]].past_loop = True
         if 1 < self._skips == self.commits:
             self.advice = (
@@ -170,10 +171,11 @@ class Roster:
         older = "There is none" if self.saved_step is None else f"The newest is of step {self.saved_step}"
         return f"Step {self.step} has no checkpoint: {why}. {older}."
 
-    def last_members_ended(self) -> bool:
-        """Those of the last commit, unless it is another library's, whose replicas are not told to stop."""
-        members = [self.replicas[replica] for replica in self.last["replicas"] if self.last["epoch"]]
-        return all(s.gone or s.finished or s.failed_at is not None for s in members)
+    def managers_have_left(self) -> bool:
+        """Those of a TorchFT script, whose commits have no tokens. Another library's have no epoch."""
+        ours = self.last["epoch"] and not self.last["tokens"]
+        members = [self.replicas[replica] for replica in self.last["replicas"] if ours]
+        return all(s.gone or s.finished or not s.contributing for s in members)
 
     def all_reported(self) -> bool:
         return all(standing.failed_at is not None or standing.gone for standing in self.replicas)

@@ -142,10 +142,10 @@ class Supervisors:
             for replica in there:
                 self.failed(self.live[replica][0], "its host fell silent, with the lighthouse")
 
-    def move(self, replica: int, rank: int | None, cause: str) -> bool:
+    def move(self, replica: int, rank: int | None, cause: str, proven: bool = False) -> bool:
         """Off that rank's host, if there is a spare one or the scheduler may give one."""
         standing = self._roster.replicas[replica]
-        if not self._placement.set_aside(replica, rank, cause):
+        if not self._placement.set_aside(replica, rank, cause, proven):
             return False
         self.remove(replica)
         standing.supervisor_tries = 0

@@ -112,6 +112,19 @@ def news(event: Event) -> str | None:
             return f"replica {reader} cannot reach replica {owner}: {_last_line(event['cause'])}"
         case "path_mended":
             return "replicas {} and {} reach each other again".format(*event["replicas"])
+        case "set_aside":
+            return printable(
+                f"{who} is set aside: {event.get('device')} on {event.get('host')} computes wrongly"
+            )
+        case "in_doubt":
+            first, last, back = event["first"], event["last"], event.get("checkpoint")
+            steps = f"step {first} is" if first == last else f"steps {first} to {last} are"
+            stays = "checkpoint" in event and (back is None or back >= first)
+            return f"{steps} in doubt{', and no checkpoint is older' * stays}: {_last_line(event['cause'])}"
+        case "wrong_sum":
+            return f"{_last_line(event['cause'])}, so the step is computed again"
+        case "unchecked":
+            return "no two computations of a micro-batch agree, so gradients are no longer checked that way"
         case "mismatch":
             return f"step {event['step']} cannot commit: {_last_line(event['cause'])}"
         case "fenced":

@@ -1,0 +1,78 @@
+"""The faults of `--fault` in which a trainer goes on, with wrong numbers."""
+
+from __future__ import annotations
+
+import random
+import time
+from typing import TYPE_CHECKING, Any
+
+from viceroy import ft
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+CHIP_ERROR = 1.01
+_READ_SECONDS = 0.5  # In which the peers have read a sum.
+
+
+def flip(tensor: Tensor, index: int, bit: int) -> None:
+    import torch
+
+    byte, bit = divmod(bit, 8)
+    tensor.detach().view(-1).view(torch.uint8)[index * tensor.itemsize + byte] ^= 1 << bit
+
+
+def flip_a_weight() -> None:
+    for job in ft.launcher.jobs:
+        weights = random.choice([shard for shard in job.shards() if shard.numel() > 1])
+        flip(weights, random.randrange(weights.numel()), 8 * weights.itemsize - random.randrange(10, 17))
+
+
+def _flipped(tensor: Tensor) -> Tensor:
+    """A copy with a high bit of one exponent set. It is large enough to matter, and mostly finite."""
+    import torch
+
+    copy = tensor.detach().clone(memory_format=torch.contiguous_format)
+    index = int(copy.abs().view(-1).clamp(max=1).argmax())
+    flip(copy, index, 8 * copy.itemsize - 2)
+    return copy.clamp_(-1e4, 1e4) if copy.itemsize < 4 else copy.clamp_(-1e8, 1e8)
+
+
+def with_a_flipped_gradient(output: Tensor) -> None:
+    output.register_hook(_flipped)
+
+
+def with_a_flipped_value(output: Tensor) -> Tensor:
+    return output + (_flipped(output) - output.detach())
+
+
+def flip_the_next_sum() -> None:
+    """The all-reduce reads a bit that the sum has neither before nor afterwards."""
+    for job in ft.launcher.jobs:
+        if not (gradients := getattr(job._mode, "_gradients", None)):
+            continue
+
+        def release_rest(gradients: Any = gradients) -> None:
+            del gradients.release_rest
+            place = gradients._sum, gradients._layout.tail_start - gradients._layout.bucket_sizes[-1] // 4
+            bit = 8 * gradients._sum.itemsize - 2
+            gradients.complete()
+            flip(*place, bit)
+            gradients.release_rest()
+            time.sleep(_READ_SECONDS)
+            flip(*place, bit)
+
+        gradients.release_rest = release_rest
+
+
+def err_from_now_on() -> None:
+    """Every gradient that this process computes is a little too large."""
+    import torch
+
+    backward = torch.autograd._engine_run_backward
+
+    def wrongly(tensors: Any, gradients: Any, *arguments: Any, **options: Any) -> Any:
+        scaled = tuple(each if each is None else each * CHIP_ERROR for each in gradients)
+        return backward(tensors, scaled, *arguments, **options)
+
+    torch.autograd._engine_run_backward = wrongly  # type: ignore[assignment]
