@@ -122,6 +122,7 @@ void Follower::verify(Lock& lock, void* stream) {
     return;
   }
   spoiled();
+  voter_.disown();
   parts_.delegate.send(Doubt{voter_.applied().head});
 }
 

@@ -71,6 +71,8 @@ class Voter {
   std::optional<Vote> vote();
   // The rank holds the applied state. Yields a report of that, unless the lighthouse has it.
   std::optional<Ready> ready();
+  // Its state has proved wrong, so a successor must not count on it.
+  void disown() { holds_state_ = false; }
   // Yields each request once, when its commit has been applied.
   std::optional<Save> take_save();
   std::optional<Audit> take_audit();
