@@ -31,6 +31,8 @@ COMMANDS = {
     "paced": [*ISOLATED, "bench/train/main.py", "--only", "faults", "heal"],
     "links": [sys.executable, "bench/links/main.py"],
     "script": [*ISOLATED, "bench/train/main.py", "--only", "script", "script_paced", "--peer-kills", "5"],
+    "corruption": [*ISOLATED, "bench/corruption/main.py"],
+    "corruption-on-a-gpu": [*ISOLATED, "bench/corruption/main.py", "--gpu"],
     "tensors": [*ISOLATED, "bench/tensor/main.py"],
     "dashboard": [*ISOLATED, "bench/dashboard/main.py"],
     "attach": [sys.executable, "bench/clusters/attach.py"],

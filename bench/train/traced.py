@@ -8,8 +8,12 @@ from viceroy.train.data import Corpus
 
 class TracedCorpus(Corpus):
     def samples(self, first, end):
-        with open(os.environ["TRACE"], "ab", buffering=0) as trace:
-            trace.write(b"%d %d\n" % (os.getpid(), first))
+        from viceroy.ft import work
+
+        batch = getattr(work._thread, "batch", None)
+        if not batch or batch.counts:  # Otherwise it checks another replica's.
+            with open(os.environ["TRACE"], "ab", buffering=0) as trace:
+                trace.write(b"%d %d\n" % (os.getpid(), first))
         return super().samples(first, end)
 
 

@@ -117,8 +117,10 @@ void Trainer::run_member() {
             [&](const Seal&) { seal(); },
             [&](const TakeFingerprint& request) { member_->fingerprint(request.serial, nullptr); },
             [&](const Audit& audit) { member_->answer(audit, nullptr); },
-            [&](const Discard&) { working_ = {model_, Words(model_.weights.size())};
- part_.reset(); },
+            [&](const Discard&) {
+              working_ = {model_, Words(model_.weights.size())};
+              part_.reset();
+            },
             [&](const Apply& commit) { apply(commit); },
             [&](const Load& request) { load(request.snapshot); },
             [&](const Resize& request) { resize(request.added); },

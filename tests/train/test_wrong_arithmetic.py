@@ -38,7 +38,9 @@ torch.save(model.state_dict(), f"{os.environ.get('VICEROY_REPLICA', 'alone')}.pt
 
 
 @pytest.mark.parametrize(("replicas", "place"), [(1, "batch"), (2, "update")])
-def test_a_flip_that_no_peer_can_repair_goes_back_to_a_checkpoint(train, tmp_path, monkeypatch, replicas, place):
+def test_a_flip_that_no_peer_can_repair_goes_back_to_a_checkpoint(
+    train, tmp_path, monkeypatch, replicas, place
+):
     (tmp_path / "loop.py").write_text(SCRIPT)
     run = train("--replicas", replicas, script=["loop.py", place])
     run.finish()
