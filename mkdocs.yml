@@ -32,7 +32,7 @@ nav:
   - tutorial.md
   - concepts.md
   - Training:
-      [training.md, models.md, data.md, fault-tolerance.md, run-files.md, own-loop.md, torchtitan.md,
+      [training.md, models.md, data.md, fault-tolerance.md, corruption.md, run-files.md, own-loop.md, torchtitan.md,
        reinforcement-learning.md]
   - Programming: [actors.md, hosts.md, jobs.md, rdma.md, tensors.md, gpus.md]
   - Clusters: [clusters.md, ssh.md, slurm.md, kubernetes.md, skypilot.md]

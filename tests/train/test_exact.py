@@ -29,13 +29,16 @@ SYMPTOMS = {
     "corrupt": "its state",
     "flip-sum": "gave a wrong sum",
     "flip-gradient": "differs from two other|not finite",
-    "flip-activation": "differs from two other|not finite",
-    "bad-chip": "computes wrongly",
+    "bad-chip": "its second such fault",
     "host": "its supervisor failed",
     "partition": "it was silent",
     "lighthouse": "SIGKILL",
 }
 STEADY_RATE = "[schedule]\ndecay = 'none'\nwarmup_steps = 20"  # So that --steps changes nothing else.
+
+
+# The second of these costs a replica, and takes the run back to a checkpoint.
+WRONG_ARITHMETIC = ["flip-gradient", "bad-chip"]
 
 
 def check_faults_change_no_bit(train, kinds, count, every, *flags, patience, watch=lambda run: None):
@@ -46,13 +49,15 @@ def check_faults_change_no_bit(train, kinds, count, every, *flags, patience, wat
     for _ in range(count + 1):
         run.wait_for("fault_injected")
         watch(run)
+    if "bad-chip" in kinds and not run.all("restored"):
+        run.wait_for("restored")
     run.wait_for("commit")
     run.process.send_signal(signal.SIGINT)
     run.finish(130)
 
     causes = [
         e["cause"]
-        for kind in ("failure", "suspended", "lighthouse_failed", "wrong_sum")
+        for kind in ("failure", "suspended", "lighthouse_failed", "wrong_sum", "set_aside")
         for e in run.all(kind)
     ]
     injected = collections.Counter(event["kind"] for event in run.all("fault_injected"))
@@ -60,8 +65,9 @@ def check_faults_change_no_bit(train, kinds, count, every, *flags, patience, wat
         assert any(re.search(SYMPTOMS[kind], cause) for cause in causes), (kind, causes)
     assert any(event["slowdown"] > 1 for event in run.all("straggler"))
     checkpoint = run.all("checkpoint")[-1]
-    assert [commit["step"] for commit in run.all("commit")] == list(range(1, checkpoint["step"] + 1))
-    assert not run.all("restored")
+    assert len(run.all("restored")) == injected["bad-chip"]
+    if not injected["bad-chip"]:
+        assert [commit["step"] for commit in run.all("commit")] == list(range(1, checkpoint["step"] + 1))
 
     calm = train(
         *flags,
@@ -101,11 +107,21 @@ def test_soak(train, monkeypatch):
     """Hosts and the lighthouse are struck seldom, so that they live long enough to show a leak."""
     monkeypatch.setenv("VICEROY_TRANSPORT", "tcp")
     kinds, vitals = [*KINDS.split(",")[:-1] * 23, "lighthouse", "host"], Vitals()
-    flags = ["--global-batch", 8]
+    kinds = 4 * kinds + WRONG_ARITHMETIC
+    flags = ["--global-batch", 8, "--keep-checkpoints", 100]
     check_faults_change_no_bit(
-        train, ",".join(kinds), 4 * len(kinds), 1.5, *flags, patience=7200, watch=vitals.sample
+        train, ",".join(kinds), len(kinds), 1.5, *flags, patience=7200, watch=vitals.sample
     )
     vitals.check_flat()
+
+
+@pytest.mark.heavy
+@pytest.mark.timeout(900)
+def test_wrong_arithmetic_between_kills_changes_no_bit(train, monkeypatch):
+    monkeypatch.setenv("VICEROY_TRANSPORT", "tcp")
+    kinds = ["slow", "flip-sum", "kill", "corrupt", "kill", *WRONG_ARITHMETIC]
+    flags = ["--global-batch", 8, "--keep-checkpoints", 100]
+    check_faults_change_no_bit(train, ",".join(kinds), len(kinds), 1, *flags, patience=600)
 
 
 @pytest.mark.heavy

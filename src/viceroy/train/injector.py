@@ -61,6 +61,7 @@ class Injector:
             for standing in roster.replicas if kind not in ("slow", "lighthouse", "flip-sum") else ():
                 if standing is victim or (kind == "host" and {*standing.hosts} & {*victim.hosts}):
                     standing.struck_until = time.monotonic() + _STRUCK_SECONDS
+            failed_at = victim.failed_at
             self._strike(kind, replica)
             if kind == "slow":  # Another fault would break the streak by which it is found.
                 over = roster.step + SLOW_STEPS
@@ -68,3 +69,5 @@ class Injector:
             found_by = roster.commits + _FOUND_WITHIN.get(kind, 0)
             if kind in _FOUND_WITHIN:  # The majority must last until it has been needed.
                 await self._until(lambda: not victim.contributing or roster.commits > found_by)  # noqa: B023
+            if kind == "bad-chip":  # A restart would mend this chip, unlike a real one.
+                await self._until(lambda: victim.failed_at != failed_at or roster.commits > found_by)  # noqa: B023
