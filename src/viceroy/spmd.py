@@ -103,13 +103,20 @@ def _run_file(path: str) -> None:
         sys.modules["__main__"] = before
 
 
+def _defined_in_main(name: str) -> object:
+    """Not its imports: pickle names `torch.channels_last` after the first module that has a `torch`."""
+    if isinstance(found := getattr(sys.modules["__main__"], name), types.ModuleType):
+        raise AttributeError(name)
+    return found
+
+
 @on_main_thread
 def run_as_main(arguments: list[str]) -> None:
     # As under `python`. With a proc's own method, a DataLoader's workers would run the script again.
     multiprocessing.set_start_method(None, force=True)
     # Workers that are not plain forks send back the script's classes under this name.
     alias = sys.modules["__mp_main__"] = types.ModuleType("__mp_main__")
-    vars(alias)["__getattr__"] = lambda name: getattr(sys.modules["__main__"], name)
+    vars(alias)["__getattr__"] = _defined_in_main
     if arguments[0] == "-m":
         sys.argv = arguments[1:]
         runpy.run_module(arguments[1], run_name="__main__", alter_sys=True)

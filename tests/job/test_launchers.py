@@ -20,10 +20,8 @@ from viceroy.job import SlurmJob, _kube_api, _slurm, _sync, job_load, job_loads,
 from viceroy.job._mounts import GatherMount
 from viceroy.job._workers import Worker
 from viceroy.job.kubernetes import ImageSpec, KubeConfig, KubernetesJob
-from viceroy.train import sharding
 from viceroy.train.fleet import Fleet
 from viceroy.train.schedulers import make_job
-from viceroy.train.script import Script
 
 
 @pytest.fixture(autouse=True)
@@ -79,20 +77,20 @@ def test_gathering_removes_what_it_has_seen_go(tmp_path):
     assert list(_sync.list_files(tmp_path / "results")) == ["new"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("arguments", "folder"), [(["main.py"], "code"), (["-m", "main"], "code"), (["theirs.py"], "elsewhere")]
 )
-def test_a_script_starts_in_the_controllers_directory(tmp_path, monkeypatch, arguments, folder):
+def test_a_script_starts_in_the_controllers_directory(tmp_path, arguments, folder):
     for path in (tmp_path / "code/main.py", tmp_path / "elsewhere/theirs.py"):
         path.parent.mkdir()
         path.write_text("open('ran', 'w').close()")
-    monkeypatch.chdir("elsewhere")
-    monkeypatch.setattr(sharding, "stand_in_for_torchrun", lambda *_: None)
-    monkeypatch.setattr(Script, "_pin_code", lambda *_: None)
-    monkeypatch.setattr("multiprocessing.set_start_method", lambda *_, **__: None)
-    for name in ("path", "argv"):
-        monkeypatch.setattr(sys, name, list(getattr(sys, name)))
-    Script(arguments, [], 1, 1, str(tmp_path / "code"), None, "").train(None, None)
+    driver = f"""
+from viceroy.train import script, sharding
+sharding.stand_in_for_torchrun = script.Script._pin_code = lambda *_: None
+script.Script({arguments}, [], 1, 1, {str(tmp_path / "code")!r}, None, "").train(None, None)
+"""
+    subprocess.run([sys.executable, "-c", driver], cwd=tmp_path / "elsewhere", check=True, timeout=60)
     assert (tmp_path / folder / "ran").exists()
 
 

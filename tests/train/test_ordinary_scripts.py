@@ -1,11 +1,13 @@
 """Under `viceroy run --replicas` a script has its signals, and does not train unrelated copies."""
 
 import os
+import pickle
 import signal
 import subprocess
 import sys
 
 import pytest
+import torch
 from runs import PATIENCE, command
 
 pytestmark = pytest.mark.slow
@@ -124,3 +126,12 @@ for name in sys.argv[1:]:
         [sys.executable, "-c", driver, *cases], cwd=tmp_path, text=True, timeout=PATIENCE
     )
     assert dict(zip(cases, output.split(), strict=True)) == {name: at for name, (_, at) in cases.items()}
+
+
+def test_torchs_constants_that_a_script_pickles_load_elsewhere(tmp_path):
+    (tmp_path / "main.py").write_text("import pickle, torch; print(pickle.dumps(torch.channels_last).hex())")
+    driver = "from viceroy.spmd import run_as_main; run_as_main(['main.py'])"
+    output = subprocess.check_output(
+        [sys.executable, "-c", driver], cwd=tmp_path, text=True, timeout=PATIENCE
+    )
+    assert pickle.loads(bytes.fromhex(output)) is torch.channels_last
