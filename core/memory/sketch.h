@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <array>
 #include <cstdint>
+#include <limits>
 
 #include "base/wire.h"
 
@@ -22,6 +23,9 @@ struct Sketch {
   std::uint64_t largest = 0;
   VICEROY_FIELDS(lanes, squares, checksum, largest)
 
+  bool finite() const {
+    return largest < std::bit_cast<std::uint32_t>(std::numeric_limits<float>::infinity());
+  }
   // Whether it is finite, and so far from overflow that a sum over any number of replicas is too.
   bool within_range() const { return largest < std::bit_cast<std::uint32_t>(1e33F); }
 

@@ -260,8 +260,8 @@ class Lighthouse {
   void begin_audit();
   void doubt(Replica& healer, const Doubt& doubt);
   bool audits();
-  std::optional<std::string> changed_by_script(std::uint32_t rank, const Digests& some,
-                                               const Digests& others);
+  std::optional<std::string> changed_by_script(std::uint32_t rank, const Digests& some, const Digests& others,
+                                               bool outvoted);
   void judge_states(const std::vector<Replica*>& answered);
   void distrust_all(const std::string& difference);
 
@@ -272,7 +272,10 @@ class Lighthouse {
   void compute_again(Check& check);
   bool gradients_hold();
   void look_for_outlier();
+  void judge_checks();
   bool judge(const Check& check);
+  bool may_get_third(const Check& check);
+  void blame_result(const Check::Result& result, const Check::Result& right);
   bool sums_hold();
   void miscomputed(Replica& replica, std::uint32_t rank, const std::string& reason);
   void close_checks();
@@ -393,6 +396,7 @@ class Lighthouse {
   std::set<std::pair<std::uint32_t, std::size_t>> repaired_;  // By the last audit: ranks and their digests.
   std::uint64_t repaired_in_ = 0;                             // A round,
   std::uint64_t repaired_attempt_ = 0;                        // and the version of its state.
+  std::optional<std::uint64_t> spread_in_;                    // The version in which most tensors differed.
 
   std::map<ReplicaId, Reliability> reliability_;
   std::uint64_t unchecked_ = 0;  // The most micro-batches that any member has computed since the last checks.
@@ -402,6 +406,7 @@ class Lighthouse {
   // These are of the present round.
   std::vector<Check> checks_;
   std::set<ReplicaId> passed_;
+  std::optional<Time> third_due_;  // Two replicas disagree, and until then wait for another.
   double largest_norm_ = 0;
   double confirmed_norm_ = 0;  // Of a sum that stood out, and proved to be right.
   std::size_t wrong_sums_ = 0;

@@ -1,6 +1,7 @@
 // States that differ. A fault of the hardware is repaired from the others, if it is clear whose it is. A
 // script that treats its replicas unalike would only do so again, and no replica's state is then the right
 // one.
+#include <numeric>
 #include <utility>
 
 #include "quorum/lighthouse.h"
@@ -110,11 +111,18 @@ bool Lighthouse::audits() {
   return true;
 }
 
-// Returns the name of a tensor that differs throughout, or in the very place that was last repaired.
+// Returns the name of a tensor that differs throughout, or in the very place that was last repaired. A wrong
+// clipping norm changes most tensors, so that is put down to the hardware once, if there is a majority.
 std::optional<std::string> Lighthouse::changed_by_script(std::uint32_t rank, const Digests& some,
-                                                         const Digests& others) {
+                                                         const Digests& others, bool outvoted) {
   const std::size_t count = names_.size() * kDigestsPerPiece;
   if (some.size() != count || others.size() != count) return {};
+  const auto alike =
+      std::inner_product(some.begin(), some.end(), others.begin(), 0UL, std::plus(), std::equal_to());
+  if (outvoted && !finished() && 2 * alike < count && spread_in_.value_or(last_.attempt) == last_.attempt) {
+    spread_in_ = last_.attempt;
+    return {};
+  }
   if (const auto piece = differing_throughout(some, others)) return names_[*piece];
   // After the job has gone back, the same round comes again with a later attempt.
   const bool recurs = repaired_attempt_ != last_.attempt && head().round >= repaired_in_;
@@ -166,7 +174,8 @@ void Lighthouse::judge_states(const std::vector<Replica*>& answered) {
     for (std::uint32_t rank = 0; rank < ranks_; ++rank) {
       const Digests &ours = groups[0].digests[rank], &theirs = group.digests[rank];
       if (ours == theirs) continue;
-      const auto by_script = changed_by_script(rank, ours, theirs);
+      const auto by_script =
+          changed_by_script(rank, ours, theirs, groups[0].support > std::max(1, groups[1].support));
       const auto place = static_cast<std::size_t>(std::ranges::mismatch(ours, theirs).in1 - ours.begin());
       difference = "After step " + std::to_string(head().step) + ", " +
                    by_script.value_or(name_of(place / kDigestsPerPiece)) + " differs between replicas " +

@@ -12,6 +12,7 @@ namespace {
 constexpr double kStandsOut = 3;      // Times the largest that is usual.
 constexpr double kUsualFades = 0.95;  // With each commit.
 constexpr double kClearlyApart = 4;   // Times the distance between results that agree.
+constexpr double kFarAbove = 100;     // Times another norm, beyond what noise explains.
 constexpr double kMostTolerance = 0.5;
 constexpr int kMostOrders = 6;
 constexpr std::uint64_t kForgiveAfter = 10'000;  // Rounds.
@@ -78,13 +79,23 @@ bool Lighthouse::gradients_hold() {
     std::erase_if(check.results,
                   [&](const Check::Result& result) { return result.sketches.size() != ranks_; });
   }
-  if (checks_.empty() || !std::ranges::any_of(checks_, &Check::stands_out)) look_for_outlier();
+  // Those who have computed an outlier again have had to do their own work again too.
+  if (std::ranges::any_of(checks_, &Check::stands_out)) judge_checks();
+  if (running_) look_for_outlier();
+  if (running_) judge_checks();
+  return running_;
+}
+
+void Lighthouse::judge_checks() {
   for (Check& check : std::exchange(checks_, {})) {
-    if (!error_.empty() || judge(check) || ++check.orders > kMostOrders) continue;
+    if (!error_.empty() || judge(check)) continue;
+    if (++check.orders > kMostOrders) {
+      if (check.stands_out) confirmed_norm_ = std::max(confirmed_norm_, norm_of(check.results[0].sketches));
+      continue;
+    }
     compute_again(check);
     checks_.push_back(std::move(check));
   }
-  return running_;
 }
 
 // The norm of a sum of k gradients is from the root of k to k times that of one.
@@ -96,14 +107,16 @@ void Lighthouse::look_for_outlier() {
   }
   const auto count = [](const auto& entry) { return static_cast<double>(count_of(entry.first->batches)); };
   const auto most = [&](const auto& entry) { return entry.second / std::sqrt(count(entry)); };
-  // Under a loss scale, an overflow is nobody's fault.
-  if (!recomputes() || norms.empty() ||
-      std::ranges::any_of(norms, [](const auto& entry) { return !std::isfinite(entry.second); }))
-    return;
+  // Under a loss scale, an overflow is nobody's fault, and the scaler passes over the update.
+  const auto overflows = [](const auto& entry) {
+    return !std::ranges::all_of(entry.first->sums(), &memory::Sketch::finite);
+  };
+  if (!recomputes() || norms.empty() || std::ranges::any_of(norms, overflows)) return;
   std::ranges::sort(norms, {}, most);
-  // At most half may stand out. A real spike in all of them needs no second look.
-  const double usual = std::max(usual_norm_, norms.size() > 1 ? most(norms[(norms.size() - 1) / 2]) : 0);
-  largest_norm_ = most(norms.back());
+  // A moderate spike in all of them needs no second look.
+  const double calmest = norms.size() > 1 ? most(norms.front()) : 0;
+  const double usual = usual_norm_ > 0 ? std::clamp(calmest, usual_norm_, kFarAbove * usual_norm_) : calmest;
+  if (std::isfinite(norms.back().second)) largest_norm_ = most(norms.back());
   for (const auto& entry : norms) {
     if (usual == 0 || entry.second <= kStandsOut * usual * count(entry) ||
         entry.second <= 2 * confirmed_norm_)
@@ -135,7 +148,14 @@ bool Lighthouse::judge(const Check& check) {
   if (closest > tolerance) {  // No two agree, so the computation itself does not repeat.
     tolerance_ = kClearlyApart * closest;
     if (!recomputes()) effects_.emplace_back(Unchecked{head().step + 1});
-    confirmed_norm_ = std::max(confirmed_norm_, check.stands_out ? norm_of(results[0].sketches) : 0);
+    if (!check.stands_out) return true;
+    const auto norm = [](const Check::Result& result) { return norm_of(result.sketches); };
+    const Check::Result& largest = *std::ranges::max_element(results.begin() + 1, results.end(), {}, norm);
+    if (norm(results[0]) > kFarAbove * norm(largest)) {
+      blame_result(results[0], largest);
+    } else {
+      confirmed_norm_ = std::max(confirmed_norm_, norm(results[0]));
+    }
     return true;
   }
   tolerance_ *= kUsualFades;
@@ -147,10 +167,25 @@ bool Lighthouse::judge(const Check& check) {
     (far ? wrong : right).push_back(&result);
   }
   const std::string step = std::to_string(head().step + 1);
-  if (wrong.size() == right.size() && apart(wrong[0], wrong[1]) <= tolerance) {
+  if (!wrong.empty() && norm_of(right[0]->sketches) == 0) {
+    stop_with("In step " + step +
+              ", a micro-batch gave no gradient when it was computed again as a check. Run its forward and "
+              "backward passes also where batch.counts is false.");
+    return true;
+  }
+  const auto replicas_in = [](const std::vector<const Check::Result*>& some) {
+    std::set<ReplicaId> ids;
+    for (const Check::Result* result : some) ids.insert(result->replica);
+    return ids.size();
+  };
+  const bool repeats = wrong.size() > 1 && apart(wrong[0], wrong[1]) <= tolerance;
+  if (repeats && replicas_in(wrong) > replicas_in(right)) {
+    std::swap(right, wrong);
+  } else if (repeats && replicas_in(wrong) == replicas_in(right)) {
     // Two replicas each repeat their own result. Only one that is far above the usual is to blame.
     const double ratio = norm_of(right[0]->sketches) / norm_of(wrong[0]->sketches);
     if (!check.stands_out || (ratio < kStandsOut && ratio > 1 / kStandsOut)) {
+      if (may_get_third(check)) return false;
       stop_with("Replicas " + std::to_string(right[0]->replica) + " and " +
                 std::to_string(wrong[0]->replica) +
                 " compute different gradients from the same samples of step " + step +
@@ -166,17 +201,31 @@ bool Lighthouse::judge(const Check& check) {
     if (std::ranges::all_of(right, is_own) || std::ranges::any_of(wrong, is_own)) continue;
     passed_.insert(result->replica);
   }
-  for (const Check::Result* result : wrong) {
-    const auto found = replicas_.find(result->replica);
-    if (found == replicas_.end()) continue;
-    if (!std::isfinite(norm_of(result->sketches))) {
-      distrust(found->second, Lapse::kNotFinite, "its gradient for step " + step + " is not finite");
-    } else {
-      miscomputed(found->second, farthest_rank(result->sketches, right[0]->sketches),
-                  "its gradient for step " + step + " differs from two other computations of it");
-    }
-  }
+  for (const Check::Result* result : wrong) blame_result(*result, *right[0]);
   return true;
+}
+
+// One that is being restarted is waited for.
+bool Lighthouse::may_get_third(const Check& check) {
+  if (check.orders >= kMostOrders) return false;
+  for (const auto& [id, replica] : replicas_) {
+    if (replica.in_epoch() && std::ranges::count(check.results, id, &Check::Result::replica) == 0)
+      return true;
+  }
+  if (!third_due_ && wanted_ > 2) third_due_ = now_ + options_.step_timeout;
+  return wanted_ > 2 && now_ < third_due_;
+}
+
+void Lighthouse::blame_result(const Check::Result& result, const Check::Result& right) {
+  const auto found = replicas_.find(result.replica);
+  if (found == replicas_.end()) return;
+  const std::string gradient = "its gradient for step " + std::to_string(head().step + 1);
+  if (std::isfinite(norm_of(result.sketches)) || !stand_in_for(found->second)) {
+    miscomputed(found->second, farthest_rank(result.sketches, right.sketches),
+                gradient + " differs from two other computations of it");
+  } else {
+    distrust(found->second, Lapse::kNotFinite, gradient + " is not finite");
+  }
 }
 
 // Each tile is added up once, so an error there would reach all replicas alike.
@@ -229,7 +278,11 @@ void Lighthouse::miscomputed(Replica& replica, std::uint32_t rank, const std::st
   const auto before = std::exchange(past.erred_in, head().round);
   if (!before || head().round > *before + kForgiveAfter) {
     replica.suspect = true;
-    return distrust(replica, Lapse::kMiscomputed, reason);
+    if (!replica.admitted() || stand_in_for(replica)) return distrust(replica, Lapse::kMiscomputed, reason);
+    // It has the only state, in which no fault has been found.
+    effects_.emplace_back(
+        WrongSum{head().step + 1, "replica " + std::to_string(replica.id) + " has erred: " + reason});
+    return discard(replica);
   }
   const std::uint64_t trusted = past.passed_at;
   effects_.emplace_back(SetAside{replica.id, replica.incarnation, rank, reason + ", its second such fault"});
@@ -260,6 +313,7 @@ void Lighthouse::close_checks() {
 void Lighthouse::forget_checks() {
   checks_.clear();
   passed_.clear();
+  third_due_.reset();
   left_out_of_sum_.reset();
   confirmed_norm_ = largest_norm_ = 0;
   wrong_sums_ = 0;

@@ -64,6 +64,7 @@ void Lighthouse::advance() {
     if (!std::ranges::all_of(members, &Replica::admitted)) return;
   }
   if (saving || surveying || waits || fenced()) return;
+  if (third_due_ && now_ < *third_due_ && wanted_ > 2 && members.size() < 3) return;
   deal(members);
   attempt_ = ++highest_attempt_;
   running_ = true;

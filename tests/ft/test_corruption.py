@@ -117,12 +117,9 @@ def test_two_replicas_that_differ_after_an_update_are_not_judged_by_a_guess(star
 @pytest.mark.parametrize("count", [1, 2, 3])
 def test_a_gradient_that_stands_out_and_is_wrong_never_commits(start, count):
     futures, events = run(start, count, {0: once("in a micro-batch", one_huge_element)})
-    if count == 1:  # It is repaired from a checkpoint, of which this job has none.
-        with pytest.raises(ActorError, match="no replica holds step 9"):
-            futures[0].get(120)
-    else:
-        check_result(futures)
-    assert [(event["replica"], event["kind"]) for event in events("suspended")] == [(0, "miscomputed")]
+    check_result(futures)
+    blamed = [(event["replica"], event["kind"]) for event in events("suspended")]
+    assert (blamed, len(events("wrong_sum"))) == (([], 1) if count == 1 else ([(0, "miscomputed")], 0))
 
 
 @pytest.mark.parametrize("count", [1, 3])

@@ -361,6 +361,18 @@ void a_bad_chip(Simulation& run) {
   await_all(run);
 }
 
+void a_bad_chip_while_the_third_restarts(Simulation& run) {
+  for (int step = 0; step < 20; ++step) await_all(run);
+  run.kill(run.incarnation(2));
+  run.history.miscomputed = true;
+  run.error_of = [](const Incarnation& life, const Batch&) { return life.replica == 1 && life.number == 0; };
+  require(run.await<SetAside>(60s, "the third decides").replica == 1, "the bad chip is set aside");
+  require(run.all<Parted>().empty(), "the job goes on");
+  run.await<Restored>(2s, "the job goes back");
+  run.history.miscomputed = false;
+  await_all(run);
+}
+
 void one_wrong_computation(Simulation& run) {
   warm_up(run);
   bool struck = false;
@@ -450,6 +462,12 @@ Named named_scenarios() {
       {"wrong/a-bad-chip",
        {.replicas = 3, .ranks = 2, .checkpoints = true, .check_every = 10, .script = a_bad_chip}},
       {"wrong/a-bad-chip-of-two", {.checkpoints = true, .check_every = 10, .script = a_bad_chip}},
+      {"wrong/a-bad-chip-while-the-third-restarts",
+       {.replicas = 3,
+        .checkpoints = true,
+        .check_every = 10,
+        .restart_time = 10s,
+        .script = a_bad_chip_while_the_third_restarts}},
       {"wrong/once-of-two", {.check_every = 10, .script = one_wrong_computation}},
       {"wrong/once-of-three", {.replicas = 3, .check_every = 10, .script = one_wrong_computation}},
       {"wrong/a-donor-in-a-heal",

@@ -128,6 +128,16 @@ def test_a_run_whose_replica_cannot_end_its_script_fails(launch, settings, flags
     assert cause in run.all("run_failed")[0]["cause"]
 
 
+def test_replicas_that_differ_after_a_break_leave_no_checkpoint_of_that_step(train, tmp_path):
+    own = "optimizer.step(); model.weight.data[0, 0] += (replica == '0' and step.number == 5)"
+    script = SCRIPT.format(settings={"break": 5, "with": True}).replace("optimizer.step()", own)
+    (tmp_path / "loop.py").write_text(script)
+    run = train("--replicas", 2, script=["loop.py"])
+    run.finish(1)
+    assert "After step 5, weight differs" in run.all("run_failed")[0]["cause"]
+    assert [path.name[:9] for path in run.out.glob("checkpoints/*step-000000005*")] == ["abandoned"]
+
+
 @pytest.mark.parametrize("step", [3, 12])
 def test_a_script_that_parts_its_replicas_fails_the_run_with_the_tensors_name(train, tmp_path, step):
     own = f"optimizer.step(); model.weight.data += (replica == '1' and step.number == {step})"

@@ -137,7 +137,8 @@ class Discovery:
         objects = [
             each for each in (_stateful_objects() if objects is None else objects) if id(each) not in known
         ]
-        self._scalers = [weakref.ref(s) for s in objects if isinstance(s, GradScaler) and s._scale is None]
+        scalers = [each for each in objects if isinstance(each, GradScaler) and each.is_enabled()]
+        self._scalers = [weakref.ref(each) for each in scalers if each._scale is None]
         self._foreign = [
             weakref.ref(each)
             for each in objects

@@ -43,9 +43,9 @@ _FOREVER = 1e7  # Seconds.
 
 
 def _tolerance(parameters: Sequence[Tensor], reduce_dtype: torch.dtype) -> float:
-    """On a GPU, two processes may choose other kernels, whose rounding shows in a gradient of 16 bits."""
+    """Two processes may choose other kernels, whose rounding shows in 16 bits, as under a CPU's autocast."""
     coarse = reduce_dtype.itemsize < 4 or any(p.itemsize < 4 or p.device.type != "cpu" for p in parameters)
-    return 0.1 if coarse else 1e-3
+    return 0.1 if coarse else 0.03
 
 
 class Job:
@@ -159,6 +159,7 @@ class Job:
             micro_batches=micro_batches,
             micro_batch=micro_batch,
             sync_every=diloco.period if diloco else 0,
+            # With no launcher, a loop may draw its data in a way that does not repeat.
             check_every=CHECK_EVERY if shared and not diloco else 0,
             tolerance=0 if exact else _tolerance(parameters, reduce_dtype),
             layout=hash_of(

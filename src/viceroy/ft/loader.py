@@ -4,16 +4,15 @@ from __future__ import annotations
 
 import functools
 import itertools
-import random
 from collections import deque
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset, default_collate
 
 from viceroy.ft.seat import Seat
+from viceroy.ft.seeding import seeded
 from viceroy.ft.work import hash_of
 
 
@@ -56,16 +55,10 @@ class _Batches(Dataset[tuple[int, Any]]):
 
     def __getitem__(self, request: tuple[int, int, list[int]]) -> tuple[int, Any]:
         number, seed, indices = request
-        states = random.getstate(), np.random.get_state()
-        random.seed(seed)
-        np.random.seed(seed % 2**32)
         torch.default_generator.manual_seed(seed)
-        try:
+        with seeded(seed):
             many = getattr(self._dataset, "__getitems__", None)
             return number, self._collate(many(indices) if many else [self._dataset[i] for i in indices])
-        finally:
-            random.setstate(states[0])
-            np.random.set_state(states[1])
 
 
 def _unchanged(value: Any) -> Any:

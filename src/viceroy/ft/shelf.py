@@ -220,6 +220,12 @@ class Shelf:
             return commit, str(path)
         return None
 
+    def abandon(self, step: int) -> None:
+        """Sets aside the checkpoint of that step, if there is one."""
+        for path in retried(lambda: published(self.folder)):
+            if step_of(path) == step:
+                self._set_aside(path, "abandoned")
+
     def start_anew(self) -> None:
         """Another job's checkpoints must not be taken for this one's."""
         for path in published(self.folder):

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from viceroy import _activity
 from viceroy.ft.seat import Seat, refuse
+from viceroy.ft.seeding import seeded
 
 if TYPE_CHECKING:
     from viceroy import _core
@@ -53,7 +54,7 @@ class Batch:
     def __init__(self, number: int, samples: range, tokens: int, scale: Tensor | None, ranks: int) -> None:
         self._number, self._samples = number, samples
         self.counts = True
-        """False if its gradient will be discarded, as when it only checks another replica's."""
+        """False if its gradient will be discarded, as when it checks another's. Compute it all the same."""
         self._usual_tokens = self._tokens = tokens
         self._scale, self._ranks = scale, ranks
         self._losses: list[Tensor] = []
@@ -170,10 +171,11 @@ class Tally:
             if self.feed.is_empty(action.id):
                 return batch
             batch._data, batch._fed = self.feed.take(action.id, action.index, action.count), True
-        self.reseed("batch", action.id)
+        seed = self.reseed("batch", action.id)
         _thread.batch, torch.autograd.backward = batch, _backward
         try:
-            yield batch
+            with seeded(seed):
+                yield batch
         finally:
             _thread.batch, torch.autograd.backward = None, _torch_backward
         batch._data = None
@@ -191,12 +193,13 @@ class Tally:
             )
         batch._tokens = 0
 
-    def reseed(self, *purpose: object) -> None:
+    def reseed(self, *purpose: object) -> int:
         """Dropout and the like depend on the work, and not on who does it or what they did before."""
         seed = hash_of(self._seed, self._rank, purpose)
         torch.default_generator.manual_seed(seed)
         if self._device.type != "cpu":
             torch.cuda.default_generators[self._device.index].manual_seed(seed)
+        return seed
 
     def tokens(self, first: int = 0) -> int:
         return sum(batch._tokens for batch in self.batches[first:])

@@ -15,6 +15,7 @@ from viceroy.actor import (
     endpoint,
     this_host,
 )
+from viceroy.ft.shelf import Shelf
 from viceroy.job._trait import say
 from viceroy.train import control, ending, presence, reign
 from viceroy.train.config import Config
@@ -301,6 +302,8 @@ class OrchestrationManager(Actor):
             await self._until(lambda: roster.stopped, _LONGEST_STOP_SECONDS)
             # A TorchFT script writes its own checkpoint after that commit.
             await self._until(roster.managers_have_left, fleet.step_timeout)
+        if roster.parted_at:  # One of them has saved its state before it could be compared.
+            await asyncio.to_thread(Shelf(fleet.checkpoints, 1).abandon, roster.parted_at)
         if roster.advice:
             raise RunFailed(roster.advice)
         if not failure:

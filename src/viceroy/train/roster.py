@@ -57,6 +57,7 @@ class Roster:
         self.trouble: str | None = None
         """Why the run cannot go on, if the number of replicas is not the reason."""
         self.advice: str | None = None
+        self.parted_at: int | None = None  # The step after which replicas have left their loops unalike.
         """The same, where the user must change something and the failures tell no more."""
         self.mismatch = ""
         """How the replicas' calls have differed since the last step that counted."""
@@ -113,6 +114,7 @@ class Roster:
             self._results[event["rank"]] = event["step"], event["replica"], digests
         elif event["step"] == step and digests != others:
             name = next(own[0] for own, other in zip(digests, others, strict=True) if own != other)
+            self.parted_at = step
             self.advice = (
                 f"After step {step}, {name} differs between replicas {first} and {event['replica']}. "
                 "The script has not updated them alike, or a device has computed wrongly."
