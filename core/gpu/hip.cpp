@@ -53,9 +53,16 @@ Status restore_choice(void* choice) {
   return call<&Api::hipSetDevice>(static_cast<int>(reinterpret_cast<std::intptr_t>(choice)));
 }
 
-// ROCm 7.1 changed the argument from the descriptor's address to its value.
+// From ROCm 6.4 to 7.2 this call follows a null pointer for ordinary memory, and takes no reference for a
+// segment. Which release of 7 first has both repairs is not known.
+Status segment_at(void** segment, void* pointer) {
+  if (api.version < 8 * kMajor) return kNotSupported;
+  return call<&Api::hipMemRetainAllocationHandle>(segment, pointer);
+}
+
+// It takes the descriptor's value in place of an address.
 Status segment_import(void** segment, int fd) {
-  void* handle = api.version >= 7 * kMajor + kMinor ? reinterpret_cast<void*>(std::intptr_t{fd}) : &fd;
+  void* handle = reinterpret_cast<void*>(std::intptr_t{fd});
   return call<&Api::hipMemImportFromShareableHandle>(segment, handle, kHandleIsDescriptor);
 }
 
@@ -128,7 +135,7 @@ Vendor load() {
       .ipc_export = call<&Api::hipIpcGetMemHandle>,
       .ipc_open = call<&Api::hipIpcOpenMemHandle>,
       .ipc_close = call<&Api::hipIpcCloseMemHandle>,
-      .segment_at = call<&Api::hipMemRetainAllocationHandle>,
+      .segment_at = segment_at,
       .segment_release = call<&Api::hipMemRelease>,
       .segment_export = call<&Api::hipMemExportToShareableHandle>,
       .segment_import = segment_import,

@@ -54,6 +54,7 @@ class SharedDoor final : public Door {
       const bool mapped = gpu.segment_at(&segment, region.span.data) == 0 && segment;
       if (mapped) gpu.segment_release(segment);
       const bool whole = !mapped && gpu.allocation_of(&base, &size, region.span.data) == 0 &&
+                         region.span.data + region.span.size <= static_cast<std::byte*>(base) + size &&
                          gpu.ipc_export(&entry.handle, base) == 0;
       kind = whole ? Kind::kIpc : Kind::kSegments;
       entry.offset = entry.address - reinterpret_cast<std::uint64_t>(base);

@@ -3,7 +3,8 @@
 //
 // FAKE_HIP_DEVICES is the number of devices (2). FAKE_HIP_SEGMENTS makes hipMalloc map 2 MiB segments, as
 // torch's expandable segments do. FAKE_HIP_PEER_MEMORY lets an RDMA card register device addresses.
-// FAKE_HIP_FAIL lists the calls that are to fail, and may be changed at any time.
+// hipMemRetainAllocationHandle has the faults of ROCm 6.4 to 7.2, unless FAKE_HIP_REPAIRED makes it
+// release 8. FAKE_HIP_FAIL lists the calls that are to fail, and may be changed at any time.
 #include <dlfcn.h>
 #include <fcntl.h>
 #include <sys/mman.h>
@@ -201,7 +202,9 @@ Status hipInit(unsigned /*flags*/) {
   ENTER;
   return device_count() > 0 ? 0 : fail(kInvalidDevice);
 }
-Status hipRuntimeGetVersion(int* version) { return *version = HIP_MAJOR * 10'000'000 + 2 * 100'000, 0; }
+Status hipRuntimeGetVersion(int* version) {
+  return *version = (std::getenv("FAKE_HIP_REPAIRED") ? 8 : HIP_MAJOR) * 10'000'000 + 2 * 100'000, 0;
+}
 Status hipGetLastError() { return std::exchange(last_error, 0); }
 const char* hipGetErrorString(Status status) {
   return status == kInjected ? "it was told to fail" : "invalid value";
@@ -301,9 +304,12 @@ Status hipIpcCloseMemHandle(void* base) {
 Status hipMemRetainAllocationHandle(void** segment, void* pointer) {
   LOCKED;
   const auto* found = memory().find(pointer);
-  return found && found->second.kind == Range::Kind::kOwnSegment
-             ? (*segment = as_segment(found->second.fd), 0)
-             : fail(kInvalid);
+  if (!found) return fail(kInvalid);
+  const bool mapped = found->second.kind == Range::Kind::kOwnSegment;
+  if (std::getenv("FAKE_HIP_REPAIRED"))
+    return mapped ? (*segment = as_segment(found->second.fd), 0) : fail(kInvalid);
+  if (!mapped) std::abort();
+  return *segment = reinterpret_cast<void*>(std::intptr_t{found->second.fd}), 0;  // With no reference.
 }
 
 Status hipMemRelease(void* segment) { return close(fd_of(segment)) == 0 ? 0 : fail(kInvalid); }
@@ -315,7 +321,7 @@ Status hipMemExportToShareableHandle(void* fd, void* segment, int type, std::uin
 
 Status hipMemImportFromShareableHandle(void** segment, void* handle, int type) {
   ENTER;
-  *segment = as_segment(HIP_MAJOR >= 7 ? fd_of(handle) : *static_cast<int*>(handle));
+  *segment = as_segment(fd_of(handle));
   return type == kHandleIsDescriptor && fd_of(*segment) >= 0 ? 0 : fail(kInvalid);
 }
 

@@ -19,14 +19,27 @@ SIZE = 5 << 20
 buffer = owner.lend.call_one(SIZE).get()
 local = _core.DeviceBytes(bytes(SIZE), 1)
 """
+SHAREABLE_SEGMENTS = {"FAKE_HIP_SEGMENTS": "1", "FAKE_HIP_REPAIRED": "1"}
 
 
 @pytest.mark.parametrize(
     ("major", "segments", "case"),
-    [(7, False, "shared gpu gpu"), (6, True, "shared gpu gpu"), (7, True, "tcp gpu gpu")],
+    [(6, False, "shared gpu gpu"), (7, True, "shared gpu gpu"), (7, True, "tcp gpu gpu")],
 )
 def test_the_transfer_suite(major, segments, case):
-    assert suite(*case.split(), **stand_in(major), **({"FAKE_HIP_SEGMENTS": "1"} if segments else {})) == ""
+    assert suite(*case.split(), **stand_in(major), **(SHAREABLE_SEGMENTS if segments else {})) == ""
+
+
+@pytest.mark.parametrize("major", [6, 7])
+@pytest.mark.parametrize("segments", [{}, {"FAKE_HIP_SEGMENTS": "1"}], ids=["whole", "segments"])
+def test_releases_that_crash_when_asked_for_a_segment_are_not_asked(major, segments):
+    expected = "shared-staged" if segments else "gpu-ipc"
+    script = f"""
+for _ in range(2):
+    (transfer := buffer.read_into(local)).get()
+    assert bytes(local) == pattern(SIZE) and transfer.transport == {expected!r}
+"""
+    python("-c", PRELUDE + script, **stand_in(major), **segments)
 
 
 @pytest.mark.parametrize("kinds", ["host gpu", "gpu host"])
@@ -63,7 +76,7 @@ assert bytes(local) == pattern(SIZE) and transfer.transport == "shared-staged"
 assert [one.category for one in warned] == [rdma.RDMAReadTransferWarning]
 assert hip.fake_hip_mappings() == 0
 """
-    segments = {} if "Ipc" in call else {"FAKE_HIP_SEGMENTS": "1"}
+    segments = {} if "Ipc" in call else SHAREABLE_SEGMENTS
     python("-c", PRELUDE + script, FAKE_HIP_FAIL=call, **stand_in(), **segments)
 
 
@@ -111,10 +124,10 @@ rdma.RDMABuffer(local)  # It asks whether that is a segment, which fails.
 device = ctypes.c_int(-1)
 assert (hip.hipGetLastError(), hip.hipGetDevice(ctypes.byref(device)), device.value) == (0, 0, 0)
 """
-    python("-c", PRELUDE + script, **stand_in())
+    python("-c", PRELUDE + script, **stand_in(), FAKE_HIP_REPAIRED="1")
 
 
-@pytest.mark.parametrize("segments", [{}, {"FAKE_HIP_SEGMENTS": "1"}], ids=["whole", "segments"])
+@pytest.mark.parametrize("segments", [{}, SHAREABLE_SEGMENTS], ids=["whole", "segments"])
 def test_an_idle_reader_unmaps_what_was_dropped_and_what_the_dead_held(segments):
     script = """
 import viceroy.actor
