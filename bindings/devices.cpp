@@ -69,12 +69,16 @@ Fields describe_cards() {
     fields["gid"] = gid.data();
     fields["gid_index"] = card.gid_index;
     fields["mtu"] = 128 << card.mtu;
+    fields["rate"] = card.rate;
+    fields["traffic_class"] = card.traffic_class;
+    fields["service_level"] = card.service_level;
     cards.append(fields);
   }
   nb::dict all;
   all["cards"] = cards;
   all["listed"] = survey.listed;
   all["problems"] = survey.problems;
+  all["left_out"] = survey.left_out;
   return all;
 }
 

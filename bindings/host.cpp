@@ -10,6 +10,7 @@
 #include "gil.h"
 #include "host/keeper.h"
 #include "host/process.h"
+#include "net/interfaces.h"
 #include "net/socket.h"
 #include "shape/slice.h"
 
@@ -171,6 +172,7 @@ void bind_host(nb::module_& module) {
       rows.push_back(to_names(row));
     return rows;
   });
+  module.def("interface_addresses", &net::interface_addresses);
   module.def("unique_address", &net::unique_address);
   module.def("await_assignment", &await_assignment);
   module.def("decline_forks", &decline_forks);

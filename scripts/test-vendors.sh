@@ -11,6 +11,7 @@ mkdir -p "$work"
 
 conda() { [ -d "$work/$1" ] || micromamba create -qy -p "$work/$1" --override-channels -c conda-forge "${@:2}"; }
 conda hip hip-runtime-amd=6.3.3
+conda openssl --no-deps openssl=4
 conda cuda --no-deps cuda-cudart-dev_linux-64 cuda-nvrtc-dev
 
 # conda-forge's HIP has no headers, and Debian 12's are too old. Apt's state is private, so the system is left alone.
@@ -37,6 +38,7 @@ check() {
   echo "$1 matches ${2:-the system header}"
 }
 check verbs
+"${CXX:-g++}" -std=c++20 -fsyntax-only -DVICEROY_TLS -Icore -isystem "$work/openssl/include" core/net/tls.cpp
 check cuda "$(echo "$work"/cuda/targets/*/include)"
 for headers in "$work"/{forky,experimental}/usr/include ${ROCM_INCLUDE:-}; do check hip "$headers"; done
 

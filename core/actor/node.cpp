@@ -15,7 +15,7 @@ Node::Node(ProcRef self, Fd agent, bool expendable)
     : agent_(net::Link::adopt(loop_, std::move(agent), host::kLimits)),
       self_(std::make_shared<Peer>(Peer{.ref = std::move(self)})),
       last_port_(random_id() >> 1) {
-  host::raise_descriptor_limit();
+  host::raise_limits();
   peers_[self_->ref.id] = self_;
   (mailboxes_[0] = std::make_shared<Queue>())->owner = self_;
   agent_->send("");

@@ -120,7 +120,7 @@ std::pair<pid_t, Fd> start_keeper(Strings command, AgentOptions options, const F
 
 bool run_keeper() {
   close_strays();
-  raise_descriptor_limit();
+  raise_limits();
   fcntl(kInheritedFd, F_SETFD, FD_CLOEXEC);
   std::signal(SIGCHLD, SIG_DFL);  // If the starter ignored it, no exit status could be read.
   const sigset_t signals = agent_signals();

@@ -91,8 +91,13 @@ std::string hostname() {
   return name.data();
 }
 
-void raise_descriptor_limit() {
+void raise_limits() {
   rlimit limit{};
+  // RDMA cards pin what they register, and SLURM gives a job the soft limit of the shell that submitted it.
+  if (getrlimit(RLIMIT_MEMLOCK, &limit) == 0) {
+    limit.rlim_cur = limit.rlim_max;
+    setrlimit(RLIMIT_MEMLOCK, &limit);
+  }
   if (getrlimit(RLIMIT_NOFILE, &limit) != 0) return;
   limit.rlim_cur = std::max(limit.rlim_cur, std::min<rlim_t>(limit.rlim_max, 1 << 16));
   setrlimit(RLIMIT_NOFILE, &limit);

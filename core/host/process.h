@@ -20,7 +20,7 @@ Cause describe_exit(int status);
 
 Strings environment();
 std::string hostname();
-void raise_descriptor_limit();
+void raise_limits();
 
 // A fork server's side of its socket. Each request brings the socket of a new proc, and is answered
 // with that proc's pid. The interpreter's hooks run around each fork.

@@ -78,8 +78,10 @@ std::shared_ptr<X509> certify(EVP_PKEY* key, X509* issuer, EVP_PKEY* issuer_key)
   ASN1_INTEGER_set_uint64(X509_get_serialNumber(made), random_id());
   X509_gmtime_adj(X509_getm_notBefore(made), -kDay);  // Hosts' clocks differ.
   X509_gmtime_adj(X509_getm_notAfter(made), 730 * kDay);
-  X509_NAME_add_entry_by_txt(X509_get_subject_name(made), "CN", MBSTRING_ASC,
+  const auto subject = own(X509_NAME_new(), X509_NAME_free);
+  X509_NAME_add_entry_by_txt(subject.get(), "CN", MBSTRING_ASC,
                              reinterpret_cast<const unsigned char*>(name.c_str()), -1, -1, 0);
+  X509_set_subject_name(made, subject.get());
   X509_set_issuer_name(made, X509_get_subject_name(issuer != nullptr ? issuer : made));
   X509_set_pubkey(made, key);
   const char* role = issuer != nullptr ? "critical,CA:FALSE" : "critical,CA:TRUE";

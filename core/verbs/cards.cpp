@@ -4,15 +4,14 @@
 
 #include <algorithm>
 #include <bit>
-#include <cstdlib>
 #include <fstream>
 #include <map>
 #include <mutex>
-#include <sstream>
 
 #include "base/error.h"
 #include "gpu/device.h"
 #include "verbs/queues.h"
+#include "verbs/settings.h"
 
 namespace viceroy::verbs {
 namespace {
@@ -24,9 +23,21 @@ std::string resolved(const std::string& path) {
   return std::filesystem::canonical(path, ignored);
 }
 
-bool is_wanted(const std::string& name) {
-  const char* wanted = std::getenv("VICEROY_RDMA_CARDS");
-  return !wanted || !*wanted || ("," + std::string(wanted) + ",").find("," + name + ",") != std::string::npos;
+std::ptrdiff_t shared_bridges(const std::string& place, const std::string& other) {
+  return std::count(place.begin(), std::ranges::mismatch(place, other).in1, '/');
+}
+
+// From sysfs, so that no GPU's runtime is started for it.
+std::vector<std::string> places_of_gpus() {
+  std::vector<std::string> places;
+  for (const char* driver : {"/sys/bus/pci/drivers/amdgpu", "/sys/bus/pci/drivers/nvidia"}) {
+    std::error_code missing;
+    for (const auto& entry : std::filesystem::directory_iterator(driver, missing)) {
+      if (entry.path().filename().string().find(':') != std::string::npos)
+        places.push_back(resolved(entry.path()));
+    }
+  }
+  return places;
 }
 
 void choose_gid(Card& card, int count) {
@@ -38,11 +49,7 @@ void choose_gid(Card& card, int count) {
     std::getline(file, type);
   }
   std::optional<int> index = card.ethernet ? best_gid(table) : 0;
-  if (const char* chosen = std::getenv("VICEROY_RDMA_GID"); chosen && *chosen) {
-    std::istringstream text(chosen);
-    if (!(text >> index.emplace()) || !text.eof())
-      throw std::runtime_error("VICEROY_RDMA_GID is not a number");
-  }
+  if (const auto chosen = number_in("VICEROY_RDMA_GID", "NCCL_IB_GID_INDEX", 255)) index = chosen;
   if (!index) throw std::runtime_error("it has no GID; give its network interface an IP address");
   card.gid_index = *index;
   if (api().ibv_query_gid(card.context, card.port, *index, &card.gid) != 0 || card.gid.raw == Gid{}.raw)
@@ -59,6 +66,10 @@ void open_port(Card& card) {
   card.routed = card.ethernet || (port.flags & kPortNeedsRouteHeader) != 0;
   card.lid = port.lid;
   card.mtu = port.active_mtu;
+  std::ifstream(kClass + card.name + "/ports/" + std::to_string(card.port) + "/rate") >> card.rate;
+  card.traffic_class = number_in("VICEROY_RDMA_TC", "NCCL_IB_TC", 255).value_or(0);
+  card.service_level = number_in("VICEROY_RDMA_SL", "NCCL_IB_SL", 15).value_or(0);
+  card.partition = number_in("VICEROY_RDMA_PKEY", "NCCL_IB_PKEY", 0xFFFF).value_or(0);
   choose_gid(card, port.gid_tbl_len);
   // Some cards are listed and then refuse reliable connections.
   const Completions completions(card);
@@ -78,6 +89,7 @@ void open_device(void* device, const std::string& name, Survey& found) {
   card.reads_in = static_cast<std::uint8_t>(std::clamp(limits.max_qp_rd_atom, 1, 16));
   card.atomics = limits.atomic_cap != 0;
   while (card.port++ < limits.phys_port_cnt) {
+    if (!is_wanted(name, card.port)) continue;
     try {
       open_port(card);
       found.cards.push_back(card);
@@ -99,7 +111,7 @@ Survey take_survey() {
     for (int index = 0; index < count; ++index) devices[api().ibv_get_device_name(list[index])] = list[index];
     for (const auto& [name, device] : devices) {
       try {
-        if (is_wanted(name)) open_device(device, name, found);
+        if (is_wanted(name, 0)) open_device(device, name, found);
       } catch (const std::runtime_error& error) {
         found.problems.push_back(name + ": " + error.what());
       }
@@ -112,12 +124,9 @@ Survey take_survey() {
   if (found.listed && found.cards.empty() && found.problems.empty()) {
     found.problems.emplace_back(
         devices.empty() ? "libibverbs has no driver for the cards, or cannot reach /dev/infiniband"
-                        : "VICEROY_RDMA_CARDS names none of the cards");
+                        : "VICEROY_RDMA_CARDS or NCCL_IB_HCA names none of the cards");
   }
-  // Where there is InfiniBand, Ethernet cards lead to storage or to the outside.
-  if (!std::ranges::all_of(found.cards, &Card::ethernet))
-    std::erase_if(found.cards, [](const Card& card) { return card.ethernet; });
-  found.cards.resize(std::min(found.cards.size(), kMostCards));
+  choose_cards(found, places_of_gpus(), cards_are_named());
   return found;
 }
 
@@ -140,6 +149,37 @@ std::string Survey::summary() const {
   std::string text;
   for (const std::string& problem : problems) text.append(text.empty() ? "" : "; ").append(problem);
   return listed ? text : "this machine has no RDMA card";
+}
+
+void choose_cards(Survey& found, std::span<const std::string> gpus, bool named) {
+  std::vector<Card>& cards = found.cards;
+  const auto leave_out = [&](const char* reason, const auto& applies) {
+    std::erase_if(cards, [&](const Card& card) {
+      if (!applies(card)) return false;
+      found.left_out.push_back(card.name + " port " + std::to_string(card.port) + ": " + reason);
+      return true;
+    });
+  };
+  if (cards.empty()) return;
+  // The other kind leads to storage or to the outside, or manages the switches between GPUs.
+  double ethernet_lead = 0;
+  for (const Card& card : cards) ethernet_lead += card.ethernet ? card.rate : -card.rate;
+  const bool ethernet = ethernet_lead > 0 || std::ranges::all_of(cards, &Card::ethernet);
+  leave_out("it is on the smaller of two networks",
+            [&](const Card& card) { return card.ethernet != ethernet; });
+  const double fastest = std::ranges::max(cards, {}, &Card::rate).rate;
+  leave_out("it is much slower than the others",
+            [&](const Card& card) { return !named && fastest > 0 && card.rate <= fastest / 2; });
+  const auto merit = [&](const Card& card) {
+    std::ptrdiff_t most = 0;
+    for (const std::string& gpu : gpus) most = std::max(most, shared_bridges(gpu, card.place));
+    return most;
+  };
+  while (cards.size() > kMostCards) {
+    const Card last = *std::ranges::min_element(cards.rbegin(), cards.rend(), {}, merit);
+    leave_out("eight others are at least as near to a GPU",
+              [&](const Card& card) { return card.name == last.name && card.port == last.port; });
+  }
 }
 
 const Survey& survey() {
@@ -177,7 +217,7 @@ CardSet nearest(CardSet among, const std::string& place, std::span<const std::st
   std::ptrdiff_t most = -1;
   for (std::size_t index = 0; index < places.size(); ++index) {
     if ((among >> index & 1) == 0) continue;
-    const auto shared = std::count(place.begin(), std::ranges::mismatch(place, places[index]).in1, '/');
+    const auto shared = shared_bridges(place, places[index]);
     if (shared > most) chosen = 0;
     if (shared >= most) chosen |= 1U << index;
     most = std::max(most, shared);

@@ -29,18 +29,25 @@ struct Card {
   std::uint8_t reads_out = 0;  // How many reads may be under way on one connection.
   std::uint8_t reads_in = 0;
   bool atomics = false;
+  double rate = 0;  // Gbit/s.
+  std::uint8_t traffic_class = 0;
+  std::uint8_t service_level = 0;
+  std::uint16_t partition = 0;  // The index of its key.
 };
 
 struct Survey {
   std::vector<Card> cards;  // Those that have made a connection.
   bool listed = false;      // Whether the machine has any, usable or not.
   std::vector<std::string> problems;
+  std::vector<std::string> left_out;  // Cards that work, each with the reason.
 
   std::string summary() const;
 };
 
-// Opens the cards at the first call. VICEROY_RDMA_CARDS lists the names of those to use, and
-// VICEROY_RDMA_GID overrides the choice of GID. A child that is forked afterwards has none.
+// Keeps at most kMostCards, in their order. `gpus` are places. Cards that were `named` may be slow.
+void choose_cards(Survey& found, std::span<const std::string> gpus, bool named);
+
+// Opens the cards at the first call. A child that is forked afterwards has none.
 const Survey& survey();
 inline const std::vector<Card>& cards() { return survey().cards; }
 

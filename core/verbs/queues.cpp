@@ -59,6 +59,7 @@ Connection::Connection(const Card& card, const Completions& completions)
   // Each registration narrows this to what its owner allows.
   change({.qp_state = State::kInit,
           .qp_access_flags = kRemoteRead | kRemoteWrite | (card.atomics ? kRemoteAtomic : 0),
+          .pkey_index = card.partition,
           .port_num = card.port},
          kToInit);
 }
@@ -69,10 +70,12 @@ Address Connection::address() const {
 }
 
 void Connection::connect(const Address& other) {
-  const Destination destination{.grh = {other.gid, 0, static_cast<std::uint8_t>(card_->gid_index), 64, 0},
-                                .dlid = other.lid,
-                                .is_global = card_->routed,
-                                .port_num = card_->port};
+  const Destination destination{
+      .grh = {other.gid, 0, static_cast<std::uint8_t>(card_->gid_index), 64, card_->traffic_class},
+      .dlid = other.lid,
+      .sl = card_->service_level,
+      .is_global = card_->routed,
+      .port_num = card_->port};
   change({.qp_state = State::kReceiving,
           .path_mtu = std::min<int>(card_->mtu, other.mtu),
           .rq_psn = other.first_packet,

@@ -7,7 +7,10 @@ from xml.etree import ElementTree
 import pytest
 from diaries import Diary
 from runs import command
+from tensorboard.backend.event_processing import plugin_event_accumulator
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from viceroy.dashboard.board import Board
 
 pytestmark = pytest.mark.slow
 
@@ -40,6 +43,16 @@ def test_two_runs_as_a_page_two_figures_and_tensorboard_files(tmp_path):
     ]
     board = EventAccumulator(str(tmp_path / "tb/stormy/run")).Reload()
     assert [each.value for each in board.Scalars("faults")] == [0] * 5 + [1] * 9
+
+
+def test_tensorboard_drops_the_steps_that_the_first_restore_abandons(tmp_path):
+    board = Board(tmp_path)
+    commits = [{"event": "commit", "step": n, "loss": 1.0, "replicas": [0], "tokens": 1} for n in (1, 2, 3)]
+    for time, event in enumerate([*commits, {"event": "restored", "step": 1}, commits[1]]):
+        board.add(event | {"time": time}, 0)
+    board.close()
+    loaded = plugin_event_accumulator.EventAccumulator(str(tmp_path)).Reload()
+    assert [each.step for each in loaded.Tensors("loss/train")] == [1, 2]
 
 
 @pytest.mark.parametrize(

@@ -128,6 +128,30 @@ def test_pods_are_parted_and_a_clouds_nodes_are_not(dry_run, monkeypatch):
     assert "--nodes 2 or more" in dry_run("--launcher slurm").err
 
 
+@pytest.mark.parametrize("resource", ["rdma/hca", "amd.com/vnic", "nvidia.com/hostdev"])
+def test_a_pod_with_an_rdma_card_may_lock_memory(dry_run, resource):
+    spec = json.loads(dry_run(f"--launcher kubernetes --image i --resource {resource}=8").out)["items"][1][
+        "spec"
+    ]
+    assert spec["template"]["spec"]["containers"][0]["securityContext"]["capabilities"]["add"] == ["IPC_LOCK"]
+
+
+@pytest.mark.slow
+def test_a_proc_may_lock_as_much_memory_as_the_hard_limit_allows():
+    program = """
+import resource
+from viceroy.actor import Actor, endpoint, this_host
+
+class Limited(Actor):
+    @endpoint
+    def locked(self):
+        return resource.getrlimit(resource.RLIMIT_MEMLOCK)
+
+assert this_host().spawn_procs().spawn("a", Limited).locked.call_one().get() == (1 << 16, 1 << 16)
+"""
+    subprocess.run(["prlimit", "--memlock=4096:65536", sys.executable, "-c", program], check=True, timeout=60)
+
+
 def test_a_bucket_is_mounted(dry_run, capsys):
     task = json.loads(dry_run("--launcher skypilot --mount /runs=gs://my-bucket").out)
     assert task["file_mounts"]["/runs"] == {"source": "gs://my-bucket", "mode": "MOUNT"}
@@ -208,6 +232,7 @@ def test_a_job_is_followed_to_the_cluster_that_took_it(stubs, tmp_path):
     ("shown", "states", "queued"),
     [
         ("CONFIGURING", {"CONFIGURING"}, True),
+        ("EXPEDITING", {"EXPEDITING"}, True),
         ("REQUEUE_HOLD", {"REQUEUE_HOLD"}, True),
         ("SIGNALING", {"RUNNING"}, False),
         ("STAGE_OUT", set(), False),

@@ -1,6 +1,8 @@
 import pytest
 from suites import needs_gpu, python, stand_in
 
+from viceroy.doctor.report import _drivers_of
+
 pytestmark = pytest.mark.slow
 
 DOCTOR = "-m", "viceroy", "doctor"
@@ -56,3 +58,11 @@ def test_the_self_test(platform):
     assert "use `--reduce " in report
     assert "A kill and a heal: ok" in report
     assert ("and its abort: ok" in report) == (platform != "none")
+
+
+def test_cards_with_no_library_have_their_kernel_driver_named(tmp_path):
+    (tmp_path / "uverbs0/device").mkdir(parents=True)
+    (tmp_path / "uverbs0/device/driver").symlink_to(tmp_path / "drivers/bnxt_en")
+    (tmp_path / "uverbs0/abi_version").write_text("8\n")
+    assert _drivers_of(tmp_path).endswith("the kernel's bnxt_en with ABI 8.")
+    assert not _drivers_of(tmp_path / "none")

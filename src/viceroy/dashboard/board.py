@@ -23,6 +23,8 @@ class Board:
         for earlier in folder.glob(f"events.out.tfevents.*{_SUFFIX}"):
             earlier.unlink()
         self._writer = EventFileWriter(str(folder), 1000, flush_secs=1, filename_suffix=_SUFFIX)
+        # One of TensorBoard's loaders takes the first start for the run's own, and drops nothing at it.
+        self._writer.add_event(Record(step=0, session_log=SessionLog(status=SessionLog.START)))
         self._step = 0
         self._committed: float | None = None
 

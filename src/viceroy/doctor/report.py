@@ -122,12 +122,23 @@ def gpu_count() -> int:
 
 _CARD_REMEDIES = {
     "link is down": "Check the cable, and on InfiniBand that a subnet manager runs.",
+    "not a number": "Correct or unset that variable.",
     "GID": "Give the card's network interface an IP address, or set VICEROY_RDMA_GID.",
-    "VICEROY_RDMA_CARDS": "Correct or unset VICEROY_RDMA_CARDS.",
+    "VICEROY_RDMA_CARDS": "Correct or unset that variable.",
     "libibverbs": "Install libibverbs1 and ibverbs-providers, and give a container /dev/infiniband.",
     "memory": "Raise `ulimit -l`, or give the container IPC_LOCK.",
     "": "A card without reliable connections, such as EFA, needs `--reduce nccl`. See `ibv_devinfo`.",
 }
+
+
+def _drivers_of(devices: Path) -> str:
+    """Broadcom's and AMD's own kernel drivers speak versions that the distribution's library refuses."""
+    drivers = {
+        f"{(each / 'device/driver').resolve().name} with ABI {_text(str(each / 'abi_version')).strip()}"
+        for each in devices.glob("uverbs*")
+    }
+    advice = "If those are installed, add the library from the cards' maker, or mount the host's."
+    return f" {advice} It must suit the kernel's {' and '.join(sorted(drivers))}." if drivers else ""
 
 
 def cards() -> Iterator[Finding]:
@@ -135,13 +146,21 @@ def cards() -> Iterator[Finding]:
     if not found["listed"]:
         yield Finding("None")
     for card in found["cards"]:
-        yield Finding("{name} port {port}: {link}, GID {gid_index} ({gid}), MTU {mtu}".format(**card))
+        text = (
+            "{name} port {port}: {link}, GID {gid_index} ({gid}), MTU {mtu}, {rate:g} Gbit/s, "
+            "traffic class {traffic_class}, service level {service_level}"
+        )
+        yield Finding(text.format(**card))
+    for reason in found["left_out"]:
+        yield Finding(f"Not used is {reason}")
     kernel = tuple(map(int, re.findall(r"\d+", platform.release())[:2]))
     if found["cards"] and kernel < (5, 12) and not {"RDMAV_FORK_SAFE", "IBV_FORK_SAFE"} & os.environ.keys():
         remedy = "Set RDMAV_FORK_SAFE=1 if your program forks, or use Linux 5.12 or newer."
         yield Finding("On this kernel, a fork can leave a card with stale pages", remedy)
     for problem in found["problems"]:
         remedy = next(remedy for words, remedy in _CARD_REMEDIES.items() if words in problem)
+        if "has no driver" in problem:
+            remedy += _drivers_of(Path("/sys/class/infiniband_verbs"))
         yield Finding(problem, remedy, not found["cards"])
     for device in range(gpu_count() if found["cards"] else 0):
         nearest, means = _core.try_gpu_direct(device)

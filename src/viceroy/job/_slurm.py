@@ -24,7 +24,8 @@ FINAL = {
 # squeue shows a job's flag in place of its state. These two hide why it has ended.
 ENDING = {"COMPLETING", "STAGE_OUT"}
 QUEUED = {
-    "CONFIGURING", "PENDING", "REQUEUED", "REQUEUE_FED", "REQUEUE_HOLD", "RESV_DEL_HOLD", "SPECIAL_EXIT",
+    "CONFIGURING", "EXPEDITING", "PENDING", "REQUEUED", "REQUEUE_FED", "REQUEUE_HOLD", "RESV_DEL_HOLD",
+    "SPECIAL_EXIT",
 }  # fmt: skip
 _RUNNING = {"RESIZING", "RUNNING", "SIGNALING"}
 

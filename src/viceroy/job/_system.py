@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import fcntl
 import json
 import os
 import re
@@ -23,19 +22,7 @@ from viceroy import _linux
 MARK = "viceroy-worker "  # Starts a line of JSON for the client, among a worker's other output.
 _NEWS = re.compile(rb"%b(\{.*\})|^srun: error: (.*: tasks? .*)" % MARK.encode())
 _LONGEST_LINE = 1 << 16
-_SIOCGIFADDR = 0x8915
 _RLIMIT_LOCKS, _FREE = 10, 1 << 40  # As in core/host/strays.cpp.
-
-
-def interface_addresses() -> dict[str, str]:
-    """The IPv4 address of each network interface that has one."""
-    found = {}
-    for _, name in socket.if_nameindex():
-        with socket.socket() as probe, contextlib.suppress(OSError):
-            found[name] = socket.inet_ntoa(
-                fcntl.ioctl(probe, _SIOCGIFADDR, name.encode().ljust(40, b"\0"))[20:24]
-            )
-    return found
 
 
 def set_free(pid: int) -> None:

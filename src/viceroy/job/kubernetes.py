@@ -19,6 +19,7 @@ from ._workers import Start, Worker, WorkerJob, beside_worker, changing, tcp
 
 __all__ = ["ImageSpec", "KubeConfig", "KubernetesJob"]
 
+_RDMA_RESOURCES = "rdma/", "amd.com/nic", "amd.com/vnic", "nvidia.com/hostdev"
 _SETTINGS = "/etc/viceroy"
 _WORKER_BOOTSTRAP_SCRIPT = f"from viceroy.job.worker import main; main(['{_SETTINGS}/worker.json'])"
 _PORT = 26600
@@ -196,8 +197,10 @@ class KubernetesJob(WorkerJob):
         worker |= {
             key: value for key, value in (usual | {"startupProbe": probe}).items() if key not in worker
         }
-        if any(key.startswith("rdma/") for key in worker.get("resources", {}).get("limits", {})):
-            worker.setdefault("securityContext", {}).setdefault("capabilities", {"add": ["IPC_LOCK"]})
+        if any(key.startswith(_RDMA_RESOURCES) for key in worker.get("resources", {}).get("limits", {})):
+            capabilities = worker.setdefault("securityContext", {}).setdefault("capabilities", {})
+            if "IPC_LOCK" not in (added := capabilities.setdefault("add", [])):
+                added.append("IPC_LOCK")
         mounts, volumes = worker.setdefault("volumeMounts", []), pod.setdefault("volumes", [])
         items = [{"key": f"{mesh}.json", "path": "worker.json"}]
         mounts.append({"name": "viceroy", "mountPath": _SETTINGS, "readOnly": True})

@@ -17,8 +17,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
+from viceroy import _core
 from viceroy.actor._workers import TRUST_ALL, drain_workers, start_worker
-from viceroy.job._system import MARK, interface_addresses
+from viceroy.job._system import MARK
 from viceroy.job._workers import SETTINGS_FORMAT, Companion, is_own, tcp
 
 
@@ -57,8 +58,10 @@ def _write_beside(path: str) -> None:
 def _listen(settings: dict[str, Any]) -> str:
     name, bind = settings.get("name") or socket.gethostname(), settings.get("bind") or ""
     if interface := settings.get("interface"):
-        if interface not in (known := interface_addresses()):
-            raise ValueError(f"no interface {interface!r} has an IPv4 address; these do: {', '.join(known)}")
+        if interface not in (known := dict(reversed(_core.interface_addresses()))):
+            raise ValueError(
+                f"no interface {interface!r} has an address; these do: {', '.join(sorted(known))}"
+            )
         name = known[interface]
         os.environ.update(VICEROY_HOST=name, GLOO_SOCKET_IFNAME=interface, NCCL_SOCKET_IFNAME=f"={interface}")
     elif settings.get("ssh") and len(ends := os.environ.get("SSH_CONNECTION", "").split()) == 4:

@@ -4,7 +4,7 @@ import os
 import socket
 from urllib.parse import urlsplit
 
-from viceroy import _sockets
+from viceroy import _core, _sockets
 
 
 def host_of(address: str) -> str:
@@ -22,9 +22,9 @@ def own_address_toward(host: str) -> str:
 
 def use_interface_toward(host: str) -> None:
     """Left to themselves, Gloo and NCCL go by the host's name or take the first interface."""
-    from viceroy.job._system import interface_addresses
-
-    own = own_address_toward(host)
-    for name in (name for name, held in interface_addresses().items() if held == own):
-        os.environ.setdefault("GLOO_SOCKET_IFNAME", name)
-        os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={name}")
+    interfaces = {address: name for name, address in _core.interface_addresses()}
+    name = interfaces.get(own_address_toward(host)) or interfaces.get(_sockets.address_toward(host))
+    if not name:
+        raise RuntimeError(f"no network interface has an address that leads to {host}")
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", name)
+    os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={name}")

@@ -107,6 +107,8 @@ def join_ranks(seat: ft.Seat, device: torch.device, place: Place) -> None:
     _stay_on_loopback()
     store = _stores[0] if _stores else dist.TCPStore(place.store_host, place.store)
     backend = "gloo" if device.type == "cpu" else "nccl"
+    if backend == "nccl":  # From torch 2.15 a group binds to this GPU, and not to the current one.
+        os.environ["LOCAL_RANK"] = str(device.index)
     dist.init_process_group(backend, store=store, rank=seat.rank, world_size=seat.ranks)
 
 
