@@ -49,4 +49,4 @@ GPU_PLATFORM=rocm LD_LIBRARY_PATH=$work/hip/lib "$work/rocm_main" gfx90a gfx942 
 need "clang 22" clang-22 command -v clang++-22
 "$work/rocm_main" | clang++-22 -x hip - -O3 -ffp-contract=off --cuda-device-only --offload-arch=gfx950 -nogpulib \
   "--rocm-path=$work/experimental/usr" -isystem "$work/experimental/usr/include" -include hip/hip_runtime.h -S -o "$work/gfx950.s"
-[ "$(grep -c '^\s*\.amdhsa_kernel ' "$work/gfx950.s")" = 5 ] && echo "compiled for gfx950"
+[ "$(grep -c '^\s*\.amdhsa_kernel ' "$work/gfx950.s")" = 8 ] && echo "compiled for gfx950"
