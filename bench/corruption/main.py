@@ -40,6 +40,13 @@ def _draw_flips(count: int, replicas: int, draw: random.Random) -> tuple[Flip, .
     return tuple(flips)
 
 
+def _names_of(flip: Flip) -> set[tuple[int | None, int]]:
+    """A flip in state is found after an update, or first by the next gradient if that is not finite."""
+    after = flip.step - (flip.place != "update")
+    steps = [flip.step] if flip.target == "gradient" else [after, after + 1]
+    return {(replica, step) for replica in (flip.replica, None) for step in steps}
+
+
 def flips(flags: argparse.Namespace) -> Iterator[Row]:
     each, seeds = flags.flips // 10, range(5)
     steps = 40 + FLIP_EVERY * each
@@ -51,10 +58,8 @@ def flips(flags: argparse.Namespace) -> Iterator[Row]:
             drawn = _draw_flips(each, replicas, random.Random(10 * seed + replicas))
             results, events = runs.run(replicas, Plan(steps, seed, flips=drawn))
             found, struck = findings(events), [flip for result in results for flip in result["struck"]]
-            # A change in the micro-batches is named after the update before them.
-            named = [(f, f.step - (f.target != "gradient" and f.place != "update")) for f in struck]
-            outcomes += [(f, (f.replica, step) in found or (None, step) in found) for f, step in named]
-            guilty = {(f.replica, step) for f, step in named}
+            outcomes += [(each, not _names_of(each).isdisjoint(found)) for each in struck]
+            guilty = set().union(*map(_names_of, struck))
             unjust += sum(blame[0] is not None and blame not in guilty for blame in found)
             ties += sum(replica is None for replica, _ in found)
             losses += [(result["loss"], calm[seed]) for result in results if result["loss"] is not None]
