@@ -22,5 +22,5 @@ def main():
     from viceroy.train import run
 
     prepare = run.prepare
-    run.prepare = lambda config: TracedCorpus(prepare(config).streams, [1], config.seed)
+    run.prepare = lambda config, tell: TracedCorpus(prepare(config, tell).streams, [1], config.seed)
     sys.exit(cli.main())
