@@ -10,6 +10,7 @@ echo "Installing the benchmark's peers into .venv-peers"
 [ -x .venv-peers/bin/pip ] || "${PYTHON:-python3}" -m venv .venv-peers
 pip torch==2.13.0  # First and alone, or TorchFT's own requirement would choose the version.
 # TorchFT does not import with later releases of OpenTelemetry.
-pip numpy safetensors torchft==0.2.0 'opentelemetry-sdk==1.39.*' 'opentelemetry-exporter-otlp-proto-http==1.39.*'
+pip numpy safetensors "backports.zstd; python_version < '3.14'"  # For Viceroy's model and data, which the peers train too.
+pip torchft==0.2.0 'opentelemetry-sdk==1.39.*' 'opentelemetry-exporter-otlp-proto-http==1.39.*'
 pip torchmonarch==0.7.0 ray==2.61.0 pytest pytest-timeout
 touch .venv-peers/.installed
