@@ -14,7 +14,7 @@ setup:
 build:
 	@PATH="$(CURDIR)/$(BIN):$$PATH" cmake --build build
 
-# About a minute. The core's tests take one core, and the Python tests the other.
+# Under two minutes. The core's tests take one core, and the Python tests the other.
 check:
 	@scripts/setup.sh --tests
 	@(build/core_tests --gtest_brief=1 && build/simulate) >build/check.log 2>&1 & core=$$!; \
