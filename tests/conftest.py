@@ -1,3 +1,4 @@
+import contextlib
 import importlib.util
 import queue
 import signal
@@ -30,3 +31,32 @@ def faults(monkeypatch):
         for thread in threading.enumerate():
             if thread.name == "viceroy-fault":
                 thread.join()
+
+
+@pytest.fixture
+def train(tmp_path, tmp_path_factory, monkeypatch):
+    """Starts `viceroy train`, or with `script=` `viceroy run`, and ends it with the test."""
+    from runs import Run  # Late, since the tests that also run on Monarch have no Viceroy to import.
+
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.getbasetemp() / "cache"))
+    runs = []
+
+    def start(*flags, **options):
+        runs.append(Run(tmp_path, *flags, **options))
+        return runs[-1]
+
+    yield start
+    for run in runs:
+        run.close()
+
+
+@pytest.fixture
+def cluster(tmp_path, tmp_path_factory, monkeypatch):
+    """Hosts in network namespaces, which do not see the test's own folder."""
+    from namespaces import Cluster, lacks
+
+    if lack := lacks("tc", "nft"):
+        pytest.skip(lack)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    with contextlib.ExitStack() as stack:
+        yield Cluster(stack, tmp_path, tmp_path_factory.mktemp("job"))

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import results
 
-from viceroy import _linux
+from viceroy._base import linux
 
 ROUNDS_BETWEEN_FAULTS = 2
 
@@ -17,7 +17,7 @@ def train(out: Path, flags: list[str]) -> results.Log:
     config = Path(__file__).with_name("cpu.toml")
     status = subprocess.call(
         [sys.executable, "-m", "viceroy", "train", "--config", config, "--out", out, *flags],
-        preexec_fn=_linux.die_with_parent,
+        preexec_fn=linux.die_with_parent,
     )
     if status:
         sys.exit(f"The run in {out} ended with status {status}.")

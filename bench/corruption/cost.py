@@ -7,8 +7,8 @@ from collections.abc import Callable
 import torch
 
 from viceroy import ft
+from viceroy._base.tensors import stream_of
 from viceroy.ft.job import CHECK_EVERY
-from viceroy.ft.tensors import stream_of
 from viceroy.train.config import Config
 from viceroy.train.model import build_model, build_optimizer, next_token_loss
 

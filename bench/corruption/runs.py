@@ -11,7 +11,7 @@ import torch
 
 from viceroy import ft
 from viceroy.actor import Actor, endpoint, this_host
-from viceroy.train.corruption import CHIP_ERROR, flip
+from viceroy.orchestrator.faults.corruption import CHIP_ERROR, flip
 from viceroy.train.data import prepare
 from viceroy.train.evaluator import held_out_samples
 from viceroy.train.model import build_model, build_optimizer, mean_loss, next_token_loss

@@ -18,7 +18,7 @@ from typing import Any
 
 from peer_runs import PATIENCE_SECONDS, POLL_SECONDS, USUAL_COUNTS, Counts, gaps
 
-from viceroy.ft.cadence import LONGEST_SECONDS, shortest_pause
+from viceroy.storage.cadence import LONGEST_SECONDS, shortest_pause
 
 Event = dict[str, Any]
 _AFTERMATH_SECONDS = 1.0

@@ -35,10 +35,10 @@ def main() -> None:
 
     config, seat = make_config(), ft.Seat.current()
     corpus = prepare(config)
-    founder = seat.incarnation == 0 and seat.replica < int(os.environ["FOUNDERS"])
-    model = build_model(config.shape, config.seed, "cpu", initialise=founder)
+    initial_holder = seat.incarnation == 0 and seat.replica < int(os.environ["INITIAL_HOLDERS"])
+    model = build_model(config.shape, config.seed, "cpu", initialise=initial_holder)
     optimizer = build_optimizer(model, config)
-    add_ballast(model, founder)
+    add_ballast(model, initial_holder)
     job = ft.Job(
         model,
         optimizer,
@@ -47,7 +47,7 @@ def main() -> None:
         micro_batch=config.micro_batch,
         tokens_per_sample=config.seq_len,
         heal_rate=float(os.environ.get("HEAL_RATE", 0)),
-        initialised=founder,
+        initialised=initial_holder,
     )
     for step in job.steps():
         for batch in step:

@@ -12,13 +12,13 @@ from pathlib import Path
 from own_runs import Run
 from peer_runs import WARM_UP_STEPS, gaps
 
-from viceroy.train import control
+from viceroy.orchestrator import scale_socket
 
 
 def _start(workdir: Path, replicas: int, **variables: object) -> contextlib.closing[Run]:
     script = Path(__file__).with_name("paced.py")
     return contextlib.closing(
-        Run(workdir, ["run", "--replicas", replicas], [script], {"FOUNDERS": replicas, **variables})
+        Run(workdir, ["run", "--replicas", replicas], [script], {"INITIAL_HOLDERS": replicas, **variables})
     )
 
 
@@ -74,7 +74,7 @@ def heals(workdir: Path, mebibytes: int, rate: float, count: int) -> dict[str, t
         for _ in range(count):
             before = statistics.mean(gaps(_steps(run, 6)))
             start = len(run.events)
-            control.scale(run.folder / "run", 4)
+            scale_socket.scale(run.folder / "run", 4)
             healed = run.wait_for("healed", start)
             if healed["bytes"] < mebibytes << 20:
                 raise RuntimeError("the heal did not carry the whole state")
@@ -86,7 +86,7 @@ def heals(workdir: Path, mebibytes: int, rate: float, count: int) -> dict[str, t
                 if later["time"] > began and later["step"] <= healed["step"]
             ]
             results.append((healed["seconds"], len(during), before, statistics.mean(during)))
-            control.scale(run.folder / "run", 3)
+            scale_socket.scale(run.folder / "run", 3)
             run.wait_for("left", start)
             _steps(run, 2)
     return dict(zip(["seconds", "steps", "before", "during"], zip(*results, strict=True), strict=True))

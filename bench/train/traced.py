@@ -8,7 +8,7 @@ from viceroy.train.data import Corpus
 
 class TracedCorpus(Corpus):
     def samples(self, first, end):
-        from viceroy.ft import work
+        from viceroy.ft._step import work
 
         batch = getattr(work._thread, "batch", None)
         if not batch or batch.counts:  # Otherwise it checks another replica's.
@@ -19,8 +19,8 @@ class TracedCorpus(Corpus):
 
 def main():
     from viceroy import cli
-    from viceroy.train import run
+    from viceroy.launch import controller
 
-    prepare = run.prepare
-    run.prepare = lambda config, tell: TracedCorpus(prepare(config, tell).streams, [1], config.seed)
+    prepare = controller.prepare
+    controller.prepare = lambda config, tell: TracedCorpus(prepare(config, tell).streams, [1], config.seed)
     sys.exit(cli.main())

@@ -7,7 +7,7 @@ import os
 from collections.abc import Mapping
 
 from viceroy import _core
-from viceroy._vendors import DEVICE_VARIABLES, VENDORS
+from viceroy._base.vendors import DEVICE_VARIABLES, VENDORS
 
 __all__ = ["count", "my_device", "platform", "use_only_my_device"]
 

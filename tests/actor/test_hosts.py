@@ -16,7 +16,8 @@ import time
 import numpy as np
 import pytest
 
-from viceroy import _linux, configured
+from viceroy import configured
+from viceroy._base import linux
 from viceroy.actor import (
     Actor,
     Channel,
@@ -306,7 +307,7 @@ def test_a_silent_host_is_reported_with_no_call_in_flight_and_drops_the_orphans(
     path = relay(worker())
     with configured(message_delivery_timeout="600ms"):
         mesh = attach(path).spawn_procs().spawn("probe", Probe)
-    proc = _linux.pidfd_open(mesh.run.call_one(os.getpid).get(60))
+    proc = linux.pidfd_open(mesh.run.call_one(os.getpid).get(60))
     path.stalled = True
     assert "fell silent" in faults.get(timeout=60).report()
     assert select.select([proc], [], [], 60)[0]
@@ -403,7 +404,7 @@ def test_a_worker_whose_agent_is_killed_comes_back_like_a_rebooted_machine(worke
         for caller, callee in there_and_back[:: -1 if len(agents) == 2 else 1]:
             assert caller.run.call_one(lambda callee: callee.note.call_one(1).get(), callee).get(20) == 1
         agents.add(agent)
-        helper = _linux.pidfd_open(helper)
+        helper = linux.pidfd_open(helper)
         os.kill(agent, signal.SIGKILL)
         assert faults.get(timeout=60).mesh_name == "probe"
         assert select.select([helper], [], [], 60)[0]
@@ -548,7 +549,7 @@ def test_a_client_s_death_frees_the_worker(worker, start):
         """,
         worker(secure=False).address,
     )
-    proc = _linux.pidfd_open(int(client.stdout.readline()))
+    proc = linux.pidfd_open(int(client.stdout.readline()))
     client.kill()
     assert select.select([proc], [], [], 20)[0]
     os.close(proc)

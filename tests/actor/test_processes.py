@@ -15,7 +15,8 @@ from pathlib import Path
 
 import pytest
 
-from viceroy import _linux, configured
+from viceroy import configured
+from viceroy._base import linux
 from viceroy.actor import Actor, ActorError, SupervisionError, default_bootstrap_cmd, endpoint, this_host
 
 pytestmark = pytest.mark.slow
@@ -41,7 +42,7 @@ def children(pid):
 
 def wait_until_gone(pid):
     try:
-        watched = _linux.pidfd_open(pid)
+        watched = linux.pidfd_open(pid)
     except ProcessLookupError:
         return
     assert select.select([watched], [], [], 30)[0], f"process {pid} lives on"

@@ -9,7 +9,7 @@ import sys
 
 import pytest
 
-from viceroy import _linux
+from viceroy._base import linux
 from viceroy.actor import Actor, attach_to_workers, endpoint
 from viceroy.job import ProcessJob, job_loads
 
@@ -36,7 +36,7 @@ def watch():
     held = []
 
     def watch(pids):
-        held.extend(handles := [_linux.pidfd_open(int(pid)) for pid in pids])
+        held.extend(handles := [linux.pidfd_open(int(pid)) for pid in pids])
         return lambda seconds: sum(not select.select([each], [], [], seconds)[0] for each in handles)
 
     yield watch

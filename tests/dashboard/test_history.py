@@ -5,9 +5,9 @@ from pathlib import Path
 import pytest
 from diaries import Diary
 
+from viceroy._base.usage import UsageError
 from viceroy.dashboard import curves
 from viceroy.dashboard.history import History
-from viceroy.train.limits import UsageError
 
 
 def view_of(diary, *window):

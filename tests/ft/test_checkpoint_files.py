@@ -10,10 +10,11 @@ import pytest
 import torch
 from torch.distributed.checkpoint import BytesStorageMetadata
 
-from viceroy import _linux, ft
-from viceroy.ft import checkpoint, shelf
-from viceroy.ft.cadence import Cadence, Interval
-from viceroy.ft.storage import Location
+from viceroy import ft
+from viceroy._base import linux
+from viceroy.storage import checkpoint_files, checkpoint_store
+from viceroy.storage.cadence import Cadence, Interval
+from viceroy.storage.locations import Location
 
 COMMIT = {"step": 1, "epoch": 1, "chain": "1", "loss": 1.0}
 
@@ -47,23 +48,25 @@ def test_a_time_is_kept_to_and_a_failure_is_soon_tried_again():
 
 def publish(store, step):
     draft = store.drafts / f"{step}-0"
-    checkpoint.write(draft, {"model/w": torch.ones(3)}, b"", COMMIT | {"step": step}, None, lambda: None)
+    checkpoint_files.write(
+        draft, {"model/w": torch.ones(3)}, b"", COMMIT | {"step": step}, None, lambda: None
+    )
     path = store.publish(step, draft.name, "")["path"]
     store.prune(step)
     return path
 
 
 def test_retention_never_removes_the_last_whole_one(tmp_path):
-    store = shelf.Shelf(tmp_path, keep=1)
+    store = checkpoint_store.CheckpointStore(tmp_path, keep=1)
     os.truncate(f"{publish(store, 30)}/__0_0.distcp", 9)
     publish(store, 20)  # The run has gone back.
     assert store.newest(lambda event: None)[0]["step"] == 20
 
-    store = shelf.Shelf(tmp_path, keep=3)
+    store = checkpoint_store.CheckpointStore(tmp_path, keep=3)
     publish(store, 21)
     os.truncate(f"{publish(store, 22)}/__0_0.distcp", 9)
     store.make_room()
-    assert [shelf.step_of(path) for path in shelf.published(tmp_path)] == [21]
+    assert [checkpoint_store.step_of(path) for path in checkpoint_store.published(tmp_path)] == [21]
 
 
 class MakesAFolder:
@@ -76,16 +79,19 @@ class MakesAFolder:
 
 @pytest.mark.parametrize("place", ["the metadata", "an entry of bytes"])
 def test_opening_one_runs_no_code_from_it(tmp_path, place):
-    path = Location(publish(shelf.Shelf(tmp_path, 1), 1))
+    path = Location(publish(checkpoint_store.CheckpointStore(tmp_path, 1), 1))
     metadata = pickle.loads((path / ".metadata").read_bytes())
     if place == "the metadata":
         metadata.planner_data = MakesAFolder(tmp_path / "ran")
     else:
         metadata.state_dict_metadata["model/w"] = BytesStorageMetadata()
     (path / ".metadata").write_bytes(data := pickle.dumps(metadata))
-    files = json.loads((path / shelf.MANIFEST).read_bytes())["files"]
-    shelf.seal(path, COMMIT, files | {".metadata": [len(data), zlib.crc32(data)]})
-    for opening in (checkpoint.read_model, lambda path: checkpoint.load(path, {"model/w": torch.ones(3)})):
+    files = json.loads((path / checkpoint_store.MANIFEST).read_bytes())["files"]
+    checkpoint_store.finalize(path, COMMIT, files | {".metadata": [len(data), zlib.crc32(data)]})
+    for opening in (
+        checkpoint_files.read_model,
+        lambda path: checkpoint_files.load(path, {"model/w": torch.ones(3)}),
+    ):
         with pytest.raises(ValueError, match="not among torch's metadata classes"):
             opening(path)
     assert not (tmp_path / "ran").exists()
@@ -98,7 +104,7 @@ def test_a_checkpoint_has_its_own_steps_state_with_or_without_room_for_a_copy(
 ):
     if device == "cuda" and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
-    monkeypatch.setattr(_linux, "memory_available", lambda: room)
+    monkeypatch.setattr(linux, "memory_available", lambda: room)
     lighthouse = ft.Lighthouse("job", 1, checkpoints=tmp_path, checkpoint_every=2, keep_checkpoints=9)
     model = torch.nn.ParameterDict({"w": torch.zeros(1 << 20, device=device)})
     model["tied"] = model["w"]
@@ -113,13 +119,13 @@ def test_a_checkpoint_has_its_own_steps_state_with_or_without_room_for_a_copy(
             if len(saved) >= 3:
                 break
     for event in saved:
-        weights = checkpoint.read_model(event["path"])
+        weights = checkpoint_files.read_model(event["path"])
         assert weights["w"].unique().tolist() == weights["tied"].unique().tolist() == [event["step"]]
 
 
 def test_a_writer_with_no_lighthouse_is_seen_only_while_it_lives(tmp_path, monkeypatch):
-    monkeypatch.setattr(shelf, "_PULSE_SECONDS", 0.2)
-    store = shelf.Shelf(tmp_path, 1)
+    monkeypatch.setattr(checkpoint_store, "_HEARTBEAT_SECONDS", 0.2)
+    store = checkpoint_store.CheckpointStore(tmp_path, 1)
     (store.drafts / "9-0-0-alone-writing" / "pulse").write_bytes(b"its writer has died")
     assert not store.is_written_alone(0)
     with store.writing_alone("7-1-0-alone"):

@@ -13,7 +13,7 @@ from torch import nn
 
 from viceroy import ft
 from viceroy.actor import ActorError
-from viceroy.train.corruption import flip
+from viceroy.orchestrator.faults.corruption import flip
 
 cloudpickle.register_pickle_by_value(sys.modules[__name__])
 

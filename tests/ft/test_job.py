@@ -16,7 +16,7 @@ from torch import nn
 
 from viceroy import ft
 from viceroy.actor import SupervisionError
-from viceroy.ft import snapshot
+from viceroy.ft._state import snapshot
 
 cloudpickle.register_pickle_by_value(sys.modules[__name__])
 

@@ -274,21 +274,21 @@ def test_state_that_cannot_travel_ends_the_healer_and_not_the_donor(start):
 
 def donating(seat, folder):
     """Replica 0 dies while its tensors are being read, and replica 1 offers nothing until then."""
-    from viceroy.ft import donation
+    from viceroy.ft._torchft import state_export
 
     def save():
         while seat.replica == 1 and not (folder / "killed").exists():
             time.sleep(0.01)
         return state
 
-    def make_room(*arguments, original=donation.make_room):
+    def make_room(*arguments, original=state_export.make_room):
         room = original(*arguments)
         if not (folder / "killed").exists():
             os.kill(room.state["user"]["default"]["pid"], signal.SIGKILL)
             (folder / "killed").touch()
         return room
 
-    donation.make_room = make_room
+    state_export.make_room = make_room
     state = {"pid": os.getpid(), "weights": torch.full((1 << 24,), float(seat.replica))}
     ft.launcher.seat = seat
     manager = ft.Manager(None, state.update, save, 1, use_async_quorum=False, init_sync=False)
@@ -438,7 +438,7 @@ def test_what_is_left_out_is_named(alone):
     manager.start_quorum()
     for name, attempt in {
         "ProcessGroupXCCL": lambda: ft.ProcessGroupXCCL,
-        "LighthouseClient": lambda: ft.coordination.LighthouseClient,
+        "Keeper": lambda: ft.coordination.LighthouseClient,
         "configure": lambda: ft.ProcessGroupNCCL().configure("host:1", "0", 0, 1),
         "broadcast": lambda: ft.ManagedProcessGroup(manager).broadcast([torch.ones(1)]),
         "send_checkpoint": lambda: Mine().send_checkpoint([1], 0, {}, timedelta(1)),

@@ -19,7 +19,7 @@ STEPS = 6
 
 def member(seat, reduce, device, sabotage, folder):
     """`sabotage` is a signal, and the call of the library before which this process gets it."""
-    from viceroy.ft import courier
+    from viceroy.ft._collective import backend as courier
 
     os.environ.update(NCCL_HOSTID=f"replica-{seat.replica}", NCCL_SOCKET_IFNAME="lo")
     calls, connect = [], courier._Group._connect

@@ -247,7 +247,7 @@ def test_leased_procs_wait_for_a_higher_term_and_no_longer(script):
             import select
             (long, short), actor = pickle.load(open("handles", "rb"))
             if os.path.exists("/proc/{pids[1]}"):
-                from viceroy._linux import pidfd_open
+                from viceroy._base.linux import pidfd_open
                 assert select.select([pidfd_open({pids[1]})], [], [], 30)[0]
             assert not short.claim(1).get()
             assert [long.claim(term).get() for term in (2, 2, 1, 3)] == [True, False, False, True]

@@ -20,8 +20,8 @@ from viceroy.job import SlurmJob, _kube_api, _slurm, _sync, job_load, job_loads,
 from viceroy.job._mounts import GatherMount
 from viceroy.job._workers import Worker
 from viceroy.job.kubernetes import ImageSpec, KubeConfig, KubernetesJob
-from viceroy.train.fleet import Fleet
-from viceroy.train.schedulers import make_job
+from viceroy.launch.schedulers import make_job
+from viceroy.settings.run import RunConfig
 
 
 @pytest.fixture(autouse=True)
@@ -540,7 +540,7 @@ def test_a_controllers_pod_owns_what_is_not_to_outlive_it(clusters, monkeypatch)
         return [each["metadata"].get("ownerReferences") for each in made.values()]
 
     def run(**options):
-        return make_job(Fleet(launcher="kubernetes", image="i", namespace="lab", **options)).apply()
+        return make_job(RunConfig(launcher="kubernetes", image="i", namespace="lab", **options)).apply()
 
     monkeypatch.setenv("KUBERNETES_SERVICE_HOST", "127.0.0.1")
     monkeypatch.setattr("kubernetes.config.load_incluster_config", load)

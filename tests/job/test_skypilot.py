@@ -15,7 +15,7 @@ from cluster import AWKWARD, SMALL, calm_digest, until
 
 from viceroy.cli import main
 from viceroy.job import SkyPilotJob, exec_command, skypilot
-from viceroy.train.events import last_event
+from viceroy.runlog.events import last_event
 
 pytestmark = pytest.mark.heavy
 sky = None

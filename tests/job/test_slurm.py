@@ -17,7 +17,7 @@ from cluster import (
     viceroy,
 )
 
-from viceroy.train.events import Reader, last_event
+from viceroy.runlog.events import Reader, last_event
 
 pytestmark = needs("slurm")
 
@@ -261,7 +261,7 @@ def test_another_node_takes_over_from_the_managers(start, home, how):
     survivors = {
         r: run.pid("trainer", replica=r) for r in range(3) if how == "freeze" or run.host(r) != f"n{node}"
     }
-    frozen = sh(NODE, "run", node, "pgrep", "-f", "viceroy.train.resident").stdout.split()
+    frozen = sh(NODE, "run", node, "pgrep", "-f", "viceroy.launch.daemon").stdout.split()
     sh(NODE, "crash", node) if how == "crash" else sh(NODE, "run", node, "kill", "-STOP", *frozen)
     try:
         replaced = run.wait_for("manager_replaced")

@@ -130,7 +130,7 @@ def test_one_of_the_users_own_workers_takes_over_too(start, home):
         assert "No host sees" not in viceroy(home, "status", run.out).stdout
         check_that_a_host_takes_over(run, home)
         assert not run.all("failure")
-        until(lambda: "resident" not in users_processes(), 30)
+        until(lambda: "launch.daemon" not in users_processes(), 30)
 
 
 def test_status_says_when_no_host_could_take_over():
@@ -148,7 +148,7 @@ def test_status_says_when_no_host_could_take_over():
 def test_a_deposed_controller_takes_no_commit_with_it(start, home):
     run = start("--launcher", "ssh", "--hosts", "alpha,beta", "--replicas", 2, "--detach", *FOR_EVER)
     run.wait_for_replicas(2)
-    os.kill(parent_of(run.pid("controller")), signal.SIGKILL)  # Its warden.
+    os.kill(parent_of(run.pid("controller")), signal.SIGKILL)  # Its watchdog.
     replaced = run.wait_for("manager_replaced")
     run.wait_for("commit", lambda event: event["time"] > replaced["time"])
     viceroy(home, "stop", run.out)

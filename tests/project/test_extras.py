@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 from diaries import Diary
 
-from viceroy._extras import EXTRAS
+from viceroy._base.extras import EXTRAS
 
 pytestmark = pytest.mark.slow
 

@@ -7,18 +7,22 @@ from pathlib import Path
 ROOT = Path(__file__).parents[2]
 CORE = ["base shape", "net gpu", "host verbs", "actor memory", "quorum"]
 PYTHON = [
-    "__init__ _activity _core _extras _private _linux _sockets _vendors compat config",
-    "gpu ft _rust_bindings _src tools",
-    "actor",
+    "__init__ _core",
+    "_base compat config",
+    "gpu storage _rust_bindings _src tools",
+    "actor ft",
     "inspection rdma spmd tensor actor_mesh proc_mesh",
     "job builtins utils",
-    "train",
-    "dashboard doctor _torchft_lighthouse",
+    "settings",
+    "runlog orchestrator launch script train",
+    "dashboard doctor",
     "titan cli",
     "__main__",
 ]
 # Monarch's API puts these on the actor API's own objects. Each is imported only when it is called.
 LATE = {("actor", "tensor"), ("actor", "job"), ("actor", "inspection"), ("gpu", "actor")}
+# These were one folder, and still import each other.
+TRAINING = {"runlog", "orchestrator", "launch", "script", "train"}
 
 
 def heights(layers):
@@ -65,6 +69,7 @@ def test_the_python_package():
                 top == "viceroy"
                 and rest
                 and rest[0] != parts[1]
+                and not {rest[0], parts[1]} <= TRAINING
                 and height.get(rest[0], -1) >= height[parts[1]]
             ):
                 assert late, f"{file} uses {rest[0]}"

@@ -50,8 +50,8 @@ def test_replicas_of_two_ranks_go_on_from_loaded_weights_as_one_rank_does(start,
     flags = [*BATCH, *first, plain.folder / "dump/checkpoint/step-1"]
     alone = start(HERE / "plain.py", ["--replicas", 1], [*MODEL, *flags, "--training.local_batch_size", 2])
     alone.finish()
-    fleet = ["--replicas", 2, "--min-replicas", 2, "--procs-per-replica", 2]
-    run = start(EXAMPLE, fleet, [*flags, *layout], {"kills": [[1, 0, 4]]})
+    config = ["--replicas", 2, "--min-replicas", 2, "--procs-per-replica", 2]
+    run = start(EXAMPLE, config, [*flags, *layout], {"kills": [[1, 0, 4]]})
     run.finish()
     assert run.killed() == [1]
     assert run.work("1-1")
@@ -60,8 +60,8 @@ def test_replicas_of_two_ranks_go_on_from_loaded_weights_as_one_rank_does(start,
 
 
 def test_in_diloco_the_schedule_and_the_data_follow_the_commits(start, plain):
-    fleet = ["--replicas", 3, "--min-replicas", 3]
-    run = start(EXAMPLE, fleet, [*BATCH, "--sync-every", 3], {"kills": [[1, 0, 8]]})
+    config = ["--replicas", 3, "--min-replicas", 3]
+    run = start(EXAMPLE, config, [*BATCH, "--sync-every", 3], {"kills": [[1, 0, 8]]})
     run.finish()
     assert run.killed() == [1]
     run.equal_weights(range(3))
@@ -89,11 +89,11 @@ def test_a_replica_that_leaves_does_not_go_on_as_if_it_had_finished(start):
 
 
 def test_a_run_resumes_from_a_checkpoint_at_its_place_in_the_data(start, plain):
-    fleet = ["--replicas", 1, "--checkpoint-every", 4, "--max-restarts", 0]
+    config = ["--replicas", 1, "--checkpoint-every", 4, "--max-restarts", 0]
     flags = [*BATCH, "--validator.enable", "--validator.freq", 4, "--validator.steps", 1]
-    first = start(EXAMPLE, fleet, flags, {"kills": [[0, 0, 11]], "saved": "run/checkpoints/step-*"})
+    first = start(EXAMPLE, config, flags, {"kills": [[0, 0, 11]], "saved": "run/checkpoints/step-*"})
     first.finish(1)
-    run = start(EXAMPLE, [*fleet, "--resume"], flags, folder=first.folder, earlier=first)
+    run = start(EXAMPLE, [*config, "--resume"], flags, folder=first.folder, earlier=first)
     run.finish()
     assert run.all("commit")[0]["step"] in (5, 9)
     assert "validate step: 12" in run.output

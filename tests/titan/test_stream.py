@@ -7,7 +7,7 @@ import pytest
 import torch
 from titan_runs import HEAVY
 
-from viceroy.ft import snapshot
+from viceroy.ft._state import snapshot
 
 pytestmark = HEAVY
 

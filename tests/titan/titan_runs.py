@@ -17,11 +17,13 @@ SETTINGS = ["--training.steps", STEPS, "--training.mixed_precision_param", "floa
 
 
 class TitanRun(Run):
-    def __init__(self, folder, script, fleet, flags=(), plan=None, **options):
+    def __init__(self, folder, script, config, flags=(), plan=None, **options):
         self.folder = folder
         preload = "viceroy.titan.torchft" if "torchft" in script.name else "viceroy.titan"
         arguments = [HERE / "staged.py", folder, json.dumps(plan or {}), script, *SETTINGS, *flags]
-        super().__init__(folder, *fleet, "--preload", preload, script=arguments, patience=PATIENCE, **options)
+        super().__init__(
+            folder, *config, "--preload", preload, script=arguments, patience=PATIENCE, **options
+        )
 
     def equal_weights(self, replicas):
         """Those that all the replicas ended with."""

@@ -7,8 +7,8 @@ import types
 import pytest
 
 from viceroy import cli
+from viceroy._base.usage import UsageError
 from viceroy.train.config import PRESETS, Config
-from viceroy.train.limits import UsageError
 from viceroy.train.settings import make_config
 
 TOML = """
@@ -29,11 +29,11 @@ nesterov = false
 
 @pytest.fixture
 def trainer(monkeypatch):
-    """Stands where `viceroy.train.launching` would be, and keeps the configs that reach it."""
+    """Stands where `viceroy.launch.allocation` would be, and keeps the configs that reach it."""
     module = types.SimpleNamespace(configs=[])
     module.Program = lambda config: config
     module.launch = lambda config: module.configs.append(config) or 0
-    monkeypatch.setitem(sys.modules, "viceroy.train.launching", module)
+    monkeypatch.setitem(sys.modules, "viceroy.launch.allocation", module)
     return module
 
 

@@ -14,9 +14,9 @@ import pyarrow
 import pyarrow.parquet
 import pytest
 
+from viceroy._base.usage import UsageError
 from viceroy.train.data import formats, json_files, prepare
 from viceroy.train.data.shuffle import shuffled
-from viceroy.train.limits import UsageError
 from viceroy.train.settings import make_config
 
 DOCUMENTS = ["  The café opened.\n\nIt was busy.", "Then\u2028it closed 🙂", "We left."]

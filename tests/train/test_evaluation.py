@@ -9,7 +9,7 @@ import pytest
 import torch
 from runs import all_end, check_ledger, kill
 
-from viceroy.ft.checkpoint import read_model
+from viceroy.storage.checkpoint_files import read_model
 from viceroy.train.data import prepare
 from viceroy.train.evaluator import held_out_samples
 from viceroy.train.model import build_model, next_token_loss

@@ -13,9 +13,9 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from viceroy import cli
+from viceroy._base.usage import UsageError
 from viceroy.train import export, hub
 from viceroy.train.data import prepare, tokenizer
-from viceroy.train.limits import UsageError
 from viceroy.train.model import Llama
 from viceroy.train.settings import make_config
 from viceroy.train.weights import fill, stored_rows

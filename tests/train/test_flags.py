@@ -155,9 +155,9 @@ def given(tmp_path, monkeypatch):
     Path("a.py").touch()
     Path("run.toml").write_text("replicas = 7")
     Path("launch.toml").write_text('launcher = "slurm"')
-    monkeypatch.setitem(sys.modules, "viceroy.train.lending", types.SimpleNamespace(run_with_hosts=stop))
+    monkeypatch.setitem(sys.modules, "viceroy.launch.on_cluster", types.SimpleNamespace(run_on_cluster=stop))
     monkeypatch.setitem(
-        sys.modules, "viceroy.train.launching", types.SimpleNamespace(Program=stop, launch=stop)
+        sys.modules, "viceroy.launch.allocation", types.SimpleNamespace(Program=stop, launch=stop)
     )
     for module, name in [(ft, "Lighthouse"), (doctor, "run_across"), (prepared, "write_folder")]:
         monkeypatch.setattr(module, name, stop)
@@ -190,8 +190,8 @@ def test_the_flags_of_run_doctor_and_lighthouse(given):
 
 
 def test_files_scripts_and_prepare(given):
-    fleet, script, preload, *_ = given(SCRIPT)
-    assert (fleet.replicas, script, preload) == (7, ["-m", "mod", "-x"], ("a", "b", "c"))
+    config, script, preload, *_ = given(SCRIPT)
+    assert (config.replicas, script, preload) == (7, ["-m", "mod", "-x"], ("a", "b", "c"))
     train, launch = (given(line)[0] for line in FROM_FILE)
     assert (train.replicas, launch) == (7, {"launcher": "slurm"})
     out, data, text_field, words, end_token, jobs, *_ = given(PREPARE)

@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 from viceroy import cli
+from viceroy._base.usage import UsageError
 from viceroy.train.data import prepare, selection
-from viceroy.train.limits import UsageError
 from viceroy.train.settings import make_config
 
 ONE = "-00000-of-00001.parquet"

@@ -10,9 +10,9 @@ import torch
 import transformers
 from runs import DEVICES, check_against_plain_loop, check_ledger
 
+from viceroy._base.usage import UsageError
 from viceroy.train import hub, memory
 from viceroy.train.data import prepare, tokenizer
-from viceroy.train.limits import UsageError
 from viceroy.train.model import Llama
 from viceroy.train.settings import make_config
 from viceroy.train.weights import fill, stored_rows
@@ -150,8 +150,8 @@ def test_a_lone_replica_gives_up_its_copies_only_where_it_must(monkeypatch):
 
 def test_the_compiler_is_preloaded_without_asking_the_gpus_driver():
     code = """
-import torch, viceroy.train.warm, viceroy.train.driver
-viceroy.train.driver.has_gpu = lambda: False
+import torch, viceroy.train.warm, viceroy._base.gpu_driver
+viceroy._base.gpu_driver.has_gpu = lambda: False
 torch.cuda.is_available = None
 import viceroy.train.warm_compiler
 """

@@ -13,13 +13,15 @@ from safetensors.torch import load_file, save_file
 from torch.optim import lr_scheduler
 
 from viceroy import cli
-from viceroy.ft import checkpoint, snapshot
-from viceroy.ft.buffers import Buffers
-from viceroy.ft.state import State
-from viceroy.ft.storage import Location
-from viceroy.train import events, identity, resuming
+from viceroy._base.usage import UsageError
+from viceroy.ft._state import snapshot
+from viceroy.ft._state.buffers import Buffers
+from viceroy.ft._state.state import State
+from viceroy.runlog import events
+from viceroy.storage import checkpoint_files
+from viceroy.storage.locations import Location
+from viceroy.train import identity, resuming
 from viceroy.train.data import cache, corpus, prepare, prepared
-from viceroy.train.limits import UsageError
 from viceroy.train.settings import from_flags, make_config
 
 STORED = Path(__file__).with_name("stored")
@@ -181,7 +183,7 @@ def save(tmp_path):
         if released:  # Format 1: the settings' values in the order of their names, and the other state.
             (group,) = settings_in(state)["optimizer"]
             data = snapshot.encode(([group[key] for key in sorted(group)], snapshot.decode(data)["others"]))
-        checkpoint.write(
+        checkpoint_files.write(
             Location.of(tmp_path), state.stored_tensors(), data, {"loss": 0.0}, None, lambda: None
         )
         return str(tmp_path)

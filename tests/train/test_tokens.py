@@ -11,8 +11,8 @@ import pytest
 import tokenizers
 from runs import command
 
+from viceroy._base.usage import UsageError
 from viceroy.train.data import formats, prepare, prepared, tokenizer, writers
-from viceroy.train.limits import UsageError
 from viceroy.train.settings import make_config
 
 DOCUMENTS = ["The café opened.\n\nIt was busy, and said <end>.", "Then it closed 🙂", "We left.\nAll of us."]

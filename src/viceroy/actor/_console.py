@@ -11,7 +11,7 @@ import socket
 import sys
 from collections.abc import Callable
 
-from viceroy import _private
+from viceroy._base import local_sockets
 
 from ._debugger import DebugController, DebugSessionInfo, Session
 
@@ -125,7 +125,7 @@ async def _attend(
 ) -> None:
     console, text = _Console(controller), table(controller.waiting())
     with contextlib.suppress(OSError, ValueError), contextlib.closing(writer):
-        if not _private.is_own(writer.get_extra_info("socket")):
+        if not local_sockets.is_own(writer.get_extra_info("socket")):
             return
         reading = asyncio.ensure_future(reader.readline())
         while True:

@@ -13,7 +13,7 @@ import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from viceroy import _private
+from viceroy._base import local_sockets
 
 from . import _runtime
 from ._actor import Actor, concurrent_endpoint, endpoint
@@ -61,18 +61,18 @@ class Session:
 
 def _listen() -> tuple[list[socket.socket], str]:
     """Also returns the command that reaches them. The port only names a socket that is this user's alone."""
-    first = _private.debug_port()
+    first = local_sockets.debug_port()
     for port in range(first, first + _MOST_PROGRAMS):
         with contextlib.suppress(OSError):
-            listeners = [_private.listen(f"debug-{port}")]
+            listeners = [local_sockets.listen(f"debug-{port}")]
             break
     else:
         raise RuntimeError(f"other programs have the debugger's {_MOST_PROGRAMS} ports from {first} on")
     if folder := os.path.dirname(os.fsdecode(_runtime.journal)):
         with contextlib.suppress(OSError):  # Another program has the same folder.
-            listeners.append(_private.listen(_private.name_for("debug", folder)))
+            listeners.append(local_sockets.listen(local_sockets.name_for("debug", folder)))
             return listeners, f"viceroy debug {shlex.quote(folder)}"
-    return listeners, "viceroy debug" + f" --port {port}" * (port != _private.DEBUG_PORT)
+    return listeners, "viceroy debug" + f" --port {port}" * (port != local_sockets.DEBUG_PORT)
 
 
 class DebugController(Actor):

@@ -12,7 +12,7 @@ from types import FrameType
 from typing import Any
 
 from viceroy import _core
-from viceroy._vendors import VENDORS
+from viceroy._base.vendors import VENDORS
 
 from ._source import users_files
 

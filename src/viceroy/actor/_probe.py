@@ -14,7 +14,7 @@ import traceback
 from types import FrameType
 from typing import Any
 
-from viceroy import _activity
+from viceroy._base import activity
 from viceroy._core import Kind, Message
 
 from . import _main_thread, _trace
@@ -94,7 +94,7 @@ def _answer(question: str) -> dict[str, Any]:
     threads = [frames_under(top) for top in tops.values()]
     tasks = [frames for runner in actors.values() for _, frames in _suspended(runner)]
     return {
-        "in_micro_batches": _activity.in_micro_batches,
+        "in_micro_batches": activity.in_micro_batches,
         "threads": list(map(_described, threads)),
         "tasks": list(map(_described, tasks)),
     }

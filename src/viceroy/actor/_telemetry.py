@@ -12,7 +12,7 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar, overload
 
-from viceroy._extras import install_command
+from viceroy._base.extras import install_command
 
 from . import _runtime, _trace
 from ._context import context

@@ -9,6 +9,8 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from viceroy import __version__
+from viceroy._base.text import printable
+from viceroy._base.usage import UsageError
 from viceroy.cli.clusters import add_cluster_commands
 from viceroy.cli.dashboard import add_dashboard_commands, add_dashboard_flag, dashboard_if_asked
 from viceroy.cli.examples import EXAMPLES
@@ -17,8 +19,6 @@ from viceroy.cli.programs import add_program_commands
 from viceroy.cli.training import add_training_commands
 from viceroy.train import settings
 from viceroy.train.config import Config
-from viceroy.train.limits import UsageError
-from viceroy.train.text import printable
 
 
 class _Parser(argparse.ArgumentParser):
@@ -37,7 +37,7 @@ class _Parser(argparse.ArgumentParser):
 def _train(flags: argparse.Namespace) -> int:
     config = settings.from_flags(flags)
     # Late, so that --help and mistakes are answered at once.
-    from viceroy.train.launching import Program, launch
+    from viceroy.launch.allocation import Program, launch
 
     with dashboard_if_asked(flags, config):
         return launch(Program(config))

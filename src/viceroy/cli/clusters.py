@@ -12,9 +12,9 @@ def _run(flags: argparse.Namespace) -> int:
 
 
 def _visit(flags: argparse.Namespace) -> int:
-    from viceroy.train import visits
+    from viceroy.launch import commands
 
-    return int(getattr(visits, flags.visit)(flags.out.absolute()))
+    return int(getattr(commands, flags.visit)(flags.out.absolute()))
 
 
 def add_cluster_commands(add: Callable[[str, str, object], argparse.ArgumentParser]) -> None:

@@ -6,10 +6,10 @@ import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from viceroy._extras import install_command
-from viceroy.train.fleet import Fleet
-from viceroy.train.limits import UsageError
-from viceroy.train.text import printable
+from viceroy._base.extras import install_command
+from viceroy._base.text import printable
+from viceroy._base.usage import UsageError
+from viceroy.settings.run import RunConfig
 
 _EXTRAS = {"matplotlib": "figures", "tensorboard": "tensorboard"}
 _WHERE = "HOST:PORT, PORT or HOST (default: 127.0.0.1, on port 8265 or any free one)"
@@ -69,18 +69,18 @@ def add_dashboard_flag(parser: argparse._ActionsContainer) -> None:
 
 
 @contextlib.contextmanager
-def dashboard_if_asked(flags: argparse.Namespace, fleet: Fleet) -> Iterator[None]:
-    if not (flags.dashboard or flags.dashboard_at) or fleet.dry_run:
+def dashboard_if_asked(flags: argparse.Namespace, config: RunConfig) -> Iterator[None]:
+    if not (flags.dashboard or flags.dashboard_at) or config.dry_run:
         yield
         return
-    if fleet.detach:
+    if config.detach:
         raise UsageError(
             "--dashboard would end with this command. For a detached run, use `viceroy dashboard`."
         )
     from viceroy.inspection._dashboard import Dashboard
 
     try:
-        dashboard = Dashboard(fleet.out, flags.dashboard_at)
+        dashboard = Dashboard(config.out, flags.dashboard_at)
     except ValueError as error:
         raise UsageError(f"{error}.") from None
     with contextlib.closing(dashboard):

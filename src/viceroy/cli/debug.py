@@ -5,15 +5,15 @@ import json
 import sys
 from pathlib import Path
 
-from viceroy import _private
-from viceroy.train.limits import UsageError
-from viceroy.train.text import printable
+from viceroy._base import local_sockets
+from viceroy._base.text import printable
+from viceroy._base.usage import UsageError
 
 _CONNECT_SECONDS = 30.0
 
 
 def _converse(name: str) -> None:
-    with _private.connect(name, _CONNECT_SECONDS) as link, link.makefile("rb") as replies:
+    with local_sockets.connect(name, _CONNECT_SECONDS) as link, link.makefile("rb") as replies:
         link.settimeout(None)  # A step of the program takes as long as it takes, and Ctrl-C ends the wait.
         with contextlib.suppress(ConnectionError):
             while (reply := replies.readline()).endswith(b"\n"):
@@ -30,12 +30,12 @@ def run(folder: Path | None, port: int | None) -> int:
         with contextlib.suppress(ImportError):
             import readline  # noqa: F401  (it gives `input` a history)
     try:
-        port = _private.debug_port() if port is None else port
+        port = local_sockets.debug_port() if port is None else port
     except ValueError as error:
         raise UsageError(f"{error}.") from None
     while True:
         try:
-            _converse(_private.name_for("debug", folder) if folder else f"debug-{port}")
+            _converse(local_sockets.name_for("debug", folder) if folder else f"debug-{port}")
         except KeyboardInterrupt:
             if not sys.stdin.isatty():
                 raise

@@ -5,8 +5,8 @@ import re
 import time
 from typing import Any
 
-from viceroy.train.text import printable
-from viceroy.train.wording import safe_lines
+from viceroy._base.text import printable
+from viceroy.runlog.wording import safe_lines
 
 Row = dict[str, Any]
 
@@ -84,7 +84,7 @@ def _innermost(stack: str) -> list[str]:
     return lines
 
 
-def _last_words(log: list[str]) -> list[str]:
+def _replay_buffer(log: list[str]) -> list[str]:
     crash = next((index for index, line in enumerate(log) if line.startswith(_CRASH)), len(log))
     return log[max(crash - _BRIEF_LINES, 0) : crash + 2 + _BRIEF_FRAMES]
 
@@ -101,7 +101,7 @@ def fault(incident: Row, whole: bool) -> list[str]:
         details.append(", ".join(group["procs"]) + ":")
         details += [group["stack"]] if whole else _innermost(group["stack"])
     if log := incident["log"]:
-        details += ["Its last output:", *(f"  {line}" for line in (log if whole else _last_words(log)))]
+        details += ["Its last output:", *(f"  {line}" for line in (log if whole else _replay_buffer(log)))]
     if stages := ", ".join(f"{name} {seconds:.2f} s" for name, seconds in incident["stages"]):
         details.append(f"{(incident['outcome'] or 'going on').capitalize()}: {stages}")
     return [printable(title), *(f"    {line}" for detail in details for line in safe_lines(detail))]

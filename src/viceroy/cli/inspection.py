@@ -10,11 +10,12 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from viceroy._base.usage import UsageError, positive, within
 from viceroy.cli import display
 from viceroy.dashboard.history import History
 from viceroy.inspection import Inspector, Unavailable, _journal
-from viceroy.train import events, visits
-from viceroy.train.limits import UsageError, positive, within
+from viceroy.launch import commands
+from viceroy.runlog import events
 
 _BRIEF_INCIDENTS, _MOST_INCIDENTS = 5, 5000
 _POLL_SECONDS, _ASK_SECONDS = 0.2, 1.0
@@ -32,13 +33,15 @@ def _name(flags: argparse.Namespace) -> str:
 
 def status(flags: argparse.Namespace) -> int:
     folder, history = flags.folder, History(flags.folder)
-    run = visits.review(folder, history.add) if visits.is_run(folder) else visits.Review("Running", True)
+    run = (
+        commands.review(folder, history.add) if commands.is_run(folder) else commands.Review("Running", True)
+    )
     nodes: list[dict[str, Any]] = []
     notes = []
     try:
         nodes = Inspector(folder).tree() if run.going else []
     except Unavailable as error:
-        if not visits.is_run(folder):
+        if not commands.is_run(folder):
             raise UsageError(f"There is no run in {folder}. {error}") from None
         notes = [f"No tree of procs: {error}"] if run.state == "Running" else []
     history.going = run.going
@@ -65,7 +68,9 @@ def stack(flags: argparse.Namespace) -> int:
         groups = Inspector(flags.folder).stacks(_name(flags) or trainers, flags.rank)
     except Unavailable as error:
         kept = (
-            " `viceroy status --faults` has the stacks of past hangs." if visits.is_run(flags.folder) else ""
+            " `viceroy status --faults` has the stacks of past hangs."
+            if commands.is_run(flags.folder)
+            else ""
         )
         raise UsageError(f"{error}{kept}") from None
     if not groups:
@@ -104,7 +109,7 @@ def logs(flags: argparse.Namespace) -> int:
             except Unavailable as error:
                 if asked < 0 and not os.path.isdir(_journal.home(folder)):
                     raise UsageError(f"There are no logs in {folder}. {error}") from None
-                going = not error.absent or (visits.is_run(folder) and visits.is_going(folder))
+                going = not error.absent or (commands.is_run(folder) and commands.is_going(folder))
             asked = time.monotonic()
         lines = _journal.newest(lines + files.read(limit), limit)
         _print(map(json.dumps if flags.json else display.log_line, lines))

@@ -11,13 +11,13 @@ from pathlib import Path
 from typing import Any
 
 from viceroy import actor
+from viceroy._base.text import printable
+from viceroy._base.usage import UsageError
 from viceroy.actor import HostMesh, SupervisionError
 from viceroy.actor._future import in_background
 from viceroy.compat import stand_in_for_monarch
 from viceroy.job import _contexts, exec_command, job_load, load_current_job, set_current_job, shell
 from viceroy.job._trait import JobTrait, say
-from viceroy.train.limits import UsageError
-from viceroy.train.text import printable
 
 
 def _pairs(flag: str, texts: list[str], value: Callable[[str], Any]) -> dict[str, Any]:

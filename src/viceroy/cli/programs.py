@@ -8,11 +8,11 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
+from viceroy._base.usage import UsageError
 from viceroy.cli.dashboard import add_dashboard_flag, dashboard_if_asked
 from viceroy.ft.seat import CREDENTIAL_FILES
+from viceroy.settings.run import RunConfig
 from viceroy.train import settings
-from viceroy.train.fleet import Fleet
-from viceroy.train.limits import UsageError
 
 _CA, _KEY = CREDENTIAL_FILES
 _NOT_FOR_DOCTOR = ("detach", "dry_run", "nodes")
@@ -30,17 +30,17 @@ def _run(flags: argparse.Namespace) -> int:
     arguments = ["-m", *flags.module, *flags.script] if flags.module else flags.script
     if (flags.dashboard or flags.dashboard_at) and flags.replicas is None and flags.config is None:
         raise UsageError("--dashboard needs --replicas. An actor program calls its job's enable_telemetry().")
-    if flags.preload or flags.config is not None or settings.flags_given(flags, Fleet):
-        fleet, replicated = settings.fleet_from_flags(flags)
-        from viceroy.train.launching import Program, launch
-        from viceroy.train.lending import run_with_hosts
-        from viceroy.train.sources import Sources
+    if flags.preload or flags.config is not None or settings.flags_given(flags, RunConfig):
+        config, replicated = settings.run_config_from_flags(flags)
+        from viceroy.launch.allocation import Program, launch
+        from viceroy.launch.on_cluster import run_on_cluster
+        from viceroy.script.sources import Sources
 
         if not replicated:
-            return run_with_hosts(fleet, arguments)
+            return run_on_cluster(config, arguments)
         preload = tuple(name for names in flags.preload for name in names.split(","))
-        with dashboard_if_asked(flags, fleet):
-            return launch(Program(fleet, arguments, preload, Sources.read(arguments)))
+        with dashboard_if_asked(flags, config):
+            return launch(Program(config, arguments, preload, Sources.read(arguments)))
     os.execv(sys.executable, [sys.executable, *arguments])
 
 
@@ -104,7 +104,7 @@ def add_program_commands(add: Callable[[str, str, object], argparse.ArgumentPars
     run = add("run", "Run a Python program that uses actors, or replicas of a training script.", _run)
     run.add_argument("--as-monarch", action="store_true", help="make `import monarch` give Viceroy")
     replicated = run.add_argument_group("with --replicas")
-    settings.add_flags(replicated, Fleet)
+    settings.add_flags(replicated, RunConfig)
     replicated.add_argument(
         "--preload",
         action="append",

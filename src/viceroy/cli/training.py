@@ -10,10 +10,10 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from viceroy.ft.storage import Location, is_url
+from viceroy._base.text import check_utf8, printable
+from viceroy._base.usage import UsageError, within
+from viceroy.storage.locations import Location, is_url
 from viceroy.train import resuming
-from viceroy.train.limits import UsageError, within
-from viceroy.train.text import check_utf8, printable
 
 
 def _local_path(text: str) -> Path:
@@ -54,7 +54,7 @@ def _lighthouse(flags: argparse.Namespace) -> int:
         raise UsageError(f"{error}.") from None
     print(f"Listening at {lighthouse.address}", file=sys.stderr, flush=True)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
-    from viceroy.train.events import as_line
+    from viceroy.runlog.events import as_line
 
     while True:
         for event in lighthouse.take_events(0.2):
@@ -64,14 +64,14 @@ def _lighthouse(flags: argparse.Namespace) -> int:
 
 
 def _scale(flags: argparse.Namespace) -> int:
-    from viceroy.train import control
+    from viceroy.orchestrator import scale_socket
 
-    control.scale(flags.out, flags.replicas)
+    scale_socket.scale(flags.out, flags.replicas)
     return 0
 
 
 def _export(flags: argparse.Namespace) -> int:
-    from viceroy.ft import shelf
+    from viceroy.storage import checkpoint_store
 
     source, target = Location.of(flags.checkpoint), flags.file
     if os.path.lexists(target):
@@ -82,11 +82,15 @@ def _export(flags: argparse.Namespace) -> int:
         source = Location.of(resuming.earlier_settings(start, out).get("checkpoint_dir") or source)
     from safetensors.torch import save_file
 
-    from viceroy.ft.checkpoint import read_model
-    from viceroy.train.events import write_model
+    from viceroy.runlog.events import write_model
+    from viceroy.storage.checkpoint_files import read_model
 
     try:
-        source = (shelf.published(source / "checkpoints") or shelf.published(source) or [source])[-1]
+        source = (
+            checkpoint_store.published(source / "checkpoints")
+            or checkpoint_store.published(source)
+            or [source]
+        )[-1]
         weights = read_model(source)
         write_model(target, lambda draft: save_file(weights, draft, {"format": "pt"}))
     except Exception as error:  # Each store's library has errors of its own.

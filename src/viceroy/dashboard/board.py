@@ -7,8 +7,8 @@ from tensorboard.compat.proto.event_pb2 import SessionLog
 from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.summary.writer.event_file_writer import EventFileWriter
 
-from viceroy.train.events import Event
-from viceroy.train.limits import UsageError
+from viceroy._base.usage import UsageError
+from viceroy.runlog.events import Event
 
 _SUFFIX = ".viceroy"
 

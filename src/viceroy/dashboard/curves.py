@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from viceroy.train.story import (
+from viceroy.runlog.timeline import (
     CLOCK,
     COMMITS,
     GOOD,

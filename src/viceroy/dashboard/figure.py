@@ -9,8 +9,8 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 from matplotlib.ticker import EngFormatter, MaxNLocator, PercentFormatter
 
+from viceroy._base.text import printable
 from viceroy.dashboard.lanes import STATES
-from viceroy.train.text import printable
 
 _RUNS = ["#3b6fe0", "#e0822b", "#1d9a8a", "#a659d6", "#c9477e", "#77861f"]
 _COLOURS = {

@@ -10,13 +10,13 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from viceroy._base.usage import UsageError
 from viceroy.dashboard.curves import Curves
 from viceroy.dashboard.lanes import Lanes
-from viceroy.train import events, incidents, wording
-from viceroy.train.events import ENDINGS, MALFORMED, Event, Reader
-from viceroy.train.limits import UsageError
-from viceroy.train.story import Story
-from viceroy.train.visits import UNSAID, is_going
+from viceroy.launch.commands import UNSAID, is_going
+from viceroy.runlog import events, incidents, wording
+from viceroy.runlog.events import ENDINGS, MALFORMED, Event, Reader
+from viceroy.runlog.timeline import Timeline
 
 _QUIET_SECONDS = 10.0  # Or five usual steps, if that is longer, with no commit is a stall.
 
@@ -29,7 +29,7 @@ class History:
     def __init__(self, folder: Path, listener: Listener | None = None) -> None:
         self.folder, self._listener = folder, listener
         self._reader = Reader(folder)
-        self.curves, self.lanes, self.story = Curves(), Lanes(), Story()
+        self.curves, self.lanes, self.timeline = Curves(), Lanes(), Timeline()
         self._news: deque[tuple[float, str]] = deque(maxlen=20_000)
         self._held_out: deque[tuple[float, int, float]] = deque(maxlen=2000)
         self._config: dict[str, Any] = {}
@@ -55,32 +55,32 @@ class History:
     @property
     def _cut_off(self) -> bool:
         """It is no ending, which would close the lanes: a run whose locks are not seen here may write on."""
-        return not self.going and not self._ended and self.story.start is not None
+        return not self.going and not self._ended and self.timeline.start is not None
 
     def look_for_the_run(self) -> None:
         """To be called before `read`, since a run may end between the two."""
         with contextlib.suppress(UsageError, RuntimeError, OSError):  # Its scheduler cannot be asked.
             self.going = self._ended or is_going(self.folder)
 
-    def add(self, event: Event | Story) -> None:
+    def add(self, event: Event | Timeline) -> None:
         """One of no known form is passed over. A story stands for all events, without curves or lanes."""
-        if isinstance(event, Story):
-            self.story = event
+        if isinstance(event, Timeline):
+            self.timeline = event
             return
         if event["event"] == "run_started" and event.get("format") != events.FORMAT:
             raise UsageError(f"The log in {self.folder} has a format that this release cannot read.")
         with contextlib.suppress(*MALFORMED):
             self._add(event)
             if self._listener:
-                self._listener(event, self.story.incidents.counts.total())
+                self._listener(event, self.timeline.incidents.counts.total())
 
     def _add(self, event: Event) -> None:
-        before, kind = self.story.latest, event["event"]
-        if not self.story.add(event):
+        before, kind = self.timeline.latest, event["event"]
+        if not self.timeline.add(event):
             return
-        now = self.story.latest
+        now = self.timeline.latest
         if kind == "commit":
-            self.curves.add(self.story.pace.recent[-1])
+            self.curves.add(self.timeline.pace.recent[-1])
             self._committed, self._phase = now, "Training"
             self.lanes.commit(now, event)
             if not event.get("skipped"):
@@ -89,7 +89,7 @@ class History:
             self._end("Starting", before)
             self._config = event["config"]
         elif kind == "evaluated" and event["loss"] is not None:
-            self._held_out.append((now, event.get("step", self.story.step), float(event["loss"])))
+            self._held_out.append((now, event.get("step", self.timeline.step), float(event["loss"])))
         elif kind in ("waiting", "requeued"):
             self._phase = "Waiting for replicas" if kind == "waiting" else "Waiting for machines"
         elif kind == "heal_wait":
@@ -109,30 +109,30 @@ class History:
 
     def standing(self) -> dict[str, Any]:
         """Where the run is now. `end` is where the time axis ends."""
-        now = self.story.latest
-        if self.going and not self._ended and self.story.start is not None:
-            now = max(now, time.time() - self.story.start)
+        now = self.timeline.latest
+        if self.going and not self._ended and self.timeline.start is not None:
+            now = max(now, time.time() - self.timeline.start)
         quiet = None if self._committed is None else now - self._committed
-        patience = max(_QUIET_SECONDS, 5 * self.story.pace.usual_seconds)
+        patience = max(_QUIET_SECONDS, 5 * self.timeline.pace.usual_seconds)
         stalled = self._phase == "Training" and (quiet or 0) > patience
         states = [] if self._cut_off else [state for _, state, _ in self.lanes.now.values()]
-        recoveries = self.story.incidents.recoveries
-        return self.story.pace.totals() | {
+        recoveries = self.timeline.incidents.recoveries
+        return self.timeline.pace.totals() | {
             "name": self.folder.name,
             "model": self._config.get("model"),
-            "started": self.story.start,
-            "end": min(now, self.story.latest + 6 * patience),
+            "started": self.timeline.start,
+            "end": min(now, self.timeline.latest + 6 * patience),
             "phase": UNSAID if self._cut_off else "Stalled" if stalled else self._phase,
             "quiet": quiet,
-            "step": self.story.step,
+            "step": self.timeline.step,
             "steps": self._config.get("steps"),
-            "loss": self.story.loss,
-            "wanted": self.story.wanted,
+            "loss": self.timeline.loss,
+            "wanted": self.timeline.wanted,
             "states": {state: states.count(state) for state in set(states)},
-            "counts": dict(self.story.incidents.counts),
+            "counts": dict(self.timeline.incidents.counts),
             "recovery": statistics.median(recoveries) if recoveries else None,
             "worst_recovery": max(recoveries, default=None),
-            "steps_redone": self.story.redone,
+            "steps_redone": self.timeline.redone,
         }
 
     def view(
@@ -143,7 +143,7 @@ class History:
         return {
             **standing,
             **self.lanes.between(first, last, standing["end"]),
-            **self.story.incidents.between(first, last, standing["end"], most, self._cut_off),
+            **self.timeline.incidents.between(first, last, standing["end"], most, self._cut_off),
             "curves": self.curves.points(first, last),
             "held_out": list(self._held_out),
             "news": [each for each in self._news if first <= each[0] <= last][-500:],

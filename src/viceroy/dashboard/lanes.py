@@ -3,8 +3,8 @@
 from collections import deque
 from typing import Any
 
-from viceroy.train import wording
-from viceroy.train.events import Event
+from viceroy.runlog import wording
+from viceroy.runlog.events import Event
 
 _MOST_KEPT = 200_000
 MOST_SHOWN = 3000

@@ -5,11 +5,11 @@ import os
 from pathlib import Path
 from typing import Any
 
+from viceroy._base.usage import UsageError
 from viceroy.dashboard import page
 from viceroy.dashboard.history import History
 from viceroy.inspection import Inspector, Unavailable
-from viceroy.train import events
-from viceroy.train.limits import UsageError
+from viceroy.runlog import events
 
 MOST_RUNS = 32
 _MOST_INCIDENTS = 2000

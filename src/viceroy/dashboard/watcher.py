@@ -6,10 +6,10 @@ import time
 from pathlib import Path
 from typing import Any
 
+from viceroy._base.usage import UsageError
 from viceroy.dashboard.history import History, Listener
 from viceroy.inspection import Inspector, Unavailable
-from viceroy.train import events
-from viceroy.train.limits import UsageError
+from viceroy.runlog import events
 
 _POLL_SECONDS = 0.5
 _LOOK_SECONDS = 3.0  # It may cost a query of the scheduler.

@@ -8,8 +8,8 @@ from typing import Any
 
 import viceroy.actor
 from viceroy import gpu
+from viceroy._base.usage import UsageError
 from viceroy.doctor import report, self_test, training
-from viceroy.train.limits import UsageError
 
 
 def _report() -> int:

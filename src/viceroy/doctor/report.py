@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from viceroy import __version__, _core, gpu, rdma
-from viceroy._vendors import DEVICE_VARIABLES, VENDORS
+from viceroy._base.vendors import DEVICE_VARIABLES, VENDORS
 from viceroy.actor import this_host
 from viceroy.config import configured
 from viceroy.doctor.owner import Owner, contents, make, pattern

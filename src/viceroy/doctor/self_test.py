@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from viceroy import gpu, rdma
-from viceroy._vendors import VENDORS
+from viceroy._base.vendors import VENDORS
 from viceroy.actor import Actor, endpoint, this_host
 from viceroy.doctor import collectives, report, training
 
@@ -35,7 +35,7 @@ class _Forked(Actor):
     def compute(self) -> bool:
         import torch
 
-        from viceroy.ft.devices import check
+        from viceroy._base.devices import check
 
         check(torch.device("cuda", gpu.my_device()))
         return Path("/proc/self/cmdline").read_bytes().endswith(b"server\0")

@@ -15,7 +15,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from viceroy.train.events import Event, Reader
+from viceroy.runlog.events import Event, Reader
 
 _TRAIN = sys.executable, "-m", "viceroy", "train"
 _PATIENCE = 600

@@ -11,6 +11,7 @@ from viceroy.ft.options import DiLoCo, LocalSGD
 from viceroy.ft.seat import Network, Seat, Stopped, launcher
 
 if TYPE_CHECKING:
+    from viceroy.ft._step.work import Batch, Step
     from viceroy.ft.data import DistributedSampler
     from viceroy.ft.ddp import DistributedDataParallel
     from viceroy.ft.job import Job
@@ -24,7 +25,6 @@ if TYPE_CHECKING:
         ProcessGroupGloo,
         ProcessGroupNCCL,
     )
-    from viceroy.ft.work import Batch, Step
 
 __all__ = [
     "Batch",
@@ -53,8 +53,8 @@ __all__ = [
 _LAZY = {
     "Job": "job",
     "Loader": "loader",
-    "Batch": "work",
-    "Step": "work",
+    "Batch": "_step.work",
+    "Step": "_step.work",
     "DistributedDataParallel": "ddp",
     "DistributedSampler": "data",
     "Manager": "manager",

@@ -6,9 +6,9 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.futures import Future
 
+from viceroy.ft._torchft.sums import Sum
 from viceroy.ft.manager import Manager
 from viceroy.ft.process_group import ManagedProcessGroup
-from viceroy.ft.sums import Sum
 
 
 class _Group(ManagedProcessGroup):

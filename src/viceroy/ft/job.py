@@ -14,29 +14,30 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from viceroy import _core
-from viceroy.ft import devices, discovery
-from viceroy.ft.buffer_sync import STATISTICS, is_statistic
-from viceroy.ft.buffers import Buffers
-from viceroy.ft.contents import Catalogue, Contents
-from viceroy.ft.courier import courier_for
-from viceroy.ft.diloco import Rounds
-from viceroy.ft.exact import ExactGradients, pin_kernels
-from viceroy.ft.flat import Layout
-from viceroy.ft.gradients import Gradients, GraphedGradients
+from viceroy._base import devices
+from viceroy._base.tensors import export, is_sharded, stream_of
+from viceroy.ft._collective.backend import courier_for
+from viceroy.ft._collective.layout import Layout
+from viceroy.ft._state.buffers import Buffers
+from viceroy.ft._state.outer import Outer
+from viceroy.ft._state.saver import Saver, writers_group
+from viceroy.ft._state.state import State, Stateful
+from viceroy.ft._step import discovery
+from viceroy.ft._step.buffer_sync import STATISTICS, is_statistic
+from viceroy.ft._step.contents import Catalogue, Contents
+from viceroy.ft._step.diloco import Rounds
+from viceroy.ft._step.exact import ExactGradients, pin_kernels
+from viceroy.ft._step.gradients import Gradients, GraphedGradients
+from viceroy.ft._step.lockstep import Lockstep
+from viceroy.ft._step.loop_checks import LoopChecks
+from viceroy.ft._step.result import Result
+from viceroy.ft._step.scaling import Scaling
+from viceroy.ft._step.session import Session
+from viceroy.ft._step.work import Step, StepStats, hash_of
 from viceroy.ft.lighthouse import Lighthouse
 from viceroy.ft.loader import Feed, Loader
-from viceroy.ft.lockstep import Lockstep
-from viceroy.ft.loop_checks import LoopChecks
 from viceroy.ft.options import DiLoCo
-from viceroy.ft.outer import Outer
-from viceroy.ft.result import Result
-from viceroy.ft.saver import Saver, writers_group
-from viceroy.ft.scaling import Scaling
 from viceroy.ft.seat import Seat, Stopped, launcher
-from viceroy.ft.session import Session
-from viceroy.ft.state import State, Stateful
-from viceroy.ft.tensors import export, is_sharded, stream_of
-from viceroy.ft.work import Step, Tally, hash_of
 
 CHECK_EVERY = 100  # Of a replica's micro-batches, one is computed on another too.
 _FOREVER = 1e7  # Seconds.
@@ -190,11 +191,11 @@ class Job:
         )
         if courier:
             courier.use(member.sum())
-        tally = Tally(seat, device, micro_batch, tokens_per_sample, seed, scaling, feed)
+        stats = StepStats(seat, device, micro_batch, tokens_per_sample, seed, scaling, feed)
         if self._checks:
-            tally.after_batch = self._checks.after_batch
+            stats.after_batch = self._checks.after_batch
         saver = Saver(seat, member, registry, device, writers)
-        self._session = Session(seat, member, registry, saver, tally, device, start, start + steps, not solo)
+        self._session = Session(seat, member, registry, saver, stats, device, start, start + steps, not solo)
         self._result = Result(self._session)
 
         def make_gradients(added: list[list[int]] | None) -> Gradients:
@@ -291,7 +292,7 @@ class Job:
         self._mode.leave(stepped)
         if not self._own_lighthouse:
             self._result.leave_loop(stepped)
-        self._session.tally.reseed("end")
+        self._session.stats.reseed("end")
 
     def _unhook(self) -> None:
         self._mode.close()
@@ -300,14 +301,14 @@ class Job:
 
     def _end(self, ending: _core.Finished) -> None:
         self._ended = True
-        if feed := self._session.tally.feed:
+        if feed := self._session.stats.feed:
             feed.close()
         try:
             self._result.take(ending)
         except Stopped:
             self.close()
             raise
-        self._session.tally.reseed("end")  # So that what the script draws next is the same after a restart.
+        self._session.stats.reseed("end")  # So that what the script draws next is the same after a restart.
 
     @property
     def commit(self) -> Mapping[str, Any]:
@@ -351,7 +352,7 @@ class Job:
         self._member.close(leave=leave)
         self._session.saver.close()
         self._unhook()
-        if feed := self._session.tally.feed:
+        if feed := self._session.stats.feed:
             feed.close()
         if self._courier:
             self._courier.join()

@@ -9,10 +9,10 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 
 from viceroy import _core
-from viceroy.ft.cadence import Cadence, Interval
 from viceroy.ft.seat import Network, Seat
-from viceroy.ft.shelf import Event, Shelf, describe
-from viceroy.ft.storage import retried
+from viceroy.storage.cadence import Cadence, Interval
+from viceroy.storage.checkpoint_store import CheckpointStore, Event, describe
+from viceroy.storage.locations import retried
 
 _TERMS_BEGAN = 1_735_689_600
 _MOST_PUBLISHING = 64
@@ -66,7 +66,7 @@ class Lighthouse:
             interval = Interval.parse(checkpoint_every)
         except ValueError as error:
             raise ValueError(f"checkpoint_every {error}") from None
-        self._shelf = Shelf(checkpoints, keep_checkpoints) if checkpoints else None
+        self._store = CheckpointStore(checkpoints, keep_checkpoints) if checkpoints else None
         self._events: list[Event] = []
         self._stopping = False
         self._step_timeout = step_timeout
@@ -78,8 +78,8 @@ class Lighthouse:
         origin = self._storage.submit(self._newest).result() if resume else None
         if resume and not origin:
             raise ValueError(f"there is no whole checkpoint to resume from in {checkpoints}")
-        if self._shelf and not resume and last is None:
-            self._storage.submit(retried, self._shelf.start_anew).result()
+        if self._store and not resume and last is None:
+            self._storage.submit(retried, self._store.start_anew).result()
         self._native = _core.Lighthouse(
             job=job,
             term=term,
@@ -89,7 +89,7 @@ class Lighthouse:
             absence_timeout=absence_timeout,
             silence_timeout=silence_timeout,
             step_timeout=step_timeout,
-            drafts=str(self._shelf.drafts) if self._shelf else "",
+            drafts=str(self._store.drafts) if self._store else "",
             checkpoint_every=interval.steps,
             saves_last=checkpoint_last,
             must_save=bool(interval) and not interval.auto,
@@ -134,7 +134,7 @@ class Lighthouse:
                     event["event"] = "stopped"
                 case "lost":
                     origin = self._storage.submit(self._newest_after_loss).result()
-                    if self._shelf:
+                    if self._store:
                         self._native.restore(origin)
                     event["checkpoint"] = origin and origin[1]
             self._events.append(event)
@@ -147,17 +147,17 @@ class Lighthouse:
             self._native.request_checkpoint()
 
     def _publish(self, saved: Event) -> None:
-        assert self._shelf
-        outcome = self._shelf.publish(saved["step"], saved["draft"], saved["error"])
+        assert self._store
+        outcome = self._store.publish(saved["step"], saved["draft"], saved["error"])
         if whole := outcome["event"] == "checkpoint":
-            self._shelf.prune(saved["step"])
+            self._store.prune(saved["step"])
         elif any(text in outcome["cause"] for text in _NO_ROOM):
-            self._shelf.make_room()
+            self._store.make_room()
         self._outcomes.append(outcome | {"cost": saved["cost"]})
         self._native.published(saved["round"], whole)
 
     def _newest(self) -> tuple[Event, str] | None:
-        return self._shelf.newest(self._events.append) if self._shelf else None
+        return self._store.newest(self._events.append) if self._store else None
 
     def _newest_after_loss(self) -> tuple[Event, str] | None:
         deadline = time.monotonic() + self._step_timeout
@@ -173,20 +173,20 @@ class Lighthouse:
                     return None
 
     def _go_back_before(self, step: int) -> tuple[Event, str] | None:
-        assert self._shelf
+        assert self._store
         try:
-            return self._shelf.go_back_before(step, self._events.append)
+            return self._store.go_back_before(step, self._events.append)
         except Exception as error:  # Each store's library has errors of its own.
             self._events.append({"event": "checkpoint_failed", "step": 0, "cause": describe(error)})
             return None
 
     def _is_written_alone(self) -> bool:
-        return bool(self._shelf and self._shelf.is_written_alone(0))
+        return bool(self._store and self._store.is_written_alone(0))
 
     def make_room(self) -> None:
         """For a full disk. Removes all checkpoints that are older than the newest whole one."""
-        if self._shelf:
-            self._storage.submit(self._shelf.make_room)
+        if self._store:
+            self._storage.submit(self._store.make_room)
 
     def logged(self, round: int, epoch: int = 2**64 - 1) -> None:
         """Members keep records until this is said of them. Training pauses at 65,536 unlogged ones.

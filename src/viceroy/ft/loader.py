@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, Dataset, IterableDataset, default_collate
 
+from viceroy.ft._step.seeding import seeded
+from viceroy.ft._step.work import hash_of
 from viceroy.ft.seat import Seat
-from viceroy.ft.seeding import seeded
-from viceroy.ft.work import hash_of
 
 
 class Loader:
@@ -85,7 +85,7 @@ class Feed:
         self._asked: deque[int] = deque()
         self._loaded: dict[int, Any] = {}
         self._next = 0
-        self._usual = self._dealt = range(0)
+        self._usual = self._assigned = range(0)
 
     def _draw_order(self, epoch: int) -> torch.Tensor:
         return torch.randperm(self._size, generator=torch.Generator().manual_seed(hash_of(self._seed, epoch)))
@@ -106,7 +106,7 @@ class Feed:
         return sum(not self.is_empty(number) for number in range(first, first + self._in_step))
 
     def _is_expected(self, number: int) -> bool:
-        likely = number in self._dealt or (number - self._usual.start) % self._period < len(self._usual)
+        likely = number in self._assigned or (number - self._usual.start) % self._period < len(self._usual)
         return (
             likely and not self.is_empty(number) and number not in self._loaded and number not in self._asked
         )
@@ -126,9 +126,9 @@ class Feed:
 
     def take(self, number: int, index: int, count: int) -> Any:
         """It is that one of the `count` that this replica has been dealt in the round."""
-        self._dealt = range(number, number + count - index)
+        self._assigned = range(number, number + count - index)
         if index == 0 or not self._usual:
-            self._usual = self._dealt
+            self._usual = self._assigned
         if number not in self._loaded and number not in self._asked:
             self._next = number
         if self._results is None:

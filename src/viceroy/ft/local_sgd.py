@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
+from viceroy._base.tensors import local, shaped_like
 from viceroy.ft.manager import Manager
-from viceroy.ft.tensors import local, shaped_like
 
 
 def _packed(tensors: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:

@@ -20,13 +20,14 @@ from torch.distributed import ReduceOp, Work
 from torch.futures import Future
 
 from viceroy import _core
-from viceroy.ft import coordination, donation
+from viceroy._base.tensors import stream_of
+from viceroy.ft import coordination
+from viceroy.ft._collective.backend import courier_for
+from viceroy.ft._step.work import hash_of
+from viceroy.ft._torchft import state_export
+from viceroy.ft._torchft.sums import Roles, Sums, buffer_place, wait_for
 from viceroy.ft.checkpointing import CheckpointTransport, HTTPTransport, PGTransport
-from viceroy.ft.courier import courier_for
 from viceroy.ft.seat import Stopped, launcher
-from viceroy.ft.sums import Roles, Sums, buffer_place, wait_for
-from viceroy.ft.tensors import stream_of
-from viceroy.ft.work import hash_of
 
 T = TypeVar("T")
 _MINUTE = timedelta(seconds=60)
@@ -118,7 +119,7 @@ class Manager:
         self._roles = Roles(0, [], 0, 0)
         self._error: ExceptionWithTraceback | None = None
         self._said = ""  # The last mismatch that was printed.
-        self._room: donation.Room | None = None  # Where a donor's state arrives.
+        self._room: state_export.Room | None = None  # Where a donor's state arrives.
         self._received: dict[str, Any] | None = None  # A donor's state, which is yet to be loaded.
         launcher.managers.append(self)
         launcher.on_join()
@@ -184,10 +185,10 @@ class Manager:
                 match answer := wait_for(ask, seconds, what):
                     case _core.Donate():
                         state = partial(self._state_to_donate, answer.received)
-                        native.donate(*donation.describe(state), stream_of(device))
+                        native.donate(*state_export.describe(state), stream_of(device))
                     case _core.Receive():
                         targets = self._targets() if self._targets else None
-                        self._room = donation.make_room(
+                        self._room = state_export.make_room(
                             answer.description, device, self._own_state, targets, self._room
                         )
                         native.receive(self._room.lend(), self._room.kind, stream_of(device))

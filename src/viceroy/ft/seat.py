@@ -98,7 +98,7 @@ launcher = Launcher()
 def refuse(cause: str, kind: type[Exception] = RuntimeError) -> NoReturn:
     """For an error of the script's that a restart would meet again. It ends a supervised run at once."""
     if launcher.seat:
-        launcher.on_event({"event": "hopeless", "cause": cause})
+        launcher.on_event({"event": "fatal", "cause": cause})
     raise kind(cause)
 
 

@@ -6,7 +6,7 @@ import os
 from pathlib import Path
 from typing import Any
 
-from viceroy import _private
+from viceroy._base import local_sockets
 
 from . import _journal
 
@@ -28,7 +28,7 @@ def serve(folder: str | Path) -> None:
     """Lets an `Inspector` of `folder` see this program. Procs spawned from now on log to `folder/logs`."""
     from . import _server
 
-    _server.start(_private.name_for("inspect", folder), _journal.home(Path(folder)))
+    _server.start(local_sockets.name_for("inspect", folder), _journal.home(Path(folder)))
 
 
 def trace(path: str | Path) -> contextlib.AbstractContextManager[object]:
@@ -71,9 +71,9 @@ class Inspector:
         return self._ask("trace", os.path.abspath(path), seconds, patience=seconds + _WRITING_SECONDS)[0]
 
     def _ask(self, *request: object, patience: float = _SECONDS) -> list[dict[str, Any]]:
-        name = _private.name_for("inspect", self._folder)
+        name = local_sockets.name_for("inspect", self._folder)
         try:
-            with _private.connect(name, patience) as link, link.makefile("rb") as replies:
+            with local_sockets.connect(name, patience) as link, link.makefile("rb") as replies:
                 link.sendall(json.dumps(request).encode() + b"\n")
                 answer: list[dict[str, Any]] | str = json.loads(replies.readline())
         except ConnectionRefusedError:

@@ -9,7 +9,7 @@ import threading
 from pathlib import Path
 from typing import Any
 
-from viceroy import _private
+from viceroy._base import local_sockets
 from viceroy.actor import _runtime
 
 from . import _journal, _stacks
@@ -30,7 +30,7 @@ def start(name: str, logs: Path) -> None:
         _runtime.journal = os.fsencode(logs)
     # This program may have the name already, or an earlier one that still runs.
     with contextlib.suppress(OSError):
-        listener = _private.listen(name)
+        listener = local_sockets.listen(name)
         threading.Thread(target=_accept, args=[listener], name="viceroy-inspection", daemon=True).start()
 
 
@@ -38,7 +38,7 @@ def _accept(listener: socket.socket) -> None:
     with listener, contextlib.suppress(OSError):
         while True:
             link = listener.accept()[0]
-            if _private.is_own(link) and _visitors.acquire(blocking=False):
+            if local_sockets.is_own(link) and _visitors.acquire(blocking=False):
                 threading.Thread(target=_attend, args=[link], name="viceroy-inspection", daemon=True).start()
             else:
                 link.close()

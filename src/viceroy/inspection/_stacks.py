@@ -14,11 +14,14 @@ Frame = tuple[str, int, str, str]  # Its file, line, function and source.
 
 # What lies under an endpoint. A thread with nothing else in it is idle.
 _RUNTIME = re.compile(
-    r"<(string|frozen runpy)>$|.*/viceroy/(actor/|inspection/|(spmd|ft/saver|train/(trainer|script))\.py$)"
+    r"<(string|frozen runpy)>$|.*/viceroy/(actor|inspection)/"
+    r"|.*/viceroy/(spmd|ft/_state/saver|orchestrator/trainer|script/workload)\.py$"
     r"|.*/python3[.\d]*/(asyncio/|concurrent/|(threading|selectors|queue|socket)\.py$)"
 )
 _DEBUGGER = re.compile(r"/viceroy/actor/_breakpoint\.py$|/python3[.\d]*/bdb\.py$")
-_WAITS_FOR_PEERS = re.compile(r"/viceroy/ft/|/torch/distributed/|/torch/nn/parallel/")
+_WAITS_FOR_PEERS = re.compile(
+    r"/viceroy/(ft/|storage/|_base/tensors)|/torch/distributed/|/torch/nn/parallel/"
+)
 _BACKWARD = "/torch/autograd/graph.py"  # Data parallelism waits in there, and other work is done.
 _DUMPED_FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
 

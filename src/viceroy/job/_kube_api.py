@@ -17,8 +17,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from viceroy import _linux
-from viceroy._extras import install_command
+from viceroy._base import linux
+from viceroy._base.extras import install_command
 
 from ._workers import tcp
 
@@ -119,7 +119,7 @@ def _find_again(origin: _Origin, files_now: str) -> Any:
 
 def _in_memory(data: bytes) -> str:
     """The path of a file that lasts as long as this process."""
-    descriptor = _linux.memfd_create("certificate")
+    descriptor = linux.memfd_create("certificate")
     os.write(descriptor, data)
     return f"/proc/self/fd/{descriptor}"
 

@@ -17,7 +17,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from viceroy import _linux
+from viceroy._base import linux
 
 MARK = "viceroy-worker "  # Starts a line of JSON for the client, among a worker's other output.
 _NEWS = re.compile(rb"%b(\{.*\})|^srun: error: (.*: tasks? .*)" % MARK.encode())
@@ -57,7 +57,7 @@ class Process:
         command: Sequence[str], output: Path, input: bytes | int = b"", env: Mapping[str, str] | None = None
     ) -> Process:
         """In a session of its own. `input` is what it reads, or a descriptor."""
-        with open(_linux.memfd_create("input"), "w+b", buffering=0) as text:
+        with open(linux.memfd_create("input"), "w+b", buffering=0) as text:
             if isinstance(input, bytes):
                 os.pwrite(text.fileno(), input, 0)
             actions: Any = [

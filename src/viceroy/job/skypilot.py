@@ -15,7 +15,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from viceroy._extras import install_command
+from viceroy._base.extras import install_command
 
 from ._trait import say, write_private
 from ._workers import START_SECONDS, Start, Worker, WorkerJob, beside_worker, changing, tcp

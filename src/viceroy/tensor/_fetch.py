@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from viceroy._extras import install_command
+from viceroy._base.extras import install_command
 from viceroy.actor import Future, returns_future
 
 from ._calls import unpack

@@ -15,7 +15,8 @@ import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
-from viceroy import _sockets, gpu
+from viceroy import gpu
+from viceroy._base import sockets
 from viceroy.actor import context, make_credentials
 
 _JOIN_TIMEOUT = datetime.timedelta(minutes=2)
@@ -29,7 +30,7 @@ class Groups:
         self._store: dist.TCPStore | None = None
         self._groups: dict[tuple[str, tuple[int, ...]], dist.ProcessGroup] = {}
         self._closed = threading.Event()
-        self._relay: _sockets.Relay | None = None
+        self._relay: sockets.Relay | None = None
 
     def open_store(self) -> tuple[str, int, tuple[bytes, bytes] | None]:
         """Its credentials are its own, and reach the other ranks over the runtime's links."""
@@ -40,10 +41,10 @@ class Groups:
             host = os.environ.get("VICEROY_HOST") or dialled or socket.gethostname()
             with contextlib.suppress(ValueError):  # Built without TLS, the hosts admit anyone anyway.
                 credentials = make_credentials()
-        self._server = _sockets.serve_store(_sockets.LOOPBACK if credentials else host)
+        self._server = sockets.serve_store(sockets.LOOPBACK if credentials else host)
         if not credentials:
             return self._server.host, self._server.port, None
-        self._relay = _sockets.Relay.gate(self._server, host, credentials)
+        self._relay = sockets.Relay.gate(self._server, host, credentials)
         return self._relay.host, self._relay.port, credentials
 
     def join(self, host: str, port: int, credentials: tuple[bytes, bytes] | None) -> None:
@@ -59,7 +60,7 @@ class Groups:
         if self._server:
             host, port = self._server.host, self._server.port
         elif credentials:
-            self._relay = _sockets.Relay.to_gate(host, port, credentials)
+            self._relay = sockets.Relay.to_gate(host, port, credentials)
             host, port = self._relay.host, self._relay.port
         store = dist.TCPStore(host, port, timeout=_JOIN_TIMEOUT)
         if self._backend != "gloo":

@@ -3,10 +3,10 @@
 Import this before anything of TorchTitan's, and name it in `--preload`.
 """
 
+from viceroy._base import gpu_driver
 from viceroy.titan import overrides
-from viceroy.train import driver
 
-with driver.left_closed():
+with gpu_driver.left_closed():
     overrides.import_torchtitan()
 
     from viceroy.titan.configs import parse, sample_data

@@ -18,8 +18,8 @@ import torch.distributed.fsdp as fsdp
 from torch import nn
 from torch.nn.attention.flex_attention import create_block_mask
 
-from viceroy._extras import install_command
-from viceroy.train import driver
+from viceroy._base import gpu_driver
+from viceroy._base.extras import install_command
 
 _RELEASE = "0.3."
 _TRITON_KERNELS = "torchtitan.distributed.minimal_async_ep.kernels"
@@ -60,7 +60,7 @@ def import_torchtitan() -> None:
         raise ImportError(f"viceroy.titan needs TorchTitan: {install_command('titan')}") from None
     if not release.startswith(_RELEASE):
         raise ImportError(f"viceroy.titan needs TorchTitan {_RELEASE}x, and {release} is installed")
-    on_gpu = driver.has_gpu()
+    on_gpu = gpu_driver.has_gpu()
     if not on_gpu and "torchtitan.tools.utils" in sys.modules:
         raise ImportError("import viceroy.titan before TorchTitan, which has taken this machine for a GPU's")
 

@@ -16,13 +16,14 @@ from torchtitan.components.optimizer import OptimizersContainer
 from torchtitan.tools import utils
 
 from viceroy import ft
-from viceroy._torchft_lighthouse import TorchFTLighthouse, quiet_torchft
+from viceroy._base import gpu_driver, routes
+from viceroy._base.tensors import local, sum_over_ranks
 from viceroy.actor import get_or_spawn_controller
-from viceroy.ft.tensors import local, sum_over_ranks
+from viceroy.orchestrator import process_groups
+from viceroy.orchestrator.torchft_lighthouse import TorchFTLighthouse, quiet_torchft
 from viceroy.titan.overrides import adapt, unrecorded
-from viceroy.train import driver, routes, sharding
 
-with quiet_torchft(), driver.left_closed():
+with quiet_torchft(), gpu_driver.left_closed():
     import torchft
     import torchtitan.experiments.torchft.llama3.config_registry  # noqa: F401  For the fork server.
     from torchft.checkpointing import HTTPTransport
@@ -92,7 +93,7 @@ class Trainer(FaultTolerantTrainer):
         logging.getLogger().addFilter(lambda record: not str(record.msg).startswith(_CHATTER))
         super().__init__(config)
         self._shards = [local(parameter).detach() for parameter in self.model_parts[0].parameters()]
-        self._tally = torch.zeros(
+        self._totals = torch.zeros(
             2, dtype=torch.float64, device=self.device
         )  # Losses and tokens, since a vote.
         self.ft_manager.manager.register_state_dict_fn("viceroy", self._heal, self._donate)
@@ -123,7 +124,7 @@ class Trainer(FaultTolerantTrainer):
 
     def _make_manager(self, lighthouse: str, host: str, **options: Any) -> _Manager:
         # Other replicas meet at this store too, and the replica's own may be on loopback.
-        store: list[Any] = [host, sharding.open_store(host) if self._seat.rank == 0 else 0]
+        store: list[Any] = [host, process_groups.open_store(host) if self._seat.rank == 0 else 0]
         if self._seat.ranks > 1:
             dist.broadcast_object_list(store, 0)
         return _Manager(
@@ -159,8 +160,8 @@ class Trainer(FaultTolerantTrainer):
             labels=labels, global_valid_tokens=global_valid_tokens, **inputs
         )
         twins = self.parallel_dims.tp
-        self._tally[0] += local(loss.detach()) * global_valid_tokens / twins
-        self._tally[1] += global_valid_tokens / (self._seat.ranks * self.gradient_accumulation_steps)
+        self._totals[0] += local(loss.detach()) * global_valid_tokens / twins
+        self._totals[1] += global_valid_tokens / (self._seat.ranks * self.gradient_accumulation_steps)
         return loss
 
     def _vote(self, should_commit: Callable[[], bool]) -> bool:
@@ -174,8 +175,8 @@ class Trainer(FaultTolerantTrainer):
             raise RuntimeError(f"no replica in TorchFT's quorum holds its commit {self._known_rounds}")
         roll = [0.0] * self.config.fault_tolerance.group_size
         roll[seat.replica] = seat.incarnation + 1
-        own = sum_over_ranks(self._tally.tolist(), seat.ranks, self.device)
-        self._tally.zero_()
+        own = sum_over_ranks(self._totals.tolist(), seat.ranks, self.device)
+        self._totals.zero_()
         totals = torch.tensor([*own, *roll], dtype=torch.float64, device=self.device)
         manager.allreduce(totals, reduce_op=dist.ReduceOp.SUM).wait()
         if not should_commit():

@@ -15,7 +15,7 @@ from torchtitan.components.loss import IGNORE_INDEX
 from torchtitan.distributed import utils as collectives
 
 from viceroy import ft
-from viceroy.ft.tensors import local, sum_over_ranks
+from viceroy._base.tensors import local, sum_over_ranks
 from viceroy.titan.overrides import adapt, unrecorded
 from viceroy.titan.stream import MicroBatch, Stream
 

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any, Literal
 
 from viceroy import ft
-from viceroy.train.fleet import Fleet
-from viceroy.train.limits import UsageError, fraction, multiple, positive, within
+from viceroy._base.usage import UsageError, fraction, multiple, positive, within
+from viceroy.settings.run import RunConfig
 
 MICRO_BATCHES = 12  # In a step by default: they divide evenly among 4 replicas and among any survivors.
 MAX_MICRO_BATCHES = 65_536
@@ -157,7 +157,7 @@ PRETRAINED = Preset(TINY.shape, Optimizer(lr=2e-5), 1, 1024)
 
 
 @dataclass(frozen=True)
-class Config(Fleet):
+class Config(RunConfig):
     """Every setting of a run. `settings.make_config` builds one whose defaults suit the values given."""
 
     data: tuple[str, ...] = ()

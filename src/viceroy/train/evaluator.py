@@ -10,11 +10,11 @@ import torch
 
 from viceroy.actor import Actor, ActorError, MeshFailure, SupervisionError, endpoint, this_host
 from viceroy.rdma import RDMABuffer
+from viceroy.runlog.events import Event, proc_started
 from viceroy.train.config import Config
 from viceroy.train.data import Corpus
-from viceroy.train.events import Event, proc_started
-from viceroy.train.llama import PRELOAD
 from viceroy.train.model import build_model, mean_loss
+from viceroy.train.workload import PRELOAD
 
 HELD_OUT_TOKENS = 16_384
 _NICENESS = 10

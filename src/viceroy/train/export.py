@@ -6,12 +6,12 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from viceroy._base.usage import UsageError
+from viceroy.runlog.events import Event
 from viceroy.train import hub
 from viceroy.train.config import Config
 from viceroy.train.data import Corpus, tokenizer
 from viceroy.train.data.tokenizer import Tokenizer
-from viceroy.train.events import Event
-from viceroy.train.limits import UsageError
 
 _CONFIG = "config.json"
 # These describe the source's own files, or would contradict `hub.description`.

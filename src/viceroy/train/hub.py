@@ -6,9 +6,9 @@ import re
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from viceroy._base.text import check_utf8
+from viceroy._base.usage import UsageError
 from viceroy.train.config import Shape
-from viceroy.train.limits import UsageError
-from viceroy.train.text import check_utf8
 
 DESCRIPTIONS = ["config.json", "generation_config.json"]
 CHAT_TEMPLATE = "chat_template.jinja"

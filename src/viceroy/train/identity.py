@@ -7,10 +7,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from viceroy._base.usage import UsageError
+from viceroy.runlog.events import Event, model_path
 from viceroy.train import hub
 from viceroy.train.config import PRESETS, Config
-from viceroy.train.events import Event, model_path
-from viceroy.train.limits import UsageError
 
 if TYPE_CHECKING:
     from viceroy.train.data import Corpus

@@ -11,15 +11,16 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from viceroy import ft
-from viceroy.ft.exact import pin_kernels
-from viceroy.train import hub, memory, parallel, sharding
+from viceroy.ft._step.exact import pin_kernels
+from viceroy.orchestrator import process_groups
+from viceroy.orchestrator.trainer import RankPlacement
+from viceroy.runlog.events import model_path, write_model
+from viceroy.train import hub, memory, parallel
 from viceroy.train.config import Config
 from viceroy.train.data import Corpus
 from viceroy.train.evaluations import Evaluations
 from viceroy.train.evaluator import held_out_samples
-from viceroy.train.events import model_path, write_model
 from viceroy.train.model import Llama, build_optimizer, generate, mean_loss, next_token_loss
-from viceroy.train.trainer import Place
 from viceroy.train.weights import fill, random_rows, stored_rows
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
@@ -29,21 +30,21 @@ PROMPT_TOKENS = 24
 
 class Training:
     def __init__(
-        self, config: Config, corpus: Corpus, seat: ft.Seat, place: Place, gpus: int, hosts: int
+        self, config: Config, corpus: Corpus, seat: ft.Seat, placement: RankPlacement, gpus: int, hosts: int
     ) -> None:
         self._config = config
         self._corpus = corpus
         self._rank = seat.rank
-        sharding.share_cores(math.ceil(config.replicas / hosts) * place.local_ranks)
+        process_groups.share_cores(math.ceil(config.replicas / hosts) * placement.local_ranks)
         self._device = torch.device("cpu")
         if gpus:
-            self._device = torch.device("cuda", place.gpu(seat.rank, gpus))
+            self._device = torch.device("cuda", placement.gpu(seat.rank, gpus))
             torch.cuda.set_device(self._device)
-            sharding.stay_near(self._device.index)
-            sharding.prepare_nccl(seat, place, math.ceil(config.replicas / hosts))
-        on_host = max(1, config.replicas // hosts) * place.local_ranks
+            process_groups.stay_near(self._device.index)
+            process_groups.prepare_nccl(seat, placement, math.ceil(config.replicas / hosts))
+        on_host = max(1, config.replicas // hosts) * placement.local_ranks
         solo = memory.must_go_solo(config, seat.replica, self._device, max(1, on_host // (gpus or 1)))
-        self._model = self._build(seat, place)
+        self._model = self._build(seat, placement)
         if config.compile:
             self._warm_up(seat)
         self._optimizer = build_optimizer(self._model, config)
@@ -71,22 +72,22 @@ class Training:
             diloco=diloco,
             reduce_dtype=DTYPES[config.reduce_dtype],
             settings=config,
-            initialised=not place.blank,
+            initialised=not placement.blank,
             solo=solo,
         )
-        self._evaluations = Evaluations(config, corpus, self._job, self._device, place.tell)
+        self._evaluations = Evaluations(config, corpus, self._job, self._device, placement.tell)
         self._weights: dict[str, Tensor] = {}
         self.under_way = False
 
-    def _build(self, seat: ft.Seat, place: Place) -> Llama:
+    def _build(self, seat: ft.Seat, placement: RankPlacement) -> Llama:
         config = self._config
         model = Llama(config.shape, config.recompute)
         if config.compile:
             model.compile_parts()
         if seat.ranks > 1:
-            sharding.join_ranks(seat, self._device, place)
+            process_groups.join_ranks(seat, self._device, placement)
             parallel.shard(model, self._device, config.tensor_parallel)
-        if place.blank:
+        if placement.blank:
             fill(model, self._device, None)
         elif config.pretrained:
             fill(model, self._device, stored_rows(hub.weight_files(config.model, config.shape)))

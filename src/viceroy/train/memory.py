@@ -2,7 +2,7 @@
 
 import torch
 
-from viceroy import _linux
+from viceroy._base import linux
 from viceroy.train.config import Config
 
 _GIB = 2**30
@@ -16,7 +16,7 @@ class TooLarge(Exception):
 def _capacity(device: torch.device) -> int:
     if device.type != "cpu":
         return int(torch.cuda.get_device_properties(device).total_memory)
-    return _linux.memory_limit()
+    return linux.memory_limit()
 
 
 def state_bytes(config: Config, solo: bool) -> int:

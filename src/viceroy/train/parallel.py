@@ -21,7 +21,7 @@ from torch.distributed.tensor.parallel import (
     parallelize_module,
 )
 
-from viceroy.ft.tensors import is_sharded, local
+from viceroy._base.tensors import is_sharded, local
 from viceroy.train.model import Layer, Llama
 
 

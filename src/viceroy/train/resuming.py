@@ -8,15 +8,16 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from viceroy.ft import shelf
-from viceroy.ft.storage import Location, is_url, retried
+from viceroy._base.text import printable
+from viceroy._base.usage import UsageError
 from viceroy.job._trait import say
-from viceroy.train import events, identity, wording
+from viceroy.runlog import events, wording
+from viceroy.runlog.events import Event
+from viceroy.settings.run import RunConfig
+from viceroy.storage import checkpoint_store
+from viceroy.storage.locations import Location, is_url, retried
+from viceroy.train import identity
 from viceroy.train.config import Config
-from viceroy.train.events import Event
-from viceroy.train.fleet import Fleet
-from viceroy.train.limits import UsageError
-from viceroy.train.text import printable
 
 _TERM_SHIFT = 32
 _DESCRIPTION = "run.json"  # In a --checkpoint-dir: the newest `run_started`, for a resume with no log.
@@ -43,12 +44,12 @@ def _using(place: object) -> Iterator[None]:
     except UsageError:
         raise
     except Exception as error:  # Each store's library has errors of its own.
-        raise UsageError(f"Cannot use {place} for checkpoints: {shelf.describe(error)}.") from None
+        raise UsageError(f"Cannot use {place} for checkpoints: {checkpoint_store.describe(error)}.") from None
 
 
-def checkpoints(fleet: Fleet) -> list[Location]:
-    with _using(fleet.checkpoints):
-        return retried(lambda: shelf.published(fleet.checkpoints))
+def checkpoints(config: RunConfig) -> list[Location]:
+    with _using(config.checkpoints):
+        return retried(lambda: checkpoint_store.published(config.checkpoints))
 
 
 def last_start(out: Path, checkpoint_dir: str) -> Event | None:
@@ -62,11 +63,11 @@ def last_start(out: Path, checkpoint_dir: str) -> Event | None:
     return start
 
 
-def describe_run(fleet: Fleet, about: Event) -> None:
-    if fleet.checkpoint_dir:
-        start = {"event": "run_started", "format": events.FORMAT, "config": fleet.as_dict(), **about}
-        with _using(fleet.checkpoints):
-            retried(lambda: (fleet.checkpoints / _DESCRIPTION).write_bytes(json.dumps(start).encode()))
+def describe_run(config: RunConfig, about: Event) -> None:
+    if config.checkpoint_dir:
+        start = {"event": "run_started", "format": events.FORMAT, "config": config.as_dict(), **about}
+        with _using(config.checkpoints):
+            retried(lambda: (config.checkpoints / _DESCRIPTION).write_bytes(json.dumps(start).encode()))
 
 
 def earlier_settings(start: Event, out: Path) -> dict[str, Any]:
@@ -85,47 +86,47 @@ def earlier_settings(start: Event, out: Path) -> dict[str, Any]:
     return settings
 
 
-def check_free(fleet: Fleet) -> None:
-    events.check_free(fleet.out)
-    if fleet.checkpoint_dir and checkpoints(fleet):
+def check_free(config: RunConfig) -> None:
+    events.check_free(config.out)
+    if config.checkpoint_dir and checkpoints(config):
         raise UsageError(
-            f"{fleet.checkpoints} already holds checkpoints; choose another --checkpoint-dir, or --resume."
+            f"{config.checkpoints} already holds checkpoints; choose another --checkpoint-dir, or --resume."
         )
 
 
-def check_checkpoint(fleet: Fleet) -> None:
+def check_checkpoint(config: RunConfig) -> None:
     """Touches nothing: the lighthouse sets the damaged ones aside."""
     cause = None
-    for path in reversed(checkpoints(fleet)):
+    for path in reversed(checkpoints(config)):
         with _using(path):
             try:
-                shelf.verify(path)
+                checkpoint_store.verify(path)
                 return
-            except shelf.Damaged as error:
+            except checkpoint_store.Damaged as error:
                 cause = str(error)
             except ValueError as error:
                 raise UsageError(f"{error}.") from None
     if cause:
-        raise UsageError(f"Cannot resume the run in {fleet.out}: {cause}.")
-    start = last_start(fleet.out, "")
+        raise UsageError(f"Cannot resume the run in {config.out}: {cause}.")
+    start = last_start(config.out, "")
     before = dataclasses.replace(
-        fleet, checkpoint_dir=start["config"].get("checkpoint_dir", "") if start else ""
+        config, checkpoint_dir=start["config"].get("checkpoint_dir", "") if start else ""
     )
-    if before.checkpoints != fleet.checkpoints and checkpoints(before):
+    if before.checkpoints != config.checkpoints and checkpoints(before):
         raise UsageError(
-            f"The run's checkpoints are in {before.checkpoints}; copy one to {fleet.checkpoints} first."
+            f"The run's checkpoints are in {before.checkpoints}; copy one to {config.checkpoints} first."
         )
 
 
-def going_on(fleet: Fleet) -> Fleet:
+def going_on(config: RunConfig) -> RunConfig:
     """The same run, from its newest checkpoint or else from the start."""
-    if checkpoints(fleet):
-        return dataclasses.replace(fleet, resume=True)
-    say(printable(f"{fleet.checkpoints} holds no checkpoint, so the run starts from step 0"))
-    if (model := events.model_path(fleet.out)).exists():
+    if checkpoints(config):
+        return dataclasses.replace(config, resume=True)
+    say(printable(f"{config.checkpoints} holds no checkpoint, so the run starts from step 0"))
+    if (model := events.model_path(config.out)).exists():
         kept = model.parent.rename(model.parent.with_name(f"model-{time.strftime('%Y%m%d-%H%M%S')}"))
         say(printable(f"the earlier model is kept in {kept}"))
-    return dataclasses.replace(fleet, resume=False)
+    return dataclasses.replace(config, resume=False)
 
 
 def _changes(start: Event, config: Config, names: list[str]) -> dict[str, list[Any]]:
@@ -149,7 +150,7 @@ def check_same_job(config: Config, inputs: Event) -> Event:
     for name, (then, _) in _changes(start, config, _FIXED).items():
         if name != "diloco.outer_lr":
             raise UsageError(f"--resume cannot change {name}, which was {json.dumps(then)}.")
-    reached = [shelf.step_of(path) for path in checkpoints(config)[-1:]]
+    reached = [checkpoint_store.step_of(path) for path in checkpoints(config)[-1:]]
     if config.steps < (step := max([*reached, _logged(config.out, "run_finished").get("step", 0)])):
         raise UsageError(f"The run in {config.out} has reached step {step}; give a higher --steps.")
     return start

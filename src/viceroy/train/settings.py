@@ -12,17 +12,18 @@ from collections.abc import Container, Iterable, Mapping
 from pathlib import Path
 from typing import Any, Literal, TypeVar, get_args, get_origin, get_type_hints
 
-from viceroy.ft.storage import Location, is_url
-from viceroy.train import hub, identity, launch, resuming
+from viceroy._base.text import check_utf8, decode
+from viceroy._base.usage import UsageError
+from viceroy.runlog.events import Event
+from viceroy.settings import launch
+from viceroy.settings.launch import flag as _flag
+from viceroy.settings.run import Fault, RunConfig
+from viceroy.storage.locations import Location, is_url
+from viceroy.train import hub, identity, resuming
 from viceroy.train.config import MICRO_BATCHES, PRESETS, PRETRAINED, Config, DiLoCo, Preset, Schedule, Shape
-from viceroy.train.events import Event
-from viceroy.train.fleet import Fault, Fleet
-from viceroy.train.launch import flag as _flag
-from viceroy.train.limits import UsageError
-from viceroy.train.text import check_utf8, decode
 
 MAX_CONFIG_BYTES = 1 << 20
-_Settings = TypeVar("_Settings", bound=Fleet)
+_Settings = TypeVar("_Settings", bound=RunConfig)
 
 # A field of Config, what stands for its value in --help (None lists the choices), and its meaning.
 _FLAGS = [
@@ -82,7 +83,7 @@ _LOGGED = {"resume", "out", "fault_every", "text_field", "mix", "tensor_parallel
 _KINDS = {int: "a whole number", float: "a number", bool: "true or false", str: "text", Path: "a path"}
 
 
-def add_flags(parser: Any, schema: type[Fleet]) -> None:
+def add_flags(parser: Any, schema: type[RunConfig]) -> None:
     _add_flags(parser, schema, _FLAGS)
 
 
@@ -93,10 +94,10 @@ def add_launch_flags(parser: argparse.ArgumentParser, without: Container[str] = 
         for name, metavar, launchers, meaning in launch.OPTIONS
         if name not in without
     ]
-    _add_flags(parser.add_argument_group("launchers"), Fleet, rows)
+    _add_flags(parser.add_argument_group("launchers"), RunConfig, rows)
 
 
-def _add_flags(parser: Any, schema: type[Fleet], rows: Iterable[tuple[str, str | None, str]]) -> None:
+def _add_flags(parser: Any, schema: type[RunConfig], rows: Iterable[tuple[str, str | None, str]]) -> None:
     types = get_type_hints(schema)
     for name, metavar, meaning in rows:
         if types.get(name) is bool:
@@ -112,7 +113,7 @@ def _add_flags(parser: Any, schema: type[Fleet], rows: Iterable[tuple[str, str |
             parser.add_argument(_flag(name), metavar=metavar, help=meaning, **options)
 
 
-def flags_given(flags: argparse.Namespace, schema: type[Fleet]) -> dict[str, Any]:
+def flags_given(flags: argparse.Namespace, schema: type[RunConfig]) -> dict[str, Any]:
     settings = {}
     for name, kind in get_type_hints(schema).items():
         if (value := getattr(flags, name, None)) is None:
@@ -135,7 +136,7 @@ def _earlier_start(settings: dict[str, Any]) -> Event | None:
     return resuming.last_start(settings["out"], settings.get("checkpoint_dir", ""))
 
 
-def _after(start: Event | None, settings: dict[str, Any], schema: type[Fleet]) -> dict[str, Any]:
+def _after(start: Event | None, settings: dict[str, Any], schema: type[RunConfig]) -> dict[str, Any]:
     if not start:
         return settings
     earlier = resuming.earlier_settings(start, settings["out"])
@@ -192,34 +193,36 @@ def _check_model(name: str, start: Event, out: Path) -> None:
         raise UsageError(f"--resume cannot change the model, and {name} is not what {before} was.")
 
 
-def fleet_from_flags(flags: argparse.Namespace) -> tuple[Fleet, bool]:
+def run_config_from_flags(flags: argparse.Namespace) -> tuple[RunConfig, bool]:
     """And whether it is for replicas of the script, not just for hosts."""
-    settings = _read_toml(flags.config, Fleet) if flags.config is not None else {}
-    settings |= flags_given(flags, Fleet)
-    settings = _checked(_after(_earlier_start(settings), settings, Fleet), Fleet)
+    settings = _read_toml(flags.config, RunConfig) if flags.config is not None else {}
+    settings |= flags_given(flags, RunConfig)
+    settings = _checked(_after(_earlier_start(settings), settings, RunConfig), RunConfig)
     if "replicas" not in settings:
         plain = (launch.NAMES | {"out"}) - {"detach", "max_allocations", "warning_seconds"}
         if settings.get("launcher", "local") == "local" or settings.keys() - plain or flags.preload:
             raise UsageError("those options need --replicas.")
-        return Fleet(replicas=1, **settings), False
+        return RunConfig(replicas=1, **settings), False
     if "fault_every" in settings:
         settings.setdefault("fault", ("kill",))
-    return _usable(Fleet(**settings)), True
+    return _usable(RunConfig(**settings)), True
 
 
-def _usable(fleet: _Settings) -> _Settings:
-    for name, place in [("--out", fleet.out), ("--checkpoint-dir", fleet.checkpoint_dir)]:
+def _usable(config: _Settings) -> _Settings:
+    for name, place in [("--out", config.out), ("--checkpoint-dir", config.checkpoint_dir)]:
         check_utf8(name, place)
-    return fleet
+    return config
 
 
 def launch_from_flags(flags: argparse.Namespace) -> dict[str, Any]:
     """Only a launcher's settings, checked. The file may be one of `viceroy train`."""
     settings = _read_toml(flags.config, Config) if flags.config is not None else {}
     chosen = {
-        name: value for name, value in (settings | flags_given(flags, Fleet)).items() if name in launch.NAMES
+        name: value
+        for name, value in (settings | flags_given(flags, RunConfig)).items()
+        if name in launch.NAMES
     }
-    launch.Launch(**chosen)
+    launch.LaunchConfig(**chosen)
     return chosen
 
 
@@ -288,7 +291,7 @@ def _micro_batch(usual: int, procs: int, replicas: int, given: Mapping[str, Any]
     return max((size for size in sizes if total % size == 0 and total // size >= replicas), default=procs)
 
 
-def _read_toml(path: str, schema: type[Fleet]) -> dict[str, Any]:
+def _read_toml(path: str, schema: type[RunConfig]) -> dict[str, Any]:
     try:
         with open(path, "rb") as file:
             content = file.read(MAX_CONFIG_BYTES + 1)

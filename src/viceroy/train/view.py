@@ -13,11 +13,11 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from typing import IO, TYPE_CHECKING, TextIO, cast
 
-from viceroy.train import wording
+from viceroy.runlog import wording
+from viceroy.runlog.events import Event
+from viceroy.runlog.status import Status
+from viceroy.settings.run import RunConfig
 from viceroy.train.config import Config
-from viceroy.train.events import Event
-from viceroy.train.fleet import Fleet
-from viceroy.train.status import Status
 
 if TYPE_CHECKING:
     from rich.console import RenderableType
@@ -155,7 +155,7 @@ class View:
         return Group(top, Columns([Text("replicas"), *replicas], padding=(0, 2)), tally, *news)
 
 
-class Bulletin:
+class PlainView:
     """For a user's script, which has the terminal to itself: only news, on standard error."""
 
     def __init__(self, news: Iterable[str] = ()) -> None:
@@ -196,7 +196,7 @@ class Bulletin:
 
 
 @contextlib.contextmanager
-def open_view(fleet: Fleet) -> Iterator[View | Bulletin]:
+def open_view(config: RunConfig) -> Iterator[View | PlainView]:
     """`summary` may be called inside the block or after it."""
-    with contextlib.closing(View(fleet) if isinstance(fleet, Config) else Bulletin()) as view:
+    with contextlib.closing(View(config) if isinstance(config, Config) else PlainView()) as view:
         yield view

@@ -2,5 +2,12 @@
 
 import torch._dynamo  # noqa: F401  The first optimizer imports it.
 
-from viceroy.ft import checkpoint, ddp, job, local_sgd  # noqa: F401
-from viceroy.train import faults, jobless, llama, loop, script  # noqa: F401
+import viceroy.ft.ddp
+import viceroy.ft.job
+import viceroy.ft.local_sgd
+import viceroy.orchestrator.faults.actor
+import viceroy.script.jobless
+import viceroy.script.workload
+import viceroy.storage.checkpoint_files
+import viceroy.train.loop
+import viceroy.train.workload  # noqa: F401

@@ -2,9 +2,9 @@
 
 import contextlib
 
-from viceroy.train import driver
+from viceroy._base import gpu_driver
 
-with driver.left_closed():
+with gpu_driver.left_closed():
     import torch._inductor.compile_fx  # noqa: F401
     from torch._inductor.codecache import torch_key
 

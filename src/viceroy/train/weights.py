@@ -11,7 +11,7 @@ import torch
 from safetensors import safe_open
 from torch import Tensor, nn
 
-from viceroy.ft.tensors import is_sharded, local, shaped_like
+from viceroy._base.tensors import is_sharded, local, shaped_like
 from viceroy.train.config import Shape
 
 INIT_STD = 0.02

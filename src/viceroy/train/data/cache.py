@@ -10,13 +10,13 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import IO
 
+from viceroy._base.usage import UsageError
 from viceroy.train.data.formats import convert_all
 from viceroy.train.data.progress import show_progress
 from viceroy.train.data.shards import Shard, digest_from
 from viceroy.train.data.sources import Source, describe
 from viceroy.train.data.tokenizer import Tokenizer
 from viceroy.train.data.writers import open_writer
-from viceroy.train.limits import UsageError
 
 VERSION = 2  # Raise it when the same files would give another cached file.
 _DIGEST_BYTES, _COUNT_BYTES = 32, 8

@@ -10,9 +10,9 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
+from viceroy._base.usage import UsageError
 from viceroy.train.data.shards import Shard, digest_of
 from viceroy.train.data.shuffle import shuffled
-from viceroy.train.limits import UsageError
 
 HELD_OUT_ONE_IN = 50
 MAX_HELD_OUT = 4096

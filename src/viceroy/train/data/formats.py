@@ -12,11 +12,11 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import IO, Any
 
+from viceroy._base.text import decode
+from viceroy._base.usage import UsageError
 from viceroy.train.data import json_files, records
 from viceroy.train.data.sources import Source
 from viceroy.train.data.writers import Writer
-from viceroy.train.limits import UsageError
-from viceroy.train.text import decode
 
 if sys.version_info >= (3, 14):
     from compression import zstd

@@ -5,9 +5,9 @@ import json
 import re
 from collections.abc import Iterable, Iterator
 
+from viceroy._base.usage import UsageError
 from viceroy.train.data import records
 from viceroy.train.data.writers import Writer
-from viceroy.train.limits import UsageError
 
 MAX_LINE_CHARACTERS = 1 << 26
 

@@ -7,10 +7,10 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path, PurePath
 from typing import Any
 
+from viceroy._base.text import decode
+from viceroy._base.usage import UsageError
 from viceroy.train import hub
 from viceroy.train.data import formats, shards
-from viceroy.train.limits import UsageError
-from viceroy.train.text import decode
 
 
 class Kind(enum.IntEnum):

@@ -4,12 +4,12 @@ import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from viceroy._base.usage import UsageError
 from viceroy.train.config import Config
 from viceroy.train.data import cache, manifests, selection, shards, sources, tokenizer
 from viceroy.train.data.corpus import Corpus, Stream
 from viceroy.train.data.shards import Shard
 from viceroy.train.data.sources import Source
-from viceroy.train.limits import UsageError
 
 _PROBE_TOKENS = 4096
 

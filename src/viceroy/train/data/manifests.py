@@ -5,11 +5,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from viceroy._base.usage import UsageError
 from viceroy.train import hub
 from viceroy.train.config import DATA_FORMAT
 from viceroy.train.data.sources import Source
 from viceroy.train.data.tokenizer import Tokenizer
-from viceroy.train.limits import UsageError
 
 NAME = "viceroy-tokens.json"
 

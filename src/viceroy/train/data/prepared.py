@@ -12,6 +12,8 @@ from typing import Any
 
 import numpy as np
 
+from viceroy._base.locks import lock_or_refuse
+from viceroy._base.usage import UsageError
 from viceroy.train.config import DATA_FORMAT
 from viceroy.train.data import cache, manifests, selection, shards
 from viceroy.train.data.formats import convert_all
@@ -19,8 +21,6 @@ from viceroy.train.data.progress import show_progress
 from viceroy.train.data.sources import Source
 from viceroy.train.data.tokenizer import Tokenizer
 from viceroy.train.data.writers import open_writer
-from viceroy.train.limits import UsageError
-from viceroy.train.locks import lock_or_refuse
 
 PART_BYTES = 32 << 20  # Of input. A larger file is a part by itself.
 

@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
+from viceroy._base.usage import UsageError
 from viceroy.train.data import chat
 from viceroy.train.data.writers import TokenWriter, Writer
-from viceroy.train.limits import UsageError
 
 TOOLS = "tools"
 

@@ -5,10 +5,10 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path, PurePath
 
+from viceroy._base.usage import UsageError
 from viceroy.train.data import formats, layouts, manifests, sources
 from viceroy.train.data.layouts import Kind
 from viceroy.train.data.sources import Match, Source
-from viceroy.train.limits import UsageError
 
 TRAIN, VALIDATION = "train", "validation"
 _CURE = "Name the files or folders to train on"

@@ -13,7 +13,7 @@ from typing import IO
 import numpy as np
 from numpy.typing import NDArray
 
-from viceroy.train.limits import UsageError
+from viceroy._base.usage import UsageError
 
 _INDEX_HEADER = struct.Struct("<9sQBQQ")
 _INDEX_TYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}

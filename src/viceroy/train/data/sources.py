@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from viceroy.train.limits import UsageError
+from viceroy._base.usage import UsageError
 
 _CLUTTER = (".*", "*~", "__pycache__", "__MACOSX", "Thumbs.db", "desktop.ini", "_SUCCESS")
 _NOT_LIBRARY = ("*-packages", "test", "tests", "idle_test", "config-*")

@@ -8,10 +8,10 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+from viceroy._base.usage import UsageError
 from viceroy.train import hub
 from viceroy.train.config import DATA_FORMAT, Config
 from viceroy.train.data import chat
-from viceroy.train.limits import UsageError
 
 _LISTS = ("additional_special_tokens", "extra_special_tokens")
 _OPTIONS = ("single_word", "lstrip", "rstrip", "normalized", "special")

@@ -1,0 +1,24 @@
+"""For imports in a fork server, which cannot serve once it has opened a GPU's driver."""
+
+import os
+from contextlib import AbstractContextManager
+from unittest import mock
+
+import torch
+
+from viceroy._base.vendors import VENDORS
+
+
+def has_gpu() -> bool:
+    """Asking torch would open the driver."""
+    for vendor in VENDORS.values():
+        if getattr(torch.version, vendor.torch_version) and os.path.exists(vendor.driver_files[0]):
+            return not any(os.environ.get(name) in ("", "-1") for name in vendor.pickers)
+    return torch.cuda.is_available()
+
+
+def left_closed() -> AbstractContextManager[object]:
+    """Torch's compiler asks whether there is a GPU while it is imported."""
+    import torch._dynamo  # It keeps the function that it finds.
+
+    return mock.patch.object(torch.cuda, "is_available", return_value=has_gpu())

@@ -1,0 +1,1 @@
+"""A rank's state: what it consists of, and how heals and checkpoints copy it."""

@@ -1,0 +1,98 @@
+"""A copy of a rank's tensors in host memory, from which a checkpoint is written while training goes on."""
+
+import contextlib
+import mmap
+import os
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from viceroy._base import linux
+from viceroy._base.tensors import is_sharded, local
+
+_LARGE_BYTES = 1 << 20
+_THREADS = 8
+_BYTES_PER_REPORT = 256 << 20
+
+
+def _empty_like(part: Tensor) -> Tensor:
+    """A large one has whole pages of its own, which can be pinned. Torch's pinned memory would round its
+    size up to a power of two."""
+    if part.nbytes < _LARGE_BYTES:
+        return torch.empty(part.shape, dtype=part.dtype)
+    pages = mmap.mmap(-1, part.nbytes, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+    with contextlib.suppress(OSError):  # The kernel may have no huge pages.
+        pages.madvise(mmap.MADV_HUGEPAGE)
+    pages.madvise(mmap.MADV_DONTFORK)  # A data loader's workers would keep the old contents.
+    return torch.frombuffer(pages, dtype=part.dtype).view(part.shape)
+
+
+def _sharded_as(tensor: Tensor, part: Tensor) -> Tensor:
+    """`DTensor.from_local` would move the part to the mesh's device."""
+    whole: Any = tensor
+    return type(whole)(part, whole._spec, requires_grad=False) if is_sharded(tensor) else part
+
+
+def _identity(tensor: Tensor) -> object:
+    part = local(tensor)
+    return part.data_ptr(), part.shape, part.stride(), part.dtype, part.device
+
+
+class Staging:
+    """On a GPU the memory is pinned at the first copy, and kept for the later ones."""
+
+    def __init__(self, device: torch.device, ranks: int) -> None:
+        self._device = device
+        # How many may make such a copy on this host at once.
+        self._sharers = ranks if device.type == "cpu" else min(ranks, torch.cuda.device_count())
+        self._buffers: dict[str, Tensor] = {}
+        self._pinned: list[int] = []
+
+    def copy(self, tensors: dict[str, Tensor], on_progress: Callable[[], None]) -> dict[str, Tensor] | None:
+        """None if the host has no ample room."""
+        first = {_identity(tensor): name for name, tensor in reversed(tensors.items())}  # Some are tied.
+        parts = {name: local(tensors[name]).detach() for name in first.values()}
+        if {n: (p.shape, p.dtype) for n, p in parts.items()} != {
+            n: (b.shape, b.dtype) for n, b in self._buffers.items()
+        }:
+            self.release()
+            if 2 * self._sharers * sum(part.nbytes for part in parts.values()) > linux.memory_available():
+                return None
+            self._buffers = {name: _empty_like(part) for name, part in parts.items()}
+            large = [buffer for buffer in self._buffers.values() if buffer.nbytes >= _LARGE_BYTES]
+            with ThreadPoolExecutor(min(_THREADS, len(os.sched_getaffinity(0)))) as pool:
+                for _ in pool.map(self._prepare, large if self._device.type != "cpu" else ()):
+                    on_progress()
+        unreported = 0
+        for name, part in parts.items():
+            self._buffers[name].copy_(part, non_blocking=True)
+            if (unreported := unreported + part.nbytes) >= _BYTES_PER_REPORT:
+                unreported = 0
+                self._wait()
+                on_progress()
+        self._wait()
+        return {name: _sharded_as(t, self._buffers[first[_identity(t)]]) for name, t in tensors.items()}
+
+    def _wait(self) -> None:
+        if self._device.type != "cpu":
+            torch.cuda.current_stream(self._device).synchronize()
+
+    def _prepare(self, buffer: Tensor) -> None:
+        buffer.view(-1)[:: mmap.PAGESIZE // buffer.itemsize].zero_()  # Pinning would take the faults alone.
+        with torch.cuda.device(self._device):
+            # If the driver refuses, the copy is only slower.
+            if not int(torch.cuda.cudart().cudaHostRegister(buffer.data_ptr(), buffer.nbytes, 0)):
+                self._pinned.append(buffer.data_ptr())
+
+    def rest(self) -> None:
+        """After a copy has been written."""
+        if self._device.type == "cpu":
+            self.release()
+
+    def release(self) -> None:
+        for address in self._pinned:
+            torch.cuda.cudart().cudaHostUnregister(address)
+        self._buffers, self._pinned = {}, []

@@ -1,0 +1,1 @@
+"""The all-reduces and the state transfer behind TorchFT's `Manager`."""

@@ -1,0 +1,145 @@
+"""A Manager's state on its way to a healer: a description, and large tensors that are read in place."""
+
+from __future__ import annotations
+
+import traceback
+from collections.abc import Callable
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_flatten_with_path
+
+from viceroy import _core
+from viceroy._base.tensors import is_sharded, local
+from viceroy.ft._state import snapshot
+
+_INLINE_BYTES = 4096
+_MOST_TENSORS = 60_000  # A transport has room for few more.
+
+
+def _sharding(tensor: Any) -> str:
+    return repr((tensor.device_mesh.shape, tensor.device_mesh.mesh_dim_names, tensor.placements))
+
+
+def _export(tensor: Tensor) -> Any:
+    return torch.utils.dlpack.to_dlpack(tensor.view(-1).view(torch.uint8))
+
+
+def describe(state: Callable[[], Any]) -> tuple[bytes, list[Any]]:
+    """An error is sent in the state's place, so that it ends the healer and not every donor."""
+    exported: list[Any] = []
+    known: dict[object, tuple[int, Tensor]] = {}  # Tied weights travel once.
+
+    def refer(value: object) -> object:
+        if not isinstance(value, Tensor):
+            return None
+        part = local(value).detach()
+        if type(part) is not Tensor or part.layout != torch.strided or part.is_quantized:
+            raise TypeError(f"only dense tensors and DTensors can be healed, not this {type(part).__name__}")
+        sharding = (_sharding(value), tuple(value.shape), value.stride()) if is_sharded(value) else None
+        # It keeps its order in memory, which fused optimizers expect to be the parameter's.
+        order = [*range(part.dim())]
+        if not part.is_contiguous():
+            order.sort(key=part.stride, reverse=True)
+        part = part.permute(order)
+        if part.nbytes < _INLINE_BYTES or len(exported) == _MOST_TENSORS:
+            return snapshot.encode(part), (), "", order, part.is_cuda, sharding
+        key = part.data_ptr(), part.shape, part.stride(), part.dtype
+        if key not in known:
+            known[key] = len(exported), part
+            exported.append(_export(part.contiguous()))
+        dtype = str(part.dtype).removeprefix("torch.")
+        return known[key][0], tuple(part.shape), dtype, order, part.is_cuda, sharding
+
+    try:
+        return snapshot.encode(state(), refer), exported
+    except Exception:
+        return snapshot.encode(traceback.format_exc()), []
+
+
+def _in_place(description: bytes, targets: object) -> dict[int, Tensor]:
+    """Those that have the path, shape, type and layout of one of the donor's large tensors."""
+    offered = dict(tree_flatten_with_path(targets)[0])
+    outline = snapshot.decode(description, lambda reference: SimpleNamespace(reference=reference))
+    room: dict[int, Tensor] = {}
+    taken = set()
+    for path, leaf in tree_flatten_with_path(outline)[0]:
+        if not isinstance(leaf, SimpleNamespace) or not isinstance(target := offered.get(path), Tensor):
+            continue
+        source, shape, dtype, order, *_ = leaf.reference
+        if isinstance(source, bytes) or source in room or target.dim() != len(order):
+            continue
+        part = local(target).detach().permute(order)
+        fits = (part.shape, part.dtype) == (shape, getattr(torch, dtype)) and part.is_contiguous()
+        if fits and part.data_ptr() not in taken:
+            room[source] = part
+            taken.add(part.data_ptr())
+    return room
+
+
+@dataclass(frozen=True)
+class Room:
+    state: dict[str, Any]
+    tensors: dict[int, Tensor]
+    """Those of the state that are still to be filled, by their place among the donor's."""
+    kind: _core.Room
+
+    def lend(self) -> list[Any]:
+        return [_export(self.tensors[index]) for index in range(len(self.tensors))]
+
+
+def make_room(
+    description: bytes,
+    device: torch.device,
+    own_state: Callable[[], Any],
+    targets: object,
+    earlier: Room | None,
+) -> Room:
+    """The tensors of an `earlier` try are used again where they fit, since they may be right already."""
+    room = _in_place(description, targets) if targets else {}
+    kind = _core.Room.own if room else _core.Room.used if earlier else _core.Room.fresh
+    taken = {tensor.data_ptr() for tensor in room.values()}
+    used = {at: t for at, t in earlier.tensors.items() if t.data_ptr() not in taken} if earlier else {}
+    examples: dict[str, Any] = {}
+
+    def note(value: object) -> object:
+        if isinstance(value, Tensor) and is_sharded(value):
+            examples[_sharding(value)] = value
+        return 0 if isinstance(value, Tensor) else None
+
+    def resolve(reference: Any) -> Tensor:
+        source, shape, dtype, order, on_gpu, sharding = reference
+        where = device if on_gpu else torch.device("cpu")
+        if isinstance(source, bytes):
+            part: Tensor = snapshot.decode(source).to(where)
+        elif source in room:
+            part = room[source]
+        elif source in used and (used[source].shape, used[source].dtype) == (shape, getattr(torch, dtype)):
+            part = room[source] = used[source]
+        else:
+            try:
+                part = torch.empty(shape, dtype=getattr(torch, dtype), device=where)
+            except torch.OutOfMemoryError:
+                part = torch.empty(shape, dtype=getattr(torch, dtype))
+            room[source] = part
+        part = part.permute([order.index(dim) for dim in range(len(order))])
+        if not sharding:
+            return part
+        from torch.distributed.tensor import DTensor
+        from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
+
+        if not examples:  # A mesh names its own replica's process groups, so the donor's is of no use.
+            snapshot.encode(own_state(), note)
+        if (example := examples.get(sharding[0])) is None:
+            raise ValueError(f"the donor has a tensor that is sharded like none here: {sharding[0]}")
+        meta = TensorMeta(torch.Size(sharding[1]), sharding[2], part.dtype)
+        spec = DTensorSpec(example.device_mesh, example.placements, meta)
+        return DTensor(part, spec, requires_grad=False)  # Unlike from_local, this never moves the part.
+
+    state = snapshot.decode(description, resolve)
+    if isinstance(state, str):
+        raise RuntimeError(f"the donor could not give its state:\n{state}")
+    return Room(state, room, kind)

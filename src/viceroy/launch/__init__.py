@@ -1,0 +1,1 @@
+"""Gets a run its machines and its controller, and releases them afterwards."""

@@ -1,0 +1,1 @@
+"""Keeps a run's processes going through faults. It knows a run's work only as a `Workload`."""

@@ -1,0 +1,85 @@
+"""What a replica's supervisor can find out about trainers that have failed, hang or lag."""
+
+import asyncio
+import collections
+import random
+import statistics
+
+from viceroy.actor import Future, HostMesh
+from viceroy.inspection import _stacks
+from viceroy.inspection._survey import Proc, survey
+from viceroy.runlog.events import Event
+
+_LINE_LENGTH = 1000
+_SAMPLES, _MOST_TRIES, _TRY_SECONDS = 16, 12_000, 0.05  # One that is very slow seldom gets work.
+
+
+def shortened(log: list[str]) -> list[str]:
+    return [line[:_LINE_LENGTH] for line in log]
+
+
+class Diagnostics:
+    """The procs of one name. Their agents answer within seconds, or are passed over."""
+
+    def __init__(self, hosts: HostMesh, name: str) -> None:
+        self._addresses, self._name = hosts._addresses(), name
+
+    def ask(self, question: str = "", output: bool = False) -> Future[list[Proc]]:
+        hosts = survey(self._addresses, question, prefix=self._name, output=output)
+        return hosts.map(lambda found: [proc for host in found for proc in host.procs])
+
+    async def at_breakpoint(self) -> bool:
+        answers = (proc.answer for proc in await self.ask("actors") if proc.answer)
+        return any(actor["now"]["state"] == "breakpoint" for each in answers for actor in each["actors"])
+
+    async def of_hang(self, output: bool = False) -> Event:
+        procs = await self.ask("stacks", output)
+        odd = _odd_one(procs)
+        found = _place(odd) | {"stacks": _stacks.grouped(procs)}
+        return found | {"log": shortened((odd or procs[0]).tail)} if output and procs else found
+
+    async def of_rank(self, rank: int | None) -> Event:
+        proc = next((proc for proc in await self.ask(output=True) if proc.rank == (rank or 0)), None)
+        return {"host": proc.host, "log": shortened(proc.tail)} if proc else {}
+
+    async def of_straggler(self) -> Event:
+        """For each rank, the stack that is seen most often while it works on a micro-batch."""
+        seen: dict[int, list[Proc]] = collections.defaultdict(list)
+        for _ in range(_MOST_TRIES):
+            procs = await self.ask("stacks")
+            for proc in procs:
+                inside = not proc.answer or proc.answer["in_micro_batches"]
+                if inside and _stacks.waiting(proc) < _stacks.Waiting.YES:
+                    seen[proc.rank].append(proc)
+            if not procs or any(len(samples) >= _SAMPLES for samples in seen.values()):
+                break
+            await asyncio.sleep(random.uniform(0, 2 * _TRY_SECONDS))  # Out of step with the micro-batches.
+        most = max(map(len, seen.values()), default=0)
+        usual = [_usual(samples) for samples in seen.values() if 2 * len(samples) > most]
+        return _place(_busiest(seen) or _odd_one(usual)) | {"stacks": _stacks.grouped(usual)}
+
+
+def _usual(samples: list[Proc]) -> Proc:
+    stacks = list(map(_stacks.stack_of, samples))
+    return samples[stacks.index(statistics.mode(stacks))]
+
+
+def _busiest(seen: dict[int, list[Proc]]) -> Proc | None:
+    """The rank that is mostly at its own work, if the others are so far less often."""
+    busy = [[p for p in samples if _stacks.waiting(p) == _stacks.Waiting.NO] for samples in seen.values()]
+    busy.sort(key=len, reverse=True)
+    second = max(map(len, busy[1:]), default=0)
+    return busy[0][0] if busy and len(busy[0]) > max(_SAMPLES / 2, 1.5 * second) else None
+
+
+def _odd_one(procs: list[Proc]) -> Proc | None:
+    """The only one that the others could be waiting for, or else the only one with a stack of its own."""
+    least = min(map(_stacks.waiting, procs), default=None)
+    busy = [proc for proc in procs if _stacks.waiting(proc) == least]
+    groups = [group["procs"] for group in _stacks.grouped(busy)]
+    alone = [proc for proc in busy if [proc.label] in groups]
+    return alone[0] if len(alone) == 1 else None
+
+
+def _place(culprit: Proc | None) -> Event:
+    return {"rank": culprit.rank, "host": culprit.host} if culprit else {}

@@ -1,0 +1,1 @@
+"""`--fault`: causes real faults on purpose."""

@@ -1,0 +1,1 @@
+"""The workload of `viceroy run --replicas`: a user's own script."""

@@ -1,0 +1,1 @@
+"""The settings that every run has, whatever it trains."""

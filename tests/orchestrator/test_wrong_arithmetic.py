@@ -1,0 +1,94 @@
+"""Whole runs through wrong arithmetic, with default settings."""
+
+import signal
+
+import pytest
+import torch
+from runs import DEVICES, check_against_plain_loop
+
+from viceroy.storage.checkpoint_files import read_model
+
+# Replica 0 changes a weight once: in a micro-batch, or in the update, where its own digest takes it in.
+SCRIPT = """
+import os, sys, time, torch
+from pathlib import Path
+from viceroy import ft
+from viceroy.orchestrator.faults.corruption import flip
+torch.manual_seed(0)
+inputs, model = torch.randn(64, 8), torch.nn.Linear(8, 8)
+optimizer = torch.optim.AdamW(model.parameters(), 0.01, eps=1e-4)
+
+def strike(place, step):
+    replica = os.environ.get("VICEROY_REPLICA")
+    if (place, replica) == (sys.argv[1], "0") and step.number >= 6 and not Path("struck").exists():
+        while not list(Path("run/checkpoints").glob("step-*")):
+            time.sleep(0.02)
+        Path("struck").touch()
+        flip(model.weight.data, 3, 22)
+
+for step in ft.Job(model, optimizer, steps=12, global_batch=4, micro_batch=2).steps():
+    for batch in step:
+        strike("batch", step)
+        batch.backward((model(inputs[list(batch.samples)]) - 1).square().mean())
+    optimizer.step()
+    strike("update", step)
+    time.sleep(0.3 * (step.number == 2))
+torch.save(model.state_dict(), f"{os.environ.get('VICEROY_REPLICA', 'alone')}.pt")
+"""
+
+
+@pytest.mark.parametrize(("replicas", "place"), [(1, "batch"), (2, "update")])
+def test_a_flip_that_no_peer_can_repair_goes_back_to_a_checkpoint(
+    train, tmp_path, monkeypatch, replicas, place
+):
+    (tmp_path / "loop.py").write_text(SCRIPT)
+    run = train("--replicas", replicas, script=["loop.py", place])
+    run.finish()
+    assert [event["tier"] for event in run.all("restored")] == ["disk"]
+    assert len(run.all("suspended")) + len(run.all("in_doubt")) == len(run.all("restored"))
+    assert bool(run.all("in_doubt")) == (replicas == 2)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("sys.argv", ["loop.py", ""])
+    exec(SCRIPT, {})
+    for replica in range(replicas):
+        torch.testing.assert_close(torch.load(f"{replica}.pt"), torch.load("alone.pt"), atol=1e-5, rtol=0)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_bad_chip_is_named_and_set_aside_and_its_steps_are_done_again(train, device):
+    flags = ["--exact", "--device", device, "--global-batch", 24, "--micro-batch", 1, "--seq-len", 32]
+    steady = "[schedule]\ndecay = 'none'\nwarmup_steps = 20"
+    faults = ["--fault", "bad-chip", "--fault-every", 3, "--keep-checkpoints", 100, "--checkpoint-every", 4]
+    run = train(*flags, "--replicas", 3, "--steps", 10**6, *faults, toml=steady)
+    victim = run.wait_for("fault_injected")["replica"]
+    aside = run.wait_for("set_aside")
+    assert (aside["replica"], aside["device"][:3]) == (victim, "the" if device == "cpu" else "GPU")
+    assert aside["host"]
+    doubt, restored = run.wait_for("in_doubt"), run.wait_for("restored")
+    assert restored["step"] == doubt["checkpoint"]
+    run.wait_for("commit", lambda event: event["step"] > doubt["last"])
+    run.process.send_signal(signal.SIGINT)
+    run.finish(130)
+    assert [event["replica"] for event in run.all("retired")] == [victim]
+    assert f"on {aside['host']} computes wrongly" in run.output
+
+    last = run.all("checkpoint")[-1]
+    calm = train(*flags, "--replicas", 1, "--steps", last["step"], out="calm", toml=steady)
+    calm.finish()
+    torch.testing.assert_close(read_model(run.out / last["path"]), calm.weights(), atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_flipped_bits_in_a_gradient_a_sum_and_a_weight_never_commit(train, device):
+    faults = ["--fault", "flip-sum,corrupt,flip-gradient", "--fault-every", 1]
+    run = train("--replicas", 3, "--steps", 10**6, "--device", device, "--global-batch", 6, *faults)
+    run.wait_for("wrong_sum")
+    run.wait_for("suspended", lambda event: event["kind"] == "corrupt")
+    run.wait_for("suspended", lambda event: event["kind"] in ("miscomputed", "nan"))
+    run.wait_for("commit")
+    run.process.send_signal(signal.SIGINT)
+    run.finish(130)
+    victims = [event["replica"] for event in run.all("fault_injected")]
+    assert [event["replica"] for event in run.all("suspended")][:2] == victims[1:3]
+    if device == "cpu":
+        check_against_plain_loop(run, len(run.all("commit")), 1e-3)
