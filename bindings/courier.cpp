@@ -1,4 +1,4 @@
-#include "quorum/courier.h"
+#include "collective/courier.h"
 
 #include "gil.h"
 #include "seat.h"
@@ -6,7 +6,7 @@
 using namespace nanobind::literals;
 using namespace viceroy;
 using namespace viceroy::bindings;
-using namespace viceroy::quorum;
+using namespace viceroy::ft;
 
 void bind_courier(nb::module_& module) {
   nb::enum_<memory::Dtype>(module, "Dtype")

@@ -1,10 +1,10 @@
 #include "base/overloaded.h"
-#include "quorum.h"
-#include "quorum/platform.h"
-#include "quorum/server.h"
+#include "ft.h"
+#include "platform/platform.h"
+#include "rank/server.h"
 
 using namespace nanobind::literals;
-using namespace viceroy::quorum;
+using namespace viceroy::ft;
 
 namespace viceroy::bindings {
 namespace {

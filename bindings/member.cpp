@@ -1,4 +1,4 @@
-#include "quorum/member.h"
+#include "rank/member.h"
 
 #include <nanobind/stl/shared_ptr.h>
 
@@ -7,7 +7,7 @@
 using namespace nanobind::literals;
 using namespace viceroy;
 using namespace viceroy::bindings;
-using namespace viceroy::quorum;
+using namespace viceroy::ft;
 
 namespace {
 

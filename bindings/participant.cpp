@@ -1,4 +1,4 @@
-#include "quorum/participant.h"
+#include "rank/participant.h"
 
 #include <nanobind/stl/shared_ptr.h>
 
@@ -8,7 +8,7 @@
 using namespace nanobind::literals;
 using namespace viceroy;
 using namespace viceroy::bindings;
-using namespace viceroy::quorum;
+using namespace viceroy::ft;
 
 namespace {
 

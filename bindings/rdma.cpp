@@ -9,8 +9,8 @@
 #include "actor/message.h"
 #include "gil.h"
 #include "gpu/device.h"
-#include "memory/endpoint.h"
-#include "memory/transfers.h"
+#include "memory/routing/endpoint.h"
+#include "memory/routing/transfers.h"
 #include "net/socket.h"
 #include "net/tls.h"
 

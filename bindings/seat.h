@@ -3,9 +3,9 @@
 
 #include <nanobind/ndarray.h>
 
+#include "ft.h"
 #include "memory/transport.h"
-#include "quorum.h"
-#include "quorum/delegate.h"
+#include "rank/delegate.h"
 
 namespace viceroy::bindings {
 
@@ -28,12 +28,12 @@ inline nb::ndarray<nb::pytorch> tensor_of(memory::Span span, const Tensor& like,
 // Reads a `viceroy.ft.Seat`.
 class Seat {
  public:
-  Seat(nb::handle seat, const quorum::Course& course, std::uint64_t layout);
+  Seat(nb::handle seat, const ft::Course& course, std::uint64_t layout);
   // While one is alive, the first SIGTERM makes the rank resign, unless the program handles that signal.
   static std::shared_ptr<void> catch_sigterm();
 
   std::unique_ptr<memory::Transport> make_transport() const;
-  quorum::DelegateOptions options;
+  ft::DelegateOptions options;
 
  private:
   memory::Options memory_;

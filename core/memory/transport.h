@@ -1,6 +1,6 @@
-// One-sided memory as training sees it; endpoint.h adds writes. An owner registers regions; peers read them,
-// and never write. Reads may be slow, fail or be cancelled, and no peer's pointer is ever visible above this
-// interface.
+// One-sided memory as training sees it; routing/endpoint.h adds writes. An owner registers regions; peers
+// read them, and never write. Reads may be slow, fail or be cancelled, and no peer's pointer is ever visible
+// above this interface.
 //
 // An owner also has numbered slots, each holding a stamp that only rises. An even stamp vouches for some
 // bytes; the owner publishes a higher, odd one before it changes them. A read names a slot and a stamp. It
@@ -143,8 +143,5 @@ struct Options {
   // Allows just one path, by its name, or all with "auto". Throws std::invalid_argument.
   Options& force(const std::string& name);
 };
-
-// Throws std::invalid_argument or std::runtime_error if it cannot listen, or has no card to be forced to.
-std::unique_ptr<Transport> make_transport(const Options& options);
 
 }  // namespace viceroy::memory

@@ -3,17 +3,17 @@
 
 #include <future>
 
+#include "collective/reducer.h"
 #include "gpu.h"
-#include "quorum/reducer.h"
 #include "unreliable.h"
 
-namespace viceroy::quorum {
+namespace viceroy::ft {
 namespace {
 
 using namespace std::chrono_literals;
 
 class GpuAllReduce : public testing::TestWithParam<memory::Way> {};
-INSTANTIATE_TEST_SUITE_P(Quorum, GpuAllReduce,
+INSTANTIATE_TEST_SUITE_P(Collective, GpuAllReduce,
                          testing::Values(memory::Way::kShared, memory::Way::kTcpOpen, memory::Way::kVerbs),
                          testing::PrintToStringParamName());
 
@@ -53,4 +53,4 @@ TEST_P(GpuAllReduce, GivesEveryReplicaTheSum) {
 }
 
 }  // namespace
-}  // namespace viceroy::quorum
+}  // namespace viceroy::ft

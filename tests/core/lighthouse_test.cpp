@@ -1,10 +1,10 @@
-#include "quorum/lighthouse.h"
+#include "protocol/lighthouse.h"
 
 #include <gtest/gtest.h>
 
 #include <random>
 
-namespace viceroy::quorum {
+namespace viceroy::ft {
 namespace {
 
 using namespace std::chrono_literals;
@@ -586,4 +586,4 @@ TEST_F(Story, EpochsCarryTheTermAndLeavingIsNoFailure) {
 }
 
 }  // namespace
-}  // namespace viceroy::quorum
+}  // namespace viceroy::ft

@@ -3,9 +3,9 @@
 
 #include <future>
 
-#include "memory/endpoint.h"
-#include "memory/shared.h"
-#include "memory/transfers.h"
+#include "memory/routing/endpoint.h"
+#include "memory/routing/transfers.h"
+#include "memory/shm/protocol.h"
 #include "unreliable.h"
 
 namespace viceroy::memory {
@@ -95,13 +95,13 @@ TEST(Loan, WaitsForAReaderThatIsInAPassUntilItLeavesOrDies) {
   Endpoint owner({});
   std::vector<char> memory(8);
   for (const bool dies : {false, true}) {
-    Fd socket = shared::make_socket();
-    const shared::SocketAddress name(owner.address());
+    Fd socket = shm::make_socket();
+    const shm::SocketAddress name(owner.address());
     ASSERT_EQ(::connect(socket.get(), name.get(), name.size), 0);
     pollfd greeted{socket.get(), POLLIN, 0};
     ASSERT_EQ(::poll(&greeted, 1, 20'000), 1);
-    const auto mapping = map_file(shared::receive_greeting(socket).value().desk, 0, sizeof(shared::Desk), 3);
-    auto& passes = reinterpret_cast<shared::Desk*>(mapping.get())->passes;
+    const auto mapping = map_file(shm::receive_greeting(socket).value().desk, 0, sizeof(shm::Desk), 3);
+    auto& passes = reinterpret_cast<shm::Desk*>(mapping.get())->passes;
     auto ended = std::make_shared<std::promise<void>>();
     const auto end = ended->get_future();  // It becomes ready when the promise is destroyed.
     const Loan loan = owner.lend(span_of(memory), true, std::move(ended));

@@ -1,15 +1,15 @@
 // Whole jobs on a toy model, with a real lighthouse and a transport that delays, fails and corrupts.
-#include "quorum/member.h"
+#include "rank/member.h"
 
 #include <gtest/gtest.h>
 
 #include <future>
 
-#include "quorum/registry.h"
-#include "quorum/server.h"
+#include "protocol/memory_layout.h"
+#include "rank/server.h"
 #include "unreliable.h"
 
-namespace viceroy::quorum {
+namespace viceroy::ft {
 namespace {
 
 using namespace std::chrono_literals;
@@ -211,4 +211,4 @@ TEST_F(Job, ALateJoinerGetsTheFinalStateWhileAnyoneHoldsIt) {
 }
 
 }  // namespace
-}  // namespace viceroy::quorum
+}  // namespace viceroy::ft

@@ -7,7 +7,7 @@
 #include <numeric>
 
 #include "gpu.h"
-#include "quorum/sketches.h"
+#include "protocol/sketches.h"
 #include "unreliable.h"
 
 namespace viceroy::memory {
@@ -120,14 +120,14 @@ TEST(Processor, SketchesAddUpAndShowAnyOneChange) {
   };
   const std::array parts{sketch(one), sketch(other)};
   EXPECT_NEAR(parts[0].squares, 501.5, 1);
-  EXPECT_TRUE(quorum::adds_up(parts, sketch(total), 0x1p-24));
+  EXPECT_TRUE(ft::adds_up(parts, sketch(total), 0x1p-24));
   for (const std::size_t index : {0, 500, 1002}) {
     auto wrong = total;
     wrong[index] += 0.01F;
-    EXPECT_FALSE(quorum::adds_up(parts, sketch(wrong), 0x1p-24));
+    EXPECT_FALSE(ft::adds_up(parts, sketch(wrong), 0x1p-24));
     wrong[index] = NAN;
     EXPECT_FALSE(sketch(wrong).within_range());
-    EXPECT_FALSE(quorum::adds_up(parts, sketch(wrong), 0x1p-24));
+    EXPECT_FALSE(ft::adds_up(parts, sketch(wrong), 0x1p-24));
   }
 }
 

@@ -1,13 +1,13 @@
-#include "quorum/reducer.h"
+#include "collective/reducer.h"
 
 #include <gtest/gtest.h>
 
 #include <bit>
 
-#include "quorum/registry.h"
+#include "protocol/memory_layout.h"
 #include "unreliable.h"
 
-namespace viceroy::quorum {
+namespace viceroy::ft {
 namespace {
 
 using namespace std::chrono_literals;
@@ -108,7 +108,7 @@ class AllReduce : public testing::TestWithParam<std::tuple<Dtype, bool, memory::
 
   std::map<ReplicaId, std::unique_ptr<Rank>> ranks;
 };
-INSTANTIATE_TEST_SUITE_P(Quorum, AllReduce,
+INSTANTIATE_TEST_SUITE_P(Collective, AllReduce,
                          testing::Combine(testing::Values(Dtype::kFloat32, Dtype::kBfloat16), testing::Bool(),
                                           testing::Values(memory::Way::kShared, memory::Way::kTcpOpen)));
 
@@ -156,4 +156,4 @@ TEST_P(AllReduce, LetsAnOutsiderReadTheResultUntilTheNextIsMade) {
 }
 
 }  // namespace
-}  // namespace viceroy::quorum
+}  // namespace viceroy::ft

@@ -1,12 +1,11 @@
 // What only the TCP transport has: admission, and peers that break the protocol.
-#include "memory/tcp.h"
-
 #include <gtest/gtest.h>
 #include <netinet/in.h>
 #include <netinet/tcp.h>
 #include <poll.h>
 #include <sys/socket.h>
 
+#include "memory/tcp/protocol.h"
 #include "net/socket.h"
 #include "transports.h"
 #include "unreliable.h"

@@ -3,7 +3,7 @@
 
 #include <ostream>
 
-#include "memory/transport.h"
+#include "memory/routing/endpoint.h"
 #include "net/tls.h"
 #include "verbs/cards.h"
 

@@ -5,7 +5,16 @@ import re
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
-CORE = ["base shape", "net gpu", "host verbs", "actor memory", "quorum"]
+CORE = [
+    "base shape",
+    "net gpu",
+    "host verbs",
+    "actor memory",
+    "memory/shm memory/tcp protocol",
+    "memory/rdma platform",
+    "memory/routing collective heal",
+    "rank",
+]
 PYTHON = [
     "__init__ _core",
     "_base compat config",
@@ -33,16 +42,16 @@ def test_the_page_draws_each_folder_in_its_layer():
     picture = (ROOT / "docs/architecture.md").read_text().split("```")[1]
     python, core = re.split(r"\n ─.*\n", picture)
     for drawn, layers, home in [(python, PYTHON, ROOT / "src/viceroy"), (core, CORE, ROOT / "core")]:
-        rows = [set(re.findall(r"(\w+):", row)) for row in drawn.strip().splitlines()]
+        rows = [set(re.findall(r"([\w/]+):", row)) for row in drawn.strip().splitlines()]
         folders = [{name for name in layer.split() if (home / name).is_dir()} for layer in layers]
         assert rows[::-1] == [layer for layer in folders if layer]
 
 
 def test_the_core():
     height = heights(CORE)
-    for file in (ROOT / "core").glob("*/*"):
-        user = file.parent.name
-        for used in set(re.findall(r'#include "(\w+)/', file.read_text())) - {user}:
+    for file in (ROOT / "core").rglob("*.*"):
+        user = str(file.parent.relative_to(ROOT / "core"))
+        for used in set(re.findall(r'#include "([\w/]+)/', file.read_text())) - {user}:
             assert height[used] < height[user], f"{file} uses {used}"
         assert not re.search(r"#include <(Python\.h|nanobind|torch|ATen)", file.read_text()), file
 

@@ -4,7 +4,7 @@
 
 namespace viceroy::simulation {
 
-using namespace quorum;
+using namespace ft;
 
 namespace {
 
@@ -24,7 +24,7 @@ struct Simulation::Link {
   }
 };
 
-class Simulation::Uplink final : public quorum::Uplink {
+class Simulation::Uplink final : public ft::Uplink {
  public:
   Uplink(Simulation& simulation, Trainer& trainer) : simulation_(simulation), trainer_(trainer) {
     trainer.reset_link = [this] {

@@ -2,7 +2,7 @@
 
 namespace viceroy::simulation {
 
-using namespace quorum;
+using namespace ft;
 
 History::History(const Scenario& scenario, const Course& course) : scenario_(scenario), course_(course) {
   for (std::uint32_t rank = 0; rank < scenario.ranks; ++rank) initial_.models.emplace_back(scenario, rank);

@@ -4,7 +4,7 @@
 #include <map>
 
 #include "model.h"
-#include "quorum/pool.h"
+#include "protocol/pool.h"
 
 namespace viceroy::simulation {
 
@@ -19,23 +19,23 @@ struct Part {
 
 class History {
  public:
-  History(const Scenario& scenario, const quorum::Course& course);
+  History(const Scenario& scenario, const ft::Course& course);
 
-  void on_view(const quorum::View& view);
+  void on_view(const ft::View& view);
   // As any lighthouse makes it. `parts` has each contributor's, by rank.
-  void commit(const quorum::Record& record, const std::vector<std::vector<const Part*>>& parts);
+  void commit(const ft::Record& record, const std::vector<std::vector<const Part*>>& parts);
   // These are what the manager hears.
-  void log(const quorum::Record& record);
-  void roll_back(const quorum::Record& record);
+  void log(const ft::Record& record);
+  void roll_back(const ft::Record& record);
 
-  quorum::Record last() const { return log_.empty() ? quorum::Record() : log_.back(); }
-  bool knows(const quorum::Head& head) const { return states_.contains(head.chain); }
-  bool logged(const quorum::Head& head) const {
+  ft::Record last() const { return log_.empty() ? ft::Record() : log_.back(); }
+  bool knows(const ft::Head& head) const { return states_.contains(head.chain); }
+  bool logged(const ft::Head& head) const {
     return head.round <= log_.size() && log_[head.round - 1].head == head;
   }
-  const quorum::Record& record(const quorum::Head& head) const { return state(head).record; }
-  const Model& model(const quorum::Head& head, std::uint32_t rank) const { return state(head).models[rank]; }
-  const Words& gradient(const quorum::Head& head, std::uint32_t rank) const {
+  const ft::Record& record(const ft::Head& head) const { return state(head).record; }
+  const Model& model(const ft::Head& head, std::uint32_t rank) const { return state(head).models[rank]; }
+  const Words& gradient(const ft::Head& head, std::uint32_t rank) const {
     return state(head).gradients[rank];
   }
 
@@ -45,20 +45,18 @@ class History {
 
  private:
   struct State {
-    quorum::Record record;
+    ft::Record record;
     std::vector<Model> models;
     std::vector<Words> gradients;
   };
-  const State& state(const quorum::Head& head) const {
-    return head.round ? states_.at(head.chain) : initial_;
-  }
-  const State& state_before(const quorum::Record& record) const;
+  const State& state(const ft::Head& head) const { return head.round ? states_.at(head.chain) : initial_; }
+  const State& state_before(const ft::Record& record) const;
 
   const Scenario& scenario_;
-  const quorum::Course course_;
+  const ft::Course course_;
   State initial_;
   std::map<std::uint64_t, State> states_;  // By chain.
-  std::vector<quorum::Record> log_;
+  std::vector<ft::Record> log_;
   std::map<std::uint64_t, std::uint64_t> epochs_;
 };
 

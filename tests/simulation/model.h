@@ -5,7 +5,7 @@
 #include <numeric>
 #include <span>
 
-#include "quorum/state.h"
+#include "heal/state.h"
 #include "scenario.h"
 
 namespace viceroy::simulation {
@@ -47,8 +47,8 @@ struct Model {
     return {tensor == 0 ? 0 : end - kSmallWords, end};
   }
 
-  std::vector<quorum::Piece> pieces() {
-    std::vector<quorum::Piece> all{{{span_of(frozen)}, quorum::Piece::Kind::kFrozen}};
+  std::vector<ft::Piece> pieces() {
+    std::vector<ft::Piece> all{{{span_of(frozen)}, ft::Piece::Kind::kFrozen}};
     for (std::size_t tensor = 0; tensor < counts.size(); ++tensor) {
       const auto [first, end] = extent(tensor);
       all.push_back({{span_of({&weights[first], end - first}), span_of({&momentum[first], end - first}),
@@ -96,7 +96,7 @@ struct Model {
 };
 
 // With fragments, the large tensor and the small ones take turns, and the last round syncs all.
-inline Tensors synced_in(const quorum::Head& head, const Scenario& scenario) {
+inline Tensors synced_in(const ft::Head& head, const Scenario& scenario) {
   constexpr std::size_t kAll = 1 + Model::kSmallTensors;
   if (!scenario.fragments || head.step == scenario.steps) return {0, kAll};
   return head.round % 2 == 1 ? Tensors{0, 1} : Tensors{1, kAll};

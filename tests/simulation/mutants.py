@@ -13,45 +13,45 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[2]
 SEEDS = 4000
 
-# A guard's name, its file in core/quorum, its text, and what takes its place.
+# A guard's name, its file in core, its text, and what takes its place.
 GUARDS = [
-    ("a dead incarnation is fenced", "lighthouse", "join.incarnation < fence->second", "false"),
-    ("a newer incarnation ends the older", "lighthouse", "old->second.incarnation < join.incarnation", "false"),
-    ("a dead replica's samples return", "lighthouse", "pool_->give_back(std::exchange(replica.batches, {}))", "replica.batches.clear()"),
-    ("a suspended replica's work is void", "lighthouse", "joined(replica.voided, replica.batches), {kDiscard}", "joined(replica.voided, replica.batches), {}"),
-    ("a healer must hold the head", "lighthouse", "entry.second.ready->head == head", "(void(head), true)"),
-    ("a heal that was called off does not count", "lighthouse", " || ready.heal != replica.heal", ""),
-    ("a lost job never starts over", "lighthouse_loss", "stopping_ || (!last_.initial() && origin_.empty())", "stopping_"),
-    ("stale votes are fenced", "lighthouse_rounds", " || vote.epoch != epoch_ || vote.attempt != attempt_", ""),
-    ("a doubled vote counts once", "lighthouse_rounds", " || rank.vote.attempt == attempt_", ""),
-    ("every rank must vote", "lighthouse_rounds", "members.size() * ranks_", "members.size()"),
-    ("a failed read is a vote against", "lighthouse_rounds", "if (vote.unreachable) return", "if (false) return"),
-    ("weights are checked after an update", "lighthouse_rounds", "if (vote.contribution.changed)", "if (false)"),
-    ("digests are compared", "lighthouse_rounds", "states_agree() && ", ""),
-    ("the all-reduce's sum is checked", "lighthouse_rounds", "sums_hold() && ", ""),
-    ("second computations are compared", "lighthouse_rounds", " && gradients_hold()", ""),
-    ("a healer checks its donors' digests", "follower", "has_digest(lock, stream, loaded_->digest)", "(void(lock), void(stream), true)"),
-    ("a gradient must be finite", "lighthouse_rounds", "!vote.contribution.finite && !accept_not_finite(replica)", "false"),
-    ("a successor takes a new term", "lighthouse_succession", "if (known) epoch_ =", "if (known) epoch_ = recency(*newest).first - 1; if (false) epoch_ ="),
-    ("a successor waits for the members", "lighthouse_succession", "!absent.empty() && !(grace_over && members.size() > absent.size())", "false"),
-    ("a successor adopts unlogged commits", "lighthouse_succession", "record.head.round > logged_", "false"),
-    ("a successor reports an unlogged rollback", "lighthouse_succession", "lineage_.epoch > last_.epoch", "false"),
-    ("another history is refused", "lighthouse_succession", " || !continues(replica, last_)", ""),
-    ("a doubled commit is applied once", "voter", "record.head.round <= announced_.head.round", "false"),
-    ("a healer that missed an update says so", "follower", "parts_.delegate.send(Missed{});", ";"),
-    ("the others wait for a heal that gains no ground", "lighthouse_heals", "if (lag == Lag::kNone || course_", "if (true || course_"),
-    ("a copy is checked again after an update", "healer", "set_stage(slice, std::min(slice.stage, Stage::kCopied));", ";"),
-    ("a missed update spoils the copy", "follower", "all.fetched ? healer_->updated_in_part() : healer_->missed_update();", ""),
-    ("a fallback is backed up", "follower", "if (backup) parts_.state.restore(*backup, stream);", ""),
-    ("a new tensor is copied", "healer", "blank ? Stage::kMissing : whole", "blank ? Stage::kVerified : whole"),
-    ("work is void when the sum grows", "lighthouse_rounds", "if (replica.in_epoch()) discard(replica);", "running_ = false, unsettled_ = true;"),
-    ("a lighthouse commits only under its lease", "lighthouse_succession", "if (options_.lease == Duration()) return true;", "return true;"),
+    ("a dead incarnation is fenced", "protocol/lighthouse", "join.incarnation < fence->second", "false"),
+    ("a newer incarnation ends the older", "protocol/lighthouse", "old->second.incarnation < join.incarnation", "false"),
+    ("a dead replica's samples return", "protocol/lighthouse", "pool_->give_back(std::exchange(replica.batches, {}))", "replica.batches.clear()"),
+    ("a suspended replica's work is void", "protocol/lighthouse", "joined(replica.voided, replica.batches), {kDiscard}", "joined(replica.voided, replica.batches), {}"),
+    ("a healer must hold the head", "protocol/lighthouse", "entry.second.ready->head == head", "(void(head), true)"),
+    ("a heal that was called off does not count", "protocol/lighthouse", " || ready.heal != replica.heal", ""),
+    ("a lost job never starts over", "protocol/lighthouse_loss", "stopping_ || (!last_.initial() && origin_.empty())", "stopping_"),
+    ("stale votes are fenced", "protocol/lighthouse_rounds", " || vote.epoch != epoch_ || vote.attempt != attempt_", ""),
+    ("a doubled vote counts once", "protocol/lighthouse_rounds", " || rank.vote.attempt == attempt_", ""),
+    ("every rank must vote", "protocol/lighthouse_rounds", "members.size() * ranks_", "members.size()"),
+    ("a failed read is a vote against", "protocol/lighthouse_rounds", "if (vote.unreachable) return", "if (false) return"),
+    ("weights are checked after an update", "protocol/lighthouse_rounds", "if (vote.contribution.changed)", "if (false)"),
+    ("digests are compared", "protocol/lighthouse_rounds", "states_agree() && ", ""),
+    ("the all-reduce's sum is checked", "protocol/lighthouse_rounds", "sums_hold() && ", ""),
+    ("second computations are compared", "protocol/lighthouse_rounds", " && gradients_hold()", ""),
+    ("a healer checks its donors' digests", "rank/follower", "has_digest(lock, stream, loaded_->digest)", "(void(lock), void(stream), true)"),
+    ("a gradient must be finite", "protocol/lighthouse_rounds", "!vote.contribution.finite && !accept_not_finite(replica)", "false"),
+    ("a successor takes a new term", "protocol/lighthouse_succession", "if (known) epoch_ =", "if (known) epoch_ = recency(*newest).first - 1; if (false) epoch_ ="),
+    ("a successor waits for the members", "protocol/lighthouse_succession", "!absent.empty() && !(grace_over && members.size() > absent.size())", "false"),
+    ("a successor adopts unlogged commits", "protocol/lighthouse_succession", "record.head.round > logged_", "false"),
+    ("a successor reports an unlogged rollback", "protocol/lighthouse_succession", "lineage_.epoch > last_.epoch", "false"),
+    ("another history is refused", "protocol/lighthouse_succession", " || !continues(replica, last_)", ""),
+    ("a doubled commit is applied once", "protocol/voter", "record.head.round <= announced_.head.round", "false"),
+    ("a healer that missed an update says so", "rank/follower", "parts_.delegate.send(Missed{});", ";"),
+    ("the others wait for a heal that gains no ground", "protocol/lighthouse_heals", "if (lag == Lag::kNone || course_", "if (true || course_"),
+    ("a copy is checked again after an update", "heal/healer", "set_stage(slice, std::min(slice.stage, Stage::kCopied));", ";"),
+    ("a missed update spoils the copy", "rank/follower", "all.fetched ? healer_->updated_in_part() : healer_->missed_update();", ""),
+    ("a fallback is backed up", "rank/follower", "if (backup) parts_.state.restore(*backup, stream);", ""),
+    ("a new tensor is copied", "heal/healer", "blank ? Stage::kMissing : whole", "blank ? Stage::kVerified : whole"),
+    ("work is void when the sum grows", "protocol/lighthouse_rounds", "if (replica.in_epoch()) discard(replica);", "running_ = false, unsettled_ = true;"),
+    ("a lighthouse commits only under its lease", "protocol/lighthouse_succession", "if (options_.lease == Duration()) return true;", "return true;"),
 ]  # fmt: skip
 
 
 def verdict(file, old, new, folder):
     """What the simulation says without the guard, or None if it sees nothing wrong."""
-    source = (ROOT / f"core/quorum/{file}.cpp").read_text()
+    source = (ROOT / f"core/{file}.cpp").read_text()
     if source.count(old) != 1:
         sys.exit(f"{file}.cpp no longer has `{old}` just once.")
     (folder / "mutant.cpp").write_text(source.replace(old, new))

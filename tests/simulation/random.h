@@ -3,12 +3,12 @@
 
 #include <cstdint>
 
-#include "quorum/events.h"
+#include "protocol/events.h"
 
 namespace viceroy::simulation {
 
-using quorum::Duration;
-using quorum::Time;
+using ft::Duration;
+using ft::Time;
 
 inline std::uint64_t mix(std::uint64_t a, std::uint64_t b) {
   std::uint64_t value = (a ^ (a >> 29)) * 0xBF58476D1CE4E5B9 + b + 1;

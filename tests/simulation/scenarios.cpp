@@ -1,10 +1,10 @@
 // Runs that once failed, or that state a promise, each under a name that says what happens.
-#include "quorum/registry.h"
+#include "protocol/memory_layout.h"
 #include "simulation.h"
 
 namespace viceroy::simulation {
 
-using namespace quorum;
+using namespace ft;
 
 namespace {
 

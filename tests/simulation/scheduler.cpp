@@ -10,11 +10,11 @@ constexpr std::size_t kStackBytes = 96 << 10;
 
 Scheduler* entering = nullptr;  // A context's function takes no pointer.
 
-class FiberCondition final : public quorum::Condition {
+class FiberCondition final : public ft::Condition {
  public:
   explicit FiberCondition(Scheduler& scheduler) : scheduler_(scheduler) {}
 
-  void wait_until(quorum::Lock& lock, Time deadline) override {
+  void wait_until(ft::Lock& lock, Time deadline) override {
     Scheduler::Fiber* const fiber = &scheduler_.current();
     waiting_.push_back(fiber);
     lock.unlock();
@@ -31,7 +31,7 @@ class FiberCondition final : public quorum::Condition {
   std::vector<Scheduler::Fiber*> waiting_;
 };
 
-class FiberThread final : public quorum::Thread {
+class FiberThread final : public ft::Thread {
  public:
   FiberThread(Scheduler& scheduler, Scheduler::Fiber& fiber) : scheduler_(scheduler), fiber_(fiber) {}
   ~FiberThread() override {
@@ -110,11 +110,9 @@ void Scheduler::sleep(Duration duration) {
   for (const Time end = now_ + duration; now_ < end;) wait_until(end);
 }
 
-std::unique_ptr<quorum::Condition> Scheduler::make_condition() {
-  return std::make_unique<FiberCondition>(*this);
-}
+std::unique_ptr<ft::Condition> Scheduler::make_condition() { return std::make_unique<FiberCondition>(*this); }
 
-std::unique_ptr<quorum::Thread> Scheduler::start_thread(Process& process, std::function<void()> body) {
+std::unique_ptr<ft::Thread> Scheduler::start_thread(Process& process, std::function<void()> body) {
   return std::make_unique<FiberThread>(*this, start(process, std::move(body)));
 }
 

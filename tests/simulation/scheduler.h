@@ -9,7 +9,7 @@
 #include <memory>
 #include <vector>
 
-#include "quorum/platform.h"
+#include "platform/platform.h"
 #include "random.h"
 
 namespace viceroy::simulation {
@@ -49,8 +49,8 @@ class Scheduler {
   void wait_until(Time deadline);
   void sleep(Duration duration);
 
-  std::unique_ptr<quorum::Condition> make_condition();
-  std::unique_ptr<quorum::Thread> start_thread(Process& process, std::function<void()> body);
+  std::unique_ptr<ft::Condition> make_condition();
+  std::unique_ptr<ft::Thread> start_thread(Process& process, std::function<void()> body);
 
  private:
   struct Task {

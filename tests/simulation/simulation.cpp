@@ -3,7 +3,7 @@
 
 namespace viceroy::simulation {
 
-using namespace quorum;
+using namespace ft;
 
 namespace {
 

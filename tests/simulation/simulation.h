@@ -2,7 +2,7 @@
 // links, supervisors and a manager.
 #pragma once
 
-#include "quorum/lighthouse.h"
+#include "protocol/lighthouse.h"
 #include "trace.h"
 #include "trainer.h"
 #include "transport.h"
@@ -34,19 +34,19 @@ class Simulation {
     }
   }
   // A commit of that many replicas.
-  quorum::Record await_commit(std::size_t replicas, Duration limit, const char* promise);
+  ft::Record await_commit(std::size_t replicas, Duration limit, const char* promise);
   template <class Kind>
   std::vector<Kind> all() const {
     std::vector<Kind> found;
-    for (const quorum::Event& event : events_) {
+    for (const ft::Event& event : events_) {
       if (const Kind* kind = std::get_if<Kind>(&event)) found.push_back(*kind);
     }
     return found;
   }
-  Incarnation& incarnation(quorum::ReplicaId replica) { return *current_.at(replica); }
+  Incarnation& incarnation(ft::ReplicaId replica) { return *current_.at(replica); }
   void kill(Incarnation& incarnation);
-  void pause(quorum::ReplicaId replica, Duration duration);
-  void cut(quorum::ReplicaId from, quorum::ReplicaId to, Cut cut);
+  void pause(ft::ReplicaId replica, Duration duration);
+  void cut(ft::ReplicaId from, ft::ReplicaId to, Cut cut);
   void kill_lighthouse(bool loses_messages = true);
   void stop();
   Duration step_time() const;  // With all replicas, and no fault.
@@ -56,7 +56,7 @@ class Simulation {
 
   // ---- For trainers.
 
-  std::unique_ptr<quorum::Uplink> make_uplink(Trainer& trainer);
+  std::unique_ptr<ft::Uplink> make_uplink(Trainer& trainer);
   // The odds are for a job of four processes.
   bool strikes(Fault fault, std::uint32_t one_in);
   void misfortune(Trainer& trainer);
@@ -64,21 +64,21 @@ class Simulation {
   double rate_for(Duration state_time) const;
 
   const Scenario scenario;
-  const quorum::Course course;
+  const ft::Course course;
   Random random;
   Scheduler scheduler;
   Network network;
   Fabric fabric;
   History history;
   std::uint64_t bad_batch = UINT64_MAX;
-  std::optional<quorum::ReplicaId> odd_replica;  // Its calls are never the others'.
+  std::optional<ft::ReplicaId> odd_replica;  // Its calls are never the others'.
   // What it adds to a replica's gradient for a micro-batch. History takes no such gradient for a right one.
-  std::function<std::uint64_t(const Incarnation&, const quorum::Batch&)> error_of;
+  std::function<std::uint64_t(const Incarnation&, const ft::Batch&)> error_of;
   Process manager;
   bool full_disk = false;
   std::function<void(Trainer&)> on_save;  // Of a checkpoint that the lighthouse waits for.
   // The lighthouse dies once, as it is about to send a message for which this holds.
-  std::function<bool(const quorum::FromLighthouse&, const Trainer&)> last_message;
+  std::function<bool(const ft::FromLighthouse&, const Trainer&)> last_message;
 
  private:
   class Uplink;
@@ -86,10 +86,10 @@ class Simulation {
   struct LighthouseProcess {
     Process process;
     std::string address;
-    std::optional<quorum::Lighthouse> core;
+    std::optional<ft::Lighthouse> core;
     std::shared_ptr<Pipe> to_manager, from_manager;
-    std::map<quorum::LinkId, std::shared_ptr<Link>> links;
-    std::map<quorum::ReplicaId, const Incarnation*> members;  // The last to vote under each number.
+    std::map<ft::LinkId, std::shared_ptr<Link>> links;
+    std::map<ft::ReplicaId, const Incarnation*> members;  // The last to vote under each number.
     bool warranted = true;
     std::uint64_t commits = 0;
     std::optional<Time> overtaken;  // A successor made its first commit then.
@@ -109,34 +109,34 @@ class Simulation {
   void strike_at_random();
   void await_recovery();
   bool recovered() const;
-  void start(quorum::ReplicaId replica, Host host, const std::string& lighthouse);
+  void start(ft::ReplicaId replica, Host host, const std::string& lighthouse);
   void supervise();
   void fence(Incarnation& incarnation);
 
   // The lighthouse and its manager, in control.cpp.
   void start_lighthouse(Host host);
-  void perform(LighthouseProcess& lighthouse, const quorum::Effects& effects);
-  void judge_commit(LighthouseProcess& lighthouse, const quorum::Record& record);
-  void tell_lighthouse(std::function<quorum::Effects(quorum::Lighthouse&, Time)> call);
+  void perform(LighthouseProcess& lighthouse, const ft::Effects& effects);
+  void judge_commit(LighthouseProcess& lighthouse, const ft::Record& record);
+  void tell_lighthouse(std::function<ft::Effects(ft::Lighthouse&, Time)> call);
   void greet_manager(LighthouseProcess& lighthouse);
   void poll_lighthouse(LighthouseProcess& lighthouse);
   void keep_lighthouse();
-  void manage(const quorum::Event& event);
-  void check_eviction(const quorum::Evicted& evicted) const;
+  void manage(const ft::Event& event);
+  void check_eviction(const ft::Evicted& evicted) const;
 
   Tally& tally_;
   const Time began_ = scheduler.now();
-  quorum::LighthouseOptions options_;
+  ft::LighthouseOptions options_;
   std::list<LighthouseProcess> lighthouses_;
   std::list<Incarnation> incarnations_;
-  std::map<quorum::ReplicaId, Incarnation*> current_;
-  std::map<quorum::ReplicaId, std::uint64_t> dead_below_;  // What the manager has been told.
-  std::map<quorum::ReplicaId, Time> unreachable_since_;
-  std::deque<quorum::Event> events_;
-  std::optional<quorum::Record> checkpoint_;             // The newest.
-  std::map<std::uint64_t, quorum::Record> checkpoints_;  // By step.
+  std::map<ft::ReplicaId, Incarnation*> current_;
+  std::map<ft::ReplicaId, std::uint64_t> dead_below_;  // What the manager has been told.
+  std::map<ft::ReplicaId, Time> unreachable_since_;
+  std::deque<ft::Event> events_;
+  std::optional<ft::Record> checkpoint_;             // The newest.
+  std::map<std::uint64_t, ft::Record> checkpoints_;  // By step.
   Host last_host_ = 0;
-  quorum::LinkId last_link_ = 0;
+  ft::LinkId last_link_ = 0;
   Time heard_lighthouse_;
   Time leases_end_;  // Of all earlier lighthouses.
   Time faults_end_;

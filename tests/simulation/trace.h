@@ -7,7 +7,7 @@
 #include <iostream>
 #include <memory>
 
-#include "quorum/events.h"
+#include "protocol/events.h"
 
 namespace viceroy::simulation {
 

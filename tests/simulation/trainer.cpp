@@ -5,7 +5,7 @@
 
 namespace viceroy::simulation {
 
-using namespace quorum;
+using namespace ft;
 
 namespace {
 

@@ -2,8 +2,8 @@
 #pragma once
 
 #include "history.h"
-#include "quorum/member.h"
-#include "quorum/participant.h"
+#include "rank/member.h"
+#include "rank/participant.h"
 #include "scheduler.h"
 
 namespace viceroy::simulation {
@@ -12,7 +12,7 @@ class Trainer;
 
 // One life of a replica's processes.
 struct Incarnation {
-  quorum::ReplicaId replica;
+  ft::ReplicaId replica;
   std::uint64_t number;
   std::uint32_t host;
   bool initialised;
@@ -29,7 +29,7 @@ struct Incarnation {
   std::vector<Collective> collectives;
 };
 
-class Trainer final : public quorum::Platform {
+class Trainer final : public ft::Platform {
  public:
   Trainer(Simulation& simulation, Incarnation& incarnation, std::uint32_t rank);
 
@@ -38,9 +38,9 @@ class Trainer final : public quorum::Platform {
   const Part* part() const { return part_ ? &*part_ : nullptr; }
 
   Time now() override;
-  std::unique_ptr<quorum::Condition> make_condition() override;
-  std::unique_ptr<quorum::Thread> start_thread(std::function<void()> body) override;
-  std::unique_ptr<quorum::Uplink> make_uplink(const net::Limits& limits) override;
+  std::unique_ptr<ft::Condition> make_condition() override;
+  std::unique_ptr<ft::Thread> start_thread(std::function<void()> body) override;
+  std::unique_ptr<ft::Uplink> make_uplink(const net::Limits& limits) override;
   std::optional<std::string> redirection(const std::string& /*job*/) override {
     return incarnation.lighthouse;
   }
@@ -49,7 +49,7 @@ class Trainer final : public quorum::Platform {
   const std::uint32_t rank;
   Process process;
   std::atomic<bool> resigns = false;
-  std::optional<quorum::Head> finished;  // It has the job's last state.
+  std::optional<ft::Head> finished;  // It has the job's last state.
   int loads = 0;
   bool flips = false;  // A bit of its weights, in its next micro-batch.
   std::function<void()> reset_link;
@@ -58,20 +58,20 @@ class Trainer final : public quorum::Platform {
   struct Killed {};
 
   void main();
-  quorum::DelegateOptions seat();
+  ft::DelegateOptions seat();
   void spend(Duration time);
   std::uint64_t collective(std::uint64_t operation, std::uint64_t value = 0);
   void update(std::span<const std::uint64_t> gradient, Tensors tensors);
 
   // The loop of ft.Job.
   void run_member();
-  std::vector<quorum::Piece> pieces();
+  std::vector<ft::Piece> pieces();
   void load(const std::string& snapshot);
   void declare_pieces(bool blank);
-  void resize(const quorum::Ranges& added);
-  void compute(const quorum::Batch& batch);
+  void resize(const ft::Ranges& added);
+  void compute(const ft::Batch& batch);
   void seal();
-  void apply(const quorum::Apply& apply);
+  void apply(const ft::Apply& apply);
   void offer();
   void save();
 
@@ -89,7 +89,7 @@ class Trainer final : public quorum::Platform {
   Words local_;  // DiLoCo's inner optimizer.
   std::size_t collectives_ = 0;
 
-  std::unique_ptr<quorum::Member> member_;
+  std::unique_ptr<ft::Member> member_;
   Part working_;
   std::optional<Model> offered_;
   std::optional<Part> part_;
@@ -98,7 +98,7 @@ class Trainer final : public quorum::Platform {
   bool has_room_ = false;
   bool needs_room_ = false;
 
-  std::unique_ptr<quorum::Participant> participant_;
+  std::unique_ptr<ft::Participant> participant_;
   std::optional<Model> room_, received_;
   std::uint64_t step_ = 0, received_step_ = 0;
 };

@@ -4,7 +4,7 @@
 #include <cstring>
 
 #include "memory/processor.h"
-#include "quorum/registry.h"
+#include "protocol/memory_layout.h"
 
 namespace viceroy::simulation {
 namespace {
@@ -197,7 +197,7 @@ void Fabric::serve(const std::shared_ptr<Connection>& connection) {
     if (read.kind == Read::Kind::kCopy)
       bytes.assign(reinterpret_cast<const char*>(region.data + read.offset), read.into.size);
     if (!bytes.empty()) bytes_copied[read.key] += bytes.size();
-    if (!bytes.empty() && read.key >= quorum::kFirstStateKey && damages()) bytes[0] ^= 1;
+    if (!bytes.empty() && read.key >= ft::kFirstStateKey && damages()) bytes[0] ^= 1;
   }
   if (fails()) done = {.id = read.id, .status = Status::kFailed, .cause = "bad luck"};
   self.sending = true;

@@ -1,0 +1,136 @@
+#include "heal/state.h"
+
+#include <cstring>
+#include <stdexcept>
+
+#include "base/pages.h"
+#include "protocol/memory_layout.h"
+
+namespace viceroy::ft {
+
+std::vector<memory::Span> tensors_of(const std::vector<Piece>& pieces) {
+  std::vector<memory::Span> tensors;
+  for (const Piece& piece : pieces) tensors.insert(tensors.end(), piece.tensors.begin(), piece.tensors.end());
+  return tensors;
+}
+
+std::size_t bytes_of(const std::vector<Piece>& pieces) {
+  std::size_t bytes = 0;
+  for (const memory::Span& tensor : tensors_of(pieces)) bytes += tensor.size;
+  return bytes;
+}
+
+State::State(memory::Transport& transport, std::vector<Piece> pieces, int device, bool quarters)
+    : transport_(transport),
+      device_(device),
+      quarters_(quarters),
+      // Only the pages that are written take memory.
+      snapshot_(transport.allocate_sparse(kSnapshotKey, sizeof(SnapshotHeader) + kMaxSnapshot)) {
+  processors_[device].load_kernels();
+  replace(std::move(pieces));
+}
+
+std::vector<std::shared_ptr<const void>> State::replace(std::vector<Piece> pieces) {
+  const auto before = tensors_of(pieces_), after = tensors_of(pieces);
+  std::vector<std::shared_ptr<const void>> retracted;
+  for (std::size_t index = 0; index < std::max(before.size(), after.size()); ++index) {
+    const auto key = static_cast<memory::Key>(kFirstStateKey + index);
+    if (index < std::min(before.size(), after.size()) && before[index] == after[index]) continue;
+    if (index < before.size()) retracted.push_back(transport_.retract(key));
+    if (index < after.size()) transport_.expose(key, after[index]);
+  }
+  pieces_ = std::move(pieces);
+  return retracted;
+}
+
+Digests State::digests(void* stream) {
+  wait_for(stream);
+  std::vector<memory::Span> spans;
+  std::vector<std::size_t> places;
+  const auto add = [&](memory::Span span, std::size_t place) {
+    if (span.size == 0) return;
+    spans.push_back(span);
+    places.push_back(place);
+  };
+  for (std::size_t index = 0; index < pieces_.size(); ++index) {
+    const auto& [tensors, kind] = pieces_[index];
+    if (kind == Piece::Kind::kLocal || tensors.empty()) continue;
+    const std::size_t size = tensors[0].size, parts = quarters_ ? kQuarters : 1;
+    const auto edge = [&](std::size_t part) { return part == parts ? size : size / 4 * part / parts * 4; };
+    for (std::size_t part = 0; part < parts; ++part)
+      add(tensors[0].part(edge(part), edge(part + 1) - edge(part)), index * kDigestsPerPiece + part);
+    for (const memory::Span& tensor : std::span(tensors).subspan(1))
+      add(tensor, index * kDigestsPerPiece + kQuarters);
+  }
+  const auto sums = processors_.checksums(spans);
+  Digests digests(pieces_.size() * kDigestsPerPiece);
+  for (std::size_t index = 0; index < sums.size(); ++index) {
+    const std::uint64_t pair[] = {digests[places[index]], sums[index]};
+    digests[places[index]] = memory::checksum(pair, sizeof pair) | 1;
+  }
+  return digests;
+}
+
+void State::wait_for(void* stream) {
+  processors_[device_].after(stream, [] {});
+  processors_[device_].drain();
+}
+
+void State::offer(std::uint64_t version, std::string_view snapshot, void* stream, std::uint64_t digest) {
+  if (snapshot.size() > kMaxSnapshot) {
+    throw std::length_error("the state besides parameters and optimizer takes " +
+                            std::to_string(snapshot.size()) + " bytes; the limit is " +
+                            std::to_string(kMaxSnapshot));
+  }
+  const SnapshotHeader header{snapshot.size(), memory::checksum(snapshot.data(), snapshot.size()), digest};
+  transport_.publish(kSnapshotSlot, 1, stamp_of(version) - 1);
+  std::memcpy(snapshot_.data, &header, sizeof header);
+  snapshot.copy(reinterpret_cast<char*>(snapshot_.data + sizeof header), snapshot.size());
+  // Stamps only rise, so this does no harm if it comes after the next `withdraw`.
+  static_assert(kSnapshotSlot == kStateSlot + 1);
+  processors_[device_].after(stream,
+                             [this, version] { transport_.publish(kStateSlot, 2, stamp_of(version)); });
+}
+
+void State::withdraw(std::uint64_t version) { transport_.publish(kStateSlot, 1, stamp_of(version) - 1); }
+
+void State::offer_local(void* stream) {
+  processors_[device_].after(
+      stream, [this, stamp = stamp_of(local_updates_)] { transport_.publish(kLocalStateSlot, 1, stamp); });
+}
+
+void State::withdraw_local() { transport_.publish(kLocalStateSlot, 1, stamp_of(++local_updates_) - 1); }
+
+std::string State::snapshot() const {
+  SnapshotHeader header{};
+  std::memcpy(&header, snapshot_.data, sizeof header);
+  return {reinterpret_cast<const char*>(snapshot_.data + sizeof header), header.size};
+}
+
+std::unique_ptr<Backup> State::back_up() {
+  const std::size_t size = bytes_of(pieces_);
+  auto backup = std::make_unique<Backup>(
+      Backup{std::unique_ptr<std::byte[]>(new (std::nothrow) std::byte[size]), tensors_of(pieces_)});
+  if (!backup->bytes) return nullptr;
+  std::byte* place = backup->bytes.get();
+  use_huge_pages(place, size);
+  populate(place, size);
+  for (const memory::Span& tensor : backup->tensors) {
+    if (tensor.size > 0) processors_[tensor.device].copy(place, tensor.data, tensor.size);
+    place += tensor.size;
+  }
+  processors_.wait();
+  return backup;
+}
+
+void State::restore(const Backup& backup, void* stream) {
+  wait_for(stream);
+  const std::byte* place = backup.bytes.get();
+  for (const memory::Span& tensor : backup.tensors) {
+    if (tensor.size > 0) processors_[tensor.device].copy(tensor.data, place, tensor.size);
+    place += tensor.size;
+  }
+  processors_.wait();
+}
+
+}  // namespace viceroy::ft

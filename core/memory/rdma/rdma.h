@@ -1,0 +1,38 @@
+// What the two sides of the verbs paths agree on.
+//
+// A reader and an owner meet over TCP, which admits the reader, tells each of the other's end, and carries
+// what a card cannot do: waiting for a stamp, a checksum, a withdrawal. Their cards are paired in order, and
+// each pair is a rail with one reliable connection. Bytes and stamps are then read with no help from the
+// owner.
+#pragma once
+
+#include "memory/route.h"
+#include "memory/tcp/rdma_control.h"
+#include "verbs/registration.h"
+
+namespace viceroy::memory::rdma {
+
+using tcp::Location;
+using tcp::Terms;
+
+// Bays that cards can reach, and that are pinned for GPUs unless the device is the host.
+class CardBays {
+ public:
+  CardBays(int device, unsigned rights);
+  CardBays(const CardBays&) = delete;
+  std::byte* operator[](std::size_t bay) const { return memory_.get() + bay * kBayBytes; }
+  verbs::Registration& registration() { return registration_; }
+
+ private:
+  std::shared_ptr<std::byte> memory_;
+  verbs::Registration registration_;
+};
+
+// The owner's side, for one reader. Both arguments must outlive it.
+std::unique_ptr<tcp::RdmaService> make_service(Registry& registry, const Options& options);
+
+// `give_up` is handed each operation that verbs cannot carry, and the reason.
+std::unique_ptr<Route> make_route(const Options& options,
+                                  std::function<void(Operation, const std::string&)> give_up);
+
+}  // namespace viceroy::memory::rdma

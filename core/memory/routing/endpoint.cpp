@@ -1,0 +1,65 @@
+#include "memory/routing/endpoint.h"
+
+#include <algorithm>
+#include <cstdio>
+
+#include "memory/rdma/rdma.h"
+#include "memory/routing/router.h"
+#include "memory/shm/protocol.h"
+#include "memory/tcp/protocol.h"
+#include "verbs/cards.h"
+
+namespace viceroy::memory {
+namespace {
+
+constexpr unsigned kMostStreams = 16;
+
+void print_once(Detour detour, const std::string& text) {
+  static std::atomic<unsigned> printed = 1U << static_cast<unsigned>(Detour::kNoCard);
+  const unsigned bit = 1U << static_cast<unsigned>(detour);
+  if ((printed.fetch_or(bit) & bit) == 0) std::fprintf(stderr, "viceroy: %s\n", text.c_str());
+}
+
+bool uses_cards(const Options& options) {
+  if (options.host.empty() && !options.shared)
+    throw std::invalid_argument("that transport needs a network address");
+  if (options.host.empty() || !options.verbs) return false;
+  if (verbs::cards().empty() && !options.shared && !options.tcp)
+    throw std::runtime_error("the verbs transport cannot be used: " + verbs::survey().summary());
+  return !verbs::cards().empty();
+}
+
+}  // namespace
+
+Options settled(Options options) {
+  if (options.streams > kMostStreams)
+    throw std::invalid_argument("there can be at most " + std::to_string(kMostStreams) + " TCP streams");
+  if (options.streams == 0) options.streams = std::clamp(usable_cores() / 4, 1U, 4U);
+  if (!options.on_detour) options.on_detour = print_once;
+  return options;
+}
+
+Endpoint::Endpoint(Options options)
+    : options_(settled(std::move(options))), registry_(options_.shared, uses_cards(options_)) {
+  const auto open = [this](std::unique_ptr<Door> door) {
+    address_.append(address_.empty() ? "" : " ").append(door->address());
+    registry_.add_door(std::move(door));
+  };
+  if (options_.shared) open(shm::make_door(registry_));
+  if (options_.host.empty() || (!options_.tcp && !registry_.registered_stamps())) return;
+  for (unsigned count = options_.tcp ? options_.streams : 1; count > 0; --count)
+    open(tcp::make_door(registry_, options_, rdma::make_service));
+  if (registry_.registered_stamps()) address_.append(" ").append(kVerbsWord);
+}
+
+std::unique_ptr<Reader> Endpoint::reader() { return std::make_unique<Router>(options_); }
+
+std::size_t Endpoint::best_read_bytes() const {
+  return options_.host.empty() ? Transport::best_read_bytes() : tcp::kBatchBytes;
+}
+
+std::unique_ptr<Transport> make_transport(const Options& options) {
+  return std::make_unique<Endpoint>(options);
+}
+
+}  // namespace viceroy::memory

@@ -1,0 +1,73 @@
+// Sends each operation by the fastest route that reaches its owner.
+#pragma once
+
+#include <optional>
+
+#include "base/fd.h"
+#include "base/recent.h"
+#include "memory/route.h"
+
+namespace viceroy::memory {
+
+namespace shm {
+class SharedRoute;
+}
+
+// In an address, it says that the owner has cards.
+inline constexpr const char* kVerbsWord = "verbs";
+
+unsigned usable_cores();
+
+// For one thread at a time, except for `wake`.
+class Router final : public Reader {
+ public:
+  // With `lanes`, large operations are spread over threads of its own.
+  explicit Router(Options options, bool lanes = true);
+  ~Router() override;
+
+  void post(Read read) override;
+  std::vector<Completion> poll(Clock::time_point deadline) override;
+  void cancel() override;
+  void pin(Span span) override;
+  void wake() override;
+
+  void start(Operation operation);
+  void forget(const Chosen& chosen);
+
+  // The parts of `poll`, for a caller that sleeps by itself.
+  std::vector<Completion> advance();
+  bool watch(std::vector<pollfd>& fds);   // True if there is work already.
+  bool look(Clock::time_point deadline);  // False after a `wake`, or at the deadline.
+
+ private:
+  struct Choice {
+    Path path = Path::kShared;  // Never a staged one.
+    std::vector<std::string> doors;
+    std::string trouble;  // With no doors, why there are none.
+  };
+
+  Choice choose(const std::string& owner);
+  Choice without_verbs(Choice choice, Detour detour, const std::string& reason);
+  void start_on_lanes(const Operation& operation, const Choice& choice, std::size_t pieces);
+  void on_verbs_failure(Operation operation, const std::string& reason);
+
+  const Options options_;
+  const unsigned lane_count_;
+  const Fd wake_;
+  std::vector<std::shared_ptr<void>> pinned_;
+  std::unique_ptr<shm::SharedRoute> shared_;
+  std::unique_ptr<Route> verbs_;
+  std::unique_ptr<Route> tcp_;
+  std::unique_ptr<class Lanes> lanes_;
+  std::vector<Route*> routes_;        // Those that have been needed.
+  std::vector<std::size_t> watched_;  // How many descriptors each gave.
+  Recent<std::string, Choice> choices_{1 << 14};
+  Recent<std::string, std::string> verbs_failures_{1 << 14};  // By door.
+  std::vector<Operation> turned_back_;
+  // It is told when TCP has worked: until then the owner may just be dead.
+  std::optional<std::pair<Detour, std::string>> untold_;
+  std::vector<Completion> done_;
+  std::size_t turn_;
+};
+
+}  // namespace viceroy::memory

@@ -1,0 +1,60 @@
+#include "memory/shm/protocol.h"
+
+#include <algorithm>
+#include <cstring>
+
+namespace viceroy::memory::shm {
+namespace {
+
+// A one-byte message with room for three descriptors.
+struct Envelope {
+  char byte = 0;
+  iovec part{&byte, 1};
+  alignas(cmsghdr) char control[CMSG_SPACE(3 * sizeof(int))]{};
+  msghdr message{.msg_iov = &part, .msg_iovlen = 1, .msg_control = control, .msg_controllen = sizeof control};
+};
+
+}  // namespace
+
+SocketAddress::SocketAddress(const std::string& address) {
+  const std::size_t length = std::min(address.size(), sizeof name.sun_path - 1);
+  name.sun_family = AF_UNIX;
+  std::copy_n(address.data(), length, name.sun_path + 1);
+  size = static_cast<socklen_t>(offsetof(sockaddr_un, sun_path) + 1 + length);
+}
+
+Fd make_socket() {
+  return Fd::checked(::socket(AF_UNIX, SOCK_SEQPACKET | SOCK_NONBLOCK | SOCK_CLOEXEC, 0), "socket");
+}
+
+std::optional<pid_t> own_user(const Fd& socket) {
+  ucred peer{};
+  socklen_t size = sizeof peer;
+  if (::getsockopt(socket.get(), SOL_SOCKET, SO_PEERCRED, &peer, &size) != 0) return {};
+  return peer.uid == ::geteuid() ? std::optional(peer.pid) : std::nullopt;
+}
+
+bool send_greeting(const Fd& socket, const Fd& arena, const Fd& doorbell, const Fd& desk) {
+  Envelope envelope;
+  const int fds[] = {arena.get(), doorbell.get(), desk.get()};
+  cmsghdr* header = CMSG_FIRSTHDR(&envelope.message);
+  header->cmsg_len = CMSG_LEN(sizeof fds);
+  header->cmsg_level = SOL_SOCKET;
+  header->cmsg_type = SCM_RIGHTS;
+  std::memcpy(CMSG_DATA(header), fds, sizeof fds);
+  return ::sendmsg(socket.get(), &envelope.message, MSG_NOSIGNAL) == 1;
+}
+
+std::optional<Greeting> receive_greeting(const Fd& socket) {
+  Envelope envelope;
+  if (::recvmsg(socket.get(), &envelope.message, MSG_CMSG_CLOEXEC) != 1) return {};
+  const cmsghdr* header = CMSG_FIRSTHDR(&envelope.message);
+  if (!header || header->cmsg_type != SCM_RIGHTS) return {};
+  int fds[] = {-1, -1, -1};
+  std::memcpy(fds, CMSG_DATA(header), std::min(sizeof fds, header->cmsg_len - CMSG_LEN(0)));
+  Greeting greeting{Fd(fds[0]), Fd(fds[1]), Fd(fds[2])};
+  if (!greeting.desk) return {};
+  return greeting;
+}
+
+}  // namespace viceroy::memory::shm

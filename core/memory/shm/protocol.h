@@ -1,0 +1,62 @@
+// What the two sides of the paths within a host agree on.
+//
+// A reader connects to the owner's socket and is sent the arena, a doorbell and a desk of its own. It keeps
+// the socket to learn of the owner's end, and to ask for what it cannot do by itself. Nothing has a name in
+// the file system, so nothing can be left behind.
+#pragma once
+
+#include <sys/socket.h>
+#include <sys/un.h>
+
+#include "memory/registry.h"
+#include "memory/route.h"
+
+namespace viceroy::memory::shm {
+
+struct Desk {
+  // Odd while the reader may be touching regions whose stamps it has seen. A loan ends only when each reader
+  // that was in such a pass has left it, or has gone.
+  std::atomic<std::uint64_t> passes;
+  alignas(4096) std::byte bays[kBays][kBayBytes];
+};
+
+inline constexpr std::size_t kRequestWindow = 64;
+
+// Replies come in the order of their requests. That to kLocate brings the segment at the request's offset.
+struct Reply {
+  std::uint64_t serial = 0;  // Zero is news that GPU memory was withdrawn, and should be unmapped.
+  std::uint64_t value = 0;   // For a segment, its size,
+  std::uint64_t lead = 0;    // and how much of it lies before that offset.
+  Completion::Status status{};
+  std::array<std::uint8_t, 7> unused{};
+};
+
+struct SocketAddress {
+  explicit SocketAddress(const std::string& address);
+  const sockaddr* get() const { return reinterpret_cast<const sockaddr*>(&name); }
+  sockaddr_un name{};
+  socklen_t size;
+};
+
+struct Greeting {
+  Fd arena;
+  Fd doorbell;
+  Fd desk;
+};
+
+Fd make_socket();
+// The peer's pid, if it is this user's process.
+std::optional<pid_t> own_user(const Fd& socket);
+bool send_greeting(const Fd& socket, const Fd& arena, const Fd& doorbell, const Fd& desk);
+std::optional<Greeting> receive_greeting(const Fd& socket);
+
+class SharedRoute : public Route {
+ public:
+  // Whether that owner is on this host, and alive.
+  virtual bool reaches(const std::string& door) = 0;
+};
+
+std::unique_ptr<Door> make_door(Registry& registry);
+std::unique_ptr<SharedRoute> make_route(const Options& options);
+
+}  // namespace viceroy::memory::shm

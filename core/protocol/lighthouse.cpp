@@ -1,0 +1,451 @@
+// Who is in the job.
+#include "protocol/lighthouse.h"
+
+#include <set>
+#include <utility>
+
+#include "base/overloaded.h"
+
+namespace viceroy::ft {
+
+bool Lighthouse::Replica::ready_at(const Head& head) const {
+  return std::ranges::all_of(
+      ranks, [&](const auto& entry) { return entry.second.ready && entry.second.ready->head == head; });
+}
+
+// Some of its ranks may have the state from an earlier try.
+bool Lighthouse::Replica::asks(const Head& head) const {
+  return lag() == Lag::kScript && std::ranges::all_of(ranks, [&](const auto& entry) {
+           const Rank& rank = entry.second;
+           return rank.beat.lag == Lag::kScript || (rank.ready && rank.ready->head == head);
+         });
+}
+
+Time Lighthouse::Replica::heard() const {
+  Time oldest = Time::max();
+  for (const auto& [index, rank] : ranks) oldest = std::min(oldest, rank.heard);
+  return oldest;
+}
+
+std::vector<LinkId> Lighthouse::Replica::links() const {
+  std::vector<LinkId> all;
+  all.reserve(ranks.size());
+  for (const auto& [index, rank] : ranks) all.push_back(rank.link);
+  return all;
+}
+
+std::vector<memory::Sketch> Lighthouse::Replica::sums() const {
+  std::vector<memory::Sketch> all;
+  all.reserve(ranks.size());
+  for (const auto& [index, rank] : ranks) all.push_back(rank.vote.contribution.sum);
+  return all;
+}
+
+Lighthouse::Lighthouse(LighthouseOptions options, Time now)
+    : options_(std::move(options)),
+      now_(now),
+      phase_(options_.successor ? Phase::kRebuilding : Phase::kUnfounded),
+      phase_began_(now),
+      wanted_(options_.replicas),
+      last_tick_(now),
+      last_(options_.successor.value_or(Record())),
+      logged_(head().round),
+      epoch_(std::uint64_t{options_.term} << kTermShift) {}
+
+// Every call ends here.
+Effects Lighthouse::settled() {
+  while (std::exchange(unsettled_, false)) phase_ == Phase::kRebuilding ? rebuild() : advance();
+  // Its ranks move to the successor one by one, and it must not dismiss those that are still here.
+  if (superseded_) effects_.clear();
+  return std::exchange(effects_, {});
+}
+
+void Lighthouse::tell(const Replica& replica, FromLighthouse message) {
+  effects_.emplace_back(Send{replica.links(), std::move(message)});
+}
+
+Effects Lighthouse::receive(LinkId link, const ToLighthouse& message, Time now) {
+  now_ = now;
+  const auto found = links_.find(link);
+  if (found == links_.end()) {
+    // Whatever else comes on an unknown link was sent by a replica that has since been removed.
+    if (const auto* request = std::get_if<Join>(&message)) join(link, *request);
+    return settled();
+  }
+  Replica& replica = *found->second.first;
+  Rank& rank = *found->second.second;
+  rank.heard = now;
+  std::visit(Overloaded{
+                 [](const Join&) {},
+                 [&](const Beat& pulse) { beat(replica, rank, pulse); },
+                 [&](const Vote& cast) { vote(replica, rank, cast); },
+                 [&](const Ready& report) { ready(replica, rank, report); },
+                 [&](const Saved& saved) {
+                   replica.saved = saved;
+                   pass_on_saved(replica);
+                 },
+                 [&](const Missed&) {
+                   if (replica.standing == Standing::kInvited) suspend(replica);
+                 },
+                 [&](const Unreachable& report) { replica.suspected.insert(report.peer); },
+                 [&](const Probed& probed) { on_probed(replica, rank, probed); },
+                 [&](const Fallback& fallback) {
+                   rank.fallback = fallback;
+                   unsettled_ = true;
+                 },
+                 [&](const Mismatch& mismatch) { disagree(mismatch); },
+                 [&](const Audited& audited) {
+                   rank.audited = audited;
+                   unsettled_ = true;
+                 },
+                 [&](const Doubt& report) { doubt(replica, report); },
+                 [&](const Superseded&) { superseded_ = true; },
+                 [&](const Resign&) { replica.resigns = unsettled_ = true; },
+                 [&](const Shrink& request) {
+                   if (request.round == head().round + 1) shrink();
+                 },
+                 [&](const Leave&) {
+                   const bool released = replica.standing == Standing::kReleased;
+                   // Its first rank may still have a checkpoint to report.
+                   if (released && rank.join.rank != 0) return void(links_.erase(link));
+                   const bool done = finished() || course_->pausing_heals;
+                   // When the last holder leaves by choice, as in an early stop, nothing is to be restored.
+                   const auto holds = [](const auto& entry) { return entry.second.admitted(); };
+                   left_when_done_ |=
+                       replica.admitted() && (done || std::ranges::count_if(replicas_, holds) == 1);
+                   effects_.emplace_back(Left{replica.id, replica.incarnation});
+                   done_with_[replica.id] = {replica.incarnation, course_->start};
+                   remove(replica, {"one of its ranks left the job", done || released});
+                 },
+             },
+             message);
+  return settled();
+}
+
+Effects Lighthouse::closed(LinkId link, Time now) {
+  now_ = now;
+  if (const auto found = links_.find(link); found != links_.end()) {
+    const auto [replica, rank] = found->second;
+    evict(*replica, "the link to rank " + std::to_string(rank->join.rank) + " closed", false);
+  }
+  return settled();
+}
+
+Effects Lighthouse::declare_dead(ReplicaId replica, std::uint64_t incarnation, Time now) {
+  now_ = now;
+  lowest_incarnation_[replica] = std::max(lowest_incarnation_[replica], incarnation + 1);
+  if (const auto found = replicas_.find(replica);
+      found != replicas_.end() && found->second.incarnation <= incarnation) {
+    evict(found->second, "its supervisor declared it dead", false);
+  }
+  if (!replicas_.contains(replica)) missing_.erase(replica);
+  if (const auto found = done_with_.find(replica);
+      found != done_with_.end() && found->second.first <= incarnation)
+    done_with_.erase(found);
+  unsettled_ = true;
+  return settled();
+}
+
+Effects Lighthouse::logged(std::uint64_t round, std::uint64_t epoch, Time now) {
+  now_ = now;
+  if (epoch < lineage_.epoch) return {};  // That round was abandoned.
+  logged_ = std::clamp(round, logged_, head().round);
+  while (!unlogged_.empty() && unlogged_.front().head.round <= logged_) unlogged_.pop_front();
+  unsettled_ = true;
+  return settled();
+}
+
+Effects Lighthouse::scale(std::uint32_t replicas, Time now) {
+  now_ = now;
+  wanted_ = std::max(replicas, options_.min_replicas);
+  unsettled_ = true;
+  return settled();
+}
+
+Effects Lighthouse::release(std::optional<ReplicaId> replica, Time now) {
+  now_ = now;
+  if (!replica && phase_ == Phase::kOver) effects_.emplace_back(Lost{head().step});
+  stopping_ |= !replica;
+  for (auto& [id, each] : replicas_) each.resigns |= stopping_ || id == replica;
+  unsettled_ = true;
+  return settled();
+}
+
+std::optional<std::string> Lighthouse::objection(const Join& join) const {
+  if (join.job != options_.job) return "this lighthouse serves another job";
+  if (join.rank >= join.ranks) return "its rank is out of range";
+  if (!join.course.steps || !join.course.micro_batches || !join.course.micro_batch)
+    return "it has no work to do";
+  if (join.course.pausing_heals && (options_.must_save || !origin_.empty()))
+    return "a script with a Manager saves and loads its own checkpoints, so the job cannot";
+  if (const auto fence = lowest_incarnation_.find(join.replica);
+      fence != lowest_incarnation_.end() && join.incarnation < fence->second && !goes_on(join)) {
+    return "this incarnation of the replica has ended";
+  }
+  if (join.course.start != current_start()) {
+    if (join.course.start < current_start() || join.course.start >= head().step) return {};
+    return "it left the script's last job after step " + std::to_string(join.course.start) +
+           ", and the other replicas went on with it";
+  }
+  if (const auto found = replicas_.find(join.replica); found != replicas_.end() &&
+                                                       found->second.incarnation == join.incarnation &&
+                                                       found->second.ranks.contains(join.rank)) {
+    return "this rank of the replica has joined already";
+  }
+  if (course_ && *course_ != join.course)
+    return "its steps, batch sizes, sync interval or min_replica_size differ from the job's";
+  if (course_ && ranks_ != join.ranks) return "the job's replicas have " + std::to_string(ranks_) + " ranks";
+  if (const auto layout = layouts_.find(join.rank);
+      layout != layouts_.end() && layout->second != join.layout) {
+    return "its tensors' names, shapes, types or sharding, or its settings, differ from the job's";
+  }
+  return {};
+}
+
+void Lighthouse::join(LinkId link, const Join& join) {
+  if (const auto reason = objection(join); reason || join.course.start < current_start()) {
+    const Dismissed late{"the script has gone on to a later job", true, current_start(), options_.drafts};
+    effects_.emplace_back(Send{{link}, reason ? Dismissed{*reason} : late});
+    effects_.emplace_back(Close{link});
+    return;
+  }
+  if (join.course.start > current_start()) {
+    if (is_in_loop(join)) {  // It connects again at once. By then the others have left too, or have gone on.
+      effects_.emplace_back(Send{{link}, BeatReply{}});
+      effects_.emplace_back(Close{link});
+      return;
+    }
+    begin_job(join.course);
+  }
+  if (const auto old = replicas_.find(join.replica);
+      old != replicas_.end() && old->second.incarnation < join.incarnation) {
+    evict(old->second, "a newer incarnation joined", false);
+    effects_ = settled();  // The job may be lost with it.
+  }
+  if (!join.past) missing_.erase(join.replica);  // Its supervisor has ended the earlier one.
+  course_ = join.course;
+  ranks_ = join.ranks;
+  layouts_[join.rank] = join.layout;
+  names_ = join.names;
+  lowest_incarnation_[join.replica] = join.incarnation;
+  Replica& replica = replicas_[join.replica];
+  replica.id = join.replica;
+  replica.incarnation = join.incarnation;
+  replica.joined = replica.since = replica.advanced = now_;
+  replica.resigns |= stopping_;
+  links_[link] = {&replica, &(replica.ranks[join.rank] = {.link = link, .join = join, .heard = now_})};
+  greet(replica);
+}
+
+void Lighthouse::greet_all() {
+  for (auto next = replicas_.begin(); next != replicas_.end();) greet(next++->second);
+  unsettled_ = true;
+}
+
+// The first replica's initial state starts the chain. Any that was made the same needs no heal.
+void Lighthouse::greet(Replica& replica) {
+  if (replica.standing != Standing::kJoining || replica.ranks.size() < ranks_) return;
+  unsettled_ = true;
+  if (phase_ == Phase::kRebuilding || phase_ == Phase::kLost) return;
+  if (phase_ == Phase::kOver) {
+    return remove(replica, ending("no replica holds step " + std::to_string(head().step) + " any more"));
+  }
+  std::optional<std::uint64_t> digest = 0;
+  for (const auto& [index, rank] : replica.ranks) {
+    if (rank.join.past) {
+      if (take_back(replica)) resume(replica, false);
+      return;
+    }
+    const auto& own = rank.join.digest;
+    digest = digest && own ? std::optional(chain_of(*digest, {.epoch = *own})) : std::nullopt;
+  }
+  if (phase_ == Phase::kUnfounded) {
+    if (!digest) return evict(replica, "it has no initial state, and there is none to copy", true);
+    found(*digest);
+  }
+  welcome(replica, !origin_.empty() || (last_.initial() && digest == head().chain));
+}
+
+void Lighthouse::welcome(Replica& replica, bool holds_state) {
+  replica.standing = Standing::kHealing;
+  replica.founder = replica.has_held = holds_state;
+  replica.kept = holds_state ? std::optional(head()) : std::nullopt;
+  replica.since = replica.advanced = now_;
+  replica.voided.clear();
+  replica.saved.reset();
+  replica.writing.reset();
+  replica.trusted_from = replica.voted_on = 0;
+  for (auto& [index, rank] : replica.ranks) rank.ready.reset();
+  if (!holds_state) effects_.emplace_back(Healing{replica.id});
+  const auto in_ms = [](Duration time) {
+    return static_cast<std::uint64_t>(time / std::chrono::milliseconds(1));
+  };
+  // A frozen replica is left out for its silence well before its peers' reads give up on it.
+  tell(replica, Welcome{.last = last_,
+                        .unlogged = {unlogged_.begin(), unlogged_.end()},
+                        .holds_state = holds_state,
+                        .checkpoint = origin_,
+                        .drafts = options_.drafts,
+                        .patience_ms = in_ms(std::max(options_.step_timeout, 2 * options_.silence_timeout)),
+                        .read_timeout_ms = in_ms(3 * options_.absence_timeout),
+                        .lineage = lineage_,
+                        .saves_last = options_.saves_last,
+                        .replicas = wanted_});
+  if (!epoch_outdated_) send_view({&replica});
+}
+
+void Lighthouse::beat(Replica& replica, Rank& rank, const Beat& beat) {
+  const bool advanced = beat.progress > rank.beat.progress;
+  if (advanced || beat.loading) replica.advanced = now_;
+  if (beat.debugged || beat.outside) replica.excused = now_;
+  if ((advanced || beat.debugged || beat.outside) && replica.in_epoch()) round_advanced_ = now_;
+  unsettled_ |= beat.lag == Lag::kScript && rank.beat.lag != Lag::kScript;
+  rank.beat = beat;
+  effects_.emplace_back(Send{{rank.link}, BeatReply{rests(replica)}});
+}
+
+void Lighthouse::ready(Replica& replica, Rank& rank, const Ready& ready) {
+  if (!replica.follows() || replica.admitted() || ready.heal != replica.heal) return;
+  rank.ready = ready;
+  replica.cold = ready.cold;
+  replica.has_held |= replica.ready_at(ready.head);
+  if (!replica.ready_at(head())) return;
+  missing_.erase(replica.id);
+  replica.advanced = now_;
+  unsettled_ = true;
+  if (replica.standing != Standing::kInvited) return;
+  admit(replica);
+  if (running_) send_attempt(replica);
+}
+
+void Lighthouse::heal_again(Replica& replica) {
+  if (replica.in_epoch()) suspend(replica);
+  replica.founder = replica.has_held = false;
+  replica.kept.reset();
+  for (auto& [index, rank] : replica.ranks) rank.ready.reset();
+  tell(replica, HealAgain{++replica.heal});
+  unsettled_ = true;
+}
+
+void Lighthouse::invite(Replica& replica) {
+  replica.standing = Standing::kInvited;
+  replica.newcomer = phase_ == Phase::kTraining;
+  replica.rejoins |= !replica.ready_at(head());
+  replica.standby.reset();
+  replica.advanced = now_;
+  epoch_outdated_ = true;
+}
+
+void Lighthouse::admit(Replica& replica) {
+  replica.standing = Standing::kAdmitted;
+  replica.has_held = true;
+  reliability_.try_emplace(replica.id, head().step);
+  end_wait(replica);
+  tell(replica, Admitted{});
+  if (std::exchange(replica.founder, false)) return;
+  Healed healed{replica.id, head().step, {}, 0, now_ - replica.since, std::exchange(replica.waited, {})};
+  std::set<ReplicaId> donors;
+  for (const auto& [index, rank] : replica.ranks) {
+    donors.insert(rank.ready->donors.begin(), rank.ready->donors.end());
+    healed.bytes += rank.ready->bytes;
+  }
+  healed.donors.assign(donors.begin(), donors.end());
+  effects_.emplace_back(std::move(healed));
+}
+
+// Returns its work to the pool, and ends the attempt. Only an admitted replica has heard of its work.
+void Lighthouse::discard(Replica& replica) {
+  if (replica.admitted()) replica.voided = joined(joined(replica.voided, replica.batches), {kDiscard});
+  if (!replica.batches.empty()) pool_->give_back(std::exchange(replica.batches, {}));
+  running_ = false;
+  unsettled_ = true;
+}
+
+void Lighthouse::suspend(Replica& replica) {
+  discard(replica);
+  end_wait(replica);
+  survey_.reset();  // The read may have failed for the same reason.
+  if (replica.admitted()) {
+    tell(replica, Suspended{head().round + 1, replica.voided});
+    for (auto& [index, rank] : replica.ranks) rank.ready.reset();
+    replica.kept = head();
+    replica.since = now_;
+  }
+  replica.standing = Standing::kHealing;
+  epoch_outdated_ = true;
+}
+
+void Lighthouse::shrink() {
+  shrunk_round_ = head().round + 1;
+  for (auto& [id, replica] : replicas_) {
+    if (replica.standing == Standing::kInvited) suspend(replica);
+  }
+}
+
+// No attempt is running.
+void Lighthouse::release_resigned() {
+  for (auto& [id, replica] : replicas_) {
+    if (!replica.resigns || !replica.follows()) continue;
+    left_when_done_ |= finished() && replica.admitted();
+    if (replica.in_epoch()) suspend(replica);
+    replica.standing = Standing::kReleased;
+    replica.advanced = now_;
+    pass_on_saved(replica);
+    tell(replica, Released{error_});
+  }
+}
+
+void Lighthouse::evict(Replica& replica, const std::string& reason, bool alive) {
+  if (replica.has_held || phase_ == Phase::kRebuilding) miss(replica.id);
+  effects_.emplace_back(Evicted{replica.id, replica.incarnation, reason, alive});
+  remove(replica, {reason});
+}
+
+void Lighthouse::remove(Replica& replica, const Dismissed& notice) {
+  if (replica.in_epoch()) {
+    discard(replica);
+    epoch_outdated_ = true;
+    for (auto& [id, other] : replicas_) other.strikes = 0;  // They may have been this one's fault.
+    survey_.reset();
+  }
+  abandon_save(replica);
+  tell(replica, notice);
+  for (const LinkId link : replica.links()) {
+    effects_.emplace_back(Close{link});
+    links_.erase(link);
+  }
+  const ReplicaId id = replica.id;
+  if (notice.job_done) done_with_[id] = {replica.incarnation, course_->start};
+  lowest_incarnation_[id] = std::max(lowest_incarnation_[id], replica.incarnation + 1);
+  replicas_.erase(id);
+  forget_paths_of(id);
+  unsettled_ = true;
+}
+
+void Lighthouse::announce() {
+  ++epoch_;
+  epoch_outdated_ = false;
+  recall_began_.reset();
+  std::vector<const Replica*> receivers;
+  for (const auto& [id, replica] : replicas_) {
+    if (replica.follows()) receivers.push_back(&replica);
+  }
+  send_view(receivers);
+}
+
+void Lighthouse::send_view(const std::vector<const Replica*>& receivers) {
+  for (std::uint32_t rank = 0; rank < ranks_; ++rank) {
+    View view{epoch_};
+    for (const auto& [id, replica] : replicas_) {
+      if (replica.in_epoch())
+        view.peers.push_back({id, replica.ranks.at(rank).join.address, replica.incarnation,
+                              !replica.admitted(), replica.rejoins, replica.newcomer});
+    }
+    std::vector<LinkId> links;
+    links.reserve(receivers.size());
+    for (const Replica* receiver : receivers) links.push_back(receiver->ranks.at(rank).link);
+    effects_.emplace_back(Send{std::move(links), std::move(view)});
+  }
+}
+
+}  // namespace viceroy::ft

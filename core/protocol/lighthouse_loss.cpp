@@ -1,0 +1,167 @@
+// When nobody holds the last commit. The job goes back to the newest state that a live replica or a
+// checkpoint has, and never in silence.
+#include <utility>
+
+#include "protocol/lighthouse.h"
+
+namespace viceroy::ft {
+
+// The commit that all its ranks have named in answer to the recall.
+const Record* Lighthouse::fallback_of(const Replica& replica) const {
+  const auto& first = replica.ranks.begin()->second.fallback.record;
+  const auto agrees = [&](const auto& entry) {
+    const auto& record = entry.second.fallback.record;
+    return record && record->head == first->head;
+  };
+  const bool holds = answered(replica) && first && std::ranges::all_of(replica.ranks, agrees);
+  return holds && !first->initial() && replica.has_held ? &*first : nullptr;
+}
+
+bool Lighthouse::answered(const Replica& replica) const {
+  return recall_began_ && replica.follows() && std::ranges::all_of(replica.ranks, [&](const auto& entry) {
+           return entry.second.fallback.serial == recall_;
+         });
+}
+
+const Record* Lighthouse::newest_fallback() const {
+  const Record* newest = nullptr;
+  for (const auto& [id, replica] : replicas_) {
+    const Record* record = fallback_of(replica);
+    if (record && (!newest || record->head.round > newest->head.round)) newest = record;
+  }
+  return newest;
+}
+
+// Asks the followers what they hold, and waits for those that may hold anything.
+void Lighthouse::recall() {
+  const bool at_stake = !last_.initial() && origin_.empty() && !stopping_ && !left_when_done_;
+  const auto may_hold = [](const auto& entry) { return entry.second.follows() && entry.second.has_held; };
+  if (!at_stake || std::ranges::none_of(replicas_, may_hold)) return give_up();
+  if (!recall_began_) {
+    recall_ = ++epoch_;  // No earlier lighthouse has used that number.
+    epoch_outdated_ = true;
+    recall_began_ = now_;
+  }
+  bool unanswered = false;
+  for (auto& [id, replica] : replicas_) {
+    if (!replica.follows()) continue;
+    if (replica.in_epoch()) suspend(replica);
+    if (std::exchange(replica.recall, recall_) != recall_) tell(replica, Recall{recall_});
+    const auto has_none = [&](const auto& entry) {
+      return entry.second.fallback.serial == recall_ && !entry.second.fallback.record;
+    };
+    unanswered |= replica.has_held && !answered(replica) && std::ranges::none_of(replica.ranks, has_none);
+  }
+  // One that is frozen is given longer if the job would be lost without it.
+  const Duration patience =
+      checkpointed_ || newest_fallback() ? options_.silence_timeout : options_.step_timeout;
+  if (!unanswered || now_ - *recall_began_ > patience) give_up();
+}
+
+// Nothing is lost if the head is the initial state or a checkpoint. Otherwise only the owner knows whether a
+// checkpoint is newer than what the replicas hold.
+void Lighthouse::give_up() {
+  const bool lost = stopping_ || (!last_.initial() && origin_.empty());
+  const bool ended = stopping_ || left_when_done_;
+  const Record* const fallback = ended ? nullptr : newest_fallback();
+  lost_at_ = recall_began_.value_or(now_);
+  if (stopping_ || (lost && !left_when_done_)) {
+    effects_.emplace_back(Lost{head().step, fallback ? std::optional(fallback->head.step) : std::nullopt,
+                               can_save() && !last_.initial() && origin_.empty()});
+  }
+  if (fallback && options_.drafts.empty()) return go_back_to_replica(*fallback);
+  if (lost) phase_ = ended || options_.drafts.empty() ? Phase::kOver : Phase::kLost;
+  if (!lost && origin_.empty()) phase_ = Phase::kUnfounded;
+  if (!fallback) dismiss_followers();
+}
+
+void Lighthouse::dismiss_followers() {
+  recall_began_.reset();
+  const std::string reason = "no replica holds step " + std::to_string(head().step) + " any more";
+  for (auto next = replicas_.begin(); next != replicas_.end();) {
+    Replica& replica = next++->second;
+    if (!replica.follows()) {
+      greet(replica);
+    } else if (phase_ == Phase::kOver) {
+      remove(replica, ending(reason));
+    } else {
+      evict(replica, reason, true);
+    }
+  }
+}
+
+Effects Lighthouse::restore(std::optional<Restored> checkpoint, Time now) {
+  now_ = now;
+  if (phase_ != Phase::kLost && phase_ != Phase::kUnfounded) return {};
+  const Record* const fallback = newest_fallback();
+  if (fallback && (!checkpoint || checkpoint->record.head.round <= fallback->head.round)) {
+    go_back_to_replica(*fallback);
+    return settled();
+  }
+  if (!checkpoint && recall_began_) effects_.emplace_back(Lost{head().step});  // That replica has died too.
+  if (!checkpoint) phase_ = Phase::kOver;
+  if (recall_began_) dismiss_followers();
+  if (checkpoint) {
+    checkpoint->record.replicas.clear();
+    logged_ = checkpoint->record.head.round;
+    checkpointed_ = true;
+    effects_.emplace_back(go_back(std::move(*checkpoint)));
+    phase_ = Phase::kGathering;
+    awaits_first_state();
+  }
+  greet_all();
+  return settled();
+}
+
+// Followers that have answered need no restart: they are welcomed again, and those that hold less heal.
+void Lighthouse::go_back_to_replica(Record record) {
+  record.replicas.clear();
+  for (auto next = replicas_.begin(); next != replicas_.end();) {
+    Replica& replica = next++->second;
+    const Record* const own = fallback_of(replica);
+    if (own && own->head == record.head) record.replicas.push_back(replica.id);
+    if (replica.follows() && !answered(replica))
+      evict(replica, "it did not answer when the job went back to step " + std::to_string(record.head.step),
+            true);
+  }
+  recall_began_.reset();
+  const Restored restored = go_back({record});
+  phase_ = Phase::kTraining;
+  for (auto& [id, replica] : replicas_) {
+    if (replica.follows()) welcome(replica, std::ranges::count(record.replicas, id) > 0);
+  }
+  // Only now: a successor can report what the replicas were told, but cannot tell them what was reported.
+  effects_.emplace_back(restored);
+  greet_all();
+}
+
+Restored Lighthouse::go_back(Restored origin) {
+  Record& record = origin.record;
+  // A later epoch than any of the abandoned steps, so that no successor prefers those.
+  const std::uint64_t next_term = ((record.epoch >> kTermShift) + 1) << kTermShift;
+  record.epoch = epoch_ = record.epoch > epoch_ ? next_term : epoch_ + 1;
+  record.attempt = highest_attempt_ = std::max(highest_attempt_, record.attempt) + 1;
+  epoch_outdated_ = true;
+  phase_began_ = now_;
+  last_ = lineage_ = record;
+  origin_ = origin.checkpoint;
+  logged_ = std::min(logged_, head().round);
+  std::erase_if(unlogged_, [&](const Record& each) {
+    return each.head.round <= logged_ || each.head.round > head().round;
+  });
+  added_ = record.added;
+  pool_.reset();
+  last_save_.reset();
+  suspects_.clear();
+  audit_.reset();
+  verified_.reset();
+  forget_checks();
+  for (auto& [id, past] : reliability_) past.passed_at = std::min(past.passed_at, head().step);
+  for (auto& [id, replica] : replicas_) {
+    if (replica.standing == Standing::kReleased) replica.trusted_from = UINT64_MAX;
+  }
+  origin.took = now_ - std::exchange(lost_at_, {}).value_or(now_);
+  return origin;
+}
+
+}  // namespace viceroy::ft

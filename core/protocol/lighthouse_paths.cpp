@@ -1,0 +1,184 @@
+// Replicas that reach the lighthouse and not each other. A failed read only raises the suspicion, since its
+// owner may have died. Probes then show which paths are broken, and later when they work again.
+#include <utility>
+
+#include "protocol/lighthouse.h"
+
+namespace viceroy::ft {
+namespace {
+
+using namespace std::chrono_literals;
+
+// A death fails reads too, and word of it comes sooner than this.
+constexpr auto kSurveyAfter = 50ms;
+constexpr auto kProbeEvery = 1s;
+// A path that breaks again within this time is trusted later each time, so that its tries cost little.
+constexpr auto kRemembered = 10min;
+constexpr int kMostDoublings = 8;
+constexpr int kStrikes = 3;
+
+}  // namespace
+
+// Either end of a failed read may be at fault, or the path between them.
+void Lighthouse::blame_read(Replica& reader, ReplicaId owner) {
+  running_ = false;
+  unsettled_ = true;
+  if (owner != reader.id) {
+    survey_ = {.reader = reader.id, .owner = owner, .due = now_ + kSurveyAfter};
+  } else if (++reader.strikes >= kStrikes && stand_in_for(reader)) {
+    evict(reader, "it failed a step three times", true);
+  }
+}
+
+// Whether the members are still probing each other, which no attempt should disturb.
+bool Lighthouse::surveys() {
+  if (!survey_) return false;
+  if (now_ < survey_->due) return true;
+  std::set<ReplicaId> members;
+  for (const auto& [id, replica] : replicas_) {
+    if (replica.in_epoch()) members.insert(id);
+  }
+  if (!std::exchange(survey_->begun, true)) {
+    for (const ReplicaId id : members) probe(replicas_.at(id), members);
+  }
+  if (std::ranges::any_of(members, [&](ReplicaId id) { return !replicas_.at(id).probing.empty(); }))
+    return true;
+
+  const Survey survey = *std::exchange(survey_, {});
+  const auto among_members = [&](const auto& entry) {
+    return members.contains(entry.first.first) && members.contains(entry.first.second) &&
+           entry.second.broken();
+  };
+  if (std::ranges::any_of(paths_, among_members) || !members.contains(survey.owner)) return false;
+  // The paths are whole. A replica that is at fault shows up in every failure.
+  Replica& reader = replicas_.at(survey.reader);
+  ++reader.strikes;
+  if (Replica& owner = replicas_.at(survey.owner); ++owner.strikes >= kStrikes) {
+    evict(owner, "its peers could not read its memory", true);
+  } else if (reader.strikes >= kStrikes && stand_in_for(reader)) {
+    evict(reader, "it could not read its peers' memory", true);
+  }
+  return false;
+}
+
+void Lighthouse::probe(Replica& replica, const std::set<ReplicaId>& peers) {
+  replica.probe = ++last_probe_;
+  replica.probed.clear();
+  replica.probe_failures.clear();
+  replica.suspected.clear();
+  replica.probe_began = now_;
+  for (const ReplicaId id : peers) {
+    const auto peer = replicas_.find(id);
+    if (id != replica.id && peer != replicas_.end() && peer->second.follows())
+      replica.probed[id] = peer->second.incarnation;
+  }
+  for (const auto& [index, rank] : replica.ranks) {
+    Probe message{replica.probe};
+    for (const auto& [id, incarnation] : replica.probed)
+      message.peers.push_back({id, replicas_.at(id).ranks.at(index).join.address});
+    effects_.emplace_back(Send{{rank.link}, std::move(message)});
+    replica.probing.insert(index);
+  }
+}
+
+// Those at the ends of broken paths, and healers whose reads have failed.
+void Lighthouse::probe_in_background() {
+  if (survey_) return;  // It ends when no member is probing, which might then never be.
+  std::map<ReplicaId, std::set<ReplicaId>> partners;
+  for (const auto& [pair, path] : paths_) {
+    if (!path.broken()) continue;
+    partners[pair.first].insert(pair.second);
+    partners[pair.second].insert(pair.first);
+  }
+  for (auto& [id, replica] : replicas_) {
+    if (!replica.follows() || !replica.probing.empty() || now_ - replica.probe_began < kProbeEvery) continue;
+    std::erase_if(replica.suspected, [&](ReplicaId peer) { return !replicas_.contains(peer); });
+    std::set<ReplicaId>& peers = partners[id];
+    peers.insert(replica.suspected.begin(), replica.suspected.end());
+    if (!peers.empty()) probe(replica, peers);
+  }
+}
+
+void Lighthouse::on_probed(Replica& replica, const Rank& rank, const Probed& probed) {
+  if (probed.serial != replica.probe || replica.probing.erase(rank.join.rank) == 0) return;
+  for (const auto& [peer, cause] : probed.failures) replica.probe_failures.try_emplace(peer, cause);
+  if (!replica.probing.empty()) return;
+  unsettled_ = true;
+  for (const auto& [id, incarnation] : replica.probed) {
+    const auto peer = replicas_.find(id);
+    // One that is frozen fails every probe, and that says nothing of the path.
+    if (peer == replicas_.end() || peer->second.incarnation != incarnation || !peer->second.follows() ||
+        peer->second.last_silent >= replica.probe_began) {
+      continue;
+    }
+    const auto failure = replica.probe_failures.find(id);
+    judge_path(replica.id, id, failure == replica.probe_failures.end() ? nullptr : &failure->second);
+  }
+}
+
+// A path is mended when both its ends have read over it.
+void Lighthouse::judge_path(ReplicaId reader, ReplicaId owner, const std::string* failure) {
+  const Pair pair = std::minmax(reader, owner);
+  if (!failure && !paths_.contains(pair)) return;
+  Path& path = paths_[pair];
+  if (failure && !path.broken()) {
+    path.doublings =
+        path.mended && now_ - *path.mended < kRemembered ? std::min(path.doublings + 1, kMostDoublings) : 0;
+    path.trusted_from = now_ + kProbeEvery * (1 << path.doublings);
+    path.failing = {reader, owner};
+    effects_.emplace_back(PathBroken{reader, owner, *failure});
+  } else if (failure) {
+    path.failing.insert(reader);
+  } else if (now_ >= path.trusted_from && path.failing.erase(reader) > 0 && !path.broken()) {
+    path.mended = now_;
+    effects_.emplace_back(PathMended{pair.first, pair.second});
+  }
+}
+
+void Lighthouse::forget_paths_of(ReplicaId id) {
+  std::erase_if(paths_,
+                [&](const auto& entry) { return entry.first.first == id || entry.first.second == id; });
+}
+
+// As few as can be, and rather followers than members. One that holds the state stays.
+void Lighthouse::leave_out_for_paths() {
+  if (paths_.empty() && !any_cut_off_) return;
+  std::vector<Pair> pairs;
+  std::map<ReplicaId, std::uint64_t> weights;
+  for (const auto& [pair, path] : paths_) {
+    const auto counts = [&](ReplicaId id) { return replicas_.at(id).follows(); };
+    if (!path.broken() || !counts(pair.first) || !counts(pair.second)) continue;
+    pairs.push_back(pair);
+    for (const ReplicaId id : {pair.first, pair.second}) {
+      const Replica& replica = replicas_.at(id);
+      weights[id] = silent(replica) ? 0 : replicas_.size() + replica.admitted();
+    }
+  }
+  std::set<ReplicaId> cover = lightest_cover(pairs, weights);
+  std::optional<ReplicaId> holder;
+  for (const auto& [id, replica] : replicas_) {
+    const bool holds = replica.admitted() || replica.ready_at(head()) || replica.kept == head();
+    const auto rank = [&](ReplicaId each) {
+      return std::pair(!silent(replicas_.at(each)), !cover.contains(each));
+    };
+    if (holds && replica.follows() && (!holder || rank(id) > rank(*holder))) holder = id;
+  }
+  if (holder && cover.contains(*holder)) {
+    weights[*holder] = replicas_.size() * (replicas_.size() + 1);
+    cover = lightest_cover(pairs, weights);
+  }
+  any_cut_off_ = !cover.empty();
+  for (auto& [id, replica] : replicas_) {
+    replica.cut_off = cover.contains(id);
+    if (!replica.cut_off || !replica.in_epoch()) continue;
+    std::string others;
+    for (const auto& [one, other] : pairs) {
+      if (one == id || other == id) others += (others.empty() ? "" : ", ") + std::to_string(one + other - id);
+    }
+    effects_.emplace_back(
+        Lapsed{id, Lapse::kUnreachable, "the path between it and replica " + others + " is broken"});
+    suspend(replica);
+  }
+}
+
+}  // namespace viceroy::ft

@@ -1,0 +1,120 @@
+// Silence and stalls. Leaving a replica out costs little and comes early; evicting it comes late.
+#include <utility>
+
+#include "protocol/lighthouse.h"
+
+namespace viceroy::ft {
+namespace {
+
+constexpr int kMostDoublings = 6;
+
+std::string in_seconds(Duration duration) {
+  return std::to_string(std::chrono::round<std::chrono::seconds>(duration).count()) + " s";
+}
+
+}  // namespace
+
+Effects Lighthouse::tick(Time now) {
+  now_ = now;
+  // During a pause of its own the lighthouse was not listening, so that time counts against nobody.
+  if (const Duration gap = now - std::exchange(last_tick_, now); gap > options_.absence_timeout / 2) {
+    const auto forgive = [&](Time& time) { time = std::min(now, time + gap); };
+    for (Time* time : {&phase_began_, &round_began_, &round_advanced_}) forgive(*time);
+    for (std::optional<Time>* time : {&first_sealed_, &recall_began_}) {
+      if (*time) forgive(**time);
+    }
+    for (auto& [id, replica] : replicas_) {
+      forgive(replica.advanced);
+      for (auto& [index, rank] : replica.ranks) forgive(rank.heard);
+    }
+  }
+  if (running_ && (!first_sealed_ || course_->pausing_heals)) {  // Participants wait only now and then.
+    const bool any = std::ranges::any_of(replicas_, [&](const auto& entry) { return sealed(entry.second); });
+    first_sealed_ = any ? std::optional(first_sealed_.value_or(now)) : std::nullopt;
+  }
+  for (auto next = replicas_.begin(); next != replicas_.end();) watch(next++->second);
+  if (running_ && now - round_advanced_ > options_.step_timeout) evict_laggards();
+  probe_in_background();
+  unsettled_ = true;
+  return settled();
+}
+
+bool Lighthouse::sealed(const Replica& replica) const {
+  return replica.admitted() && std::ranges::all_of(replica.ranks, [&](const auto& entry) {
+           return entry.second.beat.sealed == attempt_ || entry.second.vote.attempt == attempt_;
+         });
+}
+
+// Another that could go on without it, if there is one.
+Lighthouse::Replica* Lighthouse::stand_in_for(const Replica& replica) {
+  for (auto& [id, other] : replicas_) {
+    if (id != replica.id && other.admitted() && !silent(other)) return &other;
+  }
+  return nullptr;
+}
+
+void Lighthouse::watch(Replica& replica) {
+  const Duration silence = now_ - replica.heard();
+  const Duration idle = now_ - replica.advanced;
+  if (silent(replica)) replica.last_silent = now_;
+  if (silent(replica) && replica.has_held && replica.follows()) miss(replica.id);
+  if (!silent(replica) && replica.admitted()) missing_.erase(replica.id);
+  if (silence > options_.silence_timeout) {
+    // The job would be lost with its last holder, so that one is given longer.
+    const bool holds = (replica.has_held && replica.follows()) || phase_ == Phase::kRebuilding;
+    if (!holds || stopping_ || stand_in_for(replica) || silence > options_.step_timeout)
+      return evict(replica, "it was silent for " + in_seconds(silence), true);
+  }
+  const bool parked = phase_ == Phase::kRebuilding || phase_ == Phase::kLost;
+  // Ranks that were in the job find a new lighthouse at once, unless they have left it.
+  const bool returns = replica.standing == Standing::kJoining && replica.ranks.begin()->second.join.past;
+  if (returns && !parked && now_ - std::max(replica.joined, phase_began_) > options_.silence_timeout)
+    return evict(replica, "some of its ranks did not find the new lighthouse", true);
+  const bool done = finished() && replica.standing == Standing::kReleased;
+  const bool excused = parked || done || rests(replica) || recall_began_ || (fenced_since_ && !may_commit());
+  if (excused) replica.advanced = now_;
+  const bool hung = std::min(idle, now_ - replica.excused) > options_.step_timeout;
+  if (!excused && !replica.admitted() && !replica.ready_at(head()) && hung)
+    return evict(replica, "it made no progress for " + in_seconds(idle), true);
+  report_progress(replica);
+  if (!replica.in_epoch()) return;
+
+  if (silent(replica)) {
+    if (finished() || !stand_in_for(replica)) return;  // After the end it holds up nobody.
+    effects_.emplace_back(Lapsed{replica.id, Lapse::kSilent, "it was silent for " + in_seconds(silence)});
+    return suspend(replica);
+  }
+  if (!running_ || !first_sealed_ || sealed(replica)) return;
+  const Duration patience =
+      2 * std::max(options_.absence_timeout, *first_sealed_ - round_began_) * (1 << replica.stalls);
+  // Participants lose a step by going on without it, and would only have to wait for it again.
+  const auto needed = [&] {
+    const auto admitted = [](const auto& entry) { return entry.second.admitted(); };
+    return course_->pausing_heals && std::ranges::count_if(replicas_, admitted) <= fewest();
+  };
+  if (std::min(idle, now_ - *first_sealed_) > patience && !needed() && stand_in_for(replica)) {
+    replica.stalls = std::min(replica.stalls + 1, kMostDoublings);
+    const char* excuse =
+        replica.ranks.begin()->second.beat.outside ? ", outside its loop" : ", at a breakpoint";
+    const char* place = replica.excused > replica.advanced ? excuse : "";
+    const std::string cause = "it held up a step for " + in_seconds(now_ - *first_sealed_) + place;
+    effects_.emplace_back(Lapsed{replica.id, Lapse::kStalled, cause});
+    suspend(replica);
+  }
+}
+
+// Blames those with work undone, or else those yet to vote.
+void Lighthouse::evict_laggards() {
+  std::vector<Replica*> computing, reducing;
+  for (auto& [id, replica] : replicas_) {
+    const auto voted = [&](const auto& entry) { return entry.second.vote.attempt == attempt_; };
+    if (replica.in_epoch() && !std::ranges::all_of(replica.ranks, voted))
+      (sealed(replica) ? reducing : computing).push_back(&replica);
+  }
+  // When all have done their work and cannot reach each other, one is enough to go on from.
+  if (computing.empty() && reducing.size() > 1) reducing.erase(reducing.begin());
+  for (Replica* replica : computing.empty() ? reducing : computing)
+    evict(*replica, "it held up a step for " + in_seconds(options_.step_timeout), true);
+}
+
+}  // namespace viceroy::ft

@@ -1,0 +1,30 @@
+// Where a rank keeps things in its registered memory. All ranks of one index agree on it.
+#pragma once
+
+#include "memory/transport.h"
+
+namespace viceroy::ft {
+
+inline constexpr memory::Key kSumKey = 0;
+inline constexpr memory::Key kSnapshotKey = 1;
+inline constexpr memory::Key kResultKey = 2;
+inline constexpr memory::Key kProbeKey = 3;
+inline constexpr memory::Key kCallsKey = 4;
+inline constexpr memory::Key kMeetingPointKey = 5;
+inline constexpr memory::Key kFirstStateKey = 8;
+
+inline constexpr memory::Slot kStateSlot = 0;
+inline constexpr memory::Slot kSnapshotSlot = 1;
+inline constexpr memory::Slot kLocalStateSlot = 2;
+inline constexpr memory::Slot kCommittedSlot = 3;  // The result, as followers read it.
+inline constexpr memory::Slot kProbeSlot = 4;
+inline constexpr memory::Slot kFirstCallSlot = 8;
+inline constexpr memory::Slot kMaxBuckets = 4096;
+inline constexpr memory::Slot kFirstSumSlot = 16;
+inline constexpr memory::Slot kFirstResultSlot = kFirstSumSlot + kMaxBuckets;
+static_assert(kFirstResultSlot + kMaxBuckets <= memory::kSlots);
+
+// The stamp that vouches for the bytes of an attempt, a state or an update with this number.
+constexpr memory::Stamp stamp_of(std::uint64_t number) { return 2 * (number + 1); }
+
+}  // namespace viceroy::ft

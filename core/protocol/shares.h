@@ -1,0 +1,38 @@
+// How a step's micro-batches are shared among replicas of unlike speed.
+#pragma once
+
+#include <cstdint>
+#include <span>
+
+namespace viceroy::ft {
+
+struct Share {
+  std::uint64_t count = 0;  // It only rises, so that no survivor computes a micro-batch twice.
+  double slowdown = 1;
+  double late = 0;       // By how many micro-batches' time it starts after the others.
+  bool sampled = false;  // It gets one, however slow it is.
+};
+
+// Raises the counts to a sum of `total`, so that the last to finish is as early as can be.
+void share_out(std::span<Share> shares, std::uint64_t total);
+
+// A replica's speed beside its peers'.
+class Pace {
+ public:
+  // Returns whether it has become a straggler, or has stopped being one.
+  bool measured(double slowdown, std::uint64_t steps);
+  void rested(std::uint64_t steps) { rested_ += static_cast<double>(steps); }
+
+  bool straggles() const { return slowdown_ > 1; }
+  double slowdown() const { return slowdown_; }
+  // One that is too slow to be given any work gets some now and then, at a twentieth of the job's time.
+  bool due_for_sample(double usual_share) const { return rested_ * usual_share >= 20 * slowdown_; }
+
+ private:
+  double slowdown_ = 1;
+  double least_ = 0;  // Of this streak of slow steps.
+  std::uint64_t streak_ = 0;
+  double rested_ = 0;
+};
+
+}  // namespace viceroy::ft

@@ -1,0 +1,211 @@
+#include "protocol/voter.h"
+
+#include <utility>
+
+#include "base/overloaded.h"
+#include "protocol/pool.h"
+
+namespace viceroy::ft {
+
+bool Voter::Round::discard_due() const {
+  return std::find(work.begin() + static_cast<std::ptrdiff_t>(entry), work.end(), kDiscard) != work.end();
+}
+
+Plan Voter::plan_for(std::uint64_t attempt) const {
+  const Head& head = announced_.head;
+  return {attempt, view_, head.round + 1, course_.ends_after(head.step), read_timeout()};
+}
+
+void Voter::receive(const FromLighthouse& message) {
+  if (dismissal_ || release_) return;
+  Round& open = rounds_.back();
+  const std::uint64_t round = announced_.head.round + 1;
+  std::visit(Overloaded{
+                 [&](const Welcome& welcome) { on_welcome(welcome); },
+                 [&](const View& view) {
+                   if (view.epoch <= view_->epoch) return;
+                   view_ = std::make_shared<View>(view);
+                   open.plan.reset();
+                   recall_ = 0;
+                 },
+                 [&](const HealAgain& again) {
+                   if (again.heal <= heal_) return;
+                   heal_ = again.heal;
+                   holds_state_ = has_held_ = false;
+                   reported_.reset();
+                 },
+                 [&](const Admitted&) { admitted_ = holds_state_ = has_held_ = true; },
+                 [&](const Suspended& suspended) {
+                   if (suspended.round != round || suspended.work.size() <= open.work.size()) return;
+                   open.work = suspended.work;
+                   if (admitted_) open.admitted_until = open.work.size();
+                   open.works = admitted_ = false;
+                   open.plan.reset();
+                   reported_.reset();
+                 },
+                 [&](const Attempt& attempt) {
+                   if (attempt.round != round) return;
+                   if (attempt.attempt == 0 && attempt.work.size() > open.work.size())
+                     open.work = attempt.work;
+                   if (attempt.epoch != view_->epoch || attempt.attempt <= newest_attempt_) return;
+                   newest_attempt_ = attempt.attempt;
+                   if (!course_.pausing_heals) open.seal.reset();  // For a fresh digest.
+                   open.works = true;
+                   open.work = attempt.work;
+                   open.added = attempt.added;
+                   open.plan = plan_for(attempt.attempt);
+                 },
+                 [&](const Doomed& doomed) { doomed_ = doomed; },
+                 [&](const Recall& recall) { recall_ = recall.serial; },
+                 [&](const Commit& commit) { on_commit(commit); },
+                 [&](const Released& released) { release_ = released; },
+                 [&](const Dismissed& dismissed) { dismissal_ = dismissed; },
+                 [&](const BeatReply& reply) { resting_ = reply.rest; },
+                 [&](const Save& save) { save_ = save; },
+                 [&](const Audit& audit) { audit_ = audit; },
+                 [&](const MayFinish&) { may_finish_ = true; },
+                 [](const Probe&) {},
+             },
+             message);
+}
+
+// A second one comes only after the answer to a Recall, so the thread that trains has no work in hand.
+void Voter::on_welcome(const Welcome& welcome) {
+  if (welcome_ && welcome.last.epoch <= welcome_->last.epoch) return;
+  welcome_ = welcome;
+  announced_ = applied_ = welcome.last;
+  unlogged_.assign(welcome.unlogged.begin(), welcome.unlogged.end());
+  has_held_ = holds_state_ = welcome.holds_state;
+  rounds_.front() = {.added = welcome.last.added};
+  reported_.reset();
+  recall_ = 0;
+}
+
+void Voter::on_commit(Commit commit) {
+  Record& record = commit.record;
+  if (record.head.round <= announced_.head.round) return;
+  for (const Peer& peer : view_->peers) record.replicas.push_back(peer.replica);
+  Round& open = rounds_.back();
+  if (chain_of(announced_.head.chain, record) != record.head.chain) {
+    dismissal_ = {"the commit of step " + std::to_string(record.head.step) +
+                  " does not follow from its state"};
+  } else if (admitted_ && (open.voted != record.attempt || open.unreachable)) {
+    dismissal_ = {"step " + std::to_string(record.head.step) + " was committed without its vote"};
+  } else if (rounds_.size() > kMaxRoundsBehind) {
+    dismissal_ = {"it fell too far behind the job"};
+  } else {
+    open.plan = plan_for(record.attempt);
+    announced_ = record;
+    holds_state_ = admitted_;
+    unlogged_.push_back(record);
+    while (!unlogged_.empty() && unlogged_.front().head.round <= commit.logged) unlogged_.pop_front();
+    open.added = record.added;
+    open.commit = std::move(commit);
+    rounds_.push_back({.added = announced_.added});
+  }
+}
+
+std::optional<Past> Voter::past() const {
+  if (!welcome_) return {};
+  return Past{announced_,
+              {unlogged_.begin(), unlogged_.end()},
+              *view_,
+              newest_attempt_,
+              rounds_.back().work,
+              admitted_,
+              holds_state_,
+              heal_,
+              has_held_,
+              welcome_->lineage,
+              may_finish_,
+              rounds_.back().added};
+}
+
+std::optional<Save> Voter::take_save() {
+  if (!save_ || save_->head.round > applied_.head.round) return {};
+  const auto save = std::exchange(save_, {});
+  return save->head == applied_.head ? save : std::nullopt;
+}
+
+std::optional<Audit> Voter::take_audit() {
+  if (!audit_ || audit_->head.round > applied_.head.round) return {};
+  const auto audit = std::exchange(audit_, {});
+  return audit->head == applied_.head ? audit : std::nullopt;
+}
+
+bool Voter::admitted() const {
+  const Round& round = rounds_.front();
+  return round.entry < round.admitted_until || (behind() ? round.works : admitted_);
+}
+
+Voter::Work Voter::next() {
+  Round& round = rounds_.front();
+  if (!round.all_taken()) {
+    round.seal.reset();
+    auto entry = round.work.begin() + static_cast<std::ptrdiff_t>(round.entry);
+    if (*entry == kDiscard) {
+      ++round.entry;
+      round.index = 0;
+      return Discard{};
+    }
+    if (entry->first == entry->end) {
+      ++round.entry;
+      return TakeFingerprint{entry->first};
+    }
+    const std::uint64_t left = count_of({entry, std::find(entry, round.work.end(), kDiscard)}) - round.offset;
+    const Batch batch{entry->first + round.offset, round.index, round.index + left, !round.discard_due()};
+    ++round.index;
+    if (entry->first + ++round.offset == entry->end) {
+      ++round.entry;
+      round.offset = 0;
+    }
+    return batch;
+  }
+  if (round.works && !round.seal) return Seal{};
+  if (!round.commit) return {};
+  const Commit& commit = *round.commit;
+  Apply apply{commit.record,          std::move(*round.plan), !round.works,
+              commit.writer == self_, commit.followed,        applied_.attempt};
+  applied_ = commit.record;
+  rounds_.pop_front();
+  return apply;
+}
+
+void Voter::seal(const Contribution& contribution) { rounds_.front().seal = contribution; }
+
+std::optional<Plan> Voter::reducible() const {
+  const Round& round = rounds_.front();
+  // Where nobody takes over another's work, the sum may leave before the round's last micro-batches.
+  const bool settled = course_.sync_every ? !round.discard_due() : round.all_taken();
+  return !dismissal_ && !round.commit && settled ? round.plan : std::nullopt;
+}
+
+void Voter::reduced(std::uint64_t attempt, std::optional<ReplicaId> unreachable,
+                    const std::optional<memory::Sketch>& result) {
+  Round& round = rounds_.front();
+  if (attempt <= round.reduced) return;
+  round.reduced = attempt;
+  round.unreachable = unreachable;
+  round.result = result;
+}
+
+std::optional<Vote> Voter::vote() {
+  Round& round = rounds_.front();
+  const std::uint64_t attempt = sealed_attempt();
+  if (!attempt || round.reduced != attempt || round.voted == attempt) return {};
+  round.voted = attempt;
+  return Vote{round.plan->view->epoch, attempt, round.unreachable, *round.seal, round.result};
+}
+
+std::optional<Ready> Voter::ready() {
+  if (admitted() || !idle() || std::exchange(reported_, applied_.head) == applied_.head) return {};
+  has_held_ = true;
+  return Ready{applied_.head, heal_};
+}
+
+std::uint64_t Voter::sealed_attempt() const {
+  const auto plan = reducible();
+  return plan && rounds_.front().all_taken() && rounds_.front().seal ? plan->attempt : 0;
+}
+
+}  // namespace viceroy::ft

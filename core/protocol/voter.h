@@ -1,0 +1,151 @@
+// One rank's side of the protocol, without I/O. The lighthouse may be several rounds ahead of the thread
+// that trains, so what it says is queued, and every rank of a replica is given the same work in the same
+// order.
+#pragma once
+
+#include <deque>
+#include <memory>
+
+#include "protocol/events.h"
+
+namespace viceroy::ft {
+
+// One attempt's all-reduce.
+struct Plan {
+  std::uint64_t attempt = 0;
+  std::shared_ptr<const View> view;
+  std::uint64_t round = 0;
+  bool final = false;  // The job ends with this round.
+  Duration timeout{};  // For each read.
+};
+
+// Compute this micro-batch, and add its gradient to the sum.
+struct Batch {
+  std::uint64_t id;
+  std::uint64_t index;  // Of `count`, which are all that the sum is known to need.
+  std::uint64_t count;
+  bool counts;  // False if its gradient is known to be discarded, as that of a second computation is.
+};
+// Complete the sum as it stands, then call `fingerprint`.
+struct TakeFingerprint {
+  std::uint64_t serial;
+};
+// All work dealt so far is done: release the rest of the sum, then call `seal`.
+struct Seal {};
+// Empty the sum, and undo what else the round's work has changed.
+struct Discard {};
+// How a rank stands before the update of a round in which it had no part.
+struct Readiness {
+  bool whole = false;    // It holds all of the state before that round.
+  bool fetched = false;  // It has the round's result.
+};
+// Update the state with the round's result.
+struct Apply {
+  Record record;
+  Plan plan;
+  bool replay;    // This rank took no part.
+  bool save;      // Then write a checkpoint.
+  bool followed;  // Others may replay it.
+  std::uint64_t previous_version;
+  Readiness readiness;
+};
+
+class Voter {
+ public:
+  using Work = std::variant<std::monostate, Batch, Seal, Discard, Apply, TakeFingerprint>;
+  static constexpr std::size_t kMaxRoundsBehind = 1 << 16;
+
+  Voter(ReplicaId self, const Course& course) : self_(self), course_(course) {}
+
+  void receive(const FromLighthouse& message);
+  // For the Join on a new link. From then on nothing may be received from the old one.
+  std::optional<Past> past() const;
+
+  Work next();
+  void seal(const Contribution& contribution);
+  // The attempt whose micro-batches are exactly those in the sum, or on their way there.
+  std::optional<Plan> reducible() const;
+  void reduced(std::uint64_t attempt, std::optional<ReplicaId> unreachable,
+               const std::optional<memory::Sketch>& result = {});
+  // Yields each vote once.
+  std::optional<Vote> vote();
+  // The rank holds the applied state. Yields a report of that, unless the lighthouse has it.
+  std::optional<Ready> ready();
+  // Its state has proved wrong, so a successor must not count on it.
+  void disown() { holds_state_ = false; }
+  // Yields each request once, when its commit has been applied.
+  std::optional<Save> take_save();
+  std::optional<Audit> take_audit();
+
+  const std::optional<Welcome>& welcome() const { return welcome_; }
+  const std::optional<Released>& release() const { return release_; }
+  const std::optional<Dismissed>& dismissal() const { return dismissal_; }
+  const std::shared_ptr<const View>& view() const { return view_; }
+  // As the thread that trains must see it: a suspension counts from its Discard on.
+  bool admitted() const;
+  bool may_finish() const { return may_finish_ || (admitted() && dismissal_); }
+  std::uint64_t heal() const { return heal_; }
+  const Doomed& doomed() const { return doomed_; }
+  std::uint64_t recall() const { return recall_; }  // Zero unless one is in force.
+  bool resting() const { return resting_; }
+  Duration read_timeout() const {
+    return std::chrono::milliseconds(welcome_ ? welcome_->read_timeout_ms : 0);
+  }
+  const Record& applied() const { return applied_; }
+  // What the sum must have room for, before any more work is taken or any plan is run.
+  const Ranges& added() const { return rounds_.front().added; }
+  bool behind() const { return rounds_.size() > 1; }
+  bool idle() const { return !behind() && rounds_.front().all_taken(); }
+  std::uint64_t sealed_attempt() const;
+
+ private:
+  struct Round {
+    Ranges work;
+    Ranges added;
+    bool works = false;  // This replica's part counts, or did when the round was committed.
+    std::size_t admitted_until = 0;
+    std::optional<Plan> plan;
+    std::optional<Commit> commit;
+
+    std::size_t entry = 0;     // The next of `work`,
+    std::uint64_t offset = 0;  // the next micro-batch in that,
+    std::uint64_t index = 0;   // and how many are in the sum.
+    std::optional<Contribution> seal;
+    std::uint64_t reduced = 0;
+    std::optional<ReplicaId> unreachable;
+    std::optional<memory::Sketch> result;
+    std::uint64_t voted = 0;
+
+    bool all_taken() const { return entry == work.size(); }
+    bool discard_due() const;
+  };
+
+  void on_welcome(const Welcome& welcome);
+  void on_commit(Commit commit);
+  Plan plan_for(std::uint64_t attempt) const;
+
+  const ReplicaId self_;
+  const Course course_;
+  std::optional<Welcome> welcome_;
+  std::optional<Released> release_;
+  std::optional<Dismissed> dismissal_;
+  std::shared_ptr<const View> view_ = std::make_shared<View>();
+  bool admitted_ = false;
+  bool holds_state_ = false;  // That of the last record, with no help from a donor.
+  bool has_held_ = false;
+  bool resting_ = false;
+  bool may_finish_ = false;
+  std::optional<Save> save_;
+  std::optional<Audit> audit_;
+  std::uint64_t heal_ = 0;
+  std::uint64_t newest_attempt_ = 0;
+  std::uint64_t recall_ = 0;
+  Doomed doomed_;
+  std::optional<Head> reported_;
+  Record announced_;
+  Record applied_;
+  std::deque<Round> rounds_ = std::deque<Round>(1);  // All but the last are committed.
+  std::deque<Record> unlogged_;                      // These may so far exist only in the members' memory.
+};
+
+}  // namespace viceroy::ft

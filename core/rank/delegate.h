@@ -1,0 +1,78 @@
+// A rank's line to the lighthouse: its Voter, its heartbeats, its probes, and its search for the next
+// lighthouse.
+#pragma once
+
+#include <atomic>
+
+#include "platform/platform.h"
+#include "protocol/voter.h"
+#include "rank/prober.h"
+
+namespace viceroy::ft {
+
+// The rank is out of the job, and must be restarted to come back.
+struct Excluded : std::runtime_error {
+  using std::runtime_error::runtime_error;
+};
+
+struct DelegateOptions {
+  std::string lighthouse;
+  Join join;
+  net::Limits limits;
+  const std::atomic<bool>* resigns = nullptr;  // Polled, so that a signal handler can set it.
+  Platform* platform = &this_process();
+};
+
+class Delegate {
+ public:
+  // Both are called with the lock held, on the delegate's thread.
+  struct Handlers {
+    std::function<void()> on_change;
+    std::function<Beat()> pulse;
+  };
+
+  Delegate(DelegateOptions options, memory::Transport& transport);
+  ~Delegate() { uplink_->stop(); }
+  void start(std::optional<std::uint64_t> digest, Handlers handlers);
+
+  Lock lock() { return Lock(mutex_); }
+  // These need the lock.
+  Voter& voter() { return voter_; }
+  // Until a `notify` or a message from the lighthouse. False once the deadline has passed.
+  bool wait(Lock& lock, Time deadline);
+  void notify() { changed_->notify_all(); }
+  void send(const ToLighthouse& message);
+  // For how long no lighthouse has answered.
+  Duration unanswered() const;
+  void beat_now();
+  void vote_if_due();
+  void exclude(std::string reason);
+  [[noreturn]] void throw_excluded() const;
+
+  // These take it.
+  void resign();
+  void saved(const Saved& saved);
+  void close(bool leave);
+
+ private:
+  void connect();
+  void on_frame(std::string_view frame);
+  void on_close(const std::string& reason);
+  void beat();
+  void tend_probe();
+  void follow_redirection();
+
+  DelegateOptions options_;
+  Handlers handlers_;
+  std::mutex mutex_;
+  const std::unique_ptr<Condition> changed_;
+  Voter voter_;
+  Prober prober_;
+  bool resigned_ = false;
+  bool linked_ = false;  // If not, a reconnection is due or unwanted.
+  std::int64_t unanswered_beats_ = 0;
+  std::string last_error_;
+  const std::unique_ptr<Uplink> uplink_;
+};
+
+}  // namespace viceroy::ft

@@ -1,0 +1,299 @@
+#include "rank/follower.h"
+
+#include <algorithm>
+
+namespace viceroy::ft {
+namespace {
+
+using Status = memory::Completion::Status;
+
+// With two donors it takes two more faults to need the backup, which is not worth seconds of copying.
+constexpr std::size_t kCheapBackup = std::size_t{1} << 30;
+
+}  // namespace
+
+bool HealPace::falls_behind(Time now, Duration gained, Duration pause) {
+  const Duration gain = gained - std::exchange(gained_, gained);
+  // The first round is only part of one, and goes on making connections.
+  const auto before = std::exchange(measured_, now);
+  if (!before) {
+    slack_ += 2 * pause;
+    return false;
+  }
+  const Duration passed = now - *before;
+  slack_ = std::min(slack_ + 2 * gain - passed, std::max(kLeastSlack, passed) + 2 * pause);
+  return slack_ < Duration();
+}
+
+Follower::Follower(const Parts& parts, Healer::Start start, std::uint64_t heal,
+                   std::optional<std::uint64_t> digest)
+    : parts_(parts),
+      cold_(!digest && parts.reducer.sum().device != memory::kHost),
+      heal_(heal),
+      welcome_epoch_(voter_.welcome()->last.epoch) {
+  start_healer(start);
+  if (!digest) return;
+  fallback_ = loaded_ = {voter_.applied(), parts.state.snapshot(), *digest};
+  verified_.reset();
+}
+
+void Follower::start_healer(Healer::Start start) {
+  Beat so_far;
+  if (healer_) report(so_far);
+  earlier_progress_ = so_far.progress;
+  healer_ = std::make_unique<Healer>(parts_.platform, parts_.transport, parts_.self, parts_.state.pieces(),
+                                     start, voter_.applied().attempt, parts_.heal_rate);
+  verified_ = start == Healer::Start::kWhole ? std::optional(voter_.applied().attempt) : std::nullopt;
+}
+
+void Follower::report(Beat& beat) const {
+  beat.progress += earlier_progress_;
+  beat.lag = lag_;
+  beat.lag_at_commit = lag_at_commit_;
+  healer_->report(beat);
+}
+
+void Follower::set_lag(Lag lag) {
+  if (std::exchange(lag_, lag) != lag) parts_.delegate.beat_now();
+}
+
+void Follower::measure_pace() {
+  if (pace_.falls_behind(parts_.platform.now(), healer_->time_gained(), healer_->longest_pause()))
+    set_lag(missed_ ? Lag::kGradients : Lag::kState);
+}
+
+// A lag that is reported only after a commit costs another round, which on a slow link is long.
+void Follower::foresee_pace(Lag cause) {
+  const bool behind = !was_whole_ && pace_.would_fall_behind(parts_.platform.now(), healer_->time_gained(),
+                                                             healer_->longest_pause());
+  lag_at_commit_ = behind ? cause : Lag::kNone;
+}
+
+std::optional<Follower::Action> Follower::advance(Lock& lock, void* stream, Time deadline) {
+  heed_lighthouse();
+  if (replay_) return fetch(lock, stream, deadline);
+  if (next_snapshot_) {
+    loaded_ = {voter_.applied(), *std::exchange(next_snapshot_, {}), healer_->donors_digest()};
+    return Load{loaded_->snapshot};
+  }
+  if (std::exchange(welcome_epoch_, voter_.welcome()->last.epoch) != voter_.welcome()->last.epoch)
+    return go_back(lock, stream);
+  const bool holds = healer_->holds(voter_.applied().attempt);
+  if (holds && verified_ != voter_.applied().attempt) {
+    verify(lock, stream);
+    return std::monostate();
+  }
+  if (!voter_.idle()) return {};
+  if (holds) report_ready();
+  // From its answer on it changes nothing, so that the answer stays true.
+  if (const std::uint64_t recall = voter_.recall(); recall != 0 && std::exchange(recall_, recall) != recall) {
+    healer_->pause();
+    if (fallback_ && !backup_ && !has_digest(lock, stream, fallback_->digest)) fallback_.reset();
+    parts_.delegate.send(Fallback{recall, fallback_ ? std::optional(fallback_->record) : std::nullopt});
+  }
+  if (holds || voter_.recall() != 0) return {};
+  if (!voter_.resting()) return copy(lock, stream, deadline);
+  healer_->pause();
+  return {};
+}
+
+void Follower::heed_lighthouse() {
+  if (voter_.resting()) pace_.restart();
+  if (std::exchange(heal_, voter_.heal()) == voter_.heal()) return;
+  healer_->doubt();
+  verified_.reset();
+  next_snapshot_.reset();
+  fallback_.reset();
+  backup_.reset();
+  if (replay_) replay_->readiness.whole = false;
+}
+
+bool Follower::has_digest(Lock& lock, void* stream, std::uint64_t digest) {
+  lock.unlock();
+  const bool has = hash_of(parts_.state.digests(stream)) == digest;
+  lock.lock();
+  return has;
+}
+
+// A donor's memory may have changed since its update, and each slice would still match it.
+void Follower::verify(Lock& lock, void* stream) {
+  if (has_digest(lock, stream, loaded_->digest)) {
+    verified_ = voter_.applied().attempt;
+    return;
+  }
+  spoiled();
+  voter_.disown();
+  parts_.delegate.send(Doubt{voter_.applied().head});
+}
+
+void Follower::report_ready() {
+  lag_at_commit_ = Lag::kNone;
+  if (lag_ != Lag::kLate) set_lag(Lag::kNone);
+  if (auto ready = voter_.ready()) {
+    ready->donors = healer_->donors();
+    ready->bytes = healer_->bytes_read();
+    ready->cold = cold_;
+    parts_.delegate.send(*ready);
+  }
+}
+
+Healer::Source Follower::source_in(const View& view) const {
+  const Record& last = voter_.applied();
+  return {last.attempt, view, voter_.read_timeout(), view.epoch > last.epoch};
+}
+
+Follower::Action Follower::copy(Lock& lock, void* stream, Time deadline) {
+  const auto view = voter_.view();
+  const Healer::Source source = source_in(*view);
+  // A donor that has given its snapshot is alive, so only then is the old state given up.
+  const bool has_snapshot = healer_->has_snapshot(source.version);
+  if (has_snapshot) protect_fallback(lock);
+  tried_ = true;
+  lock.unlock();
+  if (std::exchange(drained_, source.version) != source.version) parts_.state.wait_for(stream);
+  if (has_snapshot) {
+    healer_->read_state(source, deadline);
+  } else {
+    next_snapshot_ = healer_->read_snapshot(source, deadline);
+  }
+  lock.lock();
+  if (healer_->take_mismatch()) parts_.delegate.send(Doubt{voter_.applied().head});
+  for (const ReplicaId donor : healer_->take_unreachable()) parts_.delegate.send(Unreachable{donor});
+  if (std::exchange(interruptions_, healer_->interruptions()) != healer_->interruptions()) measure_pace();
+  foresee_pace(missed_ ? Lag::kGradients : Lag::kState);
+  return {};
+}
+
+// The tensors are about to change.
+void Follower::protect_fallback(Lock& lock) {
+  if (!fallback_ || backup_) return;
+  const auto others = std::ranges::count_if(voter_.view()->peers,
+                                            [&](const Peer& peer) { return peer.replica != parts_.self; });
+  if (!parts_.backup || (others > 1 && bytes_of(parts_.state.pieces()) > kCheapBackup))
+    return fallback_.reset();
+  lock.unlock();
+  backup_ = parts_.state.back_up();
+  lock.lock();
+  if (!backup_) fallback_.reset();
+  pace_.restart();
+}
+
+// The job has gone back to an earlier commit.
+std::optional<Follower::Action> Follower::go_back(Lock& lock, void* stream) {
+  const auto fallback = std::exchange(fallback_, {});
+  const auto backup = std::move(backup_);
+  pace_.restart();
+  set_lag(Lag::kNone);
+  if (!voter_.welcome()->holds_state) {
+    healer_->doubt();
+    return std::monostate();
+  }
+  VICEROY_CHECK(fallback && fallback->record.head == voter_.applied().head);
+  start_healer(Healer::Start::kWhole);
+  fallback_ = loaded_ = {voter_.applied(), fallback->snapshot, fallback->digest};
+  lock.unlock();
+  if (backup) parts_.state.restore(*backup, stream);
+  lock.lock();
+  return Load{loaded_->snapshot};
+}
+
+void Follower::replay(Apply apply) {
+  healer_->pause();
+  apply.readiness.whole = was_whole_ =
+      healer_->holds(apply.previous_version) && verified_ == apply.previous_version;
+  if (tried_ && !was_whole_) measure_pace();
+  tried_ = fetching_ = false;
+  lag_at_commit_ = Lag::kNone;
+  fetched_.reset();
+  replay_ = std::move(apply);
+}
+
+// While the others wait, a gradient is worth only the bytes that it keeps current.
+bool Follower::worth_fetching() const {
+  const bool awaited = lag_ > Lag::kLate && parts_.heal_rate == 0;
+  return replay_->readiness.whole || healer_->bytes_held() > (awaited ? parts_.reducer.sum().size : 0);
+}
+
+// A later commit has overwritten the result, and a peer that was put out may never answer.
+bool Follower::fetch_is_hopeless() const {
+  const auto& now = voter_.view()->peers;
+  const auto absent = [&](const Peer& peer) {
+    return std::ranges::find(now, peer.address, &Peer::address) == now.end();
+  };
+  return voter_.dismissal() || voter_.release() || voter_.behind() || voter_.recall() != 0 ||
+         voter_.resting() || fetched_ == false ||
+         (!fetched_ && std::ranges::any_of(replay_->plan.view->peers, absent));
+}
+
+// The update needs the gradient, and the state is whole after it only with the donors' next snapshot.
+Follower::Action Follower::fetch(Lock& lock, void* stream, Time deadline) {
+  const bool has_both = fetched_ == true && next_snapshot_;
+  if (!has_both && !fetch_is_hopeless() && (fetching_ || worth_fetching())) {
+    const auto view = voter_.view();
+    const Healer::Source source = source_in(*view);
+    const bool first = !std::exchange(fetching_, true);
+    if (first && replay_->record.skipped) fetched_ = true;
+    tried_ = true;
+    lock.unlock();
+    if (first) parts_.state.wait_for(stream);  // The last update may still be reading the result.
+    if (first && !replay_->record.skipped) parts_.reducer.run(replay_->plan);
+    auto snapshot = healer_->read_snapshot(source, deadline);
+    lock.lock();
+    if (snapshot) next_snapshot_ = std::move(snapshot);
+    foresee_pace(Lag::kGradients);
+    return {};
+  }
+  if (fetching_) {
+    missed_ = !has_both;
+    parts_.reducer.run({});
+    lock.unlock();
+    parts_.reducer.wait_until_idle();
+    lock.lock();
+  }
+  replay_->readiness.fetched = has_both;
+  return *std::exchange(replay_, {});
+}
+
+void Follower::replaced(const std::vector<Piece>& before, bool blank) {
+  healer_->replace(before, parts_.state.pieces(), blank);
+  if (!fallback_ || (!backup_ && !blank && fallback_->record.head == voter_.applied().head)) return;
+  std::set<std::pair<const std::byte*, std::size_t>> kept;
+  for (const memory::Span& tensor : tensors_of(parts_.state.pieces())) kept.emplace(tensor.data, tensor.size);
+  const auto is_kept = [&](const memory::Span& tensor) { return kept.contains({tensor.data, tensor.size}); };
+  if (std::ranges::all_of(tensors_of(before), is_kept)) return;
+  fallback_.reset();
+  backup_.reset();
+}
+
+void Follower::spoiled() {
+  healer_->doubt();
+  verified_.reset();
+  if (!backup_) fallback_.reset();
+}
+
+bool Follower::on_reduced(const Reducer::Outcome& outcome) {
+  if (!replay_) return false;
+  if (outcome.attempt != replay_->plan.attempt) return true;
+  fetched_ = outcome.status == Status::kOk;
+  if (outcome.status == Status::kFailed) parts_.delegate.send(Unreachable{outcome.peer});
+  healer_->wake();
+  return true;
+}
+
+void Follower::agree(Lock& lock, Readiness all) {
+  if (all.whole) {
+    backup_.reset();
+    fallback_ = all.fetched ? Point{voter_.applied(), *next_snapshot_, healer_->donors_digest()} : loaded_;
+  }
+  if (was_whole_ && all.fetched) pace_.restart();
+  if (all.whole && all.fetched) return set_lag(Lag::kLate);
+  if (lag_ == Lag::kLate) set_lag(Lag::kNone);
+  if (all.fetched) protect_fallback(lock);
+  all.fetched ? healer_->updated_in_part() : healer_->missed_update();
+  // It may copy everything in each round, and lose it again before the lighthouse has heard.
+  if (was_whole_ && !all.fetched) measure_pace();
+  const auto& peers = voter_.view()->peers;
+  if (std::ranges::find(peers, parts_.self, &Peer::replica) != peers.end()) parts_.delegate.send(Missed{});
+}
+
+}  // namespace viceroy::ft

@@ -1,0 +1,317 @@
+#include "rank/member.h"
+
+#include "base/overloaded.h"
+
+namespace viceroy::ft {
+
+namespace {
+
+using namespace std::chrono_literals;
+using Status = memory::Completion::Status;
+
+constexpr Duration kSaveAloneAfter = 5s;
+constexpr Duration kTurn = 15s;
+
+}  // namespace
+
+Member::Member(std::unique_ptr<memory::Transport> transport, MemberOptions options, void* stream)
+    : platform_(*options.seat.platform),
+      course_(options.seat.join.course),
+      self_(options.seat.join.replica),
+      initialised_(options.initialised),
+      scripted_(!options.seat.join.names.empty()),
+      heal_rate_(options.heal_rate),
+      backup_(options.backup),
+      transport_(std::move(transport)),
+      state_(*transport_, std::move(options.pieces), options.buckets.device, scripted_),
+      reducer_(
+          *transport_, self_, options.buckets, [this](const auto& outcome) { on_reduced(outcome); },
+          platform_),
+      delegate_(std::move(options.seat), *transport_) {
+  delegate_.start(initialised_ ? std::optional(hash_of(digests(stream))) : std::nullopt,
+                  {[this] { react(); }, [this] { return pulse(); }});
+}
+
+void Member::close(bool leave) {
+  if (std::exchange(closed_, true)) return;
+  delegate_.close(leave);
+  reducer_.close();
+  transport_->close();
+  follower_.reset();
+}
+
+Record Member::applied() {
+  const Lock lock = delegate_.lock();
+  return voter_.applied();
+}
+
+std::optional<Record> Member::held() {
+  const Lock lock = delegate_.lock();
+  const bool holds = voter_.admitted() && !has_last_step_ && !voter_.release() && !voter_.dismissal();
+  return holds ? std::optional(voter_.applied()) : std::nullopt;
+}
+
+void Member::report_progress() {
+  const Lock lock = delegate_.lock();
+  ++progress_;
+}
+
+// With no lighthouse, nobody may be left to ask for a checkpoint. The members then write one in turn, and
+// each finds out first whether another has.
+std::optional<Save> Member::save_due() {
+  if (const auto save = voter_.take_save()) return save;
+  const auto& peers = voter_.view()->peers;
+  const auto place = std::ranges::find(peers, self_, &Peer::replica) - peers.begin();
+  const Head& head = voter_.applied().head;
+  if (delegate_.unanswered() < kSaveAloneAfter + place * kTurn || platform_.now() < next_save_alone_ ||
+      voter_.welcome()->drafts.empty() || voter_.applied().initial() || !voter_.idle())
+    return {};
+  next_save_alone_ = platform_.now() + kTurn;
+  return Save{head};
+}
+
+Beat Member::pulse() {
+  Beat beat{reducer_.all_released() ? voter_.sealed_attempt() : 0, progress_ + reducer_.progress()};
+  beat.outside = outside_;
+  if (follower_) follower_->report(beat);
+  return beat;
+}
+
+void Member::on_reduced(const Reducer::Outcome& outcome) {
+  const Lock lock = delegate_.lock();
+  if (!outcome.error.empty()) return delegate_.exclude("its all-reduce failed: " + outcome.error);
+  if (follower_ && follower_->on_reduced(outcome)) return;
+  if (outcome.status == Status::kStale) return;  // A newer attempt is on its way.
+  voter_.reduced(outcome.attempt, outcome.status == Status::kOk ? std::nullopt : std::optional(outcome.peer),
+                 outcome.sketch);
+  delegate_.vote_if_due();
+}
+
+void Member::run_reducer() { reducer_.run(!resizing_ && sum_fits() ? voter_.reducible() : std::nullopt); }
+
+std::vector<std::shared_ptr<const void>> Member::resize(Ranges added, std::vector<std::size_t> buckets,
+                                                        std::size_t tail) {
+  auto old = reducer_.resize(std::move(buckets), tail);
+  const Lock lock = delegate_.lock();
+  added_ = std::move(added);
+  resizing_ = false;
+  run_reducer();
+  return old;
+}
+
+std::vector<std::shared_ptr<const void>> Member::replace(std::vector<Piece> pieces, bool blank) {
+  VICEROY_CHECK(pieces.size() == state_.pieces().size());
+  const std::vector<Piece> before = state_.pieces();
+  auto old = state_.replace(std::move(pieces));
+  const Lock lock = delegate_.lock();
+  if (follower_) follower_->replaced(before, blank);
+  return old;
+}
+
+void Member::spoiled() {
+  const Lock lock = delegate_.lock();
+  if (follower_) follower_->spoiled();
+}
+
+void Member::set_outside(bool outside) {
+  const Lock lock = delegate_.lock();
+  outside_ = outside;
+}
+
+void Member::react() {
+  if (!follower_ || !follower_->replays()) run_reducer();
+  if (follower_) follower_->wake();
+  // The caller asks no more, and a new lighthouse must still learn that latecomers can heal from here.
+  if (!has_last_step_ || voter_.heal() != heal_) return;
+  while (!voter_.idle()) voter_.next();
+  if (const auto ready = voter_.ready()) delegate_.send(*ready);
+}
+
+Member::Action Member::next(void* stream, Time deadline) {
+  if (working_since_) busy_ += platform_.now() - *std::exchange(working_since_, {});
+  if (!closed_) reducer_.serve_followers(stream);
+  Lock lock = delegate_.lock();
+  if (closed_) throw Excluded("this rank has left the job");
+  while (platform_.now() < deadline) {
+    if (voter_.admitted()) {
+      stop_following(lock);
+      if (offered_ != voter_.applied().head) return Offer{};
+      if (const auto audit = voter_.take_audit()) return *audit;
+      if (const auto save = save_due()) return *save;
+    }
+    // Its siblings may be waiting to agree on a commit that it has taken.
+    if (const auto finished = follower_ && follower_->replays() ? std::nullopt : ending()) return *finished;
+    auto action = voter_.welcome() && !voter_.admitted() ? follow(lock, stream, deadline) : std::nullopt;
+    if (!action) action = take_work(lock);
+    if (!action) {
+      delegate_.wait(lock, deadline);
+    } else if (action->index() != 0) {
+      return std::move(*action);
+    }
+  }
+  return {};
+}
+
+std::optional<Finished> Member::ending() {
+  has_last_step_ =
+      offered_ == voter_.applied().head && offered_->step >= course_.steps && voter_.may_finish();
+  if (has_last_step_) {
+    react();
+    return Finished{true, false};
+  }
+  if (voter_.release() && voter_.idle()) return Finished{false, true, voter_.release()->error};
+  // A commit that came before the end is still good: a sibling's leaving must not cost the last update.
+  const auto& dismissal = voter_.dismissal();
+  if (!dismissal || (voter_.admitted() && voter_.behind())) return {};
+  if (!dismissal->job_done) delegate_.throw_excluded();
+  return Finished{false, false, "", dismissal->last_step};
+}
+
+// This and `take_work` return nothing if there is nothing to do, and the first alternative to be called
+// again.
+std::optional<Member::Action> Member::follow(Lock& lock, void* stream, Time deadline) {
+  if (!follower_) {
+    using Start = Healer::Start;
+    const Welcome& welcome = *voter_.welcome();
+    const Start fresh = initialised_ ? Start::kFrozenPieces : Start::kBlank;
+    follower_ = std::make_unique<Follower>(
+        Follower::Parts{platform_, *transport_, state_, reducer_, delegate_, self_, heal_rate_, backup_},
+        was_member_ || welcome.holds_state ? Start::kWhole : fresh, heal_,
+        was_member_ ? std::optional(hash_of(expected_)) : std::nullopt);
+    offered_.reset();
+    if (!was_member_ && !welcome.checkpoint.empty()) return Restore{welcome.checkpoint};
+  }
+  auto action = follower_->advance(lock, stream, deadline);
+  if (!action) return {};
+  return std::visit([](auto& each) -> Action { return std::move(each); }, *action);
+}
+
+void Member::agree(Readiness all) {
+  Lock lock = delegate_.lock();
+  if (follower_) follower_->agree(lock, all);
+}
+
+void Member::stop_following(Lock& lock) {
+  was_member_ = true;
+  auto spent = std::move(follower_);
+  if (!spent) return;
+  Beat last;
+  spent->report(last);
+  progress_ += last.progress;
+  heal_ = spent->heal();
+  lock.unlock();  // Unmapping can be slow.
+  spent.reset();
+  lock.lock();
+}
+
+std::optional<Member::Action> Member::take_work(Lock& lock) {
+  if (!sum_fits()) {
+    resizing_ = true;
+    sketch_.reset();
+    run_reducer();
+    return Resize{voter_.added()};
+  }
+  // In this order, or the old sum would be published under the new attempt.
+  const auto reopen = [&] {
+    reducer_.reopen();
+    run_reducer();
+  };
+  Voter::Work work = voter_.next();
+  if (work.index() == 0) return {};
+  if (!std::holds_alternative<Seal>(work)) sketch_.reset();
+  return std::visit(Overloaded{
+                        [&](const Batch& batch) -> Action {
+                          ++progress_;
+                          if (!course_.sync_every) reopen();
+                          working_since_ = platform_.now();
+                          return batch;
+                        },
+                        [&](const Seal& seal) -> Action {
+                          working_since_ = platform_.now();
+                          return seal;
+                        },
+                        [&](const Discard& discard) -> Action {
+                          busy_ = {};
+                          reopen();
+                          return discard;
+                        },
+                        [&](const TakeFingerprint& request) -> Action {
+                          run_reducer();
+                          return request;
+                        },
+                        [&](Apply& commit) { return apply(lock, std::move(commit)); },
+                        [](std::monostate) -> Action { return {}; },
+                    },
+                    work);
+}
+
+Member::Action Member::apply(Lock& lock, Apply apply) {
+  busy_ = {};
+  fingerprints_.clear();
+  reducer_.run({});
+  reducer_.reopen();
+  state_.withdraw(apply.record.attempt);
+  if (apply.replay) {
+    follower_->replay(std::move(apply));
+    return {};
+  }
+  run_reducer();
+  lock.unlock();
+  reducer_.committed(apply.plan, apply.followed && !apply.record.skipped);
+  lock.lock();
+  return apply;
+}
+
+memory::Sketch Member::sketch_sum(void* stream) {
+  return reducer_.sketch_sum({.round = offered_->round + 1, .final = course_.ends_after(offered_->step)},
+                             stream);
+}
+
+void Member::fingerprint(std::uint64_t serial, void* stream) {
+  fingerprints_.push_back({serial, sketch_sum(stream)});
+}
+
+bool Member::sketch(void* stream) {
+  if (!sketch_) sketch_ = sketch_sum(stream);
+  return sketch_->within_range();
+}
+
+std::optional<std::uint32_t> Member::find_change(const Digests& now, bool touched) {
+  if (touched || (scripted_ && differing_throughout(expected_, now))) expected_ = now;
+  if (now == expected_) return {};
+  return (std::ranges::mismatch(now, expected_).in1 - now.begin()) / kDigestsPerPiece;
+}
+
+void Member::seal(Contribution contribution, void* stream, bool touched) {
+  busy_ += platform_.now() - std::exchange(working_since_, {}).value_or(platform_.now());
+  contribution.busy_seconds = busy_.count();
+  const Digests now = digests(stream);
+  contribution.digest = hash_of(now);
+  contribution.changed = find_change(now, touched);
+  sketch(stream);
+  contribution.sum = *sketch_;
+  contribution.rounding = reducer_.rounding();
+  contribution.fingerprints = fingerprints_;
+  const Lock lock = delegate_.lock();
+  voter_.seal(contribution);
+  delegate_.vote_if_due();
+}
+
+void Member::answer(const Audit& audit, void* stream, bool touched) {
+  const Digests now = digests(stream);
+  const Lock lock = delegate_.lock();
+  delegate_.send(Audited{audit.serial, now, find_change(now, touched)});
+}
+
+// One that was only left out keeps its digests, so that a change meanwhile is found.
+void Member::offer(std::string_view snapshot, void* stream) {
+  offered_ = voter_.applied().head;
+  const std::pair current(voter_.applied().attempt, heal_);
+  if (std::exchange(digested_, current) != current) {
+    expected_ = digests(stream);
+    offered_digest_ = hash_of(expected_);
+  }
+  state_.offer(current.first, snapshot, stream, offered_digest_);
+}
+
+}  // namespace viceroy::ft

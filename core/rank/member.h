@@ -1,0 +1,139 @@
+// One rank's part in a job: joins a Delegate to a Reducer and, while it is out of the epoch, a Follower. The
+// thread that trains asks `next` what to do; everything else happens on native threads.
+#pragma once
+
+#include "rank/follower.h"
+
+namespace viceroy::ft {
+
+// Load this checkpoint, which holds the applied state.
+struct Restore {
+  std::string checkpoint;
+};
+// The state is up to date: call `offer`.
+struct Offer {};
+// The sum needs room for these, besides what it began with: call `resize`.
+struct Resize {
+  Ranges added;
+};
+struct Finished {
+  bool holds_state;  // Of the last step. False if it came too late to copy that, or was released before it.
+  bool released;
+  std::string error;                       // For which it was released.
+  std::optional<std::uint64_t> last_step;  // As in Dismissed.
+};
+
+struct MemberOptions {
+  DelegateOptions seat;     // The Join's address and digest are filled in.
+  bool initialised = true;  // Whether the state is one that a job could start from.
+  Buckets buckets;
+  std::vector<Piece> pieces;
+  double heal_rate = 0;  // The most bytes a second, unless it is zero.
+  // The host has room for a copy of the state, which keeps an old one safe while a heal overwrites it.
+  bool backup = false;
+};
+
+class Member {
+ public:
+  // The first alternative means that the deadline has passed.
+  using Action = std::variant<std::monostate, Batch, Seal, Discard, Apply, Load, Restore, Offer, Save, Resize,
+                              TakeFingerprint, Audit, Finished>;
+
+  Member(std::unique_ptr<memory::Transport> transport, MemberOptions options, void* stream);
+  ~Member() { close(false); }  // NOLINT(bugprone-exception-escape): only leaving can throw.
+
+  // `stream` is the one on which the caller updates its state. Throws Excluded.
+  Action next(void* stream, Time deadline);
+  // After an Apply that is a replay, with what holds on all the replica's ranks. Unless all have fetched the
+  // gradient, the caller must leave its tensors as they are.
+  void agree(Readiness all);
+  // These two return what the transport's `retract` does. The second comes before an `offer`, or after a Load
+  // or a Restore. It takes as many pieces as there were. With `blank`, some new tensors hold nothing yet.
+  std::vector<std::shared_ptr<const void>> resize(Ranges added, std::vector<std::size_t> buckets,
+                                                  std::size_t tail);
+  std::vector<std::shared_ptr<const void>> replace(std::vector<Piece> pieces, bool blank);
+  // The caller has changed its tensors in a step that it was to pass over.
+  void spoiled();
+  // Whether the caller is outside its loop, and so is not hung however long it stays there.
+  void set_outside(bool outside);
+  Digests digests(void* stream) { return state_.digests(stream); }
+
+  memory::Span sum() const { return reducer_.sum(); }
+  // The caller may change it between an Apply and its next call.
+  memory::Span result() const { return reducer_.result(); }
+  void release(std::size_t bucket, void* stream) { reducer_.release(bucket, stream); }  // From any thread.
+  void fingerprint(std::uint64_t serial, void* stream);
+  // Once all of the sum is there. Returns whether it is within range. Otherwise `seal` calls it.
+  bool sketch(void* stream);
+  // The time, the digest and the sketches are filled in. With `touched`, the caller knows that its script has
+  // changed the state since the offer, which is then no fault.
+  void seal(Contribution contribution, void* stream, bool touched = false);
+  void answer(const Audit& audit, void* stream, bool touched = false);
+  // Whether the state is still the one that was offered.
+  bool intact(void* stream) { return hash_of(digests(stream)) == offered_digest_; }
+  void offer(std::string_view snapshot, void* stream);
+  Record applied();
+  // The commit whose state it holds as a member, if it is one. From any thread, like the next.
+  std::optional<Record> held();
+  // It is slow for a good reason, such as a checkpoint, and must not be taken to have stalled.
+  void report_progress();
+  State& state() { return state_; }
+  Delegate& delegate() { return delegate_; }
+
+  // Afterwards no peer reads the caller's memory and no thread writes it. Unless `leave`, it counts as a
+  // fault.
+  void close(bool leave);
+
+ private:
+  void on_reduced(const Reducer::Outcome& outcome);
+  void react();
+  memory::Sketch sketch_sum(void* stream);
+  std::optional<std::uint32_t> find_change(const Digests& now, bool touched);
+  bool sum_fits() const { return course_.sync_every || voter_.added() == added_; }
+  void run_reducer();
+  Beat pulse();
+  std::optional<Finished> ending();
+  std::optional<Save> save_due();
+  std::optional<Action> follow(Lock& lock, void* stream, Time deadline);
+  void stop_following(Lock& lock);
+  std::optional<Action> take_work(Lock& lock);
+  Action apply(Lock& lock, Apply apply);
+
+  Platform& platform_;
+  const Course course_;
+  const ReplicaId self_;
+  const bool initialised_;
+  const bool scripted_;
+  const double heal_rate_;
+  const bool backup_;
+  const std::unique_ptr<memory::Transport> transport_;
+  State state_;
+
+  // The delegate's lock guards these.
+  std::unique_ptr<Follower> follower_;  // Whenever it is not admitted.
+  bool was_member_ = false;
+  std::uint64_t heal_ = 0;
+  std::optional<Head> offered_;
+  std::uint64_t progress_ = 0;
+  bool has_last_step_ = false;
+  Time next_save_alone_;
+  bool closed_ = false;
+  bool outside_ = false;
+  Ranges added_;
+  bool resizing_ = false;
+
+  // For the thread that trains.
+  std::optional<std::pair<std::uint64_t, std::uint64_t>> digested_;  // The version and the heal.
+  std::uint64_t offered_digest_ = 0;
+  Digests expected_;                      // Those that were offered, or that the script has left since.
+  std::optional<memory::Sketch> sketch_;  // It stays through a new attempt, so that a change meanwhile shows.
+  std::vector<Fingerprint> fingerprints_;
+  std::optional<Time> working_since_;
+  std::chrono::duration<double> busy_{};
+
+  Reducer reducer_;
+  Delegate delegate_;
+  Voter& voter_ = delegate_.voter();
+};
+
+}  // namespace viceroy::ft
