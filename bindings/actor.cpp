@@ -155,7 +155,7 @@ void bind_messages(nb::module_& module) {
       .value("ERROR", Kind::error)
       .value("ENDED", Kind::ended)
       .value("REFUSED", Kind::refused)
-      .value("VERDICT", Kind::verdict)
+      .value("VERDICT", Kind::directive)
       .value("ORPHANED", Kind::orphaned)
       .value("PROBE", Kind::probe);
 
@@ -175,11 +175,11 @@ void bind_messages(nb::module_& module) {
       .def_static("small", &Packed::of)
       .def_static("large", &pack, nb::sig("def large(buffers: list[memoryview], /) -> Packed"));
 
-  nb::class_<Verdict>(module, "Verdict")
-      .def_ro("mesh", &Verdict::mesh)
-      .def_ro("ranks", &Verdict::ranks)
-      .def_ro("cause", &Verdict::cause)
-      .def_ro("restart_after", &Verdict::restart_after);
+  nb::class_<Directive>(module, "Verdict")
+      .def_ro("mesh", &Directive::mesh)
+      .def_ro("ranks", &Directive::ranks)
+      .def_ro("cause", &Directive::cause)
+      .def_ro("restart_after", &Directive::restart_after);
 
   nb::class_<Message>(module, "Message")
       .def_prop_ro("kind", [](const Message& self) { return self.header.kind; })
@@ -197,11 +197,11 @@ void bind_messages(nb::module_& module) {
                    [](const Message& self) {
                      return std::chrono::duration<double>(self.popped.time_since_epoch()).count();
                    })
-      .def("testify",
-           [](const Message& self, std::string text) { node().testify({self.header.port, std::move(text)}); })
+      .def("testify", [](const Message& self,
+                         std::string text) { node().reply_to_probe({self.header.port, std::move(text)}); })
       .def("load", &load, nb::sig("def load(self) -> typing.Any"))
       .def("cause", [](const Message& self) { return wire::decode<Cause>(self.bytes); })
-      .def("verdict", [](const Message& self) { return wire::decode<Verdict>(self.bytes); })
+      .def("verdict", [](const Message& self) { return wire::decode<Directive>(self.bytes); })
       .def("reply",
            [](const Message& self, const Packed& value) { node().reply(self, Kind::value, value.payload); })
       .def("reply_error",
@@ -209,10 +209,10 @@ void bind_messages(nb::module_& module) {
 }
 
 void bind_waiting(nb::module_& module) {
-  nb::class_<Bell>(module, "Bell")
-      .def(nb::new_([] { return std::make_shared<Bell>(); }))
-      .def("fileno", &Bell::fd)
-      .def("take_tokens", &Bell::take_tokens);
+  nb::class_<Notifier>(module, "Bell")
+      .def(nb::new_([] { return std::make_shared<Notifier>(); }))
+      .def("fileno", &Notifier::fd)
+      .def("take_tokens", &Notifier::take_tokens);
 
   nb::class_<Waitable>(module, "Waitable")
       .def(
@@ -223,8 +223,8 @@ void bind_waiting(nb::module_& module) {
           },
           "want"_a, "timeout"_a.none())
       .def("watch",
-           [](Waitable& self, std::size_t want, Bell& bell, std::uint64_t token) {
-             return node(self.born).watch(self, {bell.shared_from_this(), token, want});
+           [](Waitable& self, std::size_t want, Notifier& notifier, std::uint64_t token) {
+             return node(self.born).watch(self, {notifier.shared_from_this(), token, want});
            })
       .def("unwatch", [](Waitable& self, std::uint64_t token) { node(self.born).unwatch(self, token); });
 

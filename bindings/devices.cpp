@@ -57,9 +57,9 @@ Fields describe_gpus() {
 }
 
 Fields describe_cards() {
-  const verbs::Survey& survey = verbs::survey();
+  const verbs::Inventory& inventory = verbs::inventory();
   nb::list cards;
-  for (const verbs::Card& card : survey.cards) {
+  for (const verbs::Card& card : inventory.cards) {
     std::array<char, INET6_ADDRSTRLEN> gid{};
     ::inet_ntop(AF_INET6, card.gid.raw.data(), gid.data(), gid.size());
     nb::dict fields;
@@ -76,16 +76,16 @@ Fields describe_cards() {
   }
   nb::dict all;
   all["cards"] = cards;
-  all["listed"] = survey.listed;
-  all["problems"] = survey.problems;
-  all["left_out"] = survey.left_out;
+  all["listed"] = inventory.listed;
+  all["problems"] = inventory.problems;
+  all["left_out"] = inventory.left_out;
   return all;
 }
 
 // The nearest cards, and how they take this GPU's memory.
 std::pair<std::vector<std::string>, std::string> try_gpu_direct(int device) {
   constexpr std::size_t kSize = 2 << 20;
-  constexpr const char* kMeans[] = {"", "", "dma-buf", "peer memory"};
+  constexpr const char* kKinds[] = {"", "", "dma-buf", "peer memory"};
   const gpu::KeptChoice kept;
   const verbs::CardSet near = verbs::nearest((1U << verbs::cards().size()) - 1, device);
   std::vector<std::string> names;
@@ -94,7 +94,7 @@ std::pair<std::vector<std::string>, std::string> try_gpu_direct(int device) {
   }
   const gpu::Resource memory = gpu::allocate(device, kSize);
   verbs::Registration registration(memory.get(), kSize, device, verbs::kRemoteRead);
-  return {names, registration.reaches(near) ? kMeans[static_cast<int>(registration.means())] : ""};
+  return {names, registration.reaches(near) ? kKinds[static_cast<int>(registration.kind())] : ""};
 }
 
 }  // namespace

@@ -8,7 +8,7 @@
 #include <system_error>
 
 #include "gil.h"
-#include "host/keeper.h"
+#include "host/agent_monitor.h"
 #include "host/process.h"
 #include "net/interfaces.h"
 #include "net/socket.h"
@@ -201,10 +201,10 @@ void bind_host(nb::module_& module) {
                              from_names(path)};
         options.build = std::move(build);
         if (client) options.client = ProcId{*client, 0};
-        auto [pid, socket] = start_keeper(from_names(command), std::move(options), Fd(listener));
+        auto [pid, socket] = start_agent_monitor(from_names(command), std::move(options), Fd(listener));
         return std::pair(pid, socket.release());
       },
       "command"_a, "address"_a, "listener"_a, "access"_a, "proc_command"_a, "path"_a, "client"_a.none(),
       "build"_a);
-  module.def("run_keeper", [] { return without_gil(run_keeper); });
+  module.def("run_keeper", [] { return without_gil(run_agent_monitor); });
 }

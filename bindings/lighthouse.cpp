@@ -1,7 +1,7 @@
 #include "base/overloaded.h"
 #include "ft.h"
 #include "platform/platform.h"
-#include "rank/server.h"
+#include "rank/lighthouse_server.h"
 
 using namespace nanobind::literals;
 using namespace viceroy::ft;
@@ -57,10 +57,10 @@ Fields describe(const Event& event) {
       Overloaded{
           [](const Record& e) {
             Fields commit = event_of(
-                "commit", "step"_a = e.head.step, "round"_a = e.head.round, "epoch"_a = e.epoch,
+                "commit", "step"_a = e.commit_id.step, "round"_a = e.commit_id.round, "epoch"_a = e.epoch,
                 "attempt"_a = e.attempt, "replicas"_a = e.replicas, "loss"_a = e.loss, "tokens"_a = e.tokens,
                 "samples"_a = lists_of(e.samples), "ledger"_a = lists_of(e.ledger), "weight"_a = e.weight,
-                "skipped"_a = e.skipped, "chain"_a = nb::str("{:016x}").format(e.head.chain));
+                "skipped"_a = e.skipped, "chain"_a = nb::str("{:016x}").format(e.commit_id.chain));
             if (e.start) commit["start"] = e.start;
             if (!e.added.empty()) commit["added"] = lists_of(e.added);
             return commit;
@@ -90,7 +90,7 @@ Fields describe(const Event& event) {
             return event_of("path_mended", "replicas"_a = std::vector{e.one, e.other});
           },
           [](const Disagreed& e) { return event_of("mismatch", "step"_a = e.step, "cause"_a = e.reason); },
-          [](const Parted& e) { return event_of("parted", "step"_a = e.step, "cause"_a = e.reason); },
+          [](const Diverged& e) { return event_of("parted", "step"_a = e.step, "cause"_a = e.reason); },
           [](const SetAside& e) {
             return event_of("set_aside", "replica"_a = e.replica, "incarnation"_a = e.incarnation,
                             "rank"_a = e.rank, "cause"_a = e.reason);
@@ -102,10 +102,10 @@ Fields describe(const Event& event) {
           [](const WrongSum& e) { return event_of("wrong_sum", "step"_a = e.step, "cause"_a = e.reason); },
           [](const Unchecked& e) { return event_of("unchecked", "step"_a = e.step); },
           [](const Fenced& e) { return event_of("fenced", "step"_a = e.step); },
-          [](const Lapsed& e) {
+          [](const ReplicaSuspended& e) {
             constexpr std::array kKinds{"silent", "stalled", "nan", "corrupt", "unreachable", "miscomputed"};
             return event_of("suspended", "replica"_a = e.replica,
-                            "kind"_a = kKinds.at(static_cast<int>(e.lapse)), "cause"_a = e.reason);
+                            "kind"_a = kKinds.at(static_cast<int>(e.kind)), "cause"_a = e.reason);
           },
           [](const Straggling& e) {
             return event_of("straggler", "replica"_a = e.replica, "slowdown"_a = e.slowdown);
@@ -121,8 +121,8 @@ Fields describe(const Event& event) {
             return event_of("waiting", "replicas"_a = e.replicas, "needed"_a = e.needed);
           },
           [](const Saved& e) {
-            return event_of("saved", "step"_a = e.head.step, "round"_a = e.head.round, "draft"_a = e.draft,
-                            "error"_a = e.error, "cost"_a = e.cost);
+            return event_of("saved", "step"_a = e.commit_id.step, "round"_a = e.commit_id.round,
+                            "draft"_a = e.staged_path, "error"_a = e.error, "cost"_a = e.cost);
           },
           [](const Published&) { return event_of("published"); },
           [](const Rebuilt& e) {
@@ -130,7 +130,7 @@ Fields describe(const Event& event) {
           },
           [](const Restored& e) {
             const auto& holders = e.record.replicas;
-            return event_of("restored", "step"_a = e.record.head.step,
+            return event_of("restored", "step"_a = e.record.commit_id.step,
                             "tier"_a = holders.empty() ? "disk" : "replica", "seconds"_a = seconds(e.took),
                             "path"_a = e.checkpoint, "replicas"_a = holders, "commit"_a = describe(e.record));
           },
@@ -144,8 +144,8 @@ Fields describe(const Event& event) {
 Record record_from(const Fields& commit) {
   if (!commit.contains("round")) return {};
   const auto whole = [&](const char* key) { return nb::cast<std::uint64_t>(commit[key]); };
-  return {.head = {whole("round"), whole("step"),
-                   std::stoull(nb::cast<std::string>(commit["chain"]), nullptr, 16)},
+  return {.commit_id = {whole("round"), whole("step"),
+                        std::stoull(nb::cast<std::string>(commit["chain"]), nullptr, 16)},
           .epoch = whole("epoch"),
           .attempt = whole("attempt"),
           .replicas = nb::cast<std::vector<ReplicaId>>(commit["replicas"]),
@@ -165,39 +165,39 @@ void bind_lighthouse(nanobind::module_& module) {
   module.def("redirect_members", &redirect_members);
   using namespace viceroy::bindings;
   using Checkpoint = std::optional<std::pair<Fields, std::string>>;
-  nb::class_<Server>(module, "Lighthouse")
+  nb::class_<LighthouseServer>(module, "Lighthouse")
       .def(
           "__init__",
-          [](Server* self, std::string job, std::uint32_t term, std::uint32_t replicas,
+          [](LighthouseServer* self, std::string job, std::uint32_t term, std::uint32_t replicas,
              std::uint32_t min_replicas, double start_grace, double absence_timeout, double silence_timeout,
-             double step_timeout, std::string drafts, std::uint64_t checkpoint_every, bool saves_last,
+             double step_timeout, std::string staging_dir, std::uint64_t checkpoint_every, bool saves_last,
              bool must_save, const std::optional<Fields>& last, const std::string& address,
              const Pems& credentials, const Checkpoint& origin, double lease, double predecessor_lease) {
-            new (self) Server({.job = std::move(job),
-                               .term = term,
-                               .replicas = replicas,
-                               .min_replicas = min_replicas,
-                               .start_grace = duration(start_grace),
-                               .absence_timeout = duration(absence_timeout),
-                               .silence_timeout = duration(silence_timeout),
-                               .step_timeout = duration(step_timeout),
-                               .drafts = std::move(drafts),
-                               .checkpoint_every = checkpoint_every,
-                               .saves_last = saves_last,
-                               .must_save = must_save,
-                               .successor = last ? std::optional(record_from(*last)) : std::nullopt,
-                               .lease = duration(lease),
-                               .predecessor_lease = duration(predecessor_lease)},
-                              address, limits_for(credentials), origin_of(origin));
+            new (self) LighthouseServer({.job = std::move(job),
+                                         .term = term,
+                                         .replicas = replicas,
+                                         .min_replicas = min_replicas,
+                                         .start_grace = duration(start_grace),
+                                         .absence_timeout = duration(absence_timeout),
+                                         .silence_timeout = duration(silence_timeout),
+                                         .step_timeout = duration(step_timeout),
+                                         .staging_dir = std::move(staging_dir),
+                                         .checkpoint_every = checkpoint_every,
+                                         .saves_last = saves_last,
+                                         .must_save = must_save,
+                                         .successor = last ? std::optional(record_from(*last)) : std::nullopt,
+                                         .lease = duration(lease),
+                                         .predecessor_lease = duration(predecessor_lease)},
+                                        address, limits_for(credentials), origin_of(origin));
           },
           nb::kw_only(), "job"_a, "term"_a, "replicas"_a, "min_replicas"_a, "start_grace"_a,
           "absence_timeout"_a, "silence_timeout"_a, "step_timeout"_a, "drafts"_a, "checkpoint_every"_a,
           "saves_last"_a, "must_save"_a, "last"_a.none(), "address"_a, "credentials"_a.none(),
           "origin"_a.none(), "lease"_a, "predecessor_lease"_a)
-      .def_prop_ro("address", &Server::address)
+      .def_prop_ro("address", &LighthouseServer::address)
       .def(
           "take_events",
-          [](Server& server, double timeout) {
+          [](LighthouseServer& server, double timeout) {
             const std::vector<Event> events = [&] {
               const nb::gil_scoped_release release;
               return server.take_events(duration(timeout));
@@ -210,49 +210,50 @@ void bind_lighthouse(nanobind::module_& module) {
           "timeout"_a)
       .def(
           "logged",
-          [](Server& server, std::uint64_t round, std::uint64_t epoch) {
+          [](LighthouseServer& server, std::uint64_t round, std::uint64_t epoch) {
             server.call(&Lighthouse::logged, round, epoch);
           },
           "round"_a, "epoch"_a, WithoutGil())
       .def(
           "declare_dead",
-          [](Server& server, ReplicaId replica, std::uint64_t incarnation) {
+          [](LighthouseServer& server, ReplicaId replica, std::uint64_t incarnation) {
             server.call(&Lighthouse::declare_dead, replica, incarnation);
           },
           "replica"_a, "incarnation"_a, WithoutGil())
       .def(
           "renew",
-          [](Server& server, double as_of, bool heard) {
+          [](LighthouseServer& server, double as_of, bool heard) {
             server.call(&Lighthouse::renew, Time(duration(as_of)), heard);
           },
           "as_of"_a, "heard"_a, WithoutGil())
       .def(
-          "scale", [](Server& server, std::uint32_t replicas) { server.call(&Lighthouse::scale, replicas); },
+          "scale",
+          [](LighthouseServer& server, std::uint32_t replicas) { server.call(&Lighthouse::scale, replicas); },
           "replicas"_a, WithoutGil())
       .def(
           "release",
-          [](Server& server, std::optional<ReplicaId> replica) {
+          [](LighthouseServer& server, std::optional<ReplicaId> replica) {
             server.call(&Lighthouse::release, replica);
           },
           "replica"_a.none(), WithoutGil())
       .def(
-          "request_checkpoint", [](Server& server) { server.call(&Lighthouse::request_checkpoint); },
-          WithoutGil())
+          "request_checkpoint",
+          [](LighthouseServer& server) { server.call(&Lighthouse::request_checkpoint); }, WithoutGil())
       .def(
           "published",
-          [](Server& server, std::uint64_t round, bool whole) {
+          [](LighthouseServer& server, std::uint64_t round, bool whole) {
             server.call(&Lighthouse::published, round, whole);
           },
           "round"_a, "whole"_a, WithoutGil())
       .def(
           "roll_back",
-          [](Server& server, const Checkpoint& origin) {
+          [](LighthouseServer& server, const Checkpoint& origin) {
             server.call(&Lighthouse::roll_back, origin_of(origin));
           },
           "origin"_a.none())
       .def(
           "restore",
-          [](Server& server, const Checkpoint& origin) {
+          [](LighthouseServer& server, const Checkpoint& origin) {
             server.call(&Lighthouse::restore, origin_of(origin));
           },
           "origin"_a.none());

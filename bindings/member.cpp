@@ -56,7 +56,7 @@ void bind_actions(nb::module_& module) {
       .def_ro("counts", &Batch::counts);
   nb::class_<TakeFingerprint>(module, "TakeFingerprint").def_ro("serial", &TakeFingerprint::serial);
   const nb::class_<Audit> audit(module, "Audit");
-  const nb::class_<Seal> seal(module, "Seal");
+  const nb::class_<FinishWork> finish_work(module, "Seal");
   const nb::class_<Discard> discard(module, "Discard");
   const nb::class_<Offer> offer(module, "Offer");
   nb::class_<Apply>(module, "Apply")
@@ -145,8 +145,8 @@ void bind_member(nb::module_& module) {
           "agree", [](BoundMember& self, bool whole, bool fetched) { self.member->agree({whole, fetched}); },
           "whole"_a, "fetched"_a, WithoutGil())
       .def(
-          "sum", [](BoundMember& self) { return self.buffer(self.member->sum()); }, nb::rv_policy::reference,
-          nb::sig("def sum(self) -> typing.Any"))
+          "sum", [](BoundMember& self) { return self.buffer(self.member->send_buffer()); },
+          nb::rv_policy::reference, nb::sig("def sum(self) -> typing.Any"))
       .def(
           "result", [](BoundMember& self) { return self.buffer(self.member->result()); },
           nb::rv_policy::reference, nb::sig("def result(self) -> typing.Any"))
@@ -172,7 +172,7 @@ void bind_member(nb::module_& module) {
           },
           "pieces"_a, "blank"_a)
       .def(
-          "spoiled", [](BoundMember& self) { self.member->spoiled(); }, WithoutGil())
+          "spoiled", [](BoundMember& self) { self.member->invalidate_state(); }, WithoutGil())
       .def(
           "set_outside", [](BoundMember& self, bool outside) { self.member->set_outside(outside); },
           "outside"_a, WithoutGil())
@@ -220,7 +220,7 @@ void bind_member(nb::module_& module) {
                                       .finite = finite,
                                       .unscored = unscored};
             for (const std::uint64_t number : wanted) contribution.wanted.push_back({number, number + 1});
-            self.member->seal(std::move(contribution), pointer(stream), touched);
+            self.member->finish_work(std::move(contribution), pointer(stream), touched);
           },
           "loss_sum"_a, "tokens"_a, "unscored"_a, "weight"_a, "finite"_a, "wanted"_a, "touched"_a, "stream"_a,
           WithoutGil())
@@ -247,16 +247,16 @@ void bind_member(nb::module_& module) {
       .def("report_progress", [](BoundMember& self) { self.member->report_progress(); })
       .def("drafts",
            [](BoundMember& self) {
-             const auto lock = self.member->delegate().lock();
-             const Voter& voter = self.member->delegate().voter();
-             return voter.welcome() ? voter.welcome()->drafts
-                                    : voter.dismissal().value_or(Dismissed()).drafts;
+             const auto lock = self.member->client().lock();
+             const Voter& voter = self.member->client().voter();
+             return voter.welcome() ? voter.welcome()->staging_dir
+                                    : voter.dismissal().value_or(Dismissed()).staging_dir;
            })
       .def(
           "wants_last_save",
           [](BoundMember& self) {
-            const auto lock = self.member->delegate().lock();
-            const Voter& voter = self.member->delegate().voter();
+            const auto lock = self.member->client().lock();
+            const Voter& voter = self.member->client().voter();
             const auto& welcome = voter.welcome();
             return welcome && !voter.behind() &&
                    (welcome->saves_last || voter.applied().replicas.size() < welcome->replicas);
@@ -264,12 +264,13 @@ void bind_member(nb::module_& module) {
           "Whether the applied commit should have a checkpoint, if the script has ended the job with it.")
       .def(
           "saved",
-          [](BoundMember& self, const Fields& commit, std::string draft, std::string error, double cost) {
-            self.member->delegate().saved(
-                {record_from(commit).head, std::move(draft), std::move(error), cost});
+          [](BoundMember& self, const Fields& commit, std::string staged_path, std::string error,
+             double cost) {
+            self.member->client().saved(
+                {record_from(commit).commit_id, std::move(staged_path), std::move(error), cost});
           },
           "commit"_a, "draft"_a, "error"_a, "cost"_a)
-      .def("resign", [](BoundMember& self) { self.member->delegate().resign(); })
+      .def("resign", [](BoundMember& self) { self.member->client().resign(); })
       .def(
           "close",
           [](BoundMember& self, bool leave) {

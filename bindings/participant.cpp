@@ -15,7 +15,7 @@ namespace {
 // Keeps the tensors alive for as long as the participant uses them.
 struct BoundParticipant {
   Tensor like;
-  std::vector<Tensor> lent;
+  std::vector<Tensor> in_use;
   std::shared_ptr<void> sigterm;
   std::unique_ptr<Participant> participant;
 };
@@ -29,10 +29,10 @@ std::vector<memory::Span> spans_of(const std::vector<Tensor>& tensors) {
   return spans;
 }
 
-void make_participant(BoundParticipant* self, nb::handle place, std::uint32_t fewest, std::uint64_t layout,
-                      std::uint64_t digest, bool fresh_quorums, Tensor like, std::size_t bytes,
-                      std::shared_ptr<Courier> courier) {
-  const auto seat = std::make_shared<Seat>(place, Participant::course(fewest), layout);
+void make_participant(BoundParticipant* self, nb::handle place, std::uint32_t min_replicas,
+                      std::uint64_t layout, std::uint64_t digest, bool fresh_quorums, Tensor like,
+                      std::size_t bytes, std::shared_ptr<Courier> courier) {
+  const auto seat = std::make_shared<Seat>(place, Participant::spec(min_replicas), layout);
   ParticipantOptions options{
       .seat = seat->options,
       .digest = digest,
@@ -48,9 +48,10 @@ void make_participant(BoundParticipant* self, nb::handle place, std::uint32_t fe
 template <class Answer>
 Answer settled(BoundParticipant& self, Answer answer) {
   const auto unsettled = []<class Kind>(const Kind&) {
-    return std::is_same_v<Kind, Pending> || std::is_same_v<Kind, Donate> || std::is_same_v<Kind, Receive>;
+    return std::is_same_v<Kind, Pending> || std::is_same_v<Kind, ExportState> ||
+           std::is_same_v<Kind, Receive>;
   };
-  if (!std::visit(unsettled, answer)) self.lent.clear();
+  if (!std::visit(unsettled, answer)) self.in_use.clear();
   return answer;
 }
 
@@ -63,18 +64,18 @@ void bind_answers(nb::module_& module) {
       .def_ro("healed", &Quorum::healed)
       .def_ro("index", &Quorum::self)
       .def_ro("received", &Quorum::received);
-  nb::class_<Donate>(module, "Donate").def_ro("received", &Donate::received);
-  nb::enum_<Room>(module, "Room")
-      .value("fresh", Room::kFresh)
-      .value("used", Room::kUsed)
-      .value("own", Room::kOwn);
+  nb::class_<ExportState>(module, "Donate").def_ro("received", &ExportState::received);
+  nb::enum_<Destination>(module, "Room")
+      .value("fresh", Destination::kFresh)
+      .value("used", Destination::kUsed)
+      .value("own", Destination::kOwn);
   nb::class_<Receive>(module, "Receive").def_prop_ro("description", [](const Receive& receive) {
     return nb::bytes(receive.description.data(), receive.description.size());
   });
   nb::class_<Decision>(module, "Decision")
       .def_ro("committed", &Decision::committed)
       .def_ro("quorum", &Decision::quorum);
-  nb::class_<Over>(module, "Over").def_ro("released", &Over::released);
+  nb::class_<JobOver>(module, "Over").def_ro("released", &JobOver::released);
 }
 
 }  // namespace
@@ -101,15 +102,16 @@ void bind_participant(nb::module_& module) {
           "donate",
           [](Self& self, const nb::bytes& description, std::vector<Tensor> tensors, Stream stream) {
             const std::string_view bytes(description.c_str(), description.size());
-            self.lent.swap(tensors);
-            without_gil([&] { self.participant->donate(bytes, spans_of(self.lent), pointer(stream)); });
+            self.in_use.swap(tensors);
+            without_gil(
+                [&] { self.participant->export_state(bytes, spans_of(self.in_use), pointer(stream)); });
           },
           "description"_a, "tensors"_a, "stream"_a)
       .def(
           "receive",
-          [](Self& self, std::vector<Tensor> tensors, Room room, Stream stream) {
-            self.lent.swap(tensors);
-            without_gil([&] { self.participant->receive(spans_of(self.lent), room, pointer(stream)); });
+          [](Self& self, std::vector<Tensor> tensors, Destination room, Stream stream) {
+            self.in_use.swap(tensors);
+            without_gil([&] { self.participant->receive(spans_of(self.in_use), room, pointer(stream)); });
           },
           "tensors"_a, "room"_a, "stream"_a)
       .def(
@@ -119,7 +121,8 @@ void bind_participant(nb::module_& module) {
           },
           "timeout"_a)
       .def(
-          "sum", [](Self& self) { return tensor_of(self.participant->sum(), self.like, nb::find(self)); },
+          "sum",
+          [](Self& self) { return tensor_of(self.participant->send_buffer(), self.like, nb::find(self)); },
           nb::rv_policy::reference, nb::sig("def sum(self) -> typing.Any"))
       .def(
           "result",
@@ -140,7 +143,7 @@ void bind_participant(nb::module_& module) {
           "timeout"_a)
       .def(
           "bind", [](Self& self, std::uint64_t attempt) { self.participant->bind(attempt); }, "attempt"_a)
-      .def("spoil", [](Self& self) { self.participant->spoil(); })
+      .def("spoil", [](Self& self) { self.participant->abort_step(); })
       .def(
           "loading", [](Self& self, bool begins) { self.participant->loading(begins); }, "begins"_a)
       .def("mismatch", [](Self& self) { return self.participant->mismatch(); })

@@ -92,39 +92,41 @@ struct Owner {
   std::shared_ptr<const net::TlsContext> tls;
 };
 
-// The reasons for detours, each kind once, until Python takes them.
-struct Detours {
+// The reasons for fallbacks, each kind once, until Python takes them.
+struct Fallbacks {
   std::mutex mutex;
   unsigned seen = 0;
-  std::vector<std::pair<Detour, std::string>> untold;
+  std::vector<std::pair<PathFallback, std::string>> unreported;
 };
 
 struct Settings {
   Options options;
-  std::shared_ptr<Detours> detours = std::make_shared<Detours>();
+  std::shared_ptr<Fallbacks> fallbacks = std::make_shared<Fallbacks>();
 
   Settings(const std::string& transport, bool verbs, bool tcp, bool plain, unsigned streams)
       : options{.verbs = verbs, .tcp = tcp, .plain = plain, .streams = streams} {
-    options.on_detour = [list = detours](Detour detour, const std::string& text) {
+    options.on_fallback = [list = fallbacks](PathFallback fallback, const std::string& text) {
       const std::lock_guard lock(list->mutex);
-      const unsigned bit = 1U << static_cast<unsigned>(detour);
-      if ((std::exchange(list->seen, list->seen | bit) & bit) == 0) list->untold.emplace_back(detour, text);
+      const unsigned bit = 1U << static_cast<unsigned>(fallback);
+      if ((std::exchange(list->seen, list->seen | bit) & bit) == 0)
+        list->unreported.emplace_back(fallback, text);
     };
-    options = settled(options.force(transport));
+    options = with_defaults(options.force(transport));
   }
 };
 
-// A verb, the owner, key and stamp of a loan, an offset, local memory, an operand and the expected value.
-using Part = std::tuple<int, const Owner*, Key, Stamp, std::uint64_t, Place, std::uint64_t, std::uint64_t>;
+// A verb, the owner, key and version of an export, an offset, local memory, an operand and the expected
+// value.
+using Part = std::tuple<int, const Owner*, Key, Version, std::uint64_t, Place, std::uint64_t, std::uint64_t>;
 
 std::shared_ptr<Transfer> submit(Transfers& self, const std::vector<Part>& parts,
                                  const std::vector<std::pair<int, std::uintptr_t>>& streams, double patience,
                                  nb::object keep) {
   std::vector<Operation> operations;
   operations.reserve(parts.size());
-  for (const auto& [verb, owner, key, stamp, offset, place, operand, expected] : parts) {
-    operations.push_back({0, owner->address, key, stamp, static_cast<Verb>(verb), key, offset, span_at(place),
-                          operand, expected, 0, owner->tls});
+  for (const auto& [verb, owner, key, version, offset, place, operand, expected] : parts) {
+    operations.push_back({0, owner->address, key, version, static_cast<Verb>(verb), key, offset,
+                          span_at(place), operand, expected, 0, owner->tls});
   }
   std::shared_ptr<void> hold = Returns::get().hold(std::move(keep));
   auto transfer = std::make_shared<Transfer>(std::move(operations), duration(patience), hold);
@@ -150,9 +152,10 @@ void bind_transfer(nb::module_& module) {
           },
           "want"_a, "timeout"_a.none())
       .def("watch",
-           [](Transfer& self, std::size_t /*want*/, actor::Bell& bell, std::uint64_t token) {
-             // The Bell's own count, so that no native thread is left to release a Python object.
-             return self.on_end(token, [bell = bell.shared_from_this(), token] { bell->ring(token); });
+           [](Transfer& self, std::size_t /*want*/, actor::Notifier& notifier, std::uint64_t token) {
+             // The Notifier's own count, so that no native thread is left to release a Python object.
+             return self.on_end(token,
+                                [notifier = notifier.shared_from_this(), token] { notifier->notify(token); });
            })
       .def("unwatch", &Transfer::forget)
       .def_prop_ro("paths", [](const Transfer& self) { return self.outcome().paths; })
@@ -188,20 +191,20 @@ void bind_endpoint(nb::module_& module) {
              nb::object keep) {
             const Span span = span_at(place);
             const std::shared_ptr<void> hold = Returns::get().hold(std::move(keep));
-            const Loan loan = without_gil([&] {
-              if (span.device == kHost) return self.lend(span, writable, hold);
+            const Export handle = without_gil([&] {
+              if (span.device == kHost) return self.export_region(span, writable, hold);
               const gpu::KeptChoice kept;
               const gpu::Vendor& gpu = gpu::on(span.device);
               if (stream)
                 gpu::check(gpu.stream_synchronize(reinterpret_cast<void*>(*stream)), "finish its work");
-              return self.lend(span, writable, hold);
+              return self.export_region(span, writable, hold);
             });
-            return std::pair(loan.key, loan.stamp);
+            return std::pair(handle.key, handle.version);
           },
           "place"_a, "stream"_a.none(), "writable"_a, "keep"_a)
-      .def("withdraw",
-           [](Endpoint& self, Key key, Stamp stamp) { without_gil([&] { self.withdraw({key, stamp}); }); })
-      .def("loans", &Endpoint::loans);
+      .def("withdraw", [](Endpoint& self, Key key,
+                          Version version) { without_gil([&] { self.withdraw({key, version}); }); })
+      .def("loans", &Endpoint::export_count);
 }
 
 }  // namespace
@@ -212,7 +215,7 @@ void bind_rdma(nb::module_& module) {
                                    {"FETCH_ADD", Verb::kFetchAdd},
                                    {"COMPARE_SWAP", Verb::kCompareSwap},
                                    {"WITHDRAW", Verb::kWithdraw},
-                                   {"AWAIT_STAMP", Verb::kStamp}})
+                                   {"AWAIT_STAMP", Verb::kVersion}})
     module.attr(name) = static_cast<int>(verb);
 
   nb::class_<Owner>(module, "MemoryOwner")
@@ -227,10 +230,10 @@ void bind_rdma(nb::module_& module) {
       .def(nb::init<std::string, bool, bool, bool, unsigned>(), "transport"_a, "verbs"_a, "tcp"_a, "plain"_a,
            "streams"_a)
       .def("take_detours", [](Settings& self) {
-        const std::lock_guard lock(self.detours->mutex);
+        const std::lock_guard lock(self.fallbacks->mutex);
         std::vector<std::pair<bool, std::string>> all;  // With whether it is to TCP.
-        for (const auto& [detour, text] : std::exchange(self.detours->untold, {}))
-          all.emplace_back(detour <= Detour::kNoVerbs, text);
+        for (const auto& [fallback, text] : std::exchange(self.fallbacks->unreported, {}))
+          all.emplace_back(fallback <= PathFallback::kNoVerbs, text);
         return all;
       });
   bind_transfer(module);

@@ -22,14 +22,14 @@ void on_sigterm(int signal) {
 
 }  // namespace
 
-Seat::Seat(nb::handle seat, const ft::Course& course, std::uint64_t layout)
+Seat::Seat(nb::handle seat, const ft::JobSpec& spec, std::uint64_t layout)
     : options{nb::cast<std::string>(seat.attr("lighthouse")),
               {.job = nb::cast<std::string>(seat.attr("job")),
                .replica = nb::cast<ft::ReplicaId>(seat.attr("replica")),
                .incarnation = nb::cast<std::uint64_t>(seat.attr("incarnation")),
                .rank = nb::cast<std::uint32_t>(seat.attr("rank")),
                .ranks = nb::cast<std::uint32_t>(seat.attr("ranks")),
-               .course = course,
+               .spec = spec,
                .layout = layout},
               {},
               &terminated} {

@@ -5,7 +5,7 @@
 
 #include "ft.h"
 #include "memory/transport.h"
-#include "rank/delegate.h"
+#include "rank/lighthouse_client.h"
 
 namespace viceroy::bindings {
 
@@ -28,12 +28,12 @@ inline nb::ndarray<nb::pytorch> tensor_of(memory::Span span, const Tensor& like,
 // Reads a `viceroy.ft.Seat`.
 class Seat {
  public:
-  Seat(nb::handle seat, const ft::Course& course, std::uint64_t layout);
+  Seat(nb::handle seat, const ft::JobSpec& spec, std::uint64_t layout);
   // While one is alive, the first SIGTERM makes the rank resign, unless the program handles that signal.
   static std::shared_ptr<void> catch_sigterm();
 
   std::unique_ptr<memory::Transport> make_transport() const;
-  ft::DelegateOptions options;
+  ft::ClientOptions options;
 
  private:
   memory::Options memory_;

@@ -20,7 +20,7 @@ fuzz() {
   need libFuzzer libclang-rt-22-dev sh -c 'ls "$(clang++-22 -print-resource-dir)"/lib/*/libclang_rt.fuzzer*'
   mkdir -p build/fuzz/corpus
   clang++-22 -std=c++20 -O1 -g1 -fsanitize=fuzzer,address,undefined -fno-sanitize-recover=all -Icore -o build/fuzz/frames \
-    tests/fuzz/frames.cpp core/base/error.cpp core/net/{frame,socket,segment}.cpp core/host/session.cpp
+    tests/fuzz/frames.cpp core/base/error.cpp core/net/{frame,socket,segment}.cpp core/host/reliable_channel.cpp
   build/fuzz/frames -max_total_time="${FUZZ_SECONDS:-60}" -max_len=512 -verbosity=0 -print_funcs=0 -print_final_stats=1 -artifact_prefix=build/fuzz/ build/fuzz/corpus
 }
 

@@ -43,12 +43,12 @@ void Node::end_member(Call& call, std::uint32_t index, const Cause& cause) {
   call.notify();
 }
 
-void Node::announce(const Supervisor::Verdicts& verdicts) {
-  for (const Verdict& verdict : verdicts) {
+void Node::announce(const Supervisor::Directives& directives) {
+  for (const Directive& directive : directives) {
     // Restarts are the root's work, so that they do not wait for an owner that is busy.
-    const auto found = mailboxes_.find(verdict.restart_after ? 0 : verdict.owner);
+    const auto found = mailboxes_.find(directive.restart_after ? 0 : directive.owner);
     if (found == mailboxes_.end()) continue;
-    found->second->urgent.push_back({{Kind::verdict}, self_, wire::encode(verdict)});
+    found->second->urgent.push_back({{Kind::directive}, self_, wire::encode(directive)});
     found->second->notify();
   }
 }

@@ -17,8 +17,8 @@ constexpr auto kSpin = 100us;
 constexpr auto kShortWait = 250us;
 constexpr unsigned kMostMisses = 8;
 
-// How many bells this thread has rung.
-thread_local std::uint64_t rings = 0;
+// How many notifications this thread has sent.
+thread_local std::uint64_t notifications = 0;
 
 }  // namespace
 
@@ -28,12 +28,12 @@ unsigned generation() {
   return forks;
 }
 
-Bell::Bell() : fd_(Fd::checked(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK), "eventfd")) {}
+Notifier::Notifier() : fd_(Fd::checked(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK), "eventfd")) {}
 
-void Bell::ring(std::uint64_t token) {
-  ++rings;
+void Notifier::notify(std::uint64_t token) {
+  ++notifications;
   if (token == 0) {
-    rung_ = true;
+    notified_ = true;
     if (asleep_) eventfd_write(fd(), 1);
     return;
   }
@@ -42,56 +42,56 @@ void Bell::ring(std::uint64_t token) {
   if (tokens_.size() == 1) eventfd_write(fd(), 1);
 }
 
-std::vector<std::uint64_t> Bell::take_tokens() {
+std::vector<std::uint64_t> Notifier::take_tokens() {
   const std::scoped_lock lock(mutex_);
   eventfd_t ignored = 0;
   eventfd_read(fd(), &ignored);
   return std::exchange(tokens_, {});
 }
 
-void Bell::sleep(net::Loop* lend, net::Link* likely, int also, net::Clock::time_point deadline) {
+void Notifier::sleep(net::Loop* loop, net::Link* likely, int also, net::Clock::time_point deadline) {
   const auto start = net::Clock::now();
-  const bool spins = busy_ && lend != nullptr && rests_ == 0;
+  const bool spins = busy_ && loop != nullptr && spins_to_skip_ == 0;
   const auto spin_until = spins ? start + kSpin : start;
   if (!spins) likely = nullptr;
-  if (likely) likely->tend_hatch(true);
-  bool borrowed = lend != nullptr && lend->borrow();
+  if (likely) likely->poll_fast_slot(true);
+  bool borrowed = loop != nullptr && loop->borrow();
   auto now = start;
-  for (bool readable = false; !rung_ && now < deadline; now = net::Clock::now()) {
-    const std::uint64_t rings_before = rings;
+  for (bool readable = false; !notified_ && now < deadline; now = net::Clock::now()) {
+    const std::uint64_t notifications_before = notifications;
     const bool spinning = now < spin_until;
-    if (likely) (spinning ? likely : std::exchange(likely, nullptr))->tend_hatch(spinning);
-    if (!rung_ && borrowed && (readable || spinning)) lend->poll();
-    if (rung_) break;
-    const bool served_another = rings != rings_before;
+    if (likely) (spinning ? likely : std::exchange(likely, nullptr))->poll_fast_slot(spinning);
+    if (!notified_ && borrowed && (readable || spinning)) loop->poll();
+    if (notified_) break;
+    const bool served_another = notifications != notifications_before;
     if (spinning && !served_another) sched_yield();
     if (spinning && !served_another && also < 0) continue;
 
-    std::array<pollfd, 3> fds{{{fd(), POLLIN}, {also, POLLIN}, {borrowed ? lend->fd() : -1, POLLIN}}};
+    std::array<pollfd, 3> fds{{{fd(), POLLIN}, {also, POLLIN}, {borrowed ? loop->fd() : -1, POLLIN}}};
     const auto left = spinning || served_another ? 0ns : std::min<net::Clock::duration>(deadline - now, 1h);
     const timespec timeout{left / 1s, (left % 1s).count()};
     asleep_ = true;
-    const int count = rung_ ? 0 : ppoll(fds.data(), fds.size(), &timeout, nullptr);
+    const int count = notified_ ? 0 : ppoll(fds.data(), fds.size(), &timeout, nullptr);
     asleep_ = false;
     eventfd_t ignored = 0;
     if (fds[0].revents != 0) eventfd_read(fd(), &ignored);
     if (count < 0 || fds[1].revents != 0) break;
     readable = fds[2].revents != 0;
     // The traffic is for another thread, which does better to read it itself.
-    if (served_another && std::exchange(borrowed, false)) lend->give_back();
+    if (served_another && std::exchange(borrowed, false)) loop->give_back();
   }
-  if (likely) likely->tend_hatch(false);
-  if (borrowed) lend->give_back();
+  if (likely) likely->poll_fast_slot(false);
+  if (borrowed) loop->give_back();
   // A sender that shares this core may not get to run until the spin ends: a yield is only a hint.
   if (spins) misses_ = now < spin_until ? 0 : std::min(misses_ + 1, kMostMisses);
-  rests_ = spins ? (1U << misses_) / 2 : rests_ - (rests_ > 0);
+  spins_to_skip_ = spins ? (1U << misses_) / 2 : spins_to_skip_ - (spins_to_skip_ > 0);
   busy_ = net::Clock::now() - start < kShortWait;
 }
 
 void Waitable::notify() {
   std::erase_if(waiters, [this](const Waiter& waiter) {
     if (!ready(waiter.want)) return false;
-    waiter.bell->ring(waiter.token);
+    waiter.notifier->notify(waiter.token);
     return true;
   });
 }

@@ -23,12 +23,12 @@ enum class Kind : std::uint8_t {
   value,
   error,
   // About an actor; the payload is a Cause.
-  ended,    // To its owner and all who ever called it.
-  refused,  // To the sender of a message that came too late.
-  hatch,    // About the link itself; the payload is a Hatch::Key.
-  credit,   // It has taken `port` bytes from its mailbox.
+  ended,      // To its owner and all who ever called it.
+  refused,    // To the sender of a message that came too late.
+  fast_slot,  // About the link itself; the payload is a Fast slot::Key.
+  credit,     // It has taken `port` bytes from its mailbox.
   // From the runtime to a local actor, ahead of its messages.
-  verdict,
+  directive,
   orphaned,
   probe,  // To the root: the agent's question, whose number is `port`.
 };
@@ -84,25 +84,25 @@ struct Message {
 };
 
 // Wakes a thread, or an asyncio loop that watches its descriptor.
-class Bell : public std::enable_shared_from_this<Bell> {
+class Notifier : public std::enable_shared_from_this<Notifier> {
  public:
-  Bell();
+  Notifier();
   int fd() const { return fd_.get(); }
-  void ring(std::uint64_t token);
+  void notify(std::uint64_t token);
   std::vector<std::uint64_t> take_tokens();
 
-  // Waits until rung or until `also` is readable, reading the loop's sockets meanwhile if `lend` is
-  // set, and the hatch of `likely`. Also returns at the deadline and on a signal.
-  void sleep(net::Loop* lend, net::Link* likely, int also, net::Clock::time_point deadline);
-  void reset() { rung_ = false; }
+  // Waits until notified or until `also` is readable, reading the loop's sockets meanwhile if `loop` is
+  // set, and the fast slot of `likely`. Also returns at the deadline and on a signal.
+  void sleep(net::Loop* loop, net::Link* likely, int also, net::Clock::time_point deadline);
+  void reset() { notified_ = false; }
 
  private:
   Fd fd_;
-  std::atomic<bool> rung_ = false;
+  std::atomic<bool> notified_ = false;
   std::atomic<bool> asleep_ = false;
-  bool busy_ = false;    // The last wait was short, so the next is worth a spin.
-  unsigned misses_ = 0;  // Spins in a row that found nothing,
-  unsigned rests_ = 0;   // and so how many waits go without.
+  bool busy_ = false;           // The last wait was short, so the next is worth a spin.
+  unsigned misses_ = 0;         // Spins in a row that found nothing,
+  unsigned spins_to_skip_ = 0;  // and so how many waits go without.
   std::mutex mutex_;
   std::vector<std::uint64_t> tokens_;
 };
@@ -114,7 +114,7 @@ unsigned generation();
 // Guarded by the node's mutex. Each kind gives `want` its own meaning.
 struct Waitable {
   struct Waiter {
-    std::shared_ptr<Bell> bell;
+    std::shared_ptr<Notifier> notifier;
     std::uint64_t token;  // 0 for a sleeping thread.
     std::size_t want;
   };

@@ -43,7 +43,7 @@ class Node {
   // Sends commands[i] to hosts[i].
   std::shared_ptr<Call> command(const host::Strings& hosts, std::vector<host::Command> commands,
                                 const CallOptions& options);
-  void testify(host::Testify testimony);
+  void reply_to_probe(host::ProbeReply probe_reply);
   // False if the call had already ended.
   bool cancel(Call& call, const std::string& reason);
   net::SharedFd pack(std::span<const std::string_view> parts);
@@ -63,7 +63,7 @@ class Node {
   // False after the timeout, and on a signal. A thread that is seldom woken should not `read`.
   bool wait(Waitable& waitable, std::size_t want, Duration timeout, bool read = true);
   void wait_readable(int fd, Duration timeout);
-  // False if it is ready now; otherwise the bell will ring with the token.
+  // False if it is ready now; otherwise the notifier will fire with the token.
   bool watch(Waitable& waitable, Waitable::Waiter waiter);
   void unwatch(Waitable& waitable, std::uint64_t token);
 
@@ -110,7 +110,7 @@ class Node {
   void taken(const Message& message);
   void end_member(Call& call, std::uint32_t index, const Cause& cause);
   void end_actor_locked(Queue& mailbox, const Cause& cause);
-  void announce(const Supervisor::Verdicts& verdicts);
+  void announce(const Supervisor::Directives& directives);
   void forget_peer(const ProcRef& proc, const Cause& cause, bool undelivered);
 
   net::Loop loop_;

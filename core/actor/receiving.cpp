@@ -3,7 +3,7 @@
 #include <system_error>
 
 #include "actor/node.h"
-#include "host/inquiry.h"
+#include "host/inspection.h"
 
 namespace viceroy::actor {
 namespace {
@@ -13,8 +13,8 @@ using host::Envelope;
 
 constexpr auto kUnknownActorTimeout = 30s;
 constexpr std::size_t kMostProbes = 16;
-constexpr std::size_t kWorthAHatch = 32;  // Messages in a row,
-constexpr auto kBusyGap = 500us;          // with no more than this between two.
+constexpr std::size_t kWorthAFastSlot = 32;  // Messages in a row,
+constexpr auto kBusyGap = 500us;             // with no more than this between two.
 
 }  // namespace
 
@@ -40,11 +40,12 @@ void Node::on_agent_frame(std::string_view frame) {
 
 void Node::on_probe(host::Probe probe) {
   if (probe.signal != 0) {
-    return loop_.post([this, probe] { testify({probe.inquiry, host::output_of_handler(probe.signal)}); });
+    return loop_.post(
+        [this, probe] { reply_to_probe({probe.inspection, host::output_of_handler(probe.signal)}); });
   }
   Queue& root = *mailboxes_.at(0);
   if (root.urgent.size() >= kMostProbes) return;
-  root.urgent.push_back({{.kind = Kind::probe, .port = probe.inquiry}, self_, std::move(probe.question)});
+  root.urgent.push_back({{.kind = Kind::probe, .port = probe.inspection}, self_, std::move(probe.question)});
   root.notify();
 }
 
@@ -53,8 +54,8 @@ void Node::on_frame(const PeerPtr& peer, net::Link& link, std::string_view frame
   Message message{wire::get<Header>(frame), peer, std::string(frame)};
   if (message.header.kind > Kind::credit) throw Malformed("unknown kind of message");
   if (message.header.kind == Kind::ended || message.header.kind == Kind::refused) wire::decode<Cause>(frame);
-  if (message.header.kind == Kind::hatch) {
-    if (!rank) link.use_hatch(wire::decode<net::Hatch::Key>(frame));
+  if (message.header.kind == Kind::fast_slot) {
+    if (!rank) link.use_fast_slot(wire::decode<net::FastSlot::Key>(frame));
     return;
   }
   if (rank) message.header.rank = *rank;
@@ -75,8 +76,9 @@ void Node::note_arrival(net::Link& link) {
     in_a_row_ = 0;
   }
   if (const auto now = net::Clock::now(); now - std::exchange(last_arrival_, now) > kBusyGap) in_a_row_ = 0;
-  if (++in_a_row_ != kWorthAHatch) return;
-  if (const auto key = link.make_hatch()) link.send({wire::encode(Header{Kind::hatch}), wire::encode(*key)});
+  if (++in_a_row_ != kWorthAFastSlot) return;
+  if (const auto key = link.make_fast_slot())
+    link.send({wire::encode(Header{Kind::fast_slot}), wire::encode(*key)});
 }
 
 void Node::receive(Message message) {
@@ -96,7 +98,7 @@ void Node::receive(Message message) {
     if (!supervisor_.owns(header.actor)) bounce(header.sender, header.actor, message.from, message.bytes);
     return;
   }
-  // The owner's verdict is queued first: whoever sees a call fail may rely on that.
+  // The owner's directive is queued first: whoever sees a call fail may rely on that.
   const ProcId& proc = message.from->ref.id;
   message.from->unread.erase(header.actor);
   ++credits_.count;

@@ -154,9 +154,9 @@ std::shared_ptr<Call> Node::command(const host::Strings& hosts, std::vector<host
   return call;
 }
 
-void Node::testify(host::Testify testimony) {
+void Node::reply_to_probe(host::ProbeReply probe_reply) {
   const Envelope envelope{.host = self().host, .to = {{host::agent_of(self().host).id}}};
-  agent_->send({wire::encode(envelope), wire::encode(host::Command{.what = std::move(testimony)})});
+  agent_->send({wire::encode(envelope), wire::encode(host::Command{.what = std::move(probe_reply)})});
 }
 
 void Node::reply(const Message& request, Kind kind, const Payload& payload) {

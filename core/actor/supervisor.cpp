@@ -34,37 +34,38 @@ void Supervisor::drop_finished() {
   });
 }
 
-void Supervisor::judge(MeshId id, Mesh& mesh, Ranks ranks, const Cause& cause, Time now, Verdicts& verdicts) {
+void Supervisor::decide(MeshId id, Mesh& mesh, Ranks ranks, const Cause& cause, Time now,
+                        Directives& directives) {
   // One fault often brings down the other ranks, and the restart that is under way covers them.
   if (ranks.empty() || !cause.fault || mesh.restarting_all) return;
-  Verdict& verdict = verdicts.emplace_back(Verdict{mesh.owner, id, std::move(ranks), cause});
+  Directive& directive = directives.emplace_back(Directive{mesh.owner, id, std::move(ranks), cause});
   const Policy& policy = mesh.policy;
   while (!mesh.restarts.empty() && now - mesh.restarts.front() >= policy.within) mesh.restarts.pop_front();
   if (mesh.retired || mesh.restarts.size() >= policy.attempts) return;
   auto delay = policy.backoff;
   for (std::size_t i = 0; i < mesh.restarts.size() && delay < policy.max_backoff; ++i) delay *= 2;
-  verdict.restart_after = std::chrono::duration<double>(std::min(delay, policy.max_backoff)).count();
+  directive.restart_after = std::chrono::duration<double>(std::min(delay, policy.max_backoff)).count();
   mesh.restarts.push_back(now);
   if (!policy.one_for_all) return;
   mesh.restarting_all = true;
-  verdict.ranks.resize(mesh.members.size());
-  std::iota(verdict.ranks.begin(), verdict.ranks.end(), 0);
+  directive.ranks.resize(mesh.members.size());
+  std::iota(directive.ranks.begin(), directive.ranks.end(), 0);
 }
 
-Supervisor::Verdicts Supervisor::actor_ended(MeshId id, const ProcId& proc, const Cause& cause, Time now) {
-  Verdicts verdicts;
-  if (!owns(id)) return verdicts;
+Supervisor::Directives Supervisor::actor_ended(MeshId id, const ProcId& proc, const Cause& cause, Time now) {
+  Directives directives;
+  if (!owns(id)) return directives;
   Mesh& mesh = meshes_.at(id);
   const auto member = mesh.rank_of.find(proc);
   if (member != mesh.rank_of.end() && mesh.ended.try_emplace(member->second, cause).second) {
-    judge(id, mesh, {member->second}, cause, now, verdicts);
+    decide(id, mesh, {member->second}, cause, now, directives);
   }
   drop_finished();
-  return verdicts;
+  return directives;
 }
 
-Supervisor::Verdicts Supervisor::proc_ended(const ProcRef& proc, const Cause& cause, Time now) {
-  Verdicts verdicts;
+Supervisor::Directives Supervisor::proc_ended(const ProcRef& proc, const Cause& cause, Time now) {
+  Directives directives;
   // An owner that hears of its actors on a proc does not also hear of the bare proc.
   std::vector<std::pair<MeshId, ProcId>> covered;
   for (const bool of_procs : {false, true}) {
@@ -86,11 +87,11 @@ Supervisor::Verdicts Supervisor::proc_ended(const ProcRef& proc, const Cause& ca
       } else if (const auto member = mesh.rank_of.find(proc.id); member != mesh.rank_of.end()) {
         lose(member->second);
       }
-      judge(id, mesh, std::move(ranks), cause, now, verdicts);
+      decide(id, mesh, std::move(ranks), cause, now, directives);
     }
   }
   drop_finished();
-  return verdicts;
+  return directives;
 }
 
 Ranks Supervisor::ended_ranks(MeshId mesh) const {

@@ -1,5 +1,5 @@
 // Decides what follows when members of a mesh end. It is a state machine without I/O: events and the
-// time go in, verdicts come out. One serves all the owners in a proc.
+// time go in, directives come out. One serves all the owners in a proc.
 #pragma once
 
 #include <deque>
@@ -24,7 +24,7 @@ struct Policy {
   net::Clock::duration max_backoff{};
 };
 
-struct Verdict {
+struct Directive {
   MeshId owner = 0;
   MeshId mesh = 0;
   Ranks ranks;
@@ -36,7 +36,7 @@ struct Verdict {
 class Supervisor {
  public:
   using Time = net::Clock::time_point;
-  using Verdicts = std::vector<Verdict>;
+  using Directives = std::vector<Directive>;
 
   // The id of a proc mesh is that in its members' ids.
   void adopt(MeshId owner, MeshId mesh, const std::vector<ProcRef>& members);
@@ -47,9 +47,9 @@ class Supervisor {
   // Nothing more is reported.
   void forget(MeshId mesh);
 
-  Verdicts actor_ended(MeshId mesh, const ProcId& proc, const Cause& cause, Time now);
+  Directives actor_ended(MeshId mesh, const ProcId& proc, const Cause& cause, Time now);
   // An agent stands for every proc on its host.
-  Verdicts proc_ended(const ProcRef& proc, const Cause& cause, Time now);
+  Directives proc_ended(const ProcRef& proc, const Cause& cause, Time now);
 
   bool owns(MeshId mesh) const { return meshes_.contains(mesh); }
   Ranks ended_ranks(MeshId mesh) const;
@@ -70,7 +70,8 @@ class Supervisor {
     std::deque<Time> restarts;
   };
 
-  static void judge(MeshId id, Mesh& mesh, Ranks ranks, const Cause& cause, Time now, Verdicts& verdicts);
+  static void decide(MeshId id, Mesh& mesh, Ranks ranks, const Cause& cause, Time now,
+                     Directives& directives);
   void drop_finished();
 
   std::map<MeshId, Mesh> meshes_;

@@ -6,11 +6,11 @@ namespace {
 
 using namespace std::chrono_literals;
 
-const std::shared_ptr<Bell>& thread_bell() {
-  thread_local std::shared_ptr<Bell> bell;
+const std::shared_ptr<Notifier>& thread_notifier() {
+  thread_local std::shared_ptr<Notifier> notifier;
   thread_local unsigned born = 0;
-  if (std::exchange(born, generation()) != generation() || !bell) bell = std::make_shared<Bell>();
-  return bell;
+  if (std::exchange(born, generation()) != generation() || !notifier) notifier = std::make_shared<Notifier>();
+  return notifier;
 }
 
 }  // namespace
@@ -69,14 +69,15 @@ bool Node::wait(Waitable& waitable, std::size_t want, Duration timeout, bool rea
   if (waitable.ready(want)) return true;
   if (timeout <= 0s) return false;
   release_held();
-  const auto& bell = thread_bell();
-  bell->reset();
-  waitable.waiters.push_back({bell, 0, want});
+  const auto& notifier = thread_notifier();
+  notifier->reset();
+  waitable.waiters.push_back({notifier, 0, want});
   const auto likely = last_link_;
   lock.unlock();
-  bell->sleep(read ? &loop_ : nullptr, likely.get(), -1, net::Clock::now() + timeout);
+  notifier->sleep(read ? &loop_ : nullptr, likely.get(), -1, net::Clock::now() + timeout);
   lock.lock();
-  std::erase_if(waitable.waiters, [&](const Waitable::Waiter& waiter) { return waiter.bell == bell; });
+  std::erase_if(waitable.waiters,
+                [&](const Waitable::Waiter& waiter) { return waiter.notifier == notifier; });
   return waitable.ready(want);
 }
 
@@ -94,8 +95,8 @@ void Node::wait_readable(int fd, Duration timeout) {
   release_held();
   const auto likely = last_link_;
   lock.unlock();
-  thread_bell()->reset();
-  thread_bell()->sleep(&loop_, likely.get(), fd, net::Clock::now() + timeout);
+  thread_notifier()->reset();
+  thread_notifier()->sleep(&loop_, likely.get(), fd, net::Clock::now() + timeout);
 }
 
 bool Node::watch(Waitable& waitable, Waitable::Waiter waiter) {

@@ -1,11 +1,13 @@
 // The all-reduce between replicas. It never changes its input, so it can be run again among survivors.
 //
-// The sum is cut into tiles, dealt to the members in turn. A member reads its tiles from all the others, adds
-// them once, and writes them to its result, from which the others read them. So everyone gets the same bytes,
-// each rank reads less than twice its size, and the memory that it takes does not depend on who takes part.
+// The send buffer is cut into chunks, assigned to the members in turn. A member reads its chunks from all the
+// others, adds them once, and writes them to its result, from which the others read them. So everyone gets
+// the same bytes, each rank reads less than twice its size, and the memory that it takes does not depend on
+// who takes part.
 //
-// A follower reads the tiles from their owners after the commit, until the next attempt overwrites them. The
-// owner's update may change its result, so for that long it keeps its tiles in the sum, which is free then.
+// A follower reads the chunks from their owners after the commit, until the next attempt overwrites them. The
+// owner's update may change its result, so for that long it keeps its chunks in the send buffer, which is
+// free then.
 //
 // With a courier the members leave the adding to a collective library.
 #pragma once
@@ -29,20 +31,21 @@ struct Buckets {
   // If set, rounds take turns to reduce these many buckets each, and the job's last round reduces all.
   std::vector<std::size_t> fragments;
   std::shared_ptr<Courier> courier;
-  // No other replica will ever join or follow. The sum is then the result itself.
+  // No other replica will ever join or follow. The send buffer is then the result itself.
   bool solo = false;
   std::size_t tail = 0;  // Bytes at the end that are no part of the gradient.
 };
 
-// The first bytes of the sum, for a caller whose tensors pass through it in turn.
-struct Portion {
+// The first bytes of the send buffer, for a caller whose tensors pass through it in turn.
+struct Prefix {
   // Its plan's `attempt` is a number of its own: the attempt's, and in these bits its place in that.
   static constexpr int kNumberBits = 20;
 
   memory::Dtype dtype;
   std::size_t size;
-  std::uint64_t setbacks;  // Rises, alike on all members, after any attempt that some may have left undone.
-  std::string call;        // What the caller was asked to do, in words. All members must say the same.
+  std::uint64_t
+      failed_attempts;  // Rises, alike on all members, after any attempt that some may have left undone.
+  std::string call;     // What the caller was asked to do, in words. All members must say the same.
 };
 
 class Reducer {
@@ -54,7 +57,7 @@ class Reducer {
     std::string error;       // Set if this process cannot go on.
     std::string peers_call;  // Set if that is not this rank's.
     std::optional<memory::Sketch>
-        sketch;  // Of a member's result, unless that is the sum itself or a portion.
+        sketch;  // Of a member's result, unless that is the send buffer itself or a prefix.
   };
   // Called on the reducer's thread, unless the attempt was replaced before it ended.
   using OnDone = std::function<void(const Outcome&)>;
@@ -64,23 +67,24 @@ class Reducer {
   ~Reducer();
 
   // The input. It may be written only after `reopen`, and a bucket only until its `release`.
-  memory::Span sum() const { return sum_; }
+  memory::Span send_buffer() const { return send_buffer_; }
   memory::Span result() const { return result_; }
   void reopen();
   void release(std::size_t bucket, void* stream);
-  // Of the part of the sum that this round reduces, once `stream` has done its work. For the caller's thread.
-  memory::Sketch sketch_sum(const Plan& plan, void* stream);
+  // Of the part of the send buffer that this round reduces, once `stream` has done its work. For the caller's
+  // thread.
+  memory::Sketch sketch_send_buffer(const Plan& plan, void* stream);
   double rounding() const;  // As `adds_up` takes it.
   bool all_released();      // On a GPU, a release takes effect when the stream gets there.
 
-  // Makes a new sum and result, with no attempt running. Returns what keeps the old ones valid.
+  // Makes a new send buffer and result, with no attempt running. Returns what keeps the old ones valid.
   std::vector<std::shared_ptr<const void>> resize(std::vector<std::size_t> sizes, std::size_t tail);
 
   // Replaces the running attempt. If this replica is not in the plan, it only reads the result.
-  void run(std::optional<Plan> plan, std::optional<Portion> portion = {});
+  void run(std::optional<Plan> plan, std::optional<Prefix> prefix = {});
   // Returns when no replaced attempt can write to the result any more.
   void wait_until_idle();
-  // Tells members that wait for the portion of that number what this rank does in its place.
+  // Tells members that wait for the prefix of that number what this rank does in its place.
   void publish_call(std::uint64_t number, const std::string& call);
   std::uint64_t progress() const { return progress_; }
 
@@ -91,38 +95,38 @@ class Reducer {
   void close();
 
  private:
-  struct Tile {
+  struct Chunk {
     std::size_t offset;
     std::size_t size;
     std::size_t bucket;
   };
   class Reduction;
 
-  std::vector<Tile> tiles_of(const Plan& plan, const std::optional<Portion>& portion) const;
-  void copy_own_tiles(const Plan& plan, memory::Span to, memory::Span from);
+  std::vector<Chunk> chunks_of(const Plan& plan, const std::optional<Prefix>& prefix) const;
+  void copy_own_chunks(const Plan& plan, memory::Span to, memory::Span from);
   memory::Span gradient_in(memory::Span whole, const Plan& plan) const;
   void allocate();
   void make_scratch(std::size_t size);
   void work();
-  void publish_sum(std::size_t bucket);
+  void publish_bucket(std::size_t bucket);
 
   memory::Transport& transport_;
   const ReplicaId self_;
   Buckets buckets_;
   const OnDone on_done_;
   memory::Span result_;
-  memory::Span sum_;
+  memory::Span send_buffer_;
   const memory::Span calls_;
-  std::size_t tile_bytes_ = 0;
-  std::vector<Tile> tiles_;
+  std::size_t chunk_bytes_ = 0;
+  std::vector<Chunk> chunks_;
   const std::unique_ptr<memory::Processor> processor_;
   const std::unique_ptr<memory::Reader> reader_;
 
   std::atomic<std::uint64_t> progress_ = 0;
 
   // For the caller's thread alone.
-  const std::unique_ptr<memory::Processor> keeper_;
-  std::optional<Plan> kept_;  // Its tiles are in the sum.
+  const std::unique_ptr<memory::Processor> caller_processor_;
+  std::optional<Plan> stashed_;  // Its chunks are in the send buffer.
 
   // For the reducer's thread alone.
   memory::Span scratch_;
@@ -131,10 +135,10 @@ class Reducer {
   std::mutex mutex_;
   const std::unique_ptr<Condition> idle_;
   std::optional<Plan> plan_;
-  std::optional<Portion> portion_;
+  std::optional<Prefix> prefix_;
   std::vector<bool> released_;
   std::uint64_t openings_ = 0;
-  memory::Stamp published_ = 0;
+  memory::Version published_ = 0;
   std::uint64_t newest_attempt_ = 0;
   bool busy_ = false;
   bool closed_ = false;

@@ -35,7 +35,7 @@ void prefer_huge_pages(const Piece& piece) {
 }  // namespace
 
 Healer::Healer(Platform& platform, memory::Transport& transport, ReplicaId self,
-               const std::vector<Piece>& pieces, Start start, std::uint64_t version, double rate)
+               const std::vector<Piece>& pieces, Start start, std::uint64_t state_version, double rate)
     : platform_(platform),
       self_(self),
       rate_(rate),
@@ -53,7 +53,7 @@ Healer::Healer(Platform& platform, memory::Transport& transport, ReplicaId self,
     if (start >= (frozen ? Start::kFrozenPieces : Start::kAnyPiece))
       set_stage(slice, start == Start::kWhole ? Stage::kVerified : Stage::kSuspect);
   }
-  if (start == Start::kWhole) snapshot_version_ = version;
+  if (start == Start::kWhole) snapshot_version_ = state_version;
 }
 
 void Healer::replace(const std::vector<Piece>& before, const std::vector<Piece>& pieces, bool blank) {
@@ -150,18 +150,18 @@ void Healer::doubt() {
 
 void Healer::pause() {
   reader_->cancel();
-  flights_.clear();
+  pending_reads_.clear();
   queue_.clear();
   for (Donor& donor : donors_) donor.reads = donor.bytes = 0;
-  local_stamp_ = 0;
+  local_version_ = 0;
   awaiting_ = false;
   gaining_since_.reset();
 }
 
-void Healer::report(Beat& beat) const {
-  beat.progress += reads_done_;
-  beat.healed_bytes = bytes_held_;
-  beat.state_bytes = total_bytes_;
+void Healer::report(Heartbeat& heartbeat) const {
+  heartbeat.progress += reads_done_;
+  heartbeat.healed_bytes = bytes_held_;
+  heartbeat.state_bytes = total_bytes_;
 }
 
 Duration Healer::time_at_rate(std::size_t bytes) const {
@@ -172,7 +172,7 @@ Duration Healer::time_at_rate(std::size_t bytes) const {
 Duration Healer::longest_pause() const { return time_at_rate(largest_slice_); }
 
 void Healer::aim(const Source& source) {
-  const std::pair target(source.version, source.view.epoch);
+  const std::pair target(source.state_version, source.view.epoch);
   if (std::exchange(aimed_at_, target) == target) return;
   pause();
   timeout_ = source.timeout;
@@ -207,40 +207,40 @@ void Healer::fill_queue() {
   take([](const Slice& slice) { return slice.stage == Stage::kCopied; });
 }
 
-void Healer::post(const Flight& flight) {
-  Donor& donor = *flight.donor;
+void Healer::post(const PendingRead& pending) {
+  Donor& donor = *pending.donor;
   memory::Read read{.id = ++serial_,
                     .owner = donor.peer.address,
                     .slot = kSnapshotSlot,
-                    .stamp = stamp_of(aimed_at_->first),
+                    .version = slot_version(aimed_at_->first),
                     .key = kSnapshotKey,
                     .timeout = timeout_,
                     .generation = aimed_at_->first};
-  if (flight.kind == Flight::Kind::kGreeting) {
+  if (pending.kind == PendingRead::Kind::kHeader) {
     read.into = {reinterpret_cast<std::byte*>(&donor.header), sizeof donor.header};
-  } else if (flight.kind == Flight::Kind::kSnapshot) {
+  } else if (pending.kind == PendingRead::Kind::kSnapshot) {
     snapshot_.resize(std::min(donor.header.size, kMaxSnapshot));
     read.offset = sizeof donor.header;
     read.into = {reinterpret_cast<std::byte*>(snapshot_.data()), snapshot_.size()};
-  } else if (flight.kind == Flight::Kind::kStamp) {
-    read.kind = ReadKind::kStamp;
+  } else if (pending.kind == PendingRead::Kind::kVersion) {
+    read.kind = ReadKind::kVersion;
     read.slot = kLocalStateSlot;
-    read.stamp = stamp_of(0);
+    read.version = slot_version(0);
   } else {
-    read.kind = flight.kind == Flight::Kind::kCopy ? ReadKind::kCopy : ReadKind::kChecksum;
-    read.slot = flight.slice->local() ? kLocalStateSlot : kStateSlot;
-    if (flight.slice->local()) read.stamp = local_stamp_;
-    read.key = flight.chunk->key;
-    read.offset = flight.chunk->offset;
-    read.into = flight.chunk->span;
-    ++flight.slice->reads_left;
+    read.kind = pending.kind == PendingRead::Kind::kCopy ? ReadKind::kCopy : ReadKind::kChecksum;
+    read.slot = pending.slice->local() ? kLocalStateSlot : kStateSlot;
+    if (pending.slice->local()) read.version = local_version_;
+    read.key = pending.chunk->key;
+    read.offset = pending.chunk->offset;
+    read.into = pending.chunk->span;
+    ++pending.slice->reads_left;
   }
-  if (flight.kind == Flight::Kind::kCopy) {
+  if (pending.kind == PendingRead::Kind::kCopy) {
     if (read.into.device == memory::kHost) populate(read.into.data, read.into.size);
     donor.bytes += read.into.size;
   }
   ++donor.reads;
-  flights_.emplace(read.id, flight);
+  pending_reads_.emplace(read.id, pending);
   reader_->post(std::move(read));
 }
 
@@ -256,28 +256,29 @@ Healer::Donor* Healer::least_busy() {
 }
 
 // This and the next return when to call them again, if nothing happens before.
-Time Healer::post_greetings(Time now) {
+Time Healer::post_header_reads(Time now) {
   Time next = Time::max();
   for (Donor& donor : donors_) {
     if (donor.offers || donor.reads > 0) continue;
-    if (now >= donor.next_greeting) {
-      post({Flight::Kind::kGreeting, &donor});
+    if (now >= donor.next_header_read) {
+      post({PendingRead::Kind::kHeader, &donor});
     } else {
-      next = std::min(next, donor.next_greeting);
+      next = std::min(next, donor.next_header_read);
     }
   }
   return next;
 }
 
 Time Healer::post_slices(Time now) {
-  if (queue_.empty() && std::ranges::none_of(flights_, [](const auto& entry) { return entry.second.slice; }))
+  if (queue_.empty() &&
+      std::ranges::none_of(pending_reads_, [](const auto& entry) { return entry.second.slice; }))
     fill_queue();
   for (Donor* donor = nullptr; !queue_.empty() && !awaiting_ && (donor = least_busy()); queue_.pop_front()) {
     Slice& slice = *queue_.front();
-    if (slice.local() && !local_stamp_) {
+    if (slice.local() && !local_version_) {
       local_donor_ = donor->peer.address;
       awaiting_ = true;
-      post({Flight::Kind::kStamp, donor});
+      post({PendingRead::Kind::kVersion, donor});
       break;
     }
     if (const Time all = *first_offer_ + kGatherDonors;
@@ -293,8 +294,8 @@ Time Healer::post_slices(Time now) {
     slice.reads_left = 0;
     slice.failed = false;
     for (Chunk& chunk : slice.chunks) {
-      if (slice.needs_copy()) post({Flight::Kind::kCopy, donor, &slice, &chunk});
-      if (slice.needs_check()) post({Flight::Kind::kChecksum, donor, &slice, &chunk});
+      if (slice.needs_copy()) post({PendingRead::Kind::kCopy, donor, &slice, &chunk});
+      if (slice.needs_check()) post({PendingRead::Kind::kChecksum, donor, &slice, &chunk});
     }
   }
   return Time::max();
@@ -302,28 +303,28 @@ Time Healer::post_slices(Time now) {
 
 std::optional<std::string> Healer::read_snapshot(const Source& source, Time deadline) {
   aim(source);
-  const bool had_it = has_snapshot(source.version);
-  deadline = std::min(deadline, post_greetings(platform_.now()));
+  const bool had_it = has_snapshot(source.state_version);
+  deadline = std::min(deadline, post_header_reads(platform_.now()));
   if (Donor* donor = least_busy(); donor && !had_it && !std::exchange(awaiting_, true))
-    post({Flight::Kind::kSnapshot, donor});
+    post({PendingRead::Kind::kSnapshot, donor});
   poll(deadline);
-  if (had_it || !has_snapshot(source.version)) return {};
+  if (had_it || !has_snapshot(source.state_version)) return {};
   return std::move(snapshot_);
 }
 
 void Healer::read_state(const Source& source, Time deadline) {
   aim(source);
   const Time now = platform_.now();
-  poll(std::min({deadline, post_greetings(now), post_slices(now)}));
+  poll(std::min({deadline, post_header_reads(now), post_slices(now)}));
 }
 
 void Healer::poll(Time deadline) {
   std::vector<Slice*> ended;
   bool usable = true;
   for (const memory::Completion& completion : reader_->poll(deadline)) {
-    const Flight flight = flights_.extract(completion.id).mapped();
-    usable &= complete(flight, completion);
-    if (flight.slice && --flight.slice->reads_left == 0) ended.push_back(flight.slice);
+    const PendingRead pending = pending_reads_.extract(completion.id).mapped();
+    usable &= complete(pending, completion);
+    if (pending.slice && --pending.slice->reads_left == 0) ended.push_back(pending.slice);
   }
   settle(ended);
   if (usable) return;
@@ -331,44 +332,45 @@ void Healer::poll(Time deadline) {
   pause();
 }
 
-bool Healer::complete(const Flight& flight, const memory::Completion& completion) {
-  Donor& donor = *flight.donor;
+bool Healer::complete(const PendingRead& pending, const memory::Completion& completion) {
+  Donor& donor = *pending.donor;
   --donor.reads;
-  if (flight.kind == Flight::Kind::kCopy) donor.bytes -= flight.chunk->span.size;
-  if (flight.kind == Flight::Kind::kSnapshot || flight.kind == Flight::Kind::kStamp) awaiting_ = false;
+  if (pending.kind == PendingRead::Kind::kCopy) donor.bytes -= pending.chunk->span.size;
+  if (pending.kind == PendingRead::Kind::kSnapshot || pending.kind == PendingRead::Kind::kVersion)
+    awaiting_ = false;
   const bool ok = completion.status == Status::kOk &&
-                  (flight.kind != Flight::Kind::kSnapshot ||
+                  (pending.kind != PendingRead::Kind::kSnapshot ||
                    memory::checksum(snapshot_.data(), snapshot_.size()) == donor.header.checksum);
   if (!ok) {
     const bool stale = completion.status == Status::kStale;
-    if (flight.slice) flight.slice->failed = true;
-    if (stale && flight.slice && flight.slice->local()) return false;
+    if (pending.slice) pending.slice->failed = true;
+    if (stale && pending.slice && pending.slice->local()) return false;
     if (completion.status == Status::kFailed) unreachable_.insert(donor.peer.replica);
     donor.offers = false;
     // A donor that is past this version stays so. The commit that it applied is on its way here.
-    donor.next_greeting = stale ? Time::max() : platform_.now() + kRetryAfter;
+    donor.next_header_read = stale ? Time::max() : platform_.now() + kRetryAfter;
     return true;
   }
-  switch (flight.kind) {
-    case Flight::Kind::kGreeting:
+  switch (pending.kind) {
+    case PendingRead::Kind::kHeader:
       donor.offers = true;
       if (!first_offer_) first_offer_ = platform_.now();
       return true;
-    case Flight::Kind::kStamp:
-      local_stamp_ = completion.value;
+    case PendingRead::Kind::kVersion:
+      local_version_ = completion.value;
       return true;
-    case Flight::Kind::kChecksum:
-      flight.chunk->expected = completion.value;
+    case PendingRead::Kind::kChecksum:
+      pending.chunk->expected = completion.value;
       break;
-    case Flight::Kind::kSnapshot:
+    case PendingRead::Kind::kSnapshot:
       snapshot_version_ = aimed_at_->first;
       donors_digest_ = donor.header.digest;
       bytes_read_ += snapshot_.size();
       donors_used_.insert(donor.peer.replica);
       break;
-    case Flight::Kind::kCopy:
+    case PendingRead::Kind::kCopy:
       donor.near |= completion.path == memory::Path::kGpuIpc;
-      bytes_read_ += flight.chunk->span.size;
+      bytes_read_ += pending.chunk->span.size;
       donors_used_.insert(donor.peer.replica);
       break;
   }

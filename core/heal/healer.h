@@ -22,7 +22,7 @@ class Healer {
   // What the caller's memory holds at first. Whatever may be right is checked before it is copied.
   enum class Start : std::uint8_t { kBlank, kFrozenPieces, kAnyPiece, kWhole };
   struct Source {
-    std::uint64_t version;  // Of the state, as its donors offer it.
+    std::uint64_t state_version;  // Of the state, as its donors offer it.
     const View& view;
     Duration timeout;  // For each read.
     // No commit has shown that the view's newcomers agree with the rest. Healers that copied from them could
@@ -32,15 +32,17 @@ class Healer {
 
   // `version` is that of a whole state. `rate` limits the bytes a second, unless it is zero.
   Healer(Platform& platform, memory::Transport& transport, ReplicaId self, const std::vector<Piece>& pieces,
-         Start start, std::uint64_t version = 0, double rate = 0);
+         Start start, std::uint64_t state_version = 0, double rate = 0);
 
   // Both read for a while, until a `wake` or the deadline at the latest. The first returns the version's
   // snapshot when it arrives. The second needs that to be loaded, and the caller's state to be of that
   // version.
   std::optional<std::string> read_snapshot(const Source& source, Time deadline);
   void read_state(const Source& source, Time deadline);
-  bool has_snapshot(std::uint64_t version) const { return snapshot_version_ == version; }
-  bool holds(std::uint64_t version) const { return verified_ == slices_.size() && has_snapshot(version); }
+  bool has_snapshot(std::uint64_t state_version) const { return snapshot_version_ == state_version; }
+  bool holds(std::uint64_t state_version) const {
+    return verified_ == slices_.size() && has_snapshot(state_version);
+  }
   // Stops all reads, so that the caller may update its state.
   void pause();
 
@@ -67,7 +69,7 @@ class Healer {
 
   // These are for any thread.
   void wake() { reader_->wake(); }
-  void report(Beat& beat) const;
+  void report(Heartbeat& heartbeat) const;
 
  private:
   enum class Stage : std::uint8_t { kMissing, kSuspect, kCopied, kVerified };
@@ -103,10 +105,10 @@ class Healer {
     bool near = false;  // Its GPU's memory is mapped here.
     std::size_t reads = 0;
     std::size_t bytes = 0;  // Both are in flight.
-    Time next_greeting;
+    Time next_header_read;
   };
-  struct Flight {
-    enum class Kind : std::uint8_t { kGreeting, kSnapshot, kStamp, kCopy, kChecksum } kind;
+  struct PendingRead {
+    enum class Kind : std::uint8_t { kHeader, kSnapshot, kVersion, kCopy, kChecksum } kind;
     Donor* donor;
     Slice* slice = nullptr;
     Chunk* chunk = nullptr;
@@ -116,13 +118,13 @@ class Healer {
   void set_stage(Slice& slice, Stage stage);
   void aim(const Source& source);
   void fill_queue();
-  void post(const Flight& flight);
-  Time post_greetings(Time now);
+  void post(const PendingRead& pending);
+  Time post_header_reads(Time now);
   Time post_slices(Time now);
   Donor* least_busy();
   void poll(Time deadline);
   // False if the reads in flight are of no more use.
-  bool complete(const Flight& flight, const memory::Completion& completion);
+  bool complete(const PendingRead& pending, const memory::Completion& completion);
   void settle(const std::vector<Slice*>& slices);
   Duration time_at_rate(std::size_t bytes) const;
 
@@ -157,9 +159,9 @@ class Healer {
 
   // Until the next pause.
   std::deque<Slice*> queue_;
-  std::map<std::uint64_t, Flight> flights_;
-  memory::Stamp local_stamp_ = 0;
-  bool awaiting_ = false;  // The snapshot or the local stamp.
+  std::map<std::uint64_t, PendingRead> pending_reads_;
+  memory::Version local_version_ = 0;
+  bool awaiting_ = false;  // The snapshot or the local slot version.
   std::optional<Time> gaining_since_;
   std::uint64_t serial_ = 0;
 

@@ -76,30 +76,34 @@ void State::wait_for(void* stream) {
   processors_[device_].drain();
 }
 
-void State::offer(std::uint64_t version, std::string_view snapshot, void* stream, std::uint64_t digest) {
+void State::offer(std::uint64_t state_version, std::string_view snapshot, void* stream,
+                  std::uint64_t digest) {
   if (snapshot.size() > kMaxSnapshot) {
     throw std::length_error("the state besides parameters and optimizer takes " +
                             std::to_string(snapshot.size()) + " bytes; the limit is " +
                             std::to_string(kMaxSnapshot));
   }
   const SnapshotHeader header{snapshot.size(), memory::checksum(snapshot.data(), snapshot.size()), digest};
-  transport_.publish(kSnapshotSlot, 1, stamp_of(version) - 1);
+  transport_.publish(kSnapshotSlot, 1, slot_version(state_version) - 1);
   std::memcpy(snapshot_.data, &header, sizeof header);
   snapshot.copy(reinterpret_cast<char*>(snapshot_.data + sizeof header), snapshot.size());
-  // Stamps only rise, so this does no harm if it comes after the next `withdraw`.
+  // Slot versions only rise, so this does no harm if it comes after the next `withdraw`.
   static_assert(kSnapshotSlot == kStateSlot + 1);
-  processors_[device_].after(stream,
-                             [this, version] { transport_.publish(kStateSlot, 2, stamp_of(version)); });
+  processors_[device_].after(
+      stream, [this, state_version] { transport_.publish(kStateSlot, 2, slot_version(state_version)); });
 }
 
-void State::withdraw(std::uint64_t version) { transport_.publish(kStateSlot, 1, stamp_of(version) - 1); }
+void State::withdraw(std::uint64_t state_version) {
+  transport_.publish(kStateSlot, 1, slot_version(state_version) - 1);
+}
 
 void State::offer_local(void* stream) {
-  processors_[device_].after(
-      stream, [this, stamp = stamp_of(local_updates_)] { transport_.publish(kLocalStateSlot, 1, stamp); });
+  processors_[device_].after(stream, [this, version = slot_version(local_updates_)] {
+    transport_.publish(kLocalStateSlot, 1, version);
+  });
 }
 
-void State::withdraw_local() { transport_.publish(kLocalStateSlot, 1, stamp_of(++local_updates_) - 1); }
+void State::withdraw_local() { transport_.publish(kLocalStateSlot, 1, slot_version(++local_updates_) - 1); }
 
 std::string State::snapshot() const {
   SnapshotHeader header{};

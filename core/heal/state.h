@@ -52,9 +52,9 @@ class State {
   void wait_for(void* stream);
 
   // Once `stream` has done its work, the state is of that version, and may be read. Versions only rise.
-  void offer(std::uint64_t version, std::string_view snapshot, void* stream, std::uint64_t digest = 0);
+  void offer(std::uint64_t state_version, std::string_view snapshot, void* stream, std::uint64_t digest = 0);
   // Before the update that leads to that version.
-  void withdraw(std::uint64_t version);
+  void withdraw(std::uint64_t state_version);
   // The same pair for local pieces.
   void offer_local(void* stream);
   void withdraw_local();

@@ -9,11 +9,11 @@
 #include <unordered_map>
 
 #include "base/recent.h"
-#include "host/inquiry.h"
+#include "host/inspection.h"
 #include "host/journal.h"
-#include "host/launcher.h"
 #include "host/network.h"
 #include "host/output.h"
+#include "host/proc_starter.h"
 #include "host/process.h"
 #include "host/strays.h"
 
@@ -38,9 +38,9 @@ struct Proc {
   std::optional<ProcRef> owner;  // Absent for the client, and until the spawn command has come.
   pid_t pid = 0;
   std::shared_ptr<net::Link> link;
-  std::vector<Parcel> waiting;                               // Until it has a link.
+  std::vector<Packet> waiting;                               // Until it has a link.
   std::unordered_map<ProcId, ProcRef, ProcIdHash> contacts;  // Told when it ends.
-  std::optional<Cause> verdict;                              // Why the agent is ending it.
+  std::optional<Cause> stop_cause;                           // Why the agent is ending it.
   std::vector<Promise> stops;
   net::Loop::Timer deadline{};
   net::Loop::Timer frozen{};
@@ -49,8 +49,8 @@ struct Proc {
   std::shared_ptr<Journal> journal;
   std::unique_ptr<Output> output;
   milliseconds lease{};
-  std::uint64_t term = 0;                 // Its owner's.
-  std::optional<net::Loop::Timer> lapse;  // While it waits to be claimed.
+  std::uint64_t term = 0;                       // Its owner's.
+  std::optional<net::Loop::Timer> lease_timer;  // While it waits to be claimed.
 };
 
 class Agent {
@@ -59,17 +59,17 @@ class Agent {
   bool run();
 
  private:
-  void route(Parcel parcel);
-  void deliver(const Parcel& parcel, const Target& target);
+  void route(Packet packet);
+  void deliver(const Packet& packet, const Target& target);
   void tell(const ProcRef& to, Kind kind, const ProcRef& from, std::string body, std::uint32_t rank = 0);
   void connect(Proc& proc, Fd socket);
-  void obey(const ProcRef& sender, const ProcRef& self, std::uint32_t rank, Command command);
+  void handle_command(const ProcRef& sender, const ProcRef& self, std::uint32_t rank, Command command);
   void spawn(const ProcRef& owner, const std::string& host, const Spawn& command);
   int claim(const ProcRef& owner, const Claim& command);
   void inspect(const Inspect& command, const std::function<void(std::string)>& answer);
   void await_start(Proc& proc, milliseconds timeout, int periods);
   void started(Proc& proc, const Spawn& command, const Launch& launch, Fd socket);
-  void stop(Proc& proc, Cause verdict, milliseconds grace);
+  void stop(Proc& proc, Cause stop_cause, milliseconds grace);
   void await_exit(Proc& proc, milliseconds grace, int periods);
   void on_output(const Proc& proc, int stream, std::string_view lines);
   void reap();
@@ -84,8 +84,8 @@ class Agent {
 
   net::Loop loop_;
   AgentOptions options_;
-  Launcher launcher_;
-  Inquiries inquiries_{loop_, agent_of(options_.address)};
+  ProcStarter proc_starter_;
+  Inspections inspections_{loop_, agent_of(options_.address)};
   std::string journal_folder_;  // The latest program's.
   std::shared_ptr<Journal> journal_;
   std::unordered_map<ProcId, std::shared_ptr<Proc>, ProcIdHash> procs_;
@@ -102,13 +102,13 @@ class Agent {
 };
 
 Agent::Agent(AgentOptions options, Fd listener)
-    : options_(std::move(options)), launcher_(loop_, options_.command, options_.path) {
+    : options_(std::move(options)), proc_starter_(loop_, options_.command, options_.path) {
   loop_.run([&] {
     network_.emplace(loop_, options_.address, std::move(listener), options_.access,
                      Network::Handlers{
-                         [this](Parcel parcel) { route(std::move(parcel)); },
+                         [this](Packet packet) { route(std::move(packet)); },
                          [this](const std::string& host, const Cause& cause) { on_host_lost(host, cause); }});
-    launcher_.warm(launcher_.complete({}));
+    proc_starter_.warm(proc_starter_.complete({}));
     if (!options_.client) return;
     Proc& client = *(procs_[*options_.client] = std::make_shared<Proc>());
     client.ref = {options_.address, *options_.client};
@@ -133,17 +133,17 @@ void Agent::tell(const ProcRef& to, Kind kind, const ProcRef& from, std::string 
   route({{kind, from, to.host, {{to.id, rank}}}, std::move(body)});
 }
 
-void Agent::route(Parcel parcel) {
-  if (!network_->is_here(parcel.envelope.host)) return network_->send(std::move(parcel));
-  for (const Target& target : parcel.envelope.to) deliver(parcel, target);
+void Agent::route(Packet packet) {
+  if (!network_->is_here(packet.envelope.host)) return network_->send(std::move(packet));
+  for (const Target& target : packet.envelope.to) deliver(packet, target);
 }
 
-void Agent::deliver(const Parcel& parcel, const Target& target) {
-  const Envelope& envelope = parcel.envelope;
+void Agent::deliver(const Packet& packet, const Target& target) {
+  const Envelope& envelope = packet.envelope;
   const ProcRef self{envelope.host, target.id};
   const bool notice = envelope.is_notice();
   if (is_agent(target.id)) {
-    if (!notice) return obey(envelope.from, self, target.rank, wire::decode<Command>(parcel.body));
+    if (!notice) return handle_command(envelope.from, self, target.rank, wire::decode<Command>(packet.body));
     return orphan([&](const ProcRef& owner) { return owner.id == envelope.from.id; });
   }
   if (find(target.id) == nullptr) {
@@ -159,29 +159,29 @@ void Agent::deliver(const Parcel& parcel, const Target& target) {
     proc.contacts.try_emplace(envelope.from.id, envelope.from);
   }
   const Envelope single{envelope.kind, envelope.from, {}, {target}};
-  if (!proc.link) return proc.waiting.push_back({single, parcel.body, parcel.attached});
-  proc.link->send({wire::encode(single), parcel.body, parcel.attached});
+  if (!proc.link) return proc.waiting.push_back({single, packet.body, packet.attached});
+  proc.link->send({wire::encode(single), packet.body, packet.attached});
 }
 
 void Agent::connect(Proc& proc, Fd socket) {
   proc.link = net::Link::adopt(loop_, std::move(socket), kLimits);
   const auto on_frame = [this, &proc](std::string_view frame) {
     if (frame.empty()) {  // It says only that it is up.
-      if (!proc.verdict) loop_.cancel(proc.deadline);
+      if (!proc.stop_cause) loop_.cancel(proc.deadline);
       last_start_ = net::Clock::now();
       return;
     }
-    Parcel parcel{wire::get<Envelope>(frame), std::string(frame)};
-    if (parcel.envelope.has_attachment()) parcel.attached = std::make_shared<Fd>(proc.link->take_fd());
-    parcel.envelope.from = proc.ref;
-    for (const Target& target : parcel.envelope.to) {
-      if (!proc.contacts.contains(target.id)) proc.contacts[target.id] = {parcel.envelope.host, target.id};
+    Packet packet{wire::get<Envelope>(frame), std::string(frame)};
+    if (packet.envelope.has_attachment()) packet.attached = std::make_shared<Fd>(proc.link->take_fd());
+    packet.envelope.from = proc.ref;
+    for (const Target& target : packet.envelope.to) {
+      if (!proc.contacts.contains(target.id)) proc.contacts[target.id] = {packet.envelope.host, target.id};
     }
-    route(std::move(parcel));
+    route(std::move(packet));
   };
   const auto on_close = [this, &proc](const std::string& reason) {
     if (proc.ref.id == options_.client) return loop_.post([this] { lose_client(); });
-    if (proc.verdict) return;
+    if (proc.stop_cause) return;
     // Nearly always it is exiting, and its status will say more. If not, it is of no use any longer.
     loop_.cancel(proc.deadline);
     proc.deadline = loop_.after(30s, [this, &proc, reason] {
@@ -191,7 +191,7 @@ void Agent::connect(Proc& proc, Fd socket) {
   proc.link->start({on_frame, on_close});
 }
 
-void Agent::obey(const ProcRef& sender, const ProcRef& self, std::uint32_t rank, Command command) {
+void Agent::handle_command(const ProcRef& sender, const ProcRef& self, std::uint32_t rank, Command command) {
   const auto answer = [=, this, port = command.port](std::string value) {
     if (port != 0) tell(sender, Kind::message, self, wire::encode(Answer{port, std::move(value)}), rank);
   };
@@ -200,8 +200,8 @@ void Agent::obey(const ProcRef& sender, const ProcRef& self, std::uint32_t rank,
   if (const auto* claiming = std::get_if<Claim>(&command.what))
     return answer(std::to_string(claim(sender, *claiming)));
   if (const auto* inspecting = std::get_if<Inspect>(&command.what)) return inspect(*inspecting, answer);
-  if (const auto* testimony = std::get_if<Testify>(&command.what))
-    return inquiries_.hear(sender.id, *testimony);
+  if (const auto* probe_reply = std::get_if<ProbeReply>(&command.what))
+    return inspections_.on_reply(sender.id, *probe_reply);
   if (std::holds_alternative<Shutdown>(command.what)) {  // The news of the host's end is the answer.
     commanded_ = true;
     return loop_.post([this] { shut_down(); });
@@ -230,7 +230,7 @@ void Agent::obey(const ProcRef& sender, const ProcRef& self, std::uint32_t rank,
 void Agent::spawn(const ProcRef& owner, const std::string& host, const Spawn& command) {
   if (closing_) return;  // The owner hears that the whole host has gone.
   const auto shared = std::make_shared<const Spawn>(command);
-  const auto launch = std::make_shared<const Launch>(launcher_.complete(command.launch));
+  const auto launch = std::make_shared<const Launch>(proc_starter_.complete(command.launch));
   if (!command.journal.empty() && std::exchange(journal_folder_, command.journal) != command.journal)
     journal_ = std::make_shared<Journal>(command.journal, options_.address);
   for (const std::uint32_t rank : command.ranks) {
@@ -245,7 +245,7 @@ void Agent::spawn(const ProcRef& owner, const std::string& host, const Spawn& co
     loop_.cancel(proc.deadline);
     await_start(proc, milliseconds(command.start_timeout_ms), 1);
     const std::weak_ptr<Proc> weak = procs_.at(proc.ref.id);
-    launcher_.start(launch, [=, this](pid_t pid, Fd socket, const std::string& error) {
+    proc_starter_.start(launch, [=, this](pid_t pid, Fd socket, const std::string& error) {
       const auto proc = weak.lock();
       if (!proc) return;  // It was stopped meanwhile. The process sees its socket close, and leaves.
       siginfo_t ignored;
@@ -263,19 +263,19 @@ void Agent::spawn(const ProcRef& owner, const std::string& host, const Spawn& co
 int Agent::claim(const ProcRef& owner, const Claim& command) {
   int claimed = 0;
   for (const auto& [id, proc] : procs_) {
-    if (id.mesh != command.mesh || proc->lease == 0ms || proc->verdict || command.term <= proc->term)
+    if (id.mesh != command.mesh || proc->lease == 0ms || proc->stop_cause || command.term <= proc->term)
       continue;
     proc->owner = owner;
     proc->term = command.term;
     proc->contacts.try_emplace(owner.id, owner);
-    if (const auto lapse = std::exchange(proc->lapse, {})) loop_.cancel(*lapse);
+    if (const auto lease_timer = std::exchange(proc->lease_timer, {})) loop_.cancel(*lease_timer);
     ++claimed;
   }
   return claimed;
 }
 
 void Agent::inspect(const Inspect& command, const std::function<void(std::string)>& answer) {
-  std::vector<Inquiries::Witness> witnesses;
+  std::vector<Inspections::ProbeTarget> targets;
   for (const auto& [id, proc] : procs_) {
     if ((!proc->owner && id != options_.client) || !proc->name.starts_with(command.prefix)) continue;
     std::string tail;
@@ -285,15 +285,17 @@ void Agent::inspect(const Inspect& command, const std::function<void(std::string
     }
     const std::string status = process_status(proc->pid);
     const bool frozen = status.substr(status.rfind(')') + 1).starts_with(" T");
-    const char* state = frozen ? "frozen" : proc->verdict ? "stopping" : proc->link ? "running" : "starting";
-    witnesses.push_back(
-        {id,
-         frozen ? nullptr : proc->link,
-         {std::to_string(id.mesh), std::to_string(id.rank), proc->name, state, status, tail}});
+    const char* state = frozen             ? "frozen"
+                        : proc->stop_cause ? "stopping"
+                        : proc->link       ? "running"
+                                           : "starting";
+    targets.push_back({id,
+                       frozen ? nullptr : proc->link,
+                       {std::to_string(id.mesh), std::to_string(id.rank), proc->name, state, status, tail}});
   }
   const Strings host{hostname(), process_status(getpid()), std::to_string(getpagesize()),
                      command.output && journal_ ? journal_->unwritten() : ""};
-  inquiries_.open(command, std::move(witnesses), [=, this](std::vector<Strings> rows) {
+  inspections_.open(command, std::move(targets), [=, this](std::vector<Strings> rows) {
     rows.insert(rows.begin(), {host, network_->reached()});
     answer(wire::encode(rows));
   });
@@ -332,8 +334,8 @@ void Agent::started(Proc& proc, const Spawn& command, const Launch& launch, Fd s
       return stop(proc, {.text = std::string("the proc could not start: ") + error.what()}, {});
     }
   }
-  for (const Parcel& parcel : std::exchange(proc.waiting, {})) {
-    proc.link->send({wire::encode(parcel.envelope), parcel.body, parcel.attached});
+  for (const Packet& packet : std::exchange(proc.waiting, {})) {
+    proc.link->send({wire::encode(packet.envelope), packet.body, packet.attached});
   }
 }
 
@@ -351,8 +353,8 @@ void Agent::on_output(const Proc& proc, int stream, std::string_view lines) {
   std::fflush(file);
 }
 
-void Agent::stop(Proc& proc, Cause verdict, milliseconds grace) {
-  if (!proc.verdict) proc.verdict = std::move(verdict);
+void Agent::stop(Proc& proc, Cause stop_cause, milliseconds grace) {
+  if (!proc.stop_cause) proc.stop_cause = std::move(stop_cause);
   loop_.cancel(proc.deadline);
   if (grace > 0ms) {
     await_exit(proc, grace, 1);
@@ -379,7 +381,7 @@ void Agent::reap() {
   for (pid_t pid = 0; (pid = waitpid(-1, &status, WNOHANG | WUNTRACED | WCONTINUED)) > 0;) {
     const bool exited = WIFEXITED(status) || WIFSIGNALED(status);
     any_exited = any_exited || exited;
-    if (exited) launcher_.reaped(pid);
+    if (exited) proc_starter_.reaped(pid);
     const auto found = children_.find(pid);
     if (found == children_.end()) continue;
     Proc& proc = *found->second;
@@ -402,24 +404,24 @@ void Agent::ended(Proc& proc, Cause cause) {
   cause.pid = std::exchange(proc.pid, 0);
   children_.erase(cause.pid);
   if (proc.link) {
-    proc.link->drain();  // Its last words come before the news of its death.
+    proc.link->drain();  // Its last messages come before the news of its death.
     proc.link->close();
   }
   if (proc.output) {
     proc.output->drain();
     cause.log = proc.output->tail();
   }
-  inquiries_.excuse(proc.ref.id);
+  inspections_.on_proc_ended(proc.ref.id);
   cause.host = hostname();
-  if (proc.verdict) {
-    cause.fault = proc.verdict->fault;
-    cause.text = proc.verdict->text;
+  if (proc.stop_cause) {
+    cause.fault = proc.stop_cause->fault;
+    cause.text = proc.stop_cause->text;
   } else if (cause.pid != 0) {
     cause.text = "process " + std::to_string(cause.pid) + " on " + cause.host + " " + cause.text;
   }
   loop_.cancel(proc.deadline);
   loop_.cancel(proc.frozen);
-  if (proc.lapse) loop_.cancel(*proc.lapse);
+  if (proc.lease_timer) loop_.cancel(*proc.lease_timer);
   const auto removed = procs_.extract(proc.ref.id);  // Its stops are answered last, as this goes.
   ended_.put(proc.ref.id, cause);
   const std::string body = wire::encode(cause);
@@ -428,12 +430,12 @@ void Agent::ended(Proc& proc, Cause cause) {
 
 void Agent::orphan(const std::function<bool(const ProcRef& owner)>& is_gone) {
   for (const auto& [id, proc] : procs_) {
-    if (!proc->owner || proc->lapse || !is_gone(*proc->owner)) continue;
+    if (!proc->owner || proc->lease_timer || !is_gone(*proc->owner)) continue;
     const auto end = [this, &orphaned = *proc] {
       stop(orphaned, {.text = "the owner of its proc has gone"}, {});
     };
     if (proc->lease > 0ms) {
-      proc->lapse = loop_.after(proc->lease, end);
+      proc->lease_timer = loop_.after(proc->lease, end);
     } else {
       end();
     }
@@ -464,7 +466,7 @@ void Agent::lose_client() {
 
 void Agent::shut_down() {
   if (std::exchange(closing_, true)) return;
-  launcher_.kill_servers();
+  proc_starter_.kill_servers();
   for (const auto& [id, proc] : procs_) {
     if (proc->owner) stop(*proc, {.fault = !commanded_, .text = "its host was shut down"}, {});
   }
@@ -486,7 +488,8 @@ bool Agent::run() {
     });
     if (done) break;
   }
-  // Peers are waiting for the news, so what is slow to die is left to the keeper if there still is one.
+  // Peers are waiting for the news, so what is slow to die is left to the agent monitor if there still is
+  // one.
   end_descendants(getppid() == options_.starter ? 200ms : 5s);
   loop_.run([this] {
     for (const auto& [id, proc] : procs_) proc->stops.clear();

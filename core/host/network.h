@@ -1,5 +1,5 @@
-// An agent's ties to other agents: it dials and accepts them, resumes broken links, watches for
-// silence, and knows which tie leads to which host. Used only by the loop's handlers.
+// An agent's sessions to other agents: it dials and accepts them, resumes broken links, watches for
+// silence, and knows which session leads to which host. Used only by the loop's handlers.
 #pragma once
 
 #include <list>
@@ -14,7 +14,7 @@ namespace viceroy::host {
 class Network {
  public:
   struct Handlers {
-    std::function<void(Parcel)> on_parcel;
+    std::function<void(Packet)> on_packet;
     std::function<void(const std::string& host, const Cause&)> on_lost;
   };
 
@@ -25,32 +25,32 @@ class Network {
   bool is_here(const std::string& host) const { return names_.contains(host); }
   Strings reached() const;  // The other hosts that have answered, and have not been lost since.
   void expect(const Attach& attach);
-  void send(Parcel parcel);
-  std::size_t backlog(const std::string& host) const;  // Parcels that wait to leave.
+  void send(Packet packet);
+  std::size_t backlog(const std::string& host) const;  // Packets that wait to leave.
 
   // Tells every peer that this host is ending.
   void leave(const Cause& cause);
   bool flushed() const;
 
  private:
-  struct Tie;
+  struct PeerSession;
   struct Hello;
-  using TiePtr = std::shared_ptr<Tie>;
+  using SessionPtr = std::shared_ptr<PeerSession>;
 
-  TiePtr add_tie(std::uint32_t timeout_ms);
-  TiePtr open(const std::string& host);
-  void dial(const TiePtr& tie);
+  SessionPtr add_session(std::uint32_t timeout_ms);
+  SessionPtr open(const std::string& host);
+  void dial(const SessionPtr& session);
   void accept(const std::shared_ptr<net::Link>& link);
-  TiePtr greet(const std::shared_ptr<net::Link>& link, const Hello& hello);
-  void on_frame(const TiePtr& tie, std::string_view frame);
-  void on_record(const TiePtr& tie, std::string_view record);
-  void learn_route(const std::string& host, const TiePtr& tie);
-  void on_rumour(const TiePtr& tie, const Parcel& rumour);
-  void on_close(const TiePtr& tie, const std::string& reason);
-  void tick(const TiePtr& tie);
-  void pump(const TiePtr& tie);
-  void remove(const TiePtr& tie);
-  void lose(const TiePtr& tie, const Cause& cause);
+  SessionPtr greet(const std::shared_ptr<net::Link>& link, const Hello& hello);
+  void on_frame(const SessionPtr& session, std::string_view frame);
+  void on_record(const SessionPtr& session, std::string_view record);
+  void learn_route(const std::string& host, const SessionPtr& session);
+  void on_host_news(const SessionPtr& session, const Packet& news);
+  void on_close(const SessionPtr& session, const std::string& reason);
+  void tick(const SessionPtr& session);
+  void pump(const SessionPtr& session);
+  void remove(const SessionPtr& session);
+  void lose(const SessionPtr& session, const Cause& cause);
   void announce(const std::string& host, const Cause& cause);
 
   net::Loop& loop_;
@@ -61,8 +61,8 @@ class Network {
   Attach defaults_;
   std::map<std::string, Attach> expected_;
   std::string gateway_;
-  std::list<TiePtr> ties_;
-  std::map<std::string, TiePtr> routes_;
+  std::list<SessionPtr> sessions_;
+  std::map<std::string, SessionPtr> routes_;
   Recent<std::string, bool> lost_{1 << 12};
   std::vector<std::shared_ptr<net::Link>> leaving_;
   std::optional<net::Listener> listener_;

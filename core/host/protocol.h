@@ -73,7 +73,7 @@ struct Envelope {
   bool is_notice() const { return kind == Kind::gone || kind == Kind::absent; }
 };
 
-struct Parcel {
+struct Packet {
   Envelope envelope;
   std::string body;
   net::SharedFd attached;
@@ -166,17 +166,17 @@ struct Inspect {
 
 // From an agent to one of its procs, as an Answer to port 0.
 struct Probe {
-  std::uint64_t inquiry = 0;
+  std::uint64_t inspection = 0;
   std::string question;
   std::int32_t signal = 0;
-  VICEROY_FIELDS(inquiry, question, signal)
+  VICEROY_FIELDS(inspection, question, signal)
 };
 
 // The proc's reply.
-struct Testify {
-  std::uint64_t inquiry = 0;
+struct ProbeReply {
+  std::uint64_t inspection = 0;
   std::string text;
-  VICEROY_FIELDS(inquiry, text)
+  VICEROY_FIELDS(inspection, text)
 };
 
 struct Describe {};  // Answered with the agent's pid, a space and its build.
@@ -184,7 +184,7 @@ struct Shutdown {};
 
 struct Command {
   std::uint64_t port = 0;
-  std::variant<Spawn, Stop, Stream, Attach, Describe, Shutdown, Claim, Inspect, Testify> what;
+  std::variant<Spawn, Stop, Stream, Attach, Describe, Shutdown, Claim, Inspect, ProbeReply> what;
   VICEROY_FIELDS(port, what)
 };
 

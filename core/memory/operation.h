@@ -9,17 +9,17 @@
 namespace viceroy::memory {
 
 enum class Verb : std::uint8_t {
-  kCopy,  // These three are Read's kinds, and wait for their stamp.
+  kCopy,  // These three are Read's kinds, and wait for their version.
   kChecksum,
-  kStamp,
-  kWrite,     // These four work only on lent regions.
+  kVersion,
+  kWrite,     // These four work only on exported regions.
   kFetchAdd,  // The atomics take eight aligned bytes, and report the old value.
   kCompareSwap,
   kWithdraw,
   kLocate,  // The rest pass between the two sides of a path.
   kOffer,
   kAccept,
-  kStage,    // Copies from the region to a bay.
+  kStage,    // Copies from the region to a bounce buffer.
   kUnstage,  // And back.
 };
 
@@ -28,14 +28,15 @@ constexpr bool changes(Verb verb) {
   return verb == Verb::kWrite || verb == Verb::kUnstage || is_atomic(verb);
 }
 
-// A bay is host memory that both sides can reach, through which a staged path passes a piece at a time.
-inline constexpr std::size_t kBays = 8;
-inline constexpr std::size_t kBayBytes = 256 << 10;
+// A bounce buffer is host memory that both sides can reach, through which a staged path passes a piece at a
+// time.
+inline constexpr std::size_t kBounceBuffers = 8;
+inline constexpr std::size_t kBounceBufferBytes = 256 << 10;
 
 // An operation as its owner is sent it.
 struct Request {
   std::uint64_t serial = 0;
-  Stamp stamp = 0;
+  Version version = 0;
   std::uint64_t offset = 0;
   std::uint64_t size = 0;
   std::uint64_t operand = 0;
@@ -44,7 +45,7 @@ struct Request {
   Key key = 0;
   std::uint16_t slot = 0;
   Verb verb{};
-  std::uint8_t bay = 0;
+  std::uint8_t bounce_buffer = 0;
 };
 static_assert(kSlots <= 1 << 16 && std::has_unique_object_representations_v<Request>);
 
@@ -52,14 +53,14 @@ struct Operation {
   std::uint64_t id = 0;  // The caller's own.
   std::string owner;
   Slot slot = 0;
-  Stamp stamp = 0;
+  Version version = 0;
   Verb verb = Verb::kCopy;
   Key key = 0;
   std::uint64_t offset = 0;
   Span local;                 // Its size is the operation's.
   std::uint64_t operand = 0;  // What an atomic adds, or swaps in.
   std::uint64_t expected = 0;
-  std::uint8_t bay = 0;
+  std::uint8_t bounce_buffer = 0;
   std::shared_ptr<const net::TlsContext> tls;  // The owner's credentials, if they are not the reader's own.
   // For a part: where the whole ends, so that no part of one that is out of bounds touches memory.
   std::uint64_t reach = 0;
@@ -73,7 +74,7 @@ struct Operation {
 
   Request request(std::uint64_t serial) const {
     const auto narrow = static_cast<std::uint16_t>(slot);
-    return {serial, stamp, offset, local.size, operand, expected, reach, key, narrow, verb, bay};
+    return {serial, version, offset, local.size, operand, expected, reach, key, narrow, verb, bounce_buffer};
   }
 
   Operation part(std::size_t start, std::size_t size) const {

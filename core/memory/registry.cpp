@@ -51,19 +51,19 @@ Registry::Registry(bool shared, bool cards)
   directory_->cookie = random_id();
   directory_->cookie_address = reinterpret_cast<std::uint64_t>(&directory_->cookie);
   if (!cards) return;
-  registered_stamps_ = std::make_unique<verbs::Registration>(directory_->stamps, sizeof directory_->stamps,
-                                                             kHost, verbs::kRemoteRead);
+  registered_versions_ = std::make_unique<verbs::Registration>(
+      directory_->versions, sizeof directory_->versions, kHost, verbs::kRemoteRead);
 }
 
 Registry::~Registry() { close(); }
 
 void Registry::close() {
   std::call_once(closed_, [this] {
-    publish(0, kSlots, std::numeric_limits<Stamp>::max());
-    for (const auto& door : doors_) door->close();
+    publish(0, kSlots, std::numeric_limits<Version>::max());
+    for (const auto& listener : listeners_) listener->close();
     std::unique_lock lock(mutex_);
     const auto regions = std::exchange(regions_, {});
-    lock.unlock();  // A loan's end takes it.
+    lock.unlock();  // An export's end takes it.
   });
 }
 
@@ -104,73 +104,73 @@ std::shared_ptr<const Region> Registry::retract(Key key) {
   const auto region = std::move(found.mapped());
   std::erase(owned_, region->allocation);
   lock.unlock();
-  for (const auto& door : doors_) door->withdrawn(key, region);
+  for (const auto& listener : listeners_) listener->withdrawn(key, region);
   if (region->arena_offset) ::madvise(region->span.data, region->span.size, MADV_REMOVE);
   return region;
 }
 
 void Registry::enter(Key key, Region region, bool for_cards) {
   check_key(key);
-  if (const auto [data, size, device] = region.span; registered_stamps_ && for_cards && size > 0) {
+  if (const auto [data, size, device] = region.span; registered_versions_ && for_cards && size > 0) {
     const unsigned changing = verbs::kRemoteWrite | (device == kHost ? verbs::kRemoteAtomic : 0);
-    region.cached = verbs::vouch_for(data, size, device);
+    region.cached = verbs::keep_registered(data, size, device);
     region.remote = std::make_shared<verbs::Registration>(
         data, size, device, verbs::kRemoteRead | (region.writable ? changing : 0));
   }
-  for (const auto& door : doors_) door->entered(key, region);
+  for (const auto& listener : listeners_) listener->entered(key, region);
   const std::lock_guard lock(mutex_);
   VICEROY_CHECK(regions_.emplace(key, std::make_shared<const Region>(std::move(region))).second);
 }
 
-Loan Registry::lend(Span span, bool writable, std::shared_ptr<void> keep) {
+Export Registry::export_region(Span span, bool writable, std::shared_ptr<void> keep) {
   std::unique_lock lock(mutex_);
   if (free_keys_.empty()) {
     check_key(next_key_);
     free_keys_.push_back(next_key_++);
   }
-  const Loan loan{free_keys_.back(), stamp(free_keys_.back()) + 2};
+  const Export handle{free_keys_.back(), version(free_keys_.back()) + 2};
   free_keys_.pop_back();
   lock.unlock();
-  auto end = [this, loan, keep = std::move(keep)](void* /*data*/) mutable {
+  auto end = [this, handle, keep = std::move(keep)](void* /*data*/) mutable {
     keep.reset();
     {
-      // Under the lock, so that whoever sees the stamp finds the key free, and the reverse.
+      // Under the lock, so that whoever sees the version finds the key free, and the reverse.
       const std::lock_guard ending(mutex_);
-      if (stamp(loan.key) < loan.stamp + 2) directory_->stamps[loan.key] = loan.stamp + 2;
-      free_keys_.push_back(loan.key);
+      if (version(handle.key) < handle.version + 2) directory_->versions[handle.key] = handle.version + 2;
+      free_keys_.push_back(handle.key);
     }
-    for (const auto& door : doors_) door->published();
+    for (const auto& listener : listeners_) listener->published();
   };
-  enter(loan.key, {.loan = {span.data, std::move(end)}, .span = span, .writable = writable}, true);
-  publish(loan.key, 1, loan.stamp);
-  return loan;
+  enter(handle.key, {.keep_alive = {span.data, std::move(end)}, .span = span, .writable = writable}, true);
+  publish(handle.key, 1, handle.version);
+  return handle;
 }
 
-void Registry::withdraw(Loan loan) {
+void Registry::withdraw(Export handle) {
   std::unique_lock lock(mutex_);
-  const auto found = regions_.find(loan.key);
-  if (found == regions_.end() || !found->second->loan ||
-      !directory_->stamps[loan.key].compare_exchange_strong(loan.stamp, loan.stamp + 1)) {
+  const auto found = regions_.find(handle.key);
+  if (found == regions_.end() || !found->second->keep_alive ||
+      !directory_->versions[handle.key].compare_exchange_strong(handle.version, handle.version + 1)) {
     return;
   }
   const auto region = std::move(regions_.extract(found).mapped());
   lock.unlock();
-  for (const auto& door : doors_) door->withdrawn(loan.key, region);
+  for (const auto& listener : listeners_) listener->withdrawn(handle.key, region);
 }
 
-std::size_t Registry::loans() {
+std::size_t Registry::export_count() {
   const std::lock_guard lock(mutex_);
   return next_key_ - free_keys_.size();
 }
 
-void Registry::publish(Slot first, Slot count, Stamp stamp) {
+void Registry::publish(Slot first, Slot count, Version version) {
   VICEROY_CHECK(first <= kSlots && count <= kSlots - first);
-  for (std::atomic<Stamp>& held : std::span(directory_->stamps).subspan(first, count)) {
-    Stamp old = held.load();
-    while (old < stamp && !held.compare_exchange_weak(old, stamp)) {
+  for (std::atomic<Version>& held : std::span(directory_->versions).subspan(first, count)) {
+    Version old = held.load();
+    while (old < version && !held.compare_exchange_weak(old, version)) {
     }
   }
-  for (const auto& door : doors_) door->published();
+  for (const auto& listener : listeners_) listener->published();
 }
 
 Registry::Grant Registry::grant(const Request& request) {
@@ -179,7 +179,7 @@ Registry::Grant Registry::grant(const Request& request) {
   auto region = found == regions_.end() ? nullptr : found->second;
   lock.unlock();
   // Only now: while the region is held, its key cannot pass to another.
-  if (stamp(request.slot) != request.stamp) return {Status::kStale};
+  if (version(request.slot) != request.version) return {Status::kStale};
   if (!region || request.offset > region->span.size || request.size > region->span.size - request.offset ||
       request.reach > region->span.size || (changes(request.verb) && !region->writable)) {
     return {};
@@ -190,7 +190,7 @@ Registry::Grant Registry::grant(const Request& request) {
 
 Registry::Grant Registry::perform(const Request& request, Processors& processors) {
   if (request.verb == Verb::kWithdraw) {
-    withdraw({request.key, request.stamp});
+    withdraw({request.key, request.version});
     return {Status::kOk};
   }
   const Grant granted = grant(request);

@@ -1,4 +1,4 @@
-// What an owner keeps, whatever the path: its regions and its stamps.
+// What an owner keeps, whatever the path: its regions and its versions.
 #pragma once
 
 #include <atomic>
@@ -34,13 +34,13 @@ struct Directory {
   // Read along with a process's memory, to prove that its pid has not passed to another.
   std::uint64_t cookie;
   std::uint64_t cookie_address;
-  std::atomic<Stamp> stamps[kSlots];
+  std::atomic<Version> versions[kSlots];
   Entry entries[kKeys];
 };
 
-// Whoever works on a region holds it, and lent memory goes back to its lender when the last lets go.
+// Whoever works on a region holds it, and exported memory goes back to its exporter when the last lets go.
 struct Region {
-  std::shared_ptr<void> loan;  // First, so that it goes last.
+  std::shared_ptr<void> keep_alive;  // First, so that it goes last.
   std::shared_ptr<void> allocation;
   Span span;
   bool writable = false;
@@ -52,9 +52,9 @@ struct Region {
 };
 
 // A way in for peers.
-class Door {
+class Listener {
  public:
-  virtual ~Door() = default;
+  virtual ~Listener() = default;
   virtual const std::string& address() const = 0;
   virtual void entered(Key /*key*/, const Region& /*region*/) {}
   virtual void withdrawn(Key /*key*/, const std::shared_ptr<const Region>& /*region*/) {}
@@ -63,11 +63,11 @@ class Door {
   virtual void close() = 0;
 };
 
-// A lent region has the slot of its key to itself. That holds `stamp` while it is lent, one more once it is
-// withdrawn, and two more when nobody can touch the memory any longer.
-struct Loan {
+// An exported region has the slot of its key to itself. That holds `version` while it is exported, one more
+// once it is withdrawn, and two more when nobody can touch the memory any longer.
+struct Export {
   Key key;
-  Stamp stamp;
+  Version version;
 };
 
 // Safe to use from any thread.
@@ -77,22 +77,22 @@ class Registry {
   Registry(bool shared, bool cards);
   ~Registry();
   // Before any other use.
-  void add_door(std::unique_ptr<Door> door) { doors_.push_back(std::move(door)); }
+  void add_listener(std::unique_ptr<Listener> listener) { listeners_.push_back(std::move(listener)); }
   void close();
 
   Span allocate(Key key, std::size_t size, int device, bool sparse);
   void expose(Key key, Span span);
   std::shared_ptr<const Region> retract(Key key);
-  // Takes any free key, so it does not mix with the three above. `keep` is held until the loan has ended.
-  Loan lend(Span span, bool writable, std::shared_ptr<void> keep);
-  void withdraw(Loan loan);
-  std::size_t loans();
-  void publish(Slot first, Slot count, Stamp stamp);
+  // Takes any free key, so it does not mix with the three above. `keep` is held until the export has ended.
+  Export export_region(Span span, bool writable, std::shared_ptr<void> keep);
+  void withdraw(Export handle);
+  std::size_t export_count();
+  void publish(Slot first, Slot count, Version version);
 
   const Fd& arena() const { return arena_; }
   Directory& directory() const { return *directory_; }
-  Stamp stamp(Slot slot) const { return directory_->stamps[slot]; }
-  verbs::Registration* registered_stamps() const { return registered_stamps_.get(); }
+  Version version(Slot slot) const { return directory_->versions[slot]; }
+  verbs::Registration* registered_versions() const { return registered_versions_.get(); }
 
   // The arguments may be a peer's.
   struct Grant {
@@ -115,8 +115,8 @@ class Registry {
   std::uint64_t arena_size_ = 0;
   std::vector<std::shared_ptr<void>> owned_;
   Directory* const directory_;
-  std::unique_ptr<verbs::Registration> registered_stamps_;
-  std::vector<std::unique_ptr<Door>> doors_;
+  std::unique_ptr<verbs::Registration> registered_versions_;
+  std::vector<std::unique_ptr<Listener>> listeners_;
   std::once_flag closed_;
   std::mutex gpu_atomics_;
   std::mutex mutex_;

@@ -22,7 +22,7 @@ inline int milliseconds_until(Clock::time_point deadline) {
   return static_cast<int>(std::clamp<std::int64_t>(left, 0, 1 << 30));
 }
 
-// For one thread at a time. No call waits for a peer. An operation's `owner` is the address of one door.
+// For one thread at a time. No call waits for a peer. An operation's `owner` is the address of one listener.
 class Route {
  public:
   virtual ~Route() = default;

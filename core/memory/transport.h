@@ -2,10 +2,10 @@
 // read them, and never write. Reads may be slow, fail or be cancelled, and no peer's pointer is ever visible
 // above this interface.
 //
-// An owner also has numbered slots, each holding a stamp that only rises. An even stamp vouches for some
-// bytes; the owner publishes a higher, odd one before it changes them. A read names a slot and a stamp. It
-// waits for that stamp, and counts only if the slot still holds it when the bytes have been copied. It
-// writes nothing unless the slot has held that very stamp.
+// An owner also has numbered slots, each holding a version that only rises. An even version vouches for some
+// bytes; the owner publishes a higher, odd one before it changes them. A read names a slot and a version. It
+// waits for that version, and counts only if the slot still holds it when the bytes have been copied. It
+// writes nothing unless the slot has held that very version.
 #pragma once
 
 #include <chrono>
@@ -25,7 +25,7 @@ namespace viceroy::memory {
 
 using Key = std::uint32_t;
 using Slot = std::uint32_t;
-using Stamp = std::uint64_t;
+using Version = std::uint64_t;
 using Clock = std::chrono::steady_clock;
 
 inline constexpr Key kKeys = 1 << 16;
@@ -43,19 +43,19 @@ struct Read {
   enum class Kind : std::uint8_t {
     kCopy,      // Fills `into`.
     kChecksum,  // Has the owner sum the `into.size` bytes. Nothing is written.
-    kStamp,     // Waits for any even stamp from `stamp` on, and reports it.
+    kVersion,   // Waits for any even version from `version` on, and reports it.
   };
   std::uint64_t id = 0;  // The caller's own.
   std::string owner;
   Slot slot = 0;
-  Stamp stamp = 0;
+  Version version = 0;
   Kind kind = Kind::kCopy;
   Key key = 0;
   std::uint64_t offset = 0;
   Span into;
   bool bypass_cache = false;  // A hint: `into` will have left the cache before it is next used.
   // Unless it is zero, the read fails once the path to a remote owner has carried nothing for this long. A
-  // slow path, or an owner whose stamp is late, does not count.
+  // slow path, or an owner whose version is late, does not count.
   Clock::duration timeout{};
   // A reader may remember where a key's memory lies for as long as this stays the same.
   std::uint64_t generation = 0;
@@ -64,12 +64,12 @@ struct Read {
 struct Completion {
   enum class Status : std::uint8_t {
     kOk,
-    kStale,   // The owner has moved past the stamp.
+    kStale,   // The owner has moved past the version.
     kFailed,  // The owner is gone or out of reach, or has no such bytes.
   };
   std::uint64_t id = 0;
   Status status = Status::kOk;  // Unless it is kOk, `into` holds garbage.
-  std::uint64_t value = 0;      // The checksum, the stamp, or what an atomic found.
+  std::uint64_t value = 0;      // The checksum, the version, or what an atomic found.
   Path path = Path::kShared;
   std::string cause;       // If it failed.
   bool timed_out = false;  // So another try would take as long.
@@ -107,12 +107,12 @@ class Transport {
   virtual Span allocate_sparse(Key key, std::size_t size) { return allocate(key, size, kHost); }
   // The caller's own memory, which must stay valid until `close`.
   virtual void expose(Key key, Span span) = 0;
-  // Frees the key. No stamp may vouch for its bytes, and later reads need another `generation`. Allocated
+  // Frees the key. No version may vouch for its bytes, and later reads need another `generation`. Allocated
   // memory loses its contents, and stays valid while the result is held. Exposed memory must stay valid until
   // nothing else shares the result.
   virtual std::shared_ptr<const void> retract(Key key) = 0;
-  // Raises `count` slots to `stamp`. A slot that is higher already stays so.
-  virtual void publish(Slot first, Slot count, Stamp stamp) = 0;
+  // Raises `count` slots to `version`. A slot that is higher already stays so.
+  virtual void publish(Slot first, Slot count, Version version) = 0;
   virtual std::unique_ptr<Reader> reader() = 0;
   // The size of read into host memory that is fastest. By default it is one that stays in the cache.
   virtual std::size_t best_read_bytes() const { return 128 << 10; }
@@ -121,7 +121,7 @@ class Transport {
 };
 
 // Why bytes take a slower path than they might.
-enum class Detour : std::uint8_t { kNoCard, kNoVerbs, kProcess, kGpu, kUnregistered };
+enum class PathFallback : std::uint8_t { kNoCard, kNoVerbs, kProcess, kGpu, kUnregistered };
 
 struct Options {
   // A reader takes the first of these that both sides allow and that works.
@@ -138,7 +138,7 @@ struct Options {
       0;  // TCP connections to each peer, each with a thread at both ends. Zero goes by the cores.
 
   // Called from any thread. By default each kind is printed once, except for the lack of a card.
-  std::function<void(Detour, const std::string& text)> on_detour;
+  std::function<void(PathFallback, const std::string& text)> on_fallback;
 
   // Allows just one path, by its name, or all with "auto". Throws std::invalid_argument.
   Options& force(const std::string& name);

@@ -7,7 +7,7 @@ extern "C" void AnnotateIgnoreReadsEnd(const char* file, int line);
 
 namespace viceroy::memory {
 
-// Reads a region while its owner may be changing it. That race is by design, since the stamp is checked
+// Reads a region while its owner may be changing it. That race is by design, since the version is checked
 // afterwards, so the thread sanitizer is told to pass over these reads. It still checks the writes.
 template <class Function>
 auto read_unguarded(Function function) {

@@ -203,7 +203,7 @@ bool Link::is_open() const {
 }
 
 bool Link::read_some() {
-  if (inlet_) deliver(inlet_->shut());
+  if (inlet_) deliver(inlet_->close());
   if (!is_open()) return false;
   std::array<char, kChunk> buffer;
   Fd attached;
@@ -233,21 +233,21 @@ bool Link::deliver(std::string_view bytes) {
   return true;
 }
 
-std::optional<Hatch::Key> Link::make_hatch() {
-  if (inlet_ || !inlet_.emplace(Hatch::create())) return std::nullopt;
+std::optional<FastSlot::Key> Link::make_fast_slot() {
+  if (inlet_ || !inlet_.emplace(FastSlot::create())) return std::nullopt;
   return inlet_->key();
 }
 
-void Link::use_hatch(Hatch::Key key) {
+void Link::use_fast_slot(FastSlot::Key key) {
   const std::scoped_lock lock(mutex_);
-  outlet_ = Hatch::attach(key);
+  outlet_ = FastSlot::attach(key);
 }
 
-void Link::tend_hatch(bool more) {
+void Link::poll_fast_slot(bool more) {
   loop_.run([&] {
     if (!inlet_ || !*inlet_) return;
     if (!more || inlet_->is_full()) {
-      deliver(inlet_->shut());
+      deliver(inlet_->close());
     } else if (!inlet_->is_open()) {
       inlet_->open(bytes_read_);
     }
@@ -275,7 +275,7 @@ void Link::finish(const std::string& reason) {
   queued_ = 0;
   outlet_ = {};
   lock.unlock();
-  inlet_ = Hatch();
+  inlet_ = FastSlot();
   received_.clear();
   if (tell && handlers.on_close) handlers.on_close(first_cause);
 }

@@ -11,8 +11,8 @@
 #include <string_view>
 
 #include "base/fd.h"
+#include "net/fast_slot.h"
 #include "net/frame.h"
-#include "net/hatch.h"
 #include "net/loop.h"
 #include "net/tls.h"
 
@@ -67,12 +67,12 @@ class Link : public std::enable_shared_from_this<Link> {
   // For handlers of other links only. Delivers all that has arrived, now.
   void drain();
 
-  // For handlers of a local link only. The receiver makes a hatch, once, and gets the key to the sender.
-  std::optional<Hatch::Key> make_hatch();
-  void use_hatch(Hatch::Key key);
-  // For a thread that spins, and never for a handler. Delivers what has come through the hatch, if there is
-  // one. After a call with `more`, nothing may sleep before one without.
-  void tend_hatch(bool more);
+  // For handlers of a local link only. The receiver makes a fast slot, once, and gets the key to the sender.
+  std::optional<FastSlot::Key> make_fast_slot();
+  void use_fast_slot(FastSlot::Key key);
+  // For a thread that spins, and never for a handler. Delivers what has come through the fast slot, if there
+  // is one. After a call with `more`, nothing may sleep before one without.
+  void poll_fast_slot(bool more);
 
   Link(Loop& loop, Fd socket, Limits limits);  // Use adopt or connect.
 
@@ -104,7 +104,7 @@ class Link : public std::enable_shared_from_this<Link> {
   Handlers handlers_;
   FrameDecoder decoder_;
   std::deque<Fd> received_;
-  std::optional<Hatch> inlet_;
+  std::optional<FastSlot> inlet_;
   std::uint64_t bytes_read_ = 0;
 
   mutable std::mutex mutex_;
@@ -113,7 +113,7 @@ class Link : public std::enable_shared_from_this<Link> {
   std::optional<TlsStream> tls_;
   std::deque<Chunk> queue_;
   std::size_t queued_ = 0;
-  Hatch outlet_;
+  FastSlot outlet_;
   std::uint64_t bytes_sent_ = 0;
   std::string broken_;  // Why nothing more can be written.
   bool started_ = false;

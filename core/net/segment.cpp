@@ -78,9 +78,9 @@ void copy_in_parallel(std::string_view bytes, char* to) {
 // A second open file description, with a shared lock. The kernel drops that lock when the last
 // descriptor and the last mapping of it have gone, in whatever process and however it ended: so the
 // sender learns that a segment is free without one message.
-Fd lend(const Fd& memory) {
-  Fd loan = reopen(memory.get());
-  return loan && flock(loan.get(), LOCK_SH | LOCK_NB) == 0 ? std::move(loan) : Fd();
+Fd open_locked(const Fd& memory) {
+  Fd locked = reopen(memory.get());
+  return locked && flock(locked.get(), LOCK_SH | LOCK_NB) == 0 ? std::move(locked) : Fd();
 }
 
 bool is_free(const Fd& memory) {
@@ -88,9 +88,9 @@ bool is_free(const Fd& memory) {
 }
 
 // Sandboxes that imitate Linux may not keep the lock for a mapping alone; then nothing is reused.
-bool loans_work() {
+bool locks_work() {
   const Fd memory = create_memory(1);
-  void* mapping = mmap(nullptr, 1, PROT_READ, MAP_PRIVATE, lend(memory).get(), 0);
+  void* mapping = mmap(nullptr, 1, PROT_READ, MAP_PRIVATE, open_locked(memory).get(), 0);
   if (mapping == MAP_FAILED) return false;
   const bool held = !is_free(memory);
   munmap(mapping, 1);
@@ -149,10 +149,11 @@ std::shared_ptr<Segment> SegmentPool::open(int fd) {
     if (!unlocked) return std::make_shared<Segment>(fd);
     seen->mapping = std::make_shared<Mapping>(unlocked.get(), size, MAP_PRIVATE);
   }
-  // The kept mapping holds no lock. One page of the loan does, for as long as this message is in use.
+  // The kept mapping holds no lock. One page of the locked descriptor does, for as long as this message is in
+  // use.
   struct InUse {
-    InUse(int fd, std::shared_ptr<const Mapping> kept) : loan(fd, 1, MAP_PRIVATE), kept(std::move(kept)) {}
-    Mapping loan;
+    InUse(int fd, std::shared_ptr<const Mapping> kept) : locked(fd, 1, MAP_PRIVATE), kept(std::move(kept)) {}
+    Mapping locked;
     std::shared_ptr<const Mapping> kept;
   };
   const auto in_use = std::make_shared<InUse>(fd, seen->mapping);
@@ -193,9 +194,9 @@ SharedFd SegmentPool::pack(std::span<const std::string_view> parts) {
   append(wire::encode(table));
   for (const std::string_view part : parts) append(part);
 
-  static const bool reusable = loans_work();
-  Fd loan = reusable && slot->size <= kPoolBytes ? lend(slot->memory) : Fd();
-  if (!loan) return std::make_shared<Fd>(std::move(slot->memory));
+  static const bool reusable = locks_work();
+  Fd locked = reusable && slot->size <= kPoolBytes ? open_locked(slot->memory) : Fd();
+  if (!locked) return std::make_shared<Fd>(std::move(slot->memory));
   const std::scoped_lock lock(mutex_);
   slots_.push_back(std::move(slot));
   std::size_t total = 0;
@@ -204,7 +205,7 @@ SharedFd SegmentPool::pack(std::span<const std::string_view> parts) {
     total -= slots_.front()->size;
     slots_.erase(slots_.begin());
   }
-  return std::make_shared<Fd>(std::move(loan));
+  return std::make_shared<Fd>(std::move(locked));
 }
 
 void SegmentPool::clear() {

@@ -27,9 +27,9 @@ std::string last_error() {
 
 // The error queue says only that a certificate was refused, and not whether a clock is wrong.
 std::string failure_of(const SSL* ssl) {
-  const long verdict = SSL_get_verify_result(ssl);
+  const long result = SSL_get_verify_result(ssl);
   return "TLS failed: " + last_error() +
-         (verdict == X509_V_OK ? "" : std::string(" (") + X509_verify_cert_error_string(verdict) + ")");
+         (result == X509_V_OK ? "" : std::string(" (") + X509_verify_cert_error_string(result) + ")");
 }
 
 // AES-GCM is safe for about 380 GB under one key, which a job passes in minutes, and OpenSSL does not count.

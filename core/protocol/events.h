@@ -52,7 +52,7 @@ struct Disagreed {
   std::string reason;
 };
 // The replicas differ in a way that no repair can cure, and the job stops.
-struct Parted {
+struct Diverged {
   std::uint64_t step;
   std::string reason;
 };
@@ -60,11 +60,18 @@ struct Parted {
 struct Fenced {
   std::uint64_t step;
 };
-enum class Lapse : std::uint8_t { kSilent, kStalled, kNotFinite, kCorrupt, kUnreachable, kMiscomputed };
+enum class SuspendReason : std::uint8_t {
+  kSilent,
+  kStalled,
+  kNotFinite,
+  kCorrupt,
+  kUnreachable,
+  kMiscomputed
+};
 // It is out of the epoch, and may come back without a restart.
-struct Lapsed {
+struct ReplicaSuspended {
   ReplicaId replica;
-  Lapse lapse;
+  SuspendReason kind;
   std::string reason;
 };
 // Its device computes wrongly, and it has been evicted.
@@ -127,8 +134,9 @@ struct Lost {
 // Marks the place among the events of a call of `published`.
 struct Published {};
 
-using Event = std::variant<Record, Healing, Healed, Standby, Lapsed, Straggling, Evicted, Left, Waiting,
-                           Saved, Rebuilt, Restored, Lost, HealProgress, HealWait, PathBroken, PathMended,
-                           Disagreed, Fenced, Published, Parted, SetAside, InDoubt, WrongSum, Unchecked>;
+using Event =
+    std::variant<Record, Healing, Healed, Standby, ReplicaSuspended, Straggling, Evicted, Left, Waiting,
+                 Saved, Rebuilt, Restored, Lost, HealProgress, HealWait, PathBroken, PathMended, Disagreed,
+                 Fenced, Published, Diverged, SetAside, InDoubt, WrongSum, Unchecked>;
 
 }  // namespace viceroy::ft

@@ -8,16 +8,17 @@
 
 namespace viceroy::ft {
 
-bool Lighthouse::Replica::ready_at(const Head& head) const {
-  return std::ranges::all_of(
-      ranks, [&](const auto& entry) { return entry.second.ready && entry.second.ready->head == head; });
+bool Lighthouse::Replica::ready_at(const CommitId& commit_id) const {
+  return std::ranges::all_of(ranks, [&](const auto& entry) {
+    return entry.second.ready && entry.second.ready->commit_id == commit_id;
+  });
 }
 
 // Some of its ranks may have the state from an earlier try.
-bool Lighthouse::Replica::asks(const Head& head) const {
+bool Lighthouse::Replica::asks(const CommitId& commit_id) const {
   return lag() == Lag::kScript && std::ranges::all_of(ranks, [&](const auto& entry) {
            const Rank& rank = entry.second;
-           return rank.beat.lag == Lag::kScript || (rank.ready && rank.ready->head == head);
+           return rank.heartbeat.lag == Lag::kScript || (rank.ready && rank.ready->commit_id == commit_id);
          });
 }
 
@@ -34,26 +35,26 @@ std::vector<LinkId> Lighthouse::Replica::links() const {
   return all;
 }
 
-std::vector<memory::Sketch> Lighthouse::Replica::sums() const {
+std::vector<memory::Sketch> Lighthouse::Replica::inputs() const {
   std::vector<memory::Sketch> all;
   all.reserve(ranks.size());
-  for (const auto& [index, rank] : ranks) all.push_back(rank.vote.contribution.sum);
+  for (const auto& [index, rank] : ranks) all.push_back(rank.vote.contribution.input);
   return all;
 }
 
 Lighthouse::Lighthouse(LighthouseOptions options, Time now)
     : options_(std::move(options)),
       now_(now),
-      phase_(options_.successor ? Phase::kRebuilding : Phase::kUnfounded),
+      phase_(options_.successor ? Phase::kRebuilding : Phase::kNoInitialState),
       phase_began_(now),
       wanted_(options_.replicas),
       last_tick_(now),
       last_(options_.successor.value_or(Record())),
-      logged_(head().round),
+      logged_(committed().round),
       epoch_(std::uint64_t{options_.term} << kTermShift) {}
 
 // Every call ends here.
-Effects Lighthouse::settled() {
+Effects Lighthouse::take_effects() {
   while (std::exchange(unsettled_, false)) phase_ == Phase::kRebuilding ? rebuild() : advance();
   // Its ranks move to the successor one by one, and it must not dismiss those that are still here.
   if (superseded_) effects_.clear();
@@ -70,14 +71,14 @@ Effects Lighthouse::receive(LinkId link, const ToLighthouse& message, Time now) 
   if (found == links_.end()) {
     // Whatever else comes on an unknown link was sent by a replica that has since been removed.
     if (const auto* request = std::get_if<Join>(&message)) join(link, *request);
-    return settled();
+    return take_effects();
   }
   Replica& replica = *found->second.first;
   Rank& rank = *found->second.second;
   rank.heard = now;
   std::visit(Overloaded{
                  [](const Join&) {},
-                 [&](const Beat& pulse) { beat(replica, rank, pulse); },
+                 [&](const Heartbeat& heartbeat) { on_heartbeat(replica, rank, heartbeat); },
                  [&](const Vote& cast) { vote(replica, rank, cast); },
                  [&](const Ready& report) { ready(replica, rank, report); },
                  [&](const Saved& saved) {
@@ -85,7 +86,7 @@ Effects Lighthouse::receive(LinkId link, const ToLighthouse& message, Time now) 
                    pass_on_saved(replica);
                  },
                  [&](const Missed&) {
-                   if (replica.standing == Standing::kInvited) suspend(replica);
+                   if (replica.membership == Membership::kInvited) suspend(replica);
                  },
                  [&](const Unreachable& report) { replica.suspected.insert(report.peer); },
                  [&](const Probed& probed) { on_probed(replica, rank, probed); },
@@ -102,24 +103,24 @@ Effects Lighthouse::receive(LinkId link, const ToLighthouse& message, Time now) 
                  [&](const Superseded&) { superseded_ = true; },
                  [&](const Resign&) { replica.resigns = unsettled_ = true; },
                  [&](const Shrink& request) {
-                   if (request.round == head().round + 1) shrink();
+                   if (request.round == committed().round + 1) shrink();
                  },
                  [&](const Leave&) {
-                   const bool released = replica.standing == Standing::kReleased;
+                   const bool released = replica.membership == Membership::kReleased;
                    // Its first rank may still have a checkpoint to report.
                    if (released && rank.join.rank != 0) return void(links_.erase(link));
-                   const bool done = finished() || course_->pausing_heals;
+                   const bool done = finished() || spec_->external_loop;
                    // When the last holder leaves by choice, as in an early stop, nothing is to be restored.
                    const auto holds = [](const auto& entry) { return entry.second.admitted(); };
                    left_when_done_ |=
                        replica.admitted() && (done || std::ranges::count_if(replicas_, holds) == 1);
                    effects_.emplace_back(Left{replica.id, replica.incarnation});
-                   done_with_[replica.id] = {replica.incarnation, course_->start};
+                   done_with_[replica.id] = {replica.incarnation, spec_->start};
                    remove(replica, {"one of its ranks left the job", done || released});
                  },
              },
              message);
-  return settled();
+  return take_effects();
 }
 
 Effects Lighthouse::closed(LinkId link, Time now) {
@@ -128,7 +129,7 @@ Effects Lighthouse::closed(LinkId link, Time now) {
     const auto [replica, rank] = found->second;
     evict(*replica, "the link to rank " + std::to_string(rank->join.rank) + " closed", false);
   }
-  return settled();
+  return take_effects();
 }
 
 Effects Lighthouse::declare_dead(ReplicaId replica, std::uint64_t incarnation, Time now) {
@@ -143,48 +144,47 @@ Effects Lighthouse::declare_dead(ReplicaId replica, std::uint64_t incarnation, T
       found != done_with_.end() && found->second.first <= incarnation)
     done_with_.erase(found);
   unsettled_ = true;
-  return settled();
+  return take_effects();
 }
 
 Effects Lighthouse::logged(std::uint64_t round, std::uint64_t epoch, Time now) {
   now_ = now;
-  if (epoch < lineage_.epoch) return {};  // That round was abandoned.
-  logged_ = std::clamp(round, logged_, head().round);
-  while (!unlogged_.empty() && unlogged_.front().head.round <= logged_) unlogged_.pop_front();
+  if (epoch < rollback_point_.epoch) return {};  // That round was abandoned.
+  logged_ = std::clamp(round, logged_, committed().round);
+  while (!unlogged_.empty() && unlogged_.front().commit_id.round <= logged_) unlogged_.pop_front();
   unsettled_ = true;
-  return settled();
+  return take_effects();
 }
 
 Effects Lighthouse::scale(std::uint32_t replicas, Time now) {
   now_ = now;
   wanted_ = std::max(replicas, options_.min_replicas);
   unsettled_ = true;
-  return settled();
+  return take_effects();
 }
 
 Effects Lighthouse::release(std::optional<ReplicaId> replica, Time now) {
   now_ = now;
-  if (!replica && phase_ == Phase::kOver) effects_.emplace_back(Lost{head().step});
+  if (!replica && phase_ == Phase::kOver) effects_.emplace_back(Lost{committed().step});
   stopping_ |= !replica;
   for (auto& [id, each] : replicas_) each.resigns |= stopping_ || id == replica;
   unsettled_ = true;
-  return settled();
+  return take_effects();
 }
 
-std::optional<std::string> Lighthouse::objection(const Join& join) const {
+std::optional<std::string> Lighthouse::refusal_reason(const Join& join) const {
   if (join.job != options_.job) return "this lighthouse serves another job";
   if (join.rank >= join.ranks) return "its rank is out of range";
-  if (!join.course.steps || !join.course.micro_batches || !join.course.micro_batch)
-    return "it has no work to do";
-  if (join.course.pausing_heals && (options_.must_save || !origin_.empty()))
+  if (!join.spec.steps || !join.spec.micro_batches || !join.spec.micro_batch) return "it has no work to do";
+  if (join.spec.external_loop && (options_.must_save || !origin_.empty()))
     return "a script with a Manager saves and loads its own checkpoints, so the job cannot";
   if (const auto fence = lowest_incarnation_.find(join.replica);
       fence != lowest_incarnation_.end() && join.incarnation < fence->second && !goes_on(join)) {
     return "this incarnation of the replica has ended";
   }
-  if (join.course.start != current_start()) {
-    if (join.course.start < current_start() || join.course.start >= head().step) return {};
-    return "it left the script's last job after step " + std::to_string(join.course.start) +
+  if (join.spec.start != current_start()) {
+    if (join.spec.start < current_start() || join.spec.start >= committed().step) return {};
+    return "it left the script's last job after step " + std::to_string(join.spec.start) +
            ", and the other replicas went on with it";
   }
   if (const auto found = replicas_.find(join.replica); found != replicas_.end() &&
@@ -192,9 +192,9 @@ std::optional<std::string> Lighthouse::objection(const Join& join) const {
                                                        found->second.ranks.contains(join.rank)) {
     return "this rank of the replica has joined already";
   }
-  if (course_ && *course_ != join.course)
+  if (spec_ && *spec_ != join.spec)
     return "its steps, batch sizes, sync interval or min_replica_size differ from the job's";
-  if (course_ && ranks_ != join.ranks) return "the job's replicas have " + std::to_string(ranks_) + " ranks";
+  if (spec_ && ranks_ != join.ranks) return "the job's replicas have " + std::to_string(ranks_) + " ranks";
   if (const auto layout = layouts_.find(join.rank);
       layout != layouts_.end() && layout->second != join.layout) {
     return "its tensors' names, shapes, types or sharding, or its settings, differ from the job's";
@@ -203,27 +203,28 @@ std::optional<std::string> Lighthouse::objection(const Join& join) const {
 }
 
 void Lighthouse::join(LinkId link, const Join& join) {
-  if (const auto reason = objection(join); reason || join.course.start < current_start()) {
-    const Dismissed late{"the script has gone on to a later job", true, current_start(), options_.drafts};
+  if (const auto reason = refusal_reason(join); reason || join.spec.start < current_start()) {
+    const Dismissed late{"the script has gone on to a later job", true, current_start(),
+                         options_.staging_dir};
     effects_.emplace_back(Send{{link}, reason ? Dismissed{*reason} : late});
     effects_.emplace_back(Close{link});
     return;
   }
-  if (join.course.start > current_start()) {
+  if (join.spec.start > current_start()) {
     if (is_in_loop(join)) {  // It connects again at once. By then the others have left too, or have gone on.
-      effects_.emplace_back(Send{{link}, BeatReply{}});
+      effects_.emplace_back(Send{{link}, HeartbeatReply{}});
       effects_.emplace_back(Close{link});
       return;
     }
-    begin_job(join.course);
+    begin_job(join.spec);
   }
   if (const auto old = replicas_.find(join.replica);
       old != replicas_.end() && old->second.incarnation < join.incarnation) {
     evict(old->second, "a newer incarnation joined", false);
-    effects_ = settled();  // The job may be lost with it.
+    effects_ = take_effects();  // The job may be lost with it.
   }
-  if (!join.past) missing_.erase(join.replica);  // Its supervisor has ended the earlier one.
-  course_ = join.course;
+  if (!join.rejoin) missing_.erase(join.replica);  // Its supervisor has ended the earlier one.
+  spec_ = join.spec;
   ranks_ = join.ranks;
   layouts_[join.rank] = join.layout;
   names_ = join.names;
@@ -244,34 +245,34 @@ void Lighthouse::greet_all() {
 
 // The first replica's initial state starts the chain. Any that was made the same needs no heal.
 void Lighthouse::greet(Replica& replica) {
-  if (replica.standing != Standing::kJoining || replica.ranks.size() < ranks_) return;
+  if (replica.membership != Membership::kJoining || replica.ranks.size() < ranks_) return;
   unsettled_ = true;
   if (phase_ == Phase::kRebuilding || phase_ == Phase::kLost) return;
   if (phase_ == Phase::kOver) {
-    return remove(replica, ending("no replica holds step " + std::to_string(head().step) + " any more"));
+    return remove(replica, ending("no replica holds step " + std::to_string(committed().step) + " any more"));
   }
   std::optional<std::uint64_t> digest = 0;
   for (const auto& [index, rank] : replica.ranks) {
-    if (rank.join.past) {
+    if (rank.join.rejoin) {
       if (take_back(replica)) resume(replica, false);
       return;
     }
     const auto& own = rank.join.digest;
     digest = digest && own ? std::optional(chain_of(*digest, {.epoch = *own})) : std::nullopt;
   }
-  if (phase_ == Phase::kUnfounded) {
+  if (phase_ == Phase::kNoInitialState) {
     if (!digest) return evict(replica, "it has no initial state, and there is none to copy", true);
-    found(*digest);
+    start_chain(*digest);
   }
-  welcome(replica, !origin_.empty() || (last_.initial() && digest == head().chain));
+  welcome(replica, !origin_.empty() || (last_.initial() && digest == committed().chain));
 }
 
 void Lighthouse::welcome(Replica& replica, bool holds_state) {
-  replica.standing = Standing::kHealing;
-  replica.founder = replica.has_held = holds_state;
-  replica.kept = holds_state ? std::optional(head()) : std::nullopt;
+  replica.membership = Membership::kHealing;
+  replica.initial_holder = replica.has_held = holds_state;
+  replica.kept = holds_state ? std::optional(committed()) : std::nullopt;
   replica.since = replica.advanced = now_;
-  replica.voided.clear();
+  replica.discarded.clear();
   replica.saved.reset();
   replica.writing.reset();
   replica.trusted_from = replica.voted_on = 0;
@@ -285,42 +286,42 @@ void Lighthouse::welcome(Replica& replica, bool holds_state) {
                         .unlogged = {unlogged_.begin(), unlogged_.end()},
                         .holds_state = holds_state,
                         .checkpoint = origin_,
-                        .drafts = options_.drafts,
+                        .staging_dir = options_.staging_dir,
                         .patience_ms = in_ms(std::max(options_.step_timeout, 2 * options_.silence_timeout)),
                         .read_timeout_ms = in_ms(3 * options_.absence_timeout),
-                        .lineage = lineage_,
+                        .rollback_point = rollback_point_,
                         .saves_last = options_.saves_last,
                         .replicas = wanted_});
   if (!epoch_outdated_) send_view({&replica});
 }
 
-void Lighthouse::beat(Replica& replica, Rank& rank, const Beat& beat) {
-  const bool advanced = beat.progress > rank.beat.progress;
-  if (advanced || beat.loading) replica.advanced = now_;
-  if (beat.debugged || beat.outside) replica.excused = now_;
-  if ((advanced || beat.debugged || beat.outside) && replica.in_epoch()) round_advanced_ = now_;
-  unsettled_ |= beat.lag == Lag::kScript && rank.beat.lag != Lag::kScript;
-  rank.beat = beat;
-  effects_.emplace_back(Send{{rank.link}, BeatReply{rests(replica)}});
+void Lighthouse::on_heartbeat(Replica& replica, Rank& rank, const Heartbeat& heartbeat) {
+  const bool advanced = heartbeat.progress > rank.heartbeat.progress;
+  if (advanced || heartbeat.loading) replica.advanced = now_;
+  if (heartbeat.debugged || heartbeat.outside) replica.excused = now_;
+  if ((advanced || heartbeat.debugged || heartbeat.outside) && replica.in_epoch()) round_advanced_ = now_;
+  unsettled_ |= heartbeat.lag == Lag::kScript && rank.heartbeat.lag != Lag::kScript;
+  rank.heartbeat = heartbeat;
+  effects_.emplace_back(Send{{rank.link}, HeartbeatReply{heal_paused(replica)}});
 }
 
 void Lighthouse::ready(Replica& replica, Rank& rank, const Ready& ready) {
   if (!replica.follows() || replica.admitted() || ready.heal != replica.heal) return;
   rank.ready = ready;
   replica.cold = ready.cold;
-  replica.has_held |= replica.ready_at(ready.head);
-  if (!replica.ready_at(head())) return;
+  replica.has_held |= replica.ready_at(ready.commit_id);
+  if (!replica.ready_at(committed())) return;
   missing_.erase(replica.id);
   replica.advanced = now_;
   unsettled_ = true;
-  if (replica.standing != Standing::kInvited) return;
+  if (replica.membership != Membership::kInvited) return;
   admit(replica);
   if (running_) send_attempt(replica);
 }
 
 void Lighthouse::heal_again(Replica& replica) {
   if (replica.in_epoch()) suspend(replica);
-  replica.founder = replica.has_held = false;
+  replica.initial_holder = replica.has_held = false;
   replica.kept.reset();
   for (auto& [index, rank] : replica.ranks) rank.ready.reset();
   tell(replica, HealAgain{++replica.heal});
@@ -328,22 +329,22 @@ void Lighthouse::heal_again(Replica& replica) {
 }
 
 void Lighthouse::invite(Replica& replica) {
-  replica.standing = Standing::kInvited;
+  replica.membership = Membership::kInvited;
   replica.newcomer = phase_ == Phase::kTraining;
-  replica.rejoins |= !replica.ready_at(head());
+  replica.heals_on_entry |= !replica.ready_at(committed());
   replica.standby.reset();
   replica.advanced = now_;
   epoch_outdated_ = true;
 }
 
 void Lighthouse::admit(Replica& replica) {
-  replica.standing = Standing::kAdmitted;
+  replica.membership = Membership::kAdmitted;
   replica.has_held = true;
-  reliability_.try_emplace(replica.id, head().step);
+  reliability_.try_emplace(replica.id, committed().step);
   end_wait(replica);
   tell(replica, Admitted{});
-  if (std::exchange(replica.founder, false)) return;
-  Healed healed{replica.id, head().step, {}, 0, now_ - replica.since, std::exchange(replica.waited, {})};
+  if (std::exchange(replica.initial_holder, false)) return;
+  Healed healed{replica.id, committed().step, {}, 0, now_ - replica.since, std::exchange(replica.waited, {})};
   std::set<ReplicaId> donors;
   for (const auto& [index, rank] : replica.ranks) {
     donors.insert(rank.ready->donors.begin(), rank.ready->donors.end());
@@ -355,7 +356,7 @@ void Lighthouse::admit(Replica& replica) {
 
 // Returns its work to the pool, and ends the attempt. Only an admitted replica has heard of its work.
 void Lighthouse::discard(Replica& replica) {
-  if (replica.admitted()) replica.voided = joined(joined(replica.voided, replica.batches), {kDiscard});
+  if (replica.admitted()) replica.discarded = joined(joined(replica.discarded, replica.batches), {kDiscard});
   if (!replica.batches.empty()) pool_->give_back(std::exchange(replica.batches, {}));
   running_ = false;
   unsettled_ = true;
@@ -364,21 +365,21 @@ void Lighthouse::discard(Replica& replica) {
 void Lighthouse::suspend(Replica& replica) {
   discard(replica);
   end_wait(replica);
-  survey_.reset();  // The read may have failed for the same reason.
+  path_test_.reset();  // The read may have failed for the same reason.
   if (replica.admitted()) {
-    tell(replica, Suspended{head().round + 1, replica.voided});
+    tell(replica, Suspended{committed().round + 1, replica.discarded});
     for (auto& [index, rank] : replica.ranks) rank.ready.reset();
-    replica.kept = head();
+    replica.kept = committed();
     replica.since = now_;
   }
-  replica.standing = Standing::kHealing;
+  replica.membership = Membership::kHealing;
   epoch_outdated_ = true;
 }
 
 void Lighthouse::shrink() {
-  shrunk_round_ = head().round + 1;
+  shrunk_round_ = committed().round + 1;
   for (auto& [id, replica] : replicas_) {
-    if (replica.standing == Standing::kInvited) suspend(replica);
+    if (replica.membership == Membership::kInvited) suspend(replica);
   }
 }
 
@@ -388,7 +389,7 @@ void Lighthouse::release_resigned() {
     if (!replica.resigns || !replica.follows()) continue;
     left_when_done_ |= finished() && replica.admitted();
     if (replica.in_epoch()) suspend(replica);
-    replica.standing = Standing::kReleased;
+    replica.membership = Membership::kReleased;
     replica.advanced = now_;
     pass_on_saved(replica);
     tell(replica, Released{error_});
@@ -405,8 +406,8 @@ void Lighthouse::remove(Replica& replica, const Dismissed& notice) {
   if (replica.in_epoch()) {
     discard(replica);
     epoch_outdated_ = true;
-    for (auto& [id, other] : replicas_) other.strikes = 0;  // They may have been this one's fault.
-    survey_.reset();
+    for (auto& [id, other] : replicas_) other.read_failures = 0;  // They may have been this one's fault.
+    path_test_.reset();
   }
   abandon_save(replica);
   tell(replica, notice);
@@ -415,7 +416,7 @@ void Lighthouse::remove(Replica& replica, const Dismissed& notice) {
     links_.erase(link);
   }
   const ReplicaId id = replica.id;
-  if (notice.job_done) done_with_[id] = {replica.incarnation, course_->start};
+  if (notice.job_done) done_with_[id] = {replica.incarnation, spec_->start};
   lowest_incarnation_[id] = std::max(lowest_incarnation_[id], replica.incarnation + 1);
   replicas_.erase(id);
   forget_paths_of(id);
@@ -425,7 +426,7 @@ void Lighthouse::remove(Replica& replica, const Dismissed& notice) {
 void Lighthouse::announce() {
   ++epoch_;
   epoch_outdated_ = false;
-  recall_began_.reset();
+  query_began_.reset();
   std::vector<const Replica*> receivers;
   for (const auto& [id, replica] : replicas_) {
     if (replica.follows()) receivers.push_back(&replica);
@@ -439,7 +440,7 @@ void Lighthouse::send_view(const std::vector<const Replica*>& receivers) {
     for (const auto& [id, replica] : replicas_) {
       if (replica.in_epoch())
         view.peers.push_back({id, replica.ranks.at(rank).join.address, replica.incarnation,
-                              !replica.admitted(), replica.rejoins, replica.newcomer});
+                              !replica.admitted(), replica.heals_on_entry, replica.newcomer});
     }
     std::vector<LinkId> links;
     links.reserve(receivers.size());

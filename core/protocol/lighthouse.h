@@ -26,7 +26,7 @@ struct LighthouseOptions {
   Duration silence_timeout = std::chrono::seconds(10);  // And before it is evicted.
   Duration step_timeout = std::chrono::minutes(10);     // Without progress, in a step or in a heal.
   std::uint64_t max_unlogged = 1 << 16;                 // Training pauses at this many records.
-  std::string drafts;  // Where checkpoints are written. If it is set, a lost job waits for `restore`.
+  std::string staging_dir;  // Where checkpoints are written. If it is set, a lost job waits for `restore`.
   std::uint64_t checkpoint_every = 0;  // Steps. The owner may also ask for one at any time.
   bool saves_last = false;             // The last step has a checkpoint too.
   bool must_save = false;              // A script that saves its own checkpoints is refused.
@@ -77,7 +77,7 @@ class Lighthouse {
   Effects renew(Time as_of, bool heard, Time now);
 
  private:
-  enum class Standing : std::uint8_t {
+  enum class Membership : std::uint8_t {
     kJoining,   // It has been told nothing yet.
     kReleased,  // It has been told all.
     kHealing,   // Follows the commits from outside the epoch.
@@ -86,7 +86,7 @@ class Lighthouse {
   };
   enum class Phase : std::uint8_t {
     kRebuilding,
-    kUnfounded,  // No initial state has been chosen.
+    kNoInitialState,  // No initial state has been chosen.
     kGathering,
     kTraining,
     kLost,  // Its owner may have a checkpoint.
@@ -96,7 +96,7 @@ class Lighthouse {
     LinkId link = 0;
     Join join;
     Time heard;
-    Beat beat;
+    Heartbeat heartbeat;
     std::optional<Ready> ready;
     Vote vote;
     Fallback fallback;
@@ -106,33 +106,34 @@ class Lighthouse {
     ReplicaId id = 0;
     std::uint64_t incarnation = 0;
     std::map<std::uint32_t, Rank> ranks;
-    Standing standing = Standing::kJoining;
+    Membership membership = Membership::kJoining;
     Time joined;
     Time since;     // The start of its heal.
     Time advanced;  // Its last progress.
     // When a rank was last at a breakpoint or outside its loop. That can get it left out, but not evicted.
     Time excused;
     std::uint64_t heal = 0;
-    std::optional<Head> kept;  // A state that it holds without a donor's help, and may have yet to report.
-    bool founder = false;
+    std::optional<CommitId>
+        kept;  // A state that it holds without a donor's help, and may have yet to report.
+    bool initial_holder = false;
     bool newcomer = false;
     bool cold = false;
-    bool rejoins = false;
+    bool heals_on_entry = false;
     bool has_held = false;        // It may have a fallback.
     std::optional<bool> standby;  // As last reported: whether it follows the commits.
     bool resigns = false;
-    int strikes = 0;   // Failed reads in this round, by it or from it.
-    int stalls = 0;    // Of late. Each doubles the time that it is waited for.
-    int offences = 0;  // Of late: sums that were not finite, and states that were not the others'.
+    int read_failures = 0;  // Failed reads in this round, by it or from it.
+    int stalls = 0;         // Of late. Each doubles the time that it is waited for.
+    int bad_results = 0;    // Of late: sums that were not finite, and states that were not the others'.
     Pace pace;
-    Ranges voided;  // The start of its work in this round, up to the last kDiscard.
+    Ranges discarded;  // The start of its work in this round, up to the last kDiscard.
     Ranges batches;
-    std::optional<Head> writing;
+    std::optional<CommitId> writing;
     bool may_finish = false;
     std::optional<Saved> saved;  // Held back until the state in it has been voted on.
     std::uint64_t trusted_from = 0;
     std::uint64_t voted_on = 0;
-    std::uint64_t recall = 0;
+    std::uint64_t fallback_query = 0;
     std::uint64_t audit = 0;
     int doubts = 0;               // As a healer, since the last commit.
     bool suspect = false;         // It has computed wrongly, and has passed no check since.
@@ -154,15 +155,15 @@ class Lighthouse {
     std::map<ReplicaId, std::uint64_t> probed;  // With their incarnations.
     std::map<ReplicaId, std::string> probe_failures;
 
-    bool follows() const { return standing >= Standing::kHealing; }
-    bool in_epoch() const { return standing >= Standing::kInvited; }
-    bool admitted() const { return standing == Standing::kAdmitted; }
-    bool ready_at(const Head& head) const;
-    bool asks(const Head& head) const;  // For a pausing heal.
+    bool follows() const { return membership >= Membership::kHealing; }
+    bool in_epoch() const { return membership >= Membership::kInvited; }
+    bool admitted() const { return membership == Membership::kAdmitted; }
+    bool ready_at(const CommitId& commit_id) const;
+    bool asks(const CommitId& commit_id) const;  // For a pausing heal.
     Lag lag() const;
     Time heard() const;
     std::vector<LinkId> links() const;
-    std::vector<memory::Sketch> sums() const;  // As its ranks have voted.
+    std::vector<memory::Sketch> inputs() const;  // As its ranks have voted.
   };
 
   struct Path {
@@ -174,7 +175,7 @@ class Lighthouse {
     bool broken() const { return !failing.empty(); }
   };
   // After a failed read in an attempt, all members probe each other.
-  struct Survey {
+  struct PathTest {
     ReplicaId reader;
     ReplicaId owner;
     Time due;
@@ -205,7 +206,7 @@ class Lighthouse {
   };
 
   struct LastSave {
-    Head head;
+    CommitId commit_id;
     std::optional<ReplicaId> writer;
     std::optional<ReplicaId> audited;  // The last for which it has asked for another audit.
     bool publishing = false;
@@ -216,13 +217,13 @@ class Lighthouse {
   };
 
   // Membership, in lighthouse.cpp.
-  Effects settled();
+  Effects take_effects();
   void join(LinkId link, const Join& join);
-  std::optional<std::string> objection(const Join& join) const;
+  std::optional<std::string> refusal_reason(const Join& join) const;
   void greet_all();
   void greet(Replica& replica);
   void welcome(Replica& replica, bool holds_state);
-  void beat(Replica& replica, Rank& rank, const Beat& beat);
+  void on_heartbeat(Replica& replica, Rank& rank, const Heartbeat& heartbeat);
   void ready(Replica& replica, Rank& rank, const Ready& ready);
   void heal_again(Replica& replica);
   void invite(Replica& replica);
@@ -239,17 +240,17 @@ class Lighthouse {
 
   // Rounds, in lighthouse_rounds.cpp.
   void advance();
-  void rest_surplus();
+  void suspend_surplus();
   std::vector<Replica*> fill_epoch();
-  void deal(const std::vector<Replica*>& members);
+  void assign_work(const std::vector<Replica*>& members);
   void send_attempt(const Replica& replica);
   void vote(Replica& replica, Rank& rank, const Vote& vote);
   bool accept_not_finite(Replica& replica);
-  bool doom(const std::string& mismatch = "");
+  bool abort_step(const std::string& mismatch = "");
   void disagree(const Mismatch& mismatch);
-  void distrust(Replica& replica, Lapse lapse, const std::string& reason);
-  bool widen(const Ranges& wanted);
-  void judge_paces();
+  void distrust(Replica& replica, SuspendReason kind, const std::string& reason);
+  bool grow_send_buffers(const Ranges& wanted);
+  void update_paces();
   void commit();
 
   // States that differ, in lighthouse_audits.cpp.
@@ -262,18 +263,18 @@ class Lighthouse {
   bool audits();
   std::optional<std::string> changed_by_script(std::uint32_t rank, const Digests& some, const Digests& others,
                                                bool outvoted);
-  void judge_states(const std::vector<Replica*>& answered);
+  void compare_states(const std::vector<Replica*>& answered);
   void distrust_all(const std::string& difference);
 
   // Wrong gradients, in lighthouse_checks.cpp.
   bool recomputes() const;
-  void deal_checks(const std::vector<Replica*>& all);
+  void assign_checks(const std::vector<Replica*>& all);
   void add_check(Check& check, Replica& replica);
   void compute_again(Check& check);
   bool gradients_hold();
   void look_for_outlier();
-  void judge_checks();
-  bool judge(const Check& check);
+  void evaluate_checks();
+  bool evaluate(const Check& check);
   bool may_get_third(const Check& check);
   void blame_result(const Check::Result& result, const Check::Result& right);
   bool sums_hold();
@@ -282,16 +283,16 @@ class Lighthouse {
   void forget_checks();
 
   // A script's jobs, one after another, in lighthouse_jobs.cpp.
-  std::uint64_t current_start() const { return std::max(last_.start, course_ ? course_->start : 0); }
+  std::uint64_t current_start() const { return std::max(last_.start, spec_ ? spec_->start : 0); }
   bool goes_on(const Join& join) const;
   bool is_in_loop(const Join& join) const;
-  void begin_job(const Course& course);
+  void begin_job(const JobSpec& spec);
   bool awaits_first_state();
-  void found(std::uint64_t digest);
+  void start_chain(std::uint64_t digest);
   Dismissed ending(std::string reason) const;
 
   // Checkpoints, in lighthouse_saves.cpp.
-  bool can_save() const { return !options_.drafts.empty() && course_ && !course_->pausing_heals; }
+  bool can_save() const { return !options_.staging_dir.empty() && spec_ && !spec_->external_loop; }
   bool checkpoint_due(std::uint64_t step);
   void pass_on_saved(Replica& replica);
   void abandon_save(Replica& replica);
@@ -303,14 +304,14 @@ class Lighthouse {
 
   // Time, in lighthouse_watch.cpp.
   bool silent(const Replica& replica) const { return now_ - replica.heard() > options_.absence_timeout; }
-  bool sealed(const Replica& replica) const;
+  bool has_done_work(const Replica& replica) const;
   Replica* stand_in_for(const Replica& replica);
   void watch(Replica& replica);
   void evict_laggards();
 
   // Waiting for heals, in lighthouse_heals.cpp.
   bool has_vacancy() const;
-  bool rests(const Replica& replica) const;
+  bool heal_paused(const Replica& replica) const;
   void consider_waiting_for(Replica& replica);
   void stand_by(Replica& replica, const std::string& behind);
   void begin_wait(Replica& replica, Lag lag);
@@ -320,11 +321,11 @@ class Lighthouse {
 
   // Broken paths, in lighthouse_paths.cpp.
   void blame_read(Replica& reader, ReplicaId owner);
-  bool surveys();
+  bool tests_paths();
   void probe(Replica& replica, const std::set<ReplicaId>& peers);
   void probe_in_background();
   void on_probed(Replica& replica, const Rank& rank, const Probed& probed);
-  void judge_path(ReplicaId reader, ReplicaId owner, const std::string* failure);
+  void update_path(ReplicaId reader, ReplicaId owner, const std::string* failure);
   void forget_paths_of(ReplicaId id);
   void leave_out_for_paths();
 
@@ -332,7 +333,7 @@ class Lighthouse {
   const Record* fallback_of(const Replica& replica) const;
   bool answered(const Replica& replica) const;
   const Record* newest_fallback() const;
-  void recall();
+  void ask_for_fallbacks();
   void give_up();
   void dismiss_followers();
   void go_back_to_replica(Record record);
@@ -350,17 +351,17 @@ class Lighthouse {
 
   // The term is in it, so that no other lighthouse uses the same.
   std::uint64_t next_serial() { return (epoch_ >> kTermShift << kTermShift) + ++serials_; }
-  const Head& head() const { return last_.head; }
-  bool finished() const { return course_ && head().step >= course_->steps; }
+  const CommitId& committed() const { return last_.commit_id; }
+  bool finished() const { return spec_ && committed().step >= spec_->steps; }
   std::uint64_t steps_in_round() const;
-  std::uint32_t fewest() const { return std::max(options_.min_replicas, course_->fewest); }
+  std::uint32_t min_replicas() const { return std::max(options_.min_replicas, spec_->min_replicas); }
 
   const LighthouseOptions options_;
   Time now_;
   Effects effects_;
 
   // Fixed by the first to join.
-  std::optional<Course> course_;
+  std::optional<JobSpec> spec_;
   std::uint32_t ranks_ = 0;
   std::map<std::uint32_t, std::uint64_t> layouts_;
   std::vector<std::string> names_;
@@ -381,8 +382,8 @@ class Lighthouse {
   bool unsettled_ = false;  // Something has changed that may let an attempt start.
   Time last_tick_;
   Record last_;
-  Record lineage_;
-  std::string origin_;  // A checkpoint of the head.
+  Record rollback_point_;
+  std::string origin_;  // A checkpoint of the last commit.
   std::uint64_t logged_ = 0;
   std::deque<Record> unlogged_;
   std::optional<Pool> pool_;
@@ -392,7 +393,7 @@ class Lighthouse {
   std::string error_;  // For which the job stops.
 
   std::optional<OpenAudit> audit_;
-  std::optional<Head> verified_;
+  std::optional<CommitId> verified_;
   std::set<std::pair<std::uint32_t, std::size_t>> repaired_;  // By the last audit: ranks and their digests.
   std::uint64_t repaired_in_ = 0;                             // A round,
   std::uint64_t repaired_attempt_ = 0;                        // and the version of its state.
@@ -400,7 +401,7 @@ class Lighthouse {
 
   std::map<ReplicaId, Reliability> reliability_;
   std::uint64_t unchecked_ = 0;  // The most micro-batches that any member has computed since the last checks.
-  double tolerance_ = 0;         // Raised above the course's where computations have been seen to differ.
+  double tolerance_ = 0;         // Raised above the spec's where computations have been seen to differ.
   double usual_norm_ = 0;        // Of one micro-batch's gradient, at most, in recent steps.
   std::optional<Time> rollback_due_;
   // These are of the present round.
@@ -421,17 +422,17 @@ class Lighthouse {
   std::uint64_t shrunk_round_ = 0;
   Time round_began_;
   Time round_advanced_;
-  std::optional<Time> first_sealed_;
+  std::optional<Time> first_work_done_;
   std::size_t votes_missing_ = 0;
   std::uint64_t disagreed_in_ = 0;  // An attempt.
 
   std::map<Pair, Path> paths_;  // Those that are broken, or have been.
-  std::optional<Survey> survey_;
+  std::optional<PathTest> path_test_;
   std::uint64_t last_probe_ = 0;
   bool any_cut_off_ = false;
 
-  std::uint64_t recall_ = 0;
-  std::optional<Time> recall_began_;
+  std::uint64_t fallback_query_ = 0;
+  std::optional<Time> query_began_;
   std::optional<Time> lost_at_;
 
   bool checkpointed_ = false;

@@ -18,15 +18,15 @@ std::string Lighthouse::name_of(std::size_t piece) const {
 }
 
 void Lighthouse::blame_change(Replica& replica, std::uint32_t piece) {
-  distrust(
-      replica, Lapse::kCorrupt,
-      "its state changed after its update of step " + std::to_string(head().step) + ", in " + name_of(piece));
+  distrust(replica, SuspendReason::kCorrupt,
+           "its state changed after its update of step " + std::to_string(committed().step) + ", in " +
+               name_of(piece));
 }
 
 // No state is saved, since none is known to be right.
 void Lighthouse::stop_with(const std::string& error) {
   error_ = error;
-  effects_.emplace_back(Parted{head().step, error});
+  effects_.emplace_back(Diverged{committed().step, error});
   stopping_ = true;
   for (auto& [id, replica] : replicas_) {
     replica.resigns = true;
@@ -47,7 +47,7 @@ bool Lighthouse::states_agree() {
       return false;
     }
   }
-  if (repaired_in_ < head().round) repaired_.clear();
+  if (repaired_in_ < committed().round) repaired_.clear();
   return true;
 }
 
@@ -61,34 +61,35 @@ void Lighthouse::begin_audit() {
 void Lighthouse::doubt(Replica& healer, const Doubt& doubt) {
   if (!healer.follows() || healer.admitted()) return;
   if (healer.in_epoch()) suspend(healer);  // The attempt would wait for it.
-  if (healer.kept == doubt.head) {
+  if (healer.kept == doubt.commit_id) {
     healer.kept.reset();
     healer.has_held = false;
-    effects_.emplace_back(
-        Lapsed{healer.id, Lapse::kCorrupt,
-               "its state changed after its update of step " + std::to_string(doubt.head.step)});
+    effects_.emplace_back(ReplicaSuspended{
+        healer.id, SuspendReason::kCorrupt,
+        "its state changed after its update of step " + std::to_string(doubt.commit_id.step)});
     unsettled_ = true;
     return;
   }
-  if (doubt.head != head() || running_ || audit_) return;
+  if (doubt.commit_id != committed() || running_ || audit_) return;
   // Their scripts have gone on, and may have changed it.
   if (std::ranges::any_of(replicas_, [](const auto& entry) { return entry.second.may_finish; }))
-    return remove(healer, ending("the state of step " + std::to_string(head().step) + " has been changed"));
+    return remove(healer,
+                  ending("the state of step " + std::to_string(committed().step) + " has been changed"));
   if (++healer.doubts <= kMostDoubts) return begin_audit();
   evict(healer, "its copy never matched the digests from its donors' last update", true);
 }
 
 // No attempt is running. True while answers are due.
 bool Lighthouse::audits() {
-  const bool last = course_ && !course_->pausing_heals && error_.empty() && (finished() || needs_last_save());
-  if (!audit_ && last && verified_ != head()) audit_ = {next_serial(), now_};
+  const bool last = spec_ && !spec_->external_loop && error_.empty() && (finished() || needs_last_save());
+  if (!audit_ && last && verified_ != committed()) audit_ = {next_serial(), now_};
   if (!audit_) return false;
   std::vector<Replica*> answered;
   bool awaited = false;
   for (auto& [id, replica] : replicas_) {
     if (!replica.admitted() || replica.may_finish) continue;
     if (std::exchange(replica.audit, audit_->serial) != audit_->serial)
-      tell(replica, Audit{head(), audit_->serial});
+      tell(replica, Audit{committed(), audit_->serial});
     const auto has_answer = [&](const auto& entry) { return entry.second.audited.serial == audit_->serial; };
     if (std::ranges::all_of(replica.ranks, has_answer)) {
       answered.push_back(&replica);
@@ -103,10 +104,10 @@ bool Lighthouse::audits() {
   if (awaited && now_ - audit_->began < patience) return true;
   audit_.reset();
   if (answered.empty()) {
-    if (awaited) verified_ = head();  // Whatever comes next has its own limit.
+    if (awaited) verified_ = committed();  // Whatever comes next has its own limit.
     return false;
   }
-  judge_states(answered);
+  compare_states(answered);
   unsettled_ = true;
   return true;
 }
@@ -125,7 +126,7 @@ std::optional<std::string> Lighthouse::changed_by_script(std::uint32_t rank, con
   }
   if (const auto piece = differing_throughout(some, others)) return names_[*piece];
   // After the job has gone back, the same round comes again with a later attempt.
-  const bool recurs = repaired_attempt_ != last_.attempt && head().round >= repaired_in_;
+  const bool recurs = repaired_attempt_ != last_.attempt && committed().round >= repaired_in_;
   std::vector<std::size_t> places;
   for (std::size_t index = 0; index < count; ++index) {
     if (some[index] == others[index]) continue;
@@ -133,14 +134,14 @@ std::optional<std::string> Lighthouse::changed_by_script(std::uint32_t rank, con
     places.push_back(index);
   }
   if (!places.empty() && std::exchange(repaired_attempt_, last_.attempt) != last_.attempt) repaired_.clear();
-  if (!places.empty()) repaired_in_ = head().round;
+  if (!places.empty()) repaired_in_ = committed().round;
   for (const std::size_t index : places) repaired_.emplace(rank, index);
   return {};
 }
 
 // One whose state has changed since its own update is to blame. Among the rest a majority decides. A newcomer
 // may have copied the fault, so it counts only where there are no others.
-void Lighthouse::judge_states(const std::vector<Replica*>& answered) {
+void Lighthouse::compare_states(const std::vector<Replica*>& answered) {
   struct Group {
     std::vector<Digests> digests;
     std::vector<Replica*> members;
@@ -177,7 +178,7 @@ void Lighthouse::judge_states(const std::vector<Replica*>& answered) {
       const auto by_script =
           changed_by_script(rank, ours, theirs, groups[0].support > std::max(1, groups[1].support));
       const auto place = static_cast<std::size_t>(std::ranges::mismatch(ours, theirs).in1 - ours.begin());
-      difference = "After step " + std::to_string(head().step) + ", " +
+      difference = "After step " + std::to_string(committed().step) + ", " +
                    by_script.value_or(name_of(place / kDigestsPerPiece)) + " differs between replicas " +
                    std::to_string(groups[0].members[0]->id) + " and " + std::to_string(group.members[0]->id);
       if (by_script) {
@@ -190,13 +191,13 @@ void Lighthouse::judge_states(const std::vector<Replica*>& answered) {
   if (groups.size() > 1 && groups[0].support == groups[1].support) return distrust_all(difference);
   for (const Group& group : std::span(groups).subspan(1)) {
     for (Replica* replica : group.members) {
-      distrust(*replica, Lapse::kCorrupt,
-               "its state at step " + std::to_string(head().step) + " differs from the others'");
+      distrust(*replica, SuspendReason::kCorrupt,
+               "its state at step " + std::to_string(committed().step) + " differs from the others'");
     }
   }
-  verified_ = head();
+  verified_ = committed();
   for (Replica* replica : groups[0].members) {
-    replica->voted_on = head().round;
+    replica->voted_on = committed().round;
     pass_on_saved(*replica);
   }
 }
@@ -205,10 +206,10 @@ void Lighthouse::judge_states(const std::vector<Replica*>& answered) {
 void Lighthouse::distrust_all(const std::string& difference) {
   const std::string reason = difference + ", and nothing shows which is right";
   if (!can_save()) return stop_with(reason + ". There is no checkpoint to go back to.");
-  effects_.emplace_back(InDoubt{head().step, head().step, reason});
+  effects_.emplace_back(InDoubt{committed().step, committed().step, reason});
   for (auto& [id, replica] : replicas_) {
     if (!replica.follows()) continue;
-    replica.trusted_from = head().round + 1;
+    replica.trusted_from = committed().round + 1;
     pass_on_saved(replica);
     heal_again(replica);
   }

@@ -19,16 +19,16 @@ constexpr std::uint64_t kForgiveAfter = 10'000;  // Rounds.
 
 }  // namespace
 
-bool Lighthouse::recomputes() const { return course_->check_every && tolerance_ <= kMostTolerance; }
+bool Lighthouse::recomputes() const { return spec_->check_every && tolerance_ <= kMostTolerance; }
 
 // In a ring, so that every member has one more micro-batch, and none waits for another.
-void Lighthouse::deal_checks(const std::vector<Replica*>& all) {
+void Lighthouse::assign_checks(const std::vector<Replica*>& all) {
   std::vector<Replica*> members;
   std::ranges::copy_if(all, std::back_inserter(members), &Replica::admitted);
-  const bool due = unchecked_ >= course_->check_every || std::ranges::any_of(members, &Replica::suspect);
+  const bool due = unchecked_ >= spec_->check_every || std::ranges::any_of(members, &Replica::suspect);
   if (!recomputes() || !due || members.size() < 2) return;
   unchecked_ = 0;
-  const std::size_t shift = 1 + head().round % (members.size() - 1);
+  const std::size_t shift = 1 + committed().round % (members.size() - 1);
   for (std::size_t index = 0; index < members.size(); ++index) {
     Replica& owner = *members[index];
     if (owner.batches.empty()) continue;
@@ -46,7 +46,7 @@ void Lighthouse::deal_checks(const std::vector<Replica*>& all) {
 // It comes before the replica's own work, none of which it may have heard of.
 void Lighthouse::add_check(Check& check, Replica& replica) {
   const std::uint64_t serial = next_serial();
-  replica.voided = joined(joined(replica.voided, check.batches), {fingerprint_mark(serial), kDiscard});
+  replica.discarded = joined(joined(replica.discarded, check.batches), {fingerprint_mark(serial), kDiscard});
   check.results.push_back({replica.id, serial});
 }
 
@@ -80,15 +80,15 @@ bool Lighthouse::gradients_hold() {
                   [&](const Check::Result& result) { return result.sketches.size() != ranks_; });
   }
   // Those who have computed an outlier again have had to do their own work again too.
-  if (std::ranges::any_of(checks_, &Check::stands_out)) judge_checks();
+  if (std::ranges::any_of(checks_, &Check::stands_out)) evaluate_checks();
   if (running_) look_for_outlier();
-  if (running_) judge_checks();
+  if (running_) evaluate_checks();
   return running_;
 }
 
-void Lighthouse::judge_checks() {
+void Lighthouse::evaluate_checks() {
   for (Check& check : std::exchange(checks_, {})) {
-    if (!error_.empty() || judge(check)) continue;
+    if (!error_.empty() || evaluate(check)) continue;
     if (++check.orders > kMostOrders) {
       if (check.stands_out) confirmed_norm_ = std::max(confirmed_norm_, norm_of(check.results[0].sketches));
       continue;
@@ -103,13 +103,13 @@ void Lighthouse::look_for_outlier() {
   std::vector<std::pair<Replica*, double>> norms;
   for (auto& [id, replica] : replicas_) {
     if (replica.in_epoch() && count_of(replica.batches) > 0)
-      norms.emplace_back(&replica, norm_of(replica.sums()));
+      norms.emplace_back(&replica, norm_of(replica.inputs()));
   }
   const auto count = [](const auto& entry) { return static_cast<double>(count_of(entry.first->batches)); };
   const auto most = [&](const auto& entry) { return entry.second / std::sqrt(count(entry)); };
   // Under a loss scale, an overflow is nobody's fault, and the scaler passes over the update.
   const auto overflows = [](const auto& entry) {
-    return !std::ranges::all_of(entry.first->sums(), &memory::Sketch::finite);
+    return !std::ranges::all_of(entry.first->inputs(), &memory::Sketch::finite);
   };
   if (!recomputes() || norms.empty() || std::ranges::any_of(norms, overflows)) return;
   std::ranges::sort(norms, {}, most);
@@ -123,17 +123,17 @@ void Lighthouse::look_for_outlier() {
       continue;
     Replica& replica = *entry.first;
     checks_.push_back({.batches = merged(replica.batches),
-                       .results = {{replica.id, 0, replica.sums()}},
+                       .results = {{replica.id, 0, replica.inputs()}},
                        .stands_out = true});
   }
 }
 
 // False if it takes another computation.
-bool Lighthouse::judge(const Check& check) {
+bool Lighthouse::evaluate(const Check& check) {
   const auto& results = check.results;
   if (results.size() < 2) return !check.stands_out;
-  const bool exact = course_->tolerance == 0;
-  const double tolerance = std::max(tolerance_, course_->tolerance);
+  const bool exact = spec_->tolerance == 0;
+  const double tolerance = std::max(tolerance_, spec_->tolerance);
   const auto apart = [&](const Check::Result* one, const Check::Result* other) {
     return distance(one->sketches, other->sketches, exact);
   };
@@ -147,7 +147,7 @@ bool Lighthouse::judge(const Check& check) {
   if (closest > tolerance && results.size() == 2) return false;
   if (closest > tolerance) {  // No two agree, so the computation itself does not repeat.
     tolerance_ = kClearlyApart * closest;
-    if (!recomputes()) effects_.emplace_back(Unchecked{head().step + 1});
+    if (!recomputes()) effects_.emplace_back(Unchecked{committed().step + 1});
     if (!check.stands_out) return true;
     const auto norm = [](const Check::Result& result) { return norm_of(result.sketches); };
     const Check::Result& largest = *std::ranges::max_element(results.begin() + 1, results.end(), {}, norm);
@@ -166,7 +166,7 @@ bool Lighthouse::judge(const Check& check) {
         std::min(apart(&result, one), apart(&result, other)) > std::max(tolerance, kClearlyApart * closest);
     (far ? wrong : right).push_back(&result);
   }
-  const std::string step = std::to_string(head().step + 1);
+  const std::string step = std::to_string(committed().step + 1);
   if (!wrong.empty() && norm_of(right[0]->sketches) == 0) {
     stop_with("In step " + step +
               ", a micro-batch gave no gradient when it was computed again as a check. Run its forward and "
@@ -219,16 +219,16 @@ bool Lighthouse::may_get_third(const Check& check) {
 void Lighthouse::blame_result(const Check::Result& result, const Check::Result& right) {
   const auto found = replicas_.find(result.replica);
   if (found == replicas_.end()) return;
-  const std::string gradient = "its gradient for step " + std::to_string(head().step + 1);
+  const std::string gradient = "its gradient for step " + std::to_string(committed().step + 1);
   if (std::isfinite(norm_of(result.sketches)) || !stand_in_for(found->second)) {
     miscomputed(found->second, farthest_rank(result.sketches, right.sketches),
                 gradient + " differs from two other computations of it");
   } else {
-    distrust(found->second, Lapse::kNotFinite, gradient + " is not finite");
+    distrust(found->second, SuspendReason::kNotFinite, gradient + " is not finite");
   }
 }
 
-// Each tile is added up once, so an error there would reach all replicas alike.
+// Each chunk is added up once, so an error there would reach all replicas alike.
 bool Lighthouse::sums_hold() {
   std::vector<Replica*> members;
   for (auto& [id, replica] : replicas_) {
@@ -240,25 +240,25 @@ bool Lighthouse::sums_hold() {
     std::vector<memory::Sketch> parts;
     for (const Replica* member : members) {
       const Vote& vote = member->ranks.at(rank).vote;
-      parts.push_back(vote.contribution.sum);
+      parts.push_back(vote.contribution.input);
       if (vote.result && first.result && vote.result->checksum != first.result->checksum) failed = rank;
     }
     if (first.result && !adds_up(parts, *first.result, first.contribution.rounding)) failed = rank;
   }
   const auto left_out = std::exchange(left_out_of_sum_, {});
   const std::string reason =
-      "the all-reduce of step " + std::to_string(head().step + 1) + " gave a wrong sum";
+      "the all-reduce of step " + std::to_string(committed().step + 1) + " gave a wrong sum";
   if (!failed) {
     const auto found = left_out ? replicas_.find(left_out->first) : replicas_.end();
     if (found != replicas_.end() && !found->second.in_epoch())
       miscomputed(found->second, left_out->second, reason + " until it was left out");
     return running_;
   }
-  effects_.emplace_back(WrongSum{head().step + 1, reason});
+  effects_.emplace_back(WrongSum{committed().step + 1, reason});
   for (Replica* member : members) discard(*member);  // A sum may have changed where it lay.
   if (++wrong_sums_ == 1) return false;
   if (wrong_sums_ > 2 * wanted_ + 2) {
-    stop_with("The all-reduce of step " + std::to_string(head().step + 1) +
+    stop_with("The all-reduce of step " + std::to_string(committed().step + 1) +
               " gives a wrong sum at every try.");
   } else if (members.size() == 1) {
     miscomputed(*members[0], *failed, reason + " twice");
@@ -274,21 +274,22 @@ bool Lighthouse::sums_hold() {
 void Lighthouse::miscomputed(Replica& replica, std::uint32_t rank, const std::string& reason) {
   passed_.erase(replica.id);
   if (std::exchange(replica.blamed_in, attempt_) == attempt_) return;
-  Reliability& past = reliability_.try_emplace(replica.id, head().step).first->second;
-  const auto before = std::exchange(past.erred_in, head().round);
-  if (!before || head().round > *before + kForgiveAfter) {
+  Reliability& reliability = reliability_.try_emplace(replica.id, committed().step).first->second;
+  const auto before = std::exchange(reliability.erred_in, committed().round);
+  if (!before || committed().round > *before + kForgiveAfter) {
     replica.suspect = true;
-    if (!replica.admitted() || stand_in_for(replica)) return distrust(replica, Lapse::kMiscomputed, reason);
+    if (!replica.admitted() || stand_in_for(replica))
+      return distrust(replica, SuspendReason::kMiscomputed, reason);
     // It has the only state, in which no fault has been found.
     effects_.emplace_back(
-        WrongSum{head().step + 1, "replica " + std::to_string(replica.id) + " has erred: " + reason});
+        WrongSum{committed().step + 1, "replica " + std::to_string(replica.id) + " has erred: " + reason});
     return discard(replica);
   }
-  const std::uint64_t trusted = past.passed_at;
+  const std::uint64_t trusted = reliability.passed_at;
   effects_.emplace_back(SetAside{replica.id, replica.incarnation, rank, reason + ", its second such fault"});
-  if (trusted < head().step) {
+  if (trusted < committed().step) {
     const std::string cause = "replica " + std::to_string(replica.id) + " computes wrongly";
-    effects_.emplace_back(InDoubt{trusted + 1, head().step, cause, can_save()});
+    effects_.emplace_back(InDoubt{trusted + 1, committed().step, cause, can_save()});
     if (can_save()) rollback_due_ = now_ + options_.step_timeout;
   }
   reliability_.erase(replica.id);
@@ -302,7 +303,7 @@ void Lighthouse::close_checks() {
     most = std::max(most, count_of(replica.batches));
     if (!passed_.contains(id)) continue;
     replica.suspect = false;
-    reliability_[id].passed_at = head().step;
+    reliability_[id].passed_at = committed().step;
   }
   unchecked_ += most;
   usual_norm_ = std::max(usual_norm_ * kUsualFades,
@@ -322,12 +323,12 @@ void Lighthouse::forget_checks() {
 Effects Lighthouse::roll_back(std::optional<Restored> checkpoint, Time now) {
   now_ = now;
   unsettled_ = true;
-  if (!std::exchange(rollback_due_, {}) || !checkpoint) return settled();
-  const std::string reason = "the job goes back to step " + std::to_string(checkpoint->record.head.step);
+  if (!std::exchange(rollback_due_, {}) || !checkpoint) return take_effects();
+  const std::string reason = "the job goes back to step " + std::to_string(checkpoint->record.commit_id.step);
   for (auto next = replicas_.begin(); next != replicas_.end();) {
     if (Replica& replica = next++->second; replica.follows()) evict(replica, reason, true);
   }
-  recall_began_.reset();
+  query_began_.reset();
   phase_ = Phase::kLost;
   return restore(std::move(checkpoint), now);
 }

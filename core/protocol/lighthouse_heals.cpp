@@ -32,7 +32,7 @@ const char* cause_of(Lag lag) {
 
 Lag Lighthouse::Replica::lag() const {
   Lag worst = Lag::kNone;
-  for (const auto& [index, rank] : ranks) worst = std::max(worst, rank.beat.lag);
+  for (const auto& [index, rank] : ranks) worst = std::max(worst, rank.heartbeat.lag);
   return worst;
 }
 
@@ -42,20 +42,20 @@ bool Lighthouse::has_vacancy() const {
 }
 
 // Its reads would gain nothing, and would take the members' bandwidth.
-bool Lighthouse::rests(const Replica& replica) const {
-  if (replica.standing != Standing::kHealing) return false;
+bool Lighthouse::heal_paused(const Replica& replica) const {
+  if (replica.membership != Membership::kHealing) return false;
   return replica.cut_off || (now_ < replica.next_wait && replica.lag() > Lag::kLate &&
-                             !replica.ready_at(head()) && !has_vacancy());
+                             !replica.ready_at(committed()) && !has_vacancy());
 }
 
 // At a commit, for a follower that did not hold the state before it.
 void Lighthouse::consider_waiting_for(Replica& replica) {
   Lag lag = replica.lag();
   if (lag == Lag::kNone && has_vacancy()) {
-    for (const auto& [index, rank] : replica.ranks) lag = std::max(lag, rank.beat.lag_at_commit);
+    for (const auto& [index, rank] : replica.ranks) lag = std::max(lag, rank.heartbeat.lag_at_commit);
   }
-  if (lag == Lag::kNone || course_->pausing_heals || replica.cut_off || silent(replica)) return;
-  if (rests(replica)) return stand_by(replica, cause_of(lag));
+  if (lag == Lag::kNone || spec_->external_loop || replica.cut_off || silent(replica)) return;
+  if (heal_paused(replica)) return stand_by(replica, cause_of(lag));
   if (lag == Lag::kLate && !has_vacancy()) return stand_by(replica, "");
   // One that has hung is not waited for again until it has moved.
   if (!finished() && replica.advanced >= replica.stalled_at) begin_wait(replica, lag);
@@ -68,7 +68,7 @@ void Lighthouse::stand_by(Replica& replica, const std::string& behind) {
 
 void Lighthouse::begin_wait(Replica& replica, Lag lag) {
   replica.awaited_since = now_;
-  effects_.emplace_back(HealWait{replica.id, head().step, cause_of(lag)});
+  effects_.emplace_back(HealWait{replica.id, committed().step, cause_of(lag)});
 }
 
 void Lighthouse::end_wait(Replica& replica) {
@@ -81,14 +81,14 @@ void Lighthouse::end_wait(Replica& replica) {
 bool Lighthouse::waits_for_heals() {
   bool waits = false;
   for (auto& [id, replica] : replicas_) {
-    if (!replica.awaited_since || replica.standing != Standing::kHealing) continue;
+    if (!replica.awaited_since || replica.membership != Membership::kHealing) continue;
     const Duration idle = now_ - std::max(replica.advanced, *replica.awaited_since);
     const bool stalled = idle > options_.silence_timeout * (1 << replica.stalls);
     if (stalled) {
       replica.stalls = std::min(replica.stalls + 1, kMostDoublings);
       replica.stalled_at = now_;
     }
-    if (stalled || replica.ready_at(head()) || silent(replica) || rests(replica)) {
+    if (stalled || replica.ready_at(committed()) || silent(replica) || heal_paused(replica)) {
       end_wait(replica);
     } else {
       waits = true;
@@ -99,8 +99,8 @@ bool Lighthouse::waits_for_heals() {
 
 // A long heal reports less often, so that it takes a bounded part of the log.
 void Lighthouse::report_progress(Replica& replica) {
-  if (!replica.follows() || replica.admitted() || replica.founder || replica.lag() == Lag::kLate ||
-      replica.ready_at(head()) || rests(replica)) {
+  if (!replica.follows() || replica.admitted() || replica.initial_holder || replica.lag() == Lag::kLate ||
+      replica.ready_at(committed()) || heal_paused(replica)) {
     replica.reported = now_;
     return;
   }
@@ -108,8 +108,8 @@ void Lighthouse::report_progress(Replica& replica) {
     return;
   HealProgress progress{replica.id};
   for (const auto& [index, rank] : replica.ranks) {
-    progress.bytes += rank.beat.healed_bytes;
-    progress.total += rank.beat.state_bytes;
+    progress.bytes += rank.heartbeat.healed_bytes;
+    progress.total += rank.heartbeat.state_bytes;
   }
   if (std::exchange(replica.reported_bytes, progress.bytes) == progress.bytes) return;
   replica.reported = now_;

@@ -1,4 +1,4 @@
-// A script's jobs, one after another. Each has its own course, first state and samples. Rounds and steps
+// A script's jobs, one after another. Each has its own spec, first state and samples. Rounds and steps
 // count on, so that the run keeps one log and one row of checkpoints.
 #include <utility>
 
@@ -10,12 +10,12 @@ namespace viceroy::ft {
 bool Lighthouse::goes_on(const Join& join) const {
   const auto found = done_with_.find(join.replica);
   return found != done_with_.end() && found->second.first == join.incarnation &&
-         found->second.second < join.course.start;
+         found->second.second < join.spec.start;
 }
 
 // Whether a member other than the joiner may still train on the present job.
 bool Lighthouse::is_in_loop(const Join& join) const {
-  const auto inside = [](const auto& entry) { return !entry.second.beat.outside; };
+  const auto inside = [](const auto& entry) { return !entry.second.heartbeat.outside; };
   return !finished() && std::ranges::any_of(replicas_, [&](const auto& entry) {
     return entry.first != join.replica && entry.second.admitted() &&
            std::ranges::any_of(entry.second.ranks, inside);
@@ -23,33 +23,33 @@ bool Lighthouse::is_in_loop(const Join& join) const {
 }
 
 // A replica has the last job's result, and wants the next. Any that lack it will find it in a checkpoint.
-void Lighthouse::begin_job(const Course& course) {
+void Lighthouse::begin_job(const JobSpec& spec) {
   while (!replicas_.empty())
     remove(replicas_.begin()->second,
-           {"the script has gone on to its next job", true, course.start, options_.drafts});
-  course_ = course;
+           {"the script has gone on to its next job", true, spec.start, options_.staging_dir});
+  spec_ = spec;
   layouts_.clear();
   if (phase_ != Phase::kRebuilding) awaits_first_state();
 }
 
 // True if the last record is of an earlier job than the replicas'.
 bool Lighthouse::awaits_first_state() {
-  if (!course_ || course_->start <= last_.start) return false;
-  phase_ = Phase::kUnfounded;
+  if (!spec_ || spec_->start <= last_.start) return false;
+  phase_ = Phase::kNoInitialState;
   origin_.clear();
-  recall_began_.reset();
+  query_began_.reset();
   left_when_done_ = false;
   return true;
 }
 
-void Lighthouse::found(std::uint64_t digest) {
+void Lighthouse::start_chain(std::uint64_t digest) {
   phase_ = Phase::kGathering;
   phase_began_ = now_;
-  last_ = {.head = {head().round, course_->start, digest},
+  last_ = {.commit_id = {committed().round, spec_->start, digest},
            .epoch = ++epoch_,
-           .attempt = course_->start ? ++highest_attempt_ : 0,
-           .start = course_->start};
-  epoch_outdated_ |= course_->start > 0;
+           .attempt = spec_->start ? ++highest_attempt_ : 0,
+           .start = spec_->start};
+  epoch_outdated_ |= spec_->start > 0;
   added_.clear();
   pool_.reset();
   last_save_.reset();
@@ -58,14 +58,14 @@ void Lighthouse::found(std::uint64_t digest) {
   audit_.reset();
   forget_checks();
   tolerance_ = usual_norm_ = 0;
-  for (auto& [id, past] : reliability_) past.passed_at = head().step;
+  for (auto& [id, reliability] : reliability_) reliability.passed_at = committed().step;
 }
 
 // For a replica that is still there when nobody holds the state any more.
 Dismissed Lighthouse::ending(std::string reason) const {
   const bool done = finished() || left_when_done_;
   return {std::move(reason), done || stopping_,
-          done && !stopping_ ? std::optional(head().step) : std::nullopt, options_.drafts};
+          done && !stopping_ ? std::optional(committed().step) : std::nullopt, options_.staging_dir};
 }
 
 }  // namespace viceroy::ft

@@ -6,20 +6,20 @@
 
 namespace viceroy::ft {
 
-// The commit that all its ranks have named in answer to the recall.
+// The commit that all its ranks have named in answer to the fallback query.
 const Record* Lighthouse::fallback_of(const Replica& replica) const {
   const auto& first = replica.ranks.begin()->second.fallback.record;
   const auto agrees = [&](const auto& entry) {
     const auto& record = entry.second.fallback.record;
-    return record && record->head == first->head;
+    return record && record->commit_id == first->commit_id;
   };
   const bool holds = answered(replica) && first && std::ranges::all_of(replica.ranks, agrees);
   return holds && !first->initial() && replica.has_held ? &*first : nullptr;
 }
 
 bool Lighthouse::answered(const Replica& replica) const {
-  return recall_began_ && replica.follows() && std::ranges::all_of(replica.ranks, [&](const auto& entry) {
-           return entry.second.fallback.serial == recall_;
+  return query_began_ && replica.follows() && std::ranges::all_of(replica.ranks, [&](const auto& entry) {
+           return entry.second.fallback.serial == fallback_query_;
          });
 }
 
@@ -27,57 +27,59 @@ const Record* Lighthouse::newest_fallback() const {
   const Record* newest = nullptr;
   for (const auto& [id, replica] : replicas_) {
     const Record* record = fallback_of(replica);
-    if (record && (!newest || record->head.round > newest->head.round)) newest = record;
+    if (record && (!newest || record->commit_id.round > newest->commit_id.round)) newest = record;
   }
   return newest;
 }
 
 // Asks the followers what they hold, and waits for those that may hold anything.
-void Lighthouse::recall() {
+void Lighthouse::ask_for_fallbacks() {
   const bool at_stake = !last_.initial() && origin_.empty() && !stopping_ && !left_when_done_;
   const auto may_hold = [](const auto& entry) { return entry.second.follows() && entry.second.has_held; };
   if (!at_stake || std::ranges::none_of(replicas_, may_hold)) return give_up();
-  if (!recall_began_) {
-    recall_ = ++epoch_;  // No earlier lighthouse has used that number.
+  if (!query_began_) {
+    fallback_query_ = ++epoch_;  // No earlier lighthouse has used that number.
     epoch_outdated_ = true;
-    recall_began_ = now_;
+    query_began_ = now_;
   }
   bool unanswered = false;
   for (auto& [id, replica] : replicas_) {
     if (!replica.follows()) continue;
     if (replica.in_epoch()) suspend(replica);
-    if (std::exchange(replica.recall, recall_) != recall_) tell(replica, Recall{recall_});
+    if (std::exchange(replica.fallback_query, fallback_query_) != fallback_query_)
+      tell(replica, FallbackQuery{fallback_query_});
     const auto has_none = [&](const auto& entry) {
-      return entry.second.fallback.serial == recall_ && !entry.second.fallback.record;
+      return entry.second.fallback.serial == fallback_query_ && !entry.second.fallback.record;
     };
     unanswered |= replica.has_held && !answered(replica) && std::ranges::none_of(replica.ranks, has_none);
   }
   // One that is frozen is given longer if the job would be lost without it.
   const Duration patience =
       checkpointed_ || newest_fallback() ? options_.silence_timeout : options_.step_timeout;
-  if (!unanswered || now_ - *recall_began_ > patience) give_up();
+  if (!unanswered || now_ - *query_began_ > patience) give_up();
 }
 
-// Nothing is lost if the head is the initial state or a checkpoint. Otherwise only the owner knows whether a
-// checkpoint is newer than what the replicas hold.
+// Nothing is lost if the last commit is the initial state or a checkpoint. Otherwise only the owner knows
+// whether a checkpoint is newer than what the replicas hold.
 void Lighthouse::give_up() {
   const bool lost = stopping_ || (!last_.initial() && origin_.empty());
   const bool ended = stopping_ || left_when_done_;
   const Record* const fallback = ended ? nullptr : newest_fallback();
-  lost_at_ = recall_began_.value_or(now_);
+  lost_at_ = query_began_.value_or(now_);
   if (stopping_ || (lost && !left_when_done_)) {
-    effects_.emplace_back(Lost{head().step, fallback ? std::optional(fallback->head.step) : std::nullopt,
+    effects_.emplace_back(Lost{committed().step,
+                               fallback ? std::optional(fallback->commit_id.step) : std::nullopt,
                                can_save() && !last_.initial() && origin_.empty()});
   }
-  if (fallback && options_.drafts.empty()) return go_back_to_replica(*fallback);
-  if (lost) phase_ = ended || options_.drafts.empty() ? Phase::kOver : Phase::kLost;
-  if (!lost && origin_.empty()) phase_ = Phase::kUnfounded;
+  if (fallback && options_.staging_dir.empty()) return go_back_to_replica(*fallback);
+  if (lost) phase_ = ended || options_.staging_dir.empty() ? Phase::kOver : Phase::kLost;
+  if (!lost && origin_.empty()) phase_ = Phase::kNoInitialState;
   if (!fallback) dismiss_followers();
 }
 
 void Lighthouse::dismiss_followers() {
-  recall_began_.reset();
-  const std::string reason = "no replica holds step " + std::to_string(head().step) + " any more";
+  query_began_.reset();
+  const std::string reason = "no replica holds step " + std::to_string(committed().step) + " any more";
   for (auto next = replicas_.begin(); next != replicas_.end();) {
     Replica& replica = next++->second;
     if (!replica.follows()) {
@@ -92,25 +94,26 @@ void Lighthouse::dismiss_followers() {
 
 Effects Lighthouse::restore(std::optional<Restored> checkpoint, Time now) {
   now_ = now;
-  if (phase_ != Phase::kLost && phase_ != Phase::kUnfounded) return {};
+  if (phase_ != Phase::kLost && phase_ != Phase::kNoInitialState) return {};
   const Record* const fallback = newest_fallback();
-  if (fallback && (!checkpoint || checkpoint->record.head.round <= fallback->head.round)) {
+  if (fallback && (!checkpoint || checkpoint->record.commit_id.round <= fallback->commit_id.round)) {
     go_back_to_replica(*fallback);
-    return settled();
+    return take_effects();
   }
-  if (!checkpoint && recall_began_) effects_.emplace_back(Lost{head().step});  // That replica has died too.
+  if (!checkpoint && query_began_)
+    effects_.emplace_back(Lost{committed().step});  // That replica has died too.
   if (!checkpoint) phase_ = Phase::kOver;
-  if (recall_began_) dismiss_followers();
+  if (query_began_) dismiss_followers();
   if (checkpoint) {
     checkpoint->record.replicas.clear();
-    logged_ = checkpoint->record.head.round;
+    logged_ = checkpoint->record.commit_id.round;
     checkpointed_ = true;
     effects_.emplace_back(go_back(std::move(*checkpoint)));
     phase_ = Phase::kGathering;
     awaits_first_state();
   }
   greet_all();
-  return settled();
+  return take_effects();
 }
 
 // Followers that have answered need no restart: they are welcomed again, and those that hold less heal.
@@ -119,12 +122,13 @@ void Lighthouse::go_back_to_replica(Record record) {
   for (auto next = replicas_.begin(); next != replicas_.end();) {
     Replica& replica = next++->second;
     const Record* const own = fallback_of(replica);
-    if (own && own->head == record.head) record.replicas.push_back(replica.id);
+    if (own && own->commit_id == record.commit_id) record.replicas.push_back(replica.id);
     if (replica.follows() && !answered(replica))
-      evict(replica, "it did not answer when the job went back to step " + std::to_string(record.head.step),
+      evict(replica,
+            "it did not answer when the job went back to step " + std::to_string(record.commit_id.step),
             true);
   }
-  recall_began_.reset();
+  query_began_.reset();
   const Restored restored = go_back({record});
   phase_ = Phase::kTraining;
   for (auto& [id, replica] : replicas_) {
@@ -143,11 +147,11 @@ Restored Lighthouse::go_back(Restored origin) {
   record.attempt = highest_attempt_ = std::max(highest_attempt_, record.attempt) + 1;
   epoch_outdated_ = true;
   phase_began_ = now_;
-  last_ = lineage_ = record;
+  last_ = rollback_point_ = record;
   origin_ = origin.checkpoint;
-  logged_ = std::min(logged_, head().round);
+  logged_ = std::min(logged_, committed().round);
   std::erase_if(unlogged_, [&](const Record& each) {
-    return each.head.round <= logged_ || each.head.round > head().round;
+    return each.commit_id.round <= logged_ || each.commit_id.round > committed().round;
   });
   added_ = record.added;
   pool_.reset();
@@ -156,9 +160,10 @@ Restored Lighthouse::go_back(Restored origin) {
   audit_.reset();
   verified_.reset();
   forget_checks();
-  for (auto& [id, past] : reliability_) past.passed_at = std::min(past.passed_at, head().step);
+  for (auto& [id, reliability] : reliability_)
+    reliability.passed_at = std::min(reliability.passed_at, committed().step);
   for (auto& [id, replica] : replicas_) {
-    if (replica.standing == Standing::kReleased) replica.trusted_from = UINT64_MAX;
+    if (replica.membership == Membership::kReleased) replica.trusted_from = UINT64_MAX;
   }
   origin.took = now_ - std::exchange(lost_at_, {}).value_or(now_);
   return origin;

@@ -10,12 +10,12 @@ namespace {
 using namespace std::chrono_literals;
 
 // A death fails reads too, and word of it comes sooner than this.
-constexpr auto kSurveyAfter = 50ms;
+constexpr auto kPathTestAfter = 50ms;
 constexpr auto kProbeEvery = 1s;
 // A path that breaks again within this time is trusted later each time, so that its tries cost little.
 constexpr auto kRemembered = 10min;
 constexpr int kMostDoublings = 8;
-constexpr int kStrikes = 3;
+constexpr int kMostReadFailures = 3;
 
 }  // namespace
 
@@ -24,38 +24,38 @@ void Lighthouse::blame_read(Replica& reader, ReplicaId owner) {
   running_ = false;
   unsettled_ = true;
   if (owner != reader.id) {
-    survey_ = {.reader = reader.id, .owner = owner, .due = now_ + kSurveyAfter};
-  } else if (++reader.strikes >= kStrikes && stand_in_for(reader)) {
+    path_test_ = {.reader = reader.id, .owner = owner, .due = now_ + kPathTestAfter};
+  } else if (++reader.read_failures >= kMostReadFailures && stand_in_for(reader)) {
     evict(reader, "it failed a step three times", true);
   }
 }
 
 // Whether the members are still probing each other, which no attempt should disturb.
-bool Lighthouse::surveys() {
-  if (!survey_) return false;
-  if (now_ < survey_->due) return true;
+bool Lighthouse::tests_paths() {
+  if (!path_test_) return false;
+  if (now_ < path_test_->due) return true;
   std::set<ReplicaId> members;
   for (const auto& [id, replica] : replicas_) {
     if (replica.in_epoch()) members.insert(id);
   }
-  if (!std::exchange(survey_->begun, true)) {
+  if (!std::exchange(path_test_->begun, true)) {
     for (const ReplicaId id : members) probe(replicas_.at(id), members);
   }
   if (std::ranges::any_of(members, [&](ReplicaId id) { return !replicas_.at(id).probing.empty(); }))
     return true;
 
-  const Survey survey = *std::exchange(survey_, {});
+  const PathTest path_test = *std::exchange(path_test_, {});
   const auto among_members = [&](const auto& entry) {
     return members.contains(entry.first.first) && members.contains(entry.first.second) &&
            entry.second.broken();
   };
-  if (std::ranges::any_of(paths_, among_members) || !members.contains(survey.owner)) return false;
+  if (std::ranges::any_of(paths_, among_members) || !members.contains(path_test.owner)) return false;
   // The paths are whole. A replica that is at fault shows up in every failure.
-  Replica& reader = replicas_.at(survey.reader);
-  ++reader.strikes;
-  if (Replica& owner = replicas_.at(survey.owner); ++owner.strikes >= kStrikes) {
+  Replica& reader = replicas_.at(path_test.reader);
+  ++reader.read_failures;
+  if (Replica& owner = replicas_.at(path_test.owner); ++owner.read_failures >= kMostReadFailures) {
     evict(owner, "its peers could not read its memory", true);
-  } else if (reader.strikes >= kStrikes && stand_in_for(reader)) {
+  } else if (reader.read_failures >= kMostReadFailures && stand_in_for(reader)) {
     evict(reader, "it could not read its peers' memory", true);
   }
   return false;
@@ -83,7 +83,7 @@ void Lighthouse::probe(Replica& replica, const std::set<ReplicaId>& peers) {
 
 // Those at the ends of broken paths, and healers whose reads have failed.
 void Lighthouse::probe_in_background() {
-  if (survey_) return;  // It ends when no member is probing, which might then never be.
+  if (path_test_) return;  // It ends when no member is probing, which might then never be.
   std::map<ReplicaId, std::set<ReplicaId>> partners;
   for (const auto& [pair, path] : paths_) {
     if (!path.broken()) continue;
@@ -112,12 +112,12 @@ void Lighthouse::on_probed(Replica& replica, const Rank& rank, const Probed& pro
       continue;
     }
     const auto failure = replica.probe_failures.find(id);
-    judge_path(replica.id, id, failure == replica.probe_failures.end() ? nullptr : &failure->second);
+    update_path(replica.id, id, failure == replica.probe_failures.end() ? nullptr : &failure->second);
   }
 }
 
 // A path is mended when both its ends have read over it.
-void Lighthouse::judge_path(ReplicaId reader, ReplicaId owner, const std::string* failure) {
+void Lighthouse::update_path(ReplicaId reader, ReplicaId owner, const std::string* failure) {
   const Pair pair = std::minmax(reader, owner);
   if (!failure && !paths_.contains(pair)) return;
   Path& path = paths_[pair];
@@ -157,7 +157,7 @@ void Lighthouse::leave_out_for_paths() {
   std::set<ReplicaId> cover = lightest_cover(pairs, weights);
   std::optional<ReplicaId> holder;
   for (const auto& [id, replica] : replicas_) {
-    const bool holds = replica.admitted() || replica.ready_at(head()) || replica.kept == head();
+    const bool holds = replica.admitted() || replica.ready_at(committed()) || replica.kept == committed();
     const auto rank = [&](ReplicaId each) {
       return std::pair(!silent(replicas_.at(each)), !cover.contains(each));
     };
@@ -175,8 +175,8 @@ void Lighthouse::leave_out_for_paths() {
     for (const auto& [one, other] : pairs) {
       if (one == id || other == id) others += (others.empty() ? "" : ", ") + std::to_string(one + other - id);
     }
-    effects_.emplace_back(
-        Lapsed{id, Lapse::kUnreachable, "the path between it and replica " + others + " is broken"});
+    effects_.emplace_back(ReplicaSuspended{id, SuspendReason::kUnreachable,
+                                           "the path between it and replica " + others + " is broken"});
     suspend(replica);
   }
 }

@@ -1,4 +1,4 @@
-// From the dealing of a round to its commit.
+// From the assignment of a round to its commit.
 #include <cmath>
 #include <utility>
 
@@ -7,7 +7,7 @@
 namespace viceroy::ft {
 namespace {
 
-constexpr int kStrikes = 3;
+constexpr int kMostBadResults = 3;
 constexpr std::uint64_t kForgiveEvery = 64;  // Rounds.
 // It has had to apply the last commit after the others, and its caches are cold. A GPU that has yet to load
 // its kernels is taken to be a whole share late.
@@ -16,15 +16,15 @@ constexpr double kNewcomerIsLate = 0.5;
 }  // namespace
 
 std::uint64_t Lighthouse::steps_in_round() const {
-  return std::min<std::uint64_t>(std::max(course_->sync_every, 1U), course_->steps - head().step);
+  return std::min<std::uint64_t>(std::max(spec_->sync_every, 1U), spec_->steps - committed().step);
 }
 
 // Starts an attempt, if none is running and one can be.
 void Lighthouse::advance() {
-  if (phase_ == Phase::kUnfounded && stopping_) return give_up();
+  if (phase_ == Phase::kNoInitialState && stopping_) return give_up();
   if (phase_ != Phase::kGathering && phase_ != Phase::kTraining) return;
-  const bool surveying = surveys();
-  if (!surveying) leave_out_for_paths();
+  const bool testing_paths = tests_paths();
+  if (!testing_paths) leave_out_for_paths();
   if (running_) return;
   if (rollback_due_ && now_ < *rollback_due_) return;
   rollback_due_.reset();
@@ -33,44 +33,45 @@ void Lighthouse::advance() {
     let_finish();
     release_resigned();
   }
-  rest_surplus();
+  suspend_surplus();
   const bool waits = waits_for_heals();
   const std::vector<Replica*> members = fill_epoch();
   // An invited replica still needs a donor for the last of its heal.
   if (std::ranges::none_of(members, &Replica::admitted)) {
     // One that was released may have finished, and would not leave before its run does.
     const auto holds = [&](const auto& entry) {
-      return entry.second.kept == head() && (!stopping_ || entry.second.follows());
+      return entry.second.kept == committed() && (!stopping_ || entry.second.follows());
     };
-    if (std::ranges::none_of(replicas_, holds)) recall();
+    if (std::ranges::none_of(replicas_, holds)) ask_for_fallbacks();
     return;
   }
   if (members.size() >= wanted_ || now_ - phase_began_ >= options_.start_grace) phase_ = Phase::kTraining;
   const auto needs_donors = [](const auto& entry) {
-    return entry.second.follows() && !entry.second.admitted() && !entry.second.founder;
+    return entry.second.follows() && !entry.second.admitted() && !entry.second.initial_holder;
   };
   if (epoch_outdated_ && (phase_ == Phase::kTraining || std::ranges::any_of(replicas_, needs_donors)))
     announce();
-  if (phase_ != Phase::kTraining || finished() || head().round - logged_ >= options_.max_unlogged) return;
-  const bool was_waiting = std::exchange(waiting_, members.size() < fewest());
+  if (phase_ != Phase::kTraining || finished() || committed().round - logged_ >= options_.max_unlogged)
+    return;
+  const bool was_waiting = std::exchange(waiting_, members.size() < min_replicas());
   if (waiting_) {
-    if (!was_waiting && !left_when_done_) effects_.emplace_back(Waiting{members.size(), fewest()});
+    if (!was_waiting && !left_when_done_) effects_.emplace_back(Waiting{members.size(), min_replicas()});
     return;
   }
-  if (course_->pausing_heals) {
+  if (spec_->external_loop) {
     for (Replica* member : members) {
       if (!member->admitted() && !member->awaited_since) begin_wait(*member, member->lag());
     }
     if (!std::ranges::all_of(members, &Replica::admitted)) return;
   }
-  if (saving || surveying || waits || fenced()) return;
+  if (saving || testing_paths || waits || fenced()) return;
   if (third_due_ && now_ < *third_due_ && wanted_ > 2 && members.size() < 3) return;
-  deal(members);
+  assign_work(members);
   attempt_ = ++highest_attempt_;
   running_ = true;
   skipping_ = false;
   round_began_ = round_advanced_ = now_;
-  first_sealed_.reset();
+  first_work_done_.reset();
   votes_missing_ = members.size() * ranks_;
   for (const Replica* member : members) {
     if (member->admitted()) send_attempt(*member);
@@ -78,7 +79,7 @@ void Lighthouse::advance() {
 }
 
 // After a scaling down, members stand by as soon as they have no work in hand.
-void Lighthouse::rest_surplus() {
+void Lighthouse::suspend_surplus() {
   auto count = std::ranges::count_if(replicas_, [](const auto& entry) { return entry.second.admitted(); });
   for (auto next = replicas_.rbegin(); next != replicas_.rend() && count > wanted_ && !finished(); ++next) {
     if (!next->second.admitted() || !next->second.batches.empty()) continue;
@@ -87,23 +88,24 @@ void Lighthouse::rest_surplus() {
   }
 }
 
-// Those who hold the head enter with any new attempt, unless they would make the others wait a whole round.
+// Those who hold the last commit enter with any new attempt, unless they would make the others wait a whole
+// round.
 std::vector<Lighthouse::Replica*> Lighthouse::fill_epoch() {
   std::size_t count = 0, admitted = 0;
-  bool dealt = false;
+  bool assigned = false;
   for (const auto& [id, replica] : replicas_) {
     count += replica.in_epoch();
     admitted += replica.admitted();
-    dealt |= !replica.batches.empty();
+    assigned |= !replica.batches.empty();
   }
-  const bool open = course_ && (!course_->sync_every || course_->pausing_heals || !dealt ||
-                                admitted < options_.min_replicas);
+  const bool open =
+      spec_ && (!spec_->sync_every || spec_->external_loop || !assigned || admitted < options_.min_replicas);
   std::vector<Replica*> members;
   for (auto& [id, replica] : replicas_) {
-    if (open && replica.standing == Standing::kHealing && !silent(replica) && !replica.cut_off) {
-      const bool ready = replica.ready_at(head());
+    if (open && replica.membership == Membership::kHealing && !silent(replica) && !replica.cut_off) {
+      const bool ready = replica.ready_at(committed());
       const bool needed = count < wanted_ || finished() || admitted == 0;
-      const bool asks = replica.asks(head()) && admitted > 0 && shrunk_round_ != head().round + 1;
+      const bool asks = replica.asks(committed()) && admitted > 0 && shrunk_round_ != committed().round + 1;
       if (needed && (ready || asks)) {
         invite(replica);
         ++count;
@@ -118,14 +120,14 @@ std::vector<Lighthouse::Replica*> Lighthouse::fill_epoch() {
   return members;
 }
 
-void Lighthouse::deal(const std::vector<Replica*>& members) {
-  if (!pool_) pool_.emplace(last_.ledger, course_->micro_batch);
-  const double usual = static_cast<double>(course_->micro_batches) / wanted_;
-  if (course_->sync_every) {
+void Lighthouse::assign_work(const std::vector<Replica*>& members) {
+  if (!pool_) pool_.emplace(last_.ledger, spec_->micro_batch);
+  const double usual = static_cast<double>(spec_->micro_batches) / wanted_;
+  if (spec_->sync_every) {
     for (Replica* member : members) {
-      const double lane = std::max(1.0, std::round(std::ceil(usual) / member->pace.slowdown()));
+      const double per_step = std::max(1.0, std::round(std::ceil(usual) / member->pace.slowdown()));
       if (member->batches.empty())
-        pool_->take(static_cast<std::uint64_t>(lane) * steps_in_round(), member->batches);
+        pool_->take(static_cast<std::uint64_t>(per_step) * steps_in_round(), member->batches);
     }
     return;
   }
@@ -137,17 +139,18 @@ void Lighthouse::deal(const std::vector<Replica*>& members) {
                       member->newcomer || member->pace.due_for_sample(usual)});
   }
   const bool first = std::ranges::all_of(
-      members, [](const Replica* each) { return each->batches.empty() && each->voided.empty(); });
-  share_out(shares, course_->micro_batches);
+      members, [](const Replica* each) { return each->batches.empty() && each->discarded.empty(); });
+  share_out(shares, spec_->micro_batches);
   for (std::size_t index = 0; index < members.size(); ++index) {
     Ranges& batches = members[index]->batches;
     pool_->take(shares[index].count - count_of(batches), batches);
   }
-  if (first) deal_checks(members);
+  if (first) assign_checks(members);
 }
 
 void Lighthouse::send_attempt(const Replica& replica) {
-  tell(replica, Attempt{epoch_, head().round + 1, attempt_, joined(replica.voided, replica.batches), added_});
+  tell(replica,
+       Attempt{epoch_, committed().round + 1, attempt_, joined(replica.discarded, replica.batches), added_});
 }
 
 void Lighthouse::vote(Replica& replica, Rank& rank, const Vote& vote) {
@@ -155,76 +158,77 @@ void Lighthouse::vote(Replica& replica, Rank& rank, const Vote& vote) {
   if (!replica.admitted() || rank.vote.attempt == attempt_) return;
   if (vote.unreachable) return blame_read(replica, *vote.unreachable);
   if (vote.contribution.changed) return blame_change(replica, *vote.contribution.changed);
-  if (widen(vote.contribution.wanted)) return;
+  if (grow_send_buffers(vote.contribution.wanted)) return;
   if (!vote.contribution.finite && !accept_not_finite(replica)) return;
   rank.vote = vote;
   if (--votes_missing_ > 0) return;
   if (!may_commit()) {
     running_ = false;
-  } else if (course_->pausing_heals || (states_agree() && (skipping_ || (sums_hold() && gradients_hold())))) {
+  } else if (spec_->external_loop || (states_agree() && (skipping_ || (sums_hold() && gradients_hold())))) {
     commit();
   }
 }
 
 // The replica is blamed first. If its micro-batches fail on another too, they are, and the round is skipped.
 bool Lighthouse::accept_not_finite(Replica& replica) {
-  if (course_->pausing_heals) return doom();
-  Replica* const witness = stand_in_for(replica);
-  const bool can_pass_on = witness && !course_->sync_every;
+  if (spec_->external_loop) return abort_step();
+  Replica* const stand_in = stand_in_for(replica);
+  const bool can_pass_on = stand_in && !spec_->sync_every;
   for (const auto& [id, batches] : suspects_) {
     if ((id == replica.id && can_pass_on) || !overlap(batches, replica.batches)) continue;
-    if (id != replica.id && replicas_.contains(id)) replicas_.at(id).offences = 0;
+    if (id != replica.id && replicas_.contains(id)) replicas_.at(id).bad_results = 0;
     skipping_ = true;
   }
   if (skipping_) return true;
   const Ranges batches = suspects_.emplace_back(replica.id, replica.batches).second;
-  if (!witness) {
+  if (!stand_in) {
     discard(replica);
     return false;
   }
-  distrust(replica, Lapse::kNotFinite,
-           "its gradient for step " + std::to_string(head().step + steps_in_round()) + " is not finite");
-  if (can_pass_on && pool_->claim(batches)) witness->batches = joined(witness->batches, batches);
+  distrust(replica, SuspendReason::kNotFinite,
+           "its gradient for step " + std::to_string(committed().step + steps_in_round()) + " is not finite");
+  if (can_pass_on && pool_->claim(batches)) stand_in->batches = joined(stand_in->batches, batches);
   return false;
 }
 
 void Lighthouse::disagree(const Mismatch& mismatch) {
   if (!running_ || mismatch.attempt != attempt_ || std::exchange(disagreed_in_, attempt_) == attempt_) return;
-  effects_.emplace_back(Disagreed{head().step + 1, mismatch.cause});
-  doom(mismatch.cause);
+  effects_.emplace_back(Disagreed{committed().step + 1, mismatch.cause});
+  abort_step(mismatch.cause);
 }
 
-bool Lighthouse::doom(const std::string& mismatch) {
+bool Lighthouse::abort_step(const std::string& mismatch) {
   if (std::exchange(skipping_, true) && mismatch.empty()) return true;
   for (const auto& [id, replica] : replicas_) {
-    if (replica.in_epoch()) tell(replica, Doomed{attempt_, mismatch});
+    if (replica.in_epoch()) tell(replica, StepAborted{attempt_, mismatch});
   }
   return true;
 }
 
-void Lighthouse::distrust(Replica& replica, Lapse lapse, const std::string& reason) {
-  if (++replica.offences >= kStrikes) return evict(replica, reason + ", its third such fault of late", true);
-  effects_.emplace_back(Lapsed{replica.id, lapse, reason});
-  replica.trusted_from = head().round + 1;
+void Lighthouse::distrust(Replica& replica, SuspendReason kind, const std::string& reason) {
+  if (++replica.bad_results >= kMostBadResults)
+    return evict(replica, reason + ", its third such fault of late", true);
+  effects_.emplace_back(ReplicaSuspended{replica.id, kind, reason});
+  replica.trusted_from = committed().round + 1;
   pass_on_saved(replica);
   heal_again(replica);
   if (finished())
     replica.awaited_since = now_;  // The others' scripts would go on, and might change the state.
 }
 
-// Every member does its work again, into a sum that has room for them.
-bool Lighthouse::widen(const Ranges& wanted) {
+// Every member does its work again, into a send buffer that has room for them.
+bool Lighthouse::grow_send_buffers(const Ranges& wanted) {
   Ranges all = merged(joined(added_, wanted));
   if (all == added_) return false;
   added_ = std::move(all);
   for (auto& [id, replica] : replicas_) {
     if (replica.in_epoch()) discard(replica);
   }
-  epoch_outdated_ = true;  // The sums will lie elsewhere.
+  epoch_outdated_ = true;  // The send buffers will lie elsewhere.
   return true;
 }
 
-void Lighthouse::judge_paces() {
+void Lighthouse::update_paces() {
   std::vector<std::pair<double, Replica*>> costs;
   for (auto& [id, replica] : replicas_) {
     if (!replica.in_epoch() || replica.newcomer) continue;
@@ -232,7 +236,7 @@ void Lighthouse::judge_paces() {
     for (const auto& [index, rank] : replica.ranks)
       busy = std::max(busy, rank.vote.contribution.busy_seconds);
     if (replica.batches.empty()) {
-      replica.pace.rested(steps_in_round());
+      replica.pace.idled(steps_in_round());
     } else if (busy > 0) {
       costs.emplace_back(busy / static_cast<double>(count_of(replica.batches)), &replica);
     }
@@ -247,28 +251,28 @@ void Lighthouse::judge_paces() {
 }
 
 void Lighthouse::commit() {
-  judge_paces();
+  update_paces();
   close_checks();
-  const std::uint64_t steps = skipping_ && course_->pausing_heals ? 0 : steps_in_round();
-  Record record{.head = {head().round + 1, head().step + steps},
+  const std::uint64_t steps = skipping_ && spec_->external_loop ? 0 : steps_in_round();
+  Record record{.commit_id = {committed().round + 1, committed().step + steps},
                 .epoch = epoch_,
                 .attempt = attempt_,
                 .skipped = skipping_,
-                .start = course_->start,
+                .start = spec_->start,
                 .added = added_};
   std::vector<LinkId> followers;
   std::vector<Replica*> candidates, healers;
-  Replica* eldest = nullptr;
+  Replica* oldest = nullptr;
   Ranges batches;
   std::uint64_t unscored = 0;
   for (auto& [id, replica] : replicas_) {
     if (!replica.follows()) continue;
     for (const auto& [index, rank] : replica.ranks) followers.push_back(rank.link);
-    replica.voided.clear();
+    replica.discarded.clear();
     replica.kept.reset();
     replica.doubts = 0;
     if (!replica.in_epoch()) {
-      const bool ready = replica.ready_at(head()) && !silent(replica) && !replica.cut_off;
+      const bool ready = replica.ready_at(committed()) && !silent(replica) && !replica.cut_off;
       (ready ? candidates : healers).push_back(&replica);
       continue;
     }
@@ -280,26 +284,26 @@ void Lighthouse::commit() {
       unscored += rank.vote.contribution.unscored;
     }
     record.weight += replica.ranks.begin()->second.vote.contribution.weight;
-    if (!eldest || replica.since < eldest->since) eldest = &replica;
-    replica.newcomer = replica.rejoins = false;
-    replica.strikes = 0;
+    if (!oldest || replica.since < oldest->since) oldest = &replica;
+    replica.newcomer = replica.heals_on_entry = false;
+    replica.read_failures = 0;
     replica.advanced = now_;
-    replica.voted_on = head().round;
-    if (record.head.round % kForgiveEvery == 0) {
-      replica.offences = 0;
+    replica.voted_on = committed().round;
+    if (record.commit_id.round % kForgiveEvery == 0) {
+      replica.bad_results = 0;
       if (!replica.pace.straggles()) replica.stalls = 0;
     }
     pass_on_saved(replica);
   }
   std::erase_if(suspects_, [&](const auto& suspect) { return overlap(suspect.second, batches); });
   for (const auto& [first, end] : merged(std::move(batches)))
-    record.samples.push_back({first * course_->micro_batch, end * course_->micro_batch});
+    record.samples.push_back({first * spec_->micro_batch, end * spec_->micro_batch});
   record.ledger = merged(joined(last_.ledger, record.samples));
   record.loss /= static_cast<double>(std::max<std::uint64_t>(record.tokens - unscored, 1));
-  record.head.chain = chain_of(head().chain, record);
+  record.commit_id.chain = chain_of(committed().chain, record);
 
-  const bool save = checkpoint_due(record.head.step);
-  if (save) eldest->writing = record.head;
+  const bool save = checkpoint_due(record.commit_id.step);
+  if (save) oldest->writing = record.commit_id;
   last_save_.reset();
   last_ = unlogged_.emplace_back(record);
   origin_.clear();
@@ -309,10 +313,10 @@ void Lighthouse::commit() {
   std::size_t members = std::exchange(record.replicas, {}).size();
   first_commit_ = first_commit_.value_or(now_);
   const bool followed =
-      !candidates.empty() || !std::ranges::all_of(healers, [&](Replica* each) { return rests(*each); });
+      !candidates.empty() || !std::ranges::all_of(healers, [&](Replica* each) { return heal_paused(*each); });
   effects_.emplace_back(
       Send{std::move(followers),
-           Commit{std::move(record), logged_, save ? std::optional(eldest->id) : std::nullopt, followed}});
+           Commit{std::move(record), logged_, save ? std::optional(oldest->id) : std::nullopt, followed}});
   for (Replica* candidate : candidates) {
     if (members++ < wanted_) {
       invite(*candidate);

@@ -23,32 +23,32 @@ Effects Lighthouse::published(std::uint64_t round, bool whole, Time now) {
   now_ = now;
   checkpointed_ |= whole;
   effects_.emplace_back(Published{});
-  if (last_save_ && last_save_->head.round == round) {
+  if (last_save_ && last_save_->commit_id.round == round) {
     if (whole) settle_last_save();
     if (!whole && last_save_->writer && last_save_->publishing) fail_last_save();
   }
-  return settled();
+  return take_effects();
 }
 
 // Whether a checkpoint is to be written of the commit that comes next, which has that step.
 bool Lighthouse::checkpoint_due(std::uint64_t step) {
-  if (!can_save() || (options_.saves_last && step >= course_->steps)) return false;
+  if (!can_save() || (options_.saves_last && step >= spec_->steps)) return false;
   const std::uint64_t every = options_.checkpoint_every;
-  return std::exchange(checkpoint_wanted_, false) || (every && step / every > head().step / every);
+  return std::exchange(checkpoint_wanted_, false) || (every && step / every > committed().step / every);
 }
 
 // Only a live link can publish, and only a state that a vote or an audit has verified.
 void Lighthouse::pass_on_saved(Replica& replica) {
   if (!replica.saved) return;
   Saved& saved = *replica.saved;
-  const bool verified = replica.voted_on >= saved.head.round;
-  const bool doubted =
-      saved.head.round < replica.trusted_from || (replica.standing == Standing::kReleased && !verified);
+  const bool verified = replica.voted_on >= saved.commit_id.round;
+  const bool doubted = saved.commit_id.round < replica.trusted_from ||
+                       (replica.membership == Membership::kReleased && !verified);
   if (doubted && saved.error.empty())
     saved.error = "the state of replica " + std::to_string(replica.id) + " was in doubt";
   if (saved.error.empty() && !verified) return;
-  if (replica.writing == saved.head) replica.writing.reset();
-  if (last_save_ && last_save_->head == saved.head && last_save_->writer == replica.id)
+  if (replica.writing == saved.commit_id) replica.writing.reset();
+  if (last_save_ && last_save_->commit_id == saved.commit_id && last_save_->writer == replica.id)
     last_save_->publishing = true;
   effects_.emplace_back(*std::exchange(replica.saved, {}));
 }
@@ -56,15 +56,15 @@ void Lighthouse::pass_on_saved(Replica& replica) {
 // The replica is being removed.
 void Lighthouse::abandon_save(Replica& replica) {
   if (last_save_ && last_save_->writer == replica.id && !last_save_->publishing) last_save_->writer.reset();
-  if (replica.writing && replica.writing->round <= head().round)
+  if (replica.writing && replica.writing->round <= committed().round)
     effects_.emplace_back(
         Saved{*replica.writing, "", "replica " + std::to_string(replica.id) + " was lost as it wrote"});
 }
 
-// The job ends, or all who hold the head want to leave.
+// The job ends, or all who hold the last commit want to leave.
 bool Lighthouse::needs_last_save() const {
   if (!can_save() || last_.initial() || !origin_.empty() || !error_.empty()) return false;
-  if (last_save_ && last_save_->head == head() && last_save_->settled) return false;
+  if (last_save_ && last_save_->commit_id == committed() && last_save_->settled) return false;
   // A script's replica that has missed the end may find no other left to heal from.
   const bool missed = !names_.empty() && last_.replicas.size() < wanted_;
   if (finished() && (options_.saves_last || missed)) return true;
@@ -88,14 +88,14 @@ void Lighthouse::fail_last_save() {
 bool Lighthouse::awaits_last_save() {
   if (!needs_last_save()) return false;
   if (std::ranges::none_of(replicas_, [](const auto& entry) { return entry.second.admitted(); })) {
-    // One that holds the head from outside the epoch is about to be admitted.
+    // One that holds the last commit from outside the epoch is about to be admitted.
     return std::ranges::any_of(replicas_, [&](const auto& entry) {
       const Replica& each = entry.second;
       return each.follows() && !silent(each) && !each.cut_off &&
-             (each.ready_at(head()) || each.kept == head());
+             (each.ready_at(committed()) || each.kept == committed());
     });
   }
-  if (!last_save_ || last_save_->head != head()) last_save_ = {.head = head()};
+  if (!last_save_ || last_save_->commit_id != committed()) last_save_ = {.commit_id = committed()};
   LastSave& save = *last_save_;
   if (save.writer) {
     const auto found = replicas_.find(*save.writer);
@@ -104,7 +104,7 @@ bool Lighthouse::awaits_last_save() {
     if (absent && !save.publishing) {
       save.writer.reset();
     } else if (now_ - std::max(save.due, writer ? writer->advanced : Time()) > options_.step_timeout) {
-      effects_.emplace_back(Saved{head(), "", "its writing made no progress"});
+      effects_.emplace_back(Saved{committed(), "", "its writing made no progress"});
       save.failures = std::max(save.failures, kLastSaveTries - 2);  // One more try, since each takes so long.
       fail_last_save();
     }
@@ -113,34 +113,35 @@ bool Lighthouse::awaits_last_save() {
   if (save.writer || now_ < save.due) return true;
   Replica* best = nullptr;
   const auto rank_of = [&](const Replica& each) {
-    return std::tuple(silent(each), each.voted_on < head().round, save.failed.contains(each.id), each.since);
+    return std::tuple(silent(each), each.voted_on < committed().round, save.failed.contains(each.id),
+                      each.since);
   };
   for (auto& [id, replica] : replicas_) {
     if (replica.admitted() && (!best || rank_of(replica) < rank_of(*best))) best = &replica;
   }
   // It has come since the audit, or was slow to answer.
-  if (best->voted_on < head().round && std::exchange(save.audited, best->id) != best->id) {
+  if (best->voted_on < committed().round && std::exchange(save.audited, best->id) != best->id) {
     begin_audit();
     return true;
   }
   save.writer = best->id;
   save.publishing = false;
   save.due = now_;
-  best->writing = head();
-  tell(*best, Save{head(), next_serial()});
+  best->writing = committed();
+  tell(*best, Save{committed(), next_serial()});
   return true;
 }
 
 // After the last step the members wait to hear that it is verified, and that its checkpoint is settled.
 void Lighthouse::let_finish() {
-  if (!finished() || course_->pausing_heals || !error_.empty()) return;
+  if (!finished() || spec_->external_loop || !error_.empty()) return;
   if (std::ranges::any_of(replicas_,
                           [](const auto& entry) { return entry.second.awaited_since.has_value(); }))
     return;
   for (auto& [id, replica] : replicas_) {
     if (!replica.admitted() || std::exchange(replica.may_finish, true)) continue;
     tell(replica, MayFinish{});
-    last_save_ = {.head = head(), .settled = true};  // It would not hear a later request.
+    last_save_ = {.commit_id = committed(), .settled = true};  // It would not hear a later request.
   }
 }
 

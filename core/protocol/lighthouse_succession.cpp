@@ -13,7 +13,7 @@ Effects Lighthouse::renew(Time as_of, bool heard, Time now) {
   leased_until_ = std::max(leased_until_, as_of + options_.lease);
   if (heard) owner_heard_ = std::max(owner_heard_, as_of);
   unsettled_ |= !running_;
-  return settled();
+  return take_effects();
 }
 
 // A successor goes on from one of this lighthouse's replicas, from a checkpoint, or from the start if it
@@ -25,7 +25,7 @@ bool Lighthouse::may_commit() const {
   if (std::ranges::any_of(missing_, [&](const auto& entry) { return entry.second > owner_heard_; }))
     return false;
   const bool irreplaceable =
-      missing_.empty() && options_.drafts.empty() && first_commit_ && *first_commit_ <= owner_heard_;
+      missing_.empty() && options_.staging_dir.empty() && first_commit_ && *first_commit_ <= owner_heard_;
   return irreplaceable || now_ < leased_until_;
 }
 
@@ -36,7 +36,7 @@ bool Lighthouse::fenced() {
   }
   // The owner's answer usually takes a moment, which is no news.
   if (now_ - fenced_since_.emplace(fenced_since_.value_or(now_)) > options_.absence_timeout) {
-    effects_.emplace_back(Fenced{head().step});
+    effects_.emplace_back(Fenced{committed().step});
     fenced_since_ = Time::max();
   }
   return true;
@@ -46,7 +46,7 @@ bool Lighthouse::fenced() {
 bool Lighthouse::gone(const Peer& peer) const {
   if (const auto found = replicas_.find(peer.replica); found != replicas_.end()) {
     const Replica& replica = found->second;
-    return !replica.ranks.begin()->second.join.past ||
+    return !replica.ranks.begin()->second.join.rejoin ||
            (!peer.address.empty() && replica.incarnation > peer.incarnation);
   }
   const auto fence = lowest_incarnation_.find(peer.replica);
@@ -56,34 +56,35 @@ bool Lighthouse::gone(const Peer& peer) const {
 // Whether all its ranks have that record, or lack only that one.
 bool Lighthouse::continues(const Replica& replica, const Record& last) const {
   return replica.ranks.size() == ranks_ && std::ranges::all_of(replica.ranks, [&](const auto& entry) {
-           const auto& past = entry.second.join.past;
-           return past && ((past->last.head == last.head && past->last.attempt == last.attempt) ||
-                           (past->view.epoch == last.epoch &&
-                            chain_of(past->last.head.chain, last) == last.head.chain));
+           const auto& rejoin = entry.second.join.rejoin;
+           return rejoin &&
+                  ((rejoin->last.commit_id == last.commit_id && rejoin->last.attempt == last.attempt) ||
+                   (rejoin->view.epoch == last.epoch &&
+                    chain_of(rejoin->last.commit_id.chain, last) == last.commit_id.chain));
          });
 }
 
 void Lighthouse::rebuild() {
   if (now_ - began_ < options_.predecessor_lease) return;
   // The latest epoch has the last word: a longer history from an earlier one was abandoned.
-  const auto recency = [](const Past& past) {
-    return std::pair(std::max(past.view.epoch, past.last.epoch), past.last.head.round);
+  const auto recency = [](const RejoinState& rejoin) {
+    return std::pair(std::max(rejoin.view.epoch, rejoin.last.epoch), rejoin.last.commit_id.round);
   };
-  Past logged{.last = last_, .view = {last_.epoch}};
+  RejoinState logged{.last = last_, .view = {last_.epoch}};
   for (const ReplicaId id : last_.replicas) logged.view.peers.push_back({id});
-  const Past* newest = &logged;
+  const RejoinState* newest = &logged;
   const View* view = &logged.view;
   for (const auto& [id, replica] : replicas_) {
     for (const auto& [index, rank] : replica.ranks) {
-      const auto& past = rank.join.past;
-      if (past && recency(*past) >= recency(*newest)) newest = &*past;
-      if (past && past->view.epoch >= view->epoch) view = &past->view;
+      const auto& rejoin = rank.join.rejoin;
+      if (rejoin && recency(*rejoin) >= recency(*newest)) newest = &*rejoin;
+      if (rejoin && rejoin->view.epoch >= view->epoch) view = &rejoin->view;
     }
   }
   const auto holds = [&](const auto& entry) {
     return continues(entry.second, newest->last) &&
            std::ranges::all_of(entry.second.ranks,
-                               [](const auto& rank) { return rank.second.join.past->holds_state; });
+                               [](const auto& rank) { return rank.second.join.rejoin->holds_state; });
   };
   std::set<ReplicaId> members;
   std::vector<Peer> absent;
@@ -115,37 +116,38 @@ void Lighthouse::rebuild() {
   }
 
   for (const Peer& peer : absent) miss(peer.replica);
-  lineage_ = newest->lineage;
-  bool went_back = lineage_.epoch > last_.epoch;  // And that is not logged.
+  rollback_point_ = newest->rollback_point;
+  bool went_back = rollback_point_.epoch > last_.epoch;  // And that is not logged.
   if (went_back)
-    logged_ = lineage_.replicas.empty() ? lineage_.head.round : std::min(logged_, lineage_.head.round);
+    logged_ = rollback_point_.replicas.empty() ? rollback_point_.commit_id.round
+                                               : std::min(logged_, rollback_point_.commit_id.round);
   // Whoever has a record has all before it that may not be logged.
   std::map<std::uint64_t, Record> records;
   for (const auto& [id, replica] : replicas_) {
     for (const auto& [index, rank] : replica.ranks) {
-      const auto& past = rank.join.past;
-      if (!past) continue;
-      highest_attempt_ = std::max(highest_attempt_, past->attempt);
-      if (past->last.head != newest->last.head &&
-          chain_of(past->last.head.chain, newest->last) != newest->last.head.chain)
+      const auto& rejoin = rank.join.rejoin;
+      if (!rejoin) continue;
+      highest_attempt_ = std::max(highest_attempt_, rejoin->attempt);
+      if (rejoin->last.commit_id != newest->last.commit_id &&
+          chain_of(rejoin->last.commit_id.chain, newest->last) != newest->last.commit_id.chain)
         continue;
-      for (const Record& record : past->unlogged) {
-        if (record.head.round > logged_) records.try_emplace(record.head.round, record);
+      for (const Record& record : rejoin->unlogged) {
+        if (record.commit_id.round > logged_) records.try_emplace(record.commit_id.round, record);
       }
     }
   }
   for (auto& [round, record] : records) {
-    if (round > lineage_.head.round && std::exchange(went_back, false))
-      effects_.emplace_back(Restored{lineage_});
+    if (round > rollback_point_.commit_id.round && std::exchange(went_back, false))
+      effects_.emplace_back(Restored{rollback_point_});
     effects_.emplace_back(unlogged_.emplace_back(std::move(record)));
   }
-  if (went_back) effects_.emplace_back(Restored{lineage_});
+  if (went_back) effects_.emplace_back(Restored{rollback_point_});
   const bool known = recency(*newest).first > 0;
   if (known) epoch_ = std::max(epoch_, ((recency(*newest).first >> kTermShift) + 1) << kTermShift);
   last_ = Record(newest->last);
-  logged_ = std::min(logged_, head().round);
+  logged_ = std::min(logged_, committed().round);
   highest_attempt_ = std::max(highest_attempt_, last_.attempt);
-  phase_ = !known ? Phase::kUnfounded : Phase::kTraining;
+  phase_ = !known ? Phase::kNoInitialState : Phase::kTraining;
   awaits_first_state();
   phase_began_ = now_;
   epoch_outdated_ = true;
@@ -155,9 +157,9 @@ void Lighthouse::rebuild() {
   for (auto next = replicas_.begin(); next != replicas_.end();) {
     Replica& replica = next++->second;
     const bool complete = replica.ranks.size() == ranks_;
-    if (complete && replica.ranks.begin()->second.join.past && take_back(replica)) back.push_back(&replica);
+    if (complete && replica.ranks.begin()->second.join.rejoin && take_back(replica)) back.push_back(&replica);
   }
-  Rebuilt rebuilt{static_cast<std::uint32_t>(epoch_ >> kTermShift), head().step};
+  Rebuilt rebuilt{static_cast<std::uint32_t>(epoch_ >> kTermShift), committed().step};
   for (Replica* replica : back) {
     resume(*replica, members.contains(replica->id));
     if (replica->admitted()) rebuilt.replicas.push_back(replica->id);
@@ -167,10 +169,10 @@ void Lighthouse::rebuild() {
   greet_all();
 }
 
-// Brings its ranks to the head, or else evicts it.
+// Brings its ranks to the last commit, or else evicts it.
 bool Lighthouse::take_back(Replica& replica) {
-  const auto later_term = [&](const auto& entry) { return entry.second.join.past->view.epoch > epoch_; };
-  if (phase_ == Phase::kUnfounded || !continues(replica, last_) ||
+  const auto later_term = [&](const auto& entry) { return entry.second.join.rejoin->view.epoch > epoch_; };
+  if (phase_ == Phase::kNoInitialState || !continues(replica, last_) ||
       std::ranges::any_of(replica.ranks, later_term)) {
     evict(replica, "its history is not the job's since the lighthouse was replaced", true);
     return false;
@@ -178,12 +180,12 @@ bool Lighthouse::take_back(Replica& replica) {
   Commit commit{last_, logged_};
   commit.record.replicas.clear();
   for (auto& [index, rank] : replica.ranks) {
-    Past& past = *rank.join.past;
-    highest_attempt_ = std::max(highest_attempt_, past.attempt);
-    if (past.last.head == head()) continue;
+    RejoinState& rejoin = *rank.join.rejoin;
+    highest_attempt_ = std::max(highest_attempt_, rejoin.attempt);
+    if (rejoin.last.commit_id == committed()) continue;
     effects_.emplace_back(Send{{rank.link}, commit});
-    past.work.clear();
-    past.holds_state &= std::ranges::count(last_.replicas, replica.id) > 0;
+    rejoin.work.clear();
+    rejoin.holds_state &= std::ranges::count(last_.replicas, replica.id) > 0;
   }
   return true;
 }
@@ -191,39 +193,39 @@ bool Lighthouse::take_back(Replica& replica) {
 // A member goes on with the work that it has, unless another has some of it too.
 void Lighthouse::resume(Replica& replica, bool member) {
   Ranges work;
-  bool holds = true, doubt = false, same_sum = true;
+  bool holds = true, doubt = false, same_layout = true;
   replica.has_held = true;
-  reliability_.try_emplace(replica.id, head().step);
-  const std::uint64_t heal = replica.ranks.begin()->second.join.past->heal;
+  reliability_.try_emplace(replica.id, committed().step);
+  const std::uint64_t heal = replica.ranks.begin()->second.join.rejoin->heal;
   for (auto& [index, rank] : replica.ranks) {
-    const Past past = *std::exchange(rank.join.past, {});
-    if (past.work.size() > work.size()) work = past.work;
-    member &= past.admitted;
-    holds &= past.holds_state;
-    replica.has_held &= past.has_held;
-    doubt |= past.heal != heal;
-    same_sum &= past.added == added_;
-    if (past.may_finish) {
-      last_save_ = {.head = head(), .settled = true};
-      verified_ = head();
+    const RejoinState rejoin = *std::exchange(rank.join.rejoin, {});
+    if (rejoin.work.size() > work.size()) work = rejoin.work;
+    member &= rejoin.admitted;
+    holds &= rejoin.holds_state;
+    replica.has_held &= rejoin.has_held;
+    doubt |= rejoin.heal != heal;
+    same_layout &= rejoin.added == added_;
+    if (rejoin.may_finish) {
+      last_save_ = {.commit_id = committed(), .settled = true};
+      verified_ = committed();
     }
-    replica.heal = std::max(replica.heal, past.heal);
+    replica.heal = std::max(replica.heal, rejoin.heal);
   }
   const auto live = std::find(work.rbegin(), work.rend(), kDiscard).base();
-  if (!pool_) pool_.emplace(last_.ledger, course_->micro_batch);
-  if (member && holds && same_sum && pool_->claim({live, work.end()})) {
-    replica.voided.assign(work.begin(), live);
+  if (!pool_) pool_.emplace(last_.ledger, spec_->micro_batch);
+  if (member && holds && same_layout && pool_->claim({live, work.end()})) {
+    replica.discarded.assign(work.begin(), live);
     replica.batches.assign(live, work.end());
   } else {
-    replica.voided = joined(work, {kDiscard});
+    replica.discarded = joined(work, {kDiscard});
   }
   replica.advanced = now_;
-  replica.standing = member && holds ? Standing::kAdmitted : Standing::kHealing;
+  replica.membership = member && holds ? Membership::kAdmitted : Membership::kHealing;
   // A rank that has begun the work may be in a collective, where it can donate nothing until the rest follow.
-  if (replica.admitted()) return tell(replica, Attempt{.round = head().round + 1, .work = work});
-  if (holds) replica.kept = head();
+  if (replica.admitted()) return tell(replica, Attempt{.round = committed().round + 1, .work = work});
+  if (holds) replica.kept = committed();
   // In this order: the next successor takes whoever has an epoch's view to know whether it is a member.
-  tell(replica, Suspended{head().round + 1, replica.voided});
+  tell(replica, Suspended{committed().round + 1, replica.discarded});
   if (!epoch_outdated_) send_view({&replica});
   if (doubt) heal_again(replica);
 }

@@ -20,7 +20,7 @@ Effects Lighthouse::tick(Time now) {
   if (const Duration gap = now - std::exchange(last_tick_, now); gap > options_.absence_timeout / 2) {
     const auto forgive = [&](Time& time) { time = std::min(now, time + gap); };
     for (Time* time : {&phase_began_, &round_began_, &round_advanced_}) forgive(*time);
-    for (std::optional<Time>* time : {&first_sealed_, &recall_began_}) {
+    for (std::optional<Time>* time : {&first_work_done_, &query_began_}) {
       if (*time) forgive(**time);
     }
     for (auto& [id, replica] : replicas_) {
@@ -28,20 +28,21 @@ Effects Lighthouse::tick(Time now) {
       for (auto& [index, rank] : replica.ranks) forgive(rank.heard);
     }
   }
-  if (running_ && (!first_sealed_ || course_->pausing_heals)) {  // Participants wait only now and then.
-    const bool any = std::ranges::any_of(replicas_, [&](const auto& entry) { return sealed(entry.second); });
-    first_sealed_ = any ? std::optional(first_sealed_.value_or(now)) : std::nullopt;
+  if (running_ && (!first_work_done_ || spec_->external_loop)) {  // Participants wait only now and then.
+    const bool any =
+        std::ranges::any_of(replicas_, [&](const auto& entry) { return has_done_work(entry.second); });
+    first_work_done_ = any ? std::optional(first_work_done_.value_or(now)) : std::nullopt;
   }
   for (auto next = replicas_.begin(); next != replicas_.end();) watch(next++->second);
   if (running_ && now - round_advanced_ > options_.step_timeout) evict_laggards();
   probe_in_background();
   unsettled_ = true;
-  return settled();
+  return take_effects();
 }
 
-bool Lighthouse::sealed(const Replica& replica) const {
+bool Lighthouse::has_done_work(const Replica& replica) const {
   return replica.admitted() && std::ranges::all_of(replica.ranks, [&](const auto& entry) {
-           return entry.second.beat.sealed == attempt_ || entry.second.vote.attempt == attempt_;
+           return entry.second.heartbeat.work_done_in == attempt_ || entry.second.vote.attempt == attempt_;
          });
 }
 
@@ -67,38 +68,41 @@ void Lighthouse::watch(Replica& replica) {
   }
   const bool parked = phase_ == Phase::kRebuilding || phase_ == Phase::kLost;
   // Ranks that were in the job find a new lighthouse at once, unless they have left it.
-  const bool returns = replica.standing == Standing::kJoining && replica.ranks.begin()->second.join.past;
+  const bool returns =
+      replica.membership == Membership::kJoining && replica.ranks.begin()->second.join.rejoin;
   if (returns && !parked && now_ - std::max(replica.joined, phase_began_) > options_.silence_timeout)
     return evict(replica, "some of its ranks did not find the new lighthouse", true);
-  const bool done = finished() && replica.standing == Standing::kReleased;
-  const bool excused = parked || done || rests(replica) || recall_began_ || (fenced_since_ && !may_commit());
+  const bool done = finished() && replica.membership == Membership::kReleased;
+  const bool excused =
+      parked || done || heal_paused(replica) || query_began_ || (fenced_since_ && !may_commit());
   if (excused) replica.advanced = now_;
   const bool hung = std::min(idle, now_ - replica.excused) > options_.step_timeout;
-  if (!excused && !replica.admitted() && !replica.ready_at(head()) && hung)
+  if (!excused && !replica.admitted() && !replica.ready_at(committed()) && hung)
     return evict(replica, "it made no progress for " + in_seconds(idle), true);
   report_progress(replica);
   if (!replica.in_epoch()) return;
 
   if (silent(replica)) {
     if (finished() || !stand_in_for(replica)) return;  // After the end it holds up nobody.
-    effects_.emplace_back(Lapsed{replica.id, Lapse::kSilent, "it was silent for " + in_seconds(silence)});
+    effects_.emplace_back(
+        ReplicaSuspended{replica.id, SuspendReason::kSilent, "it was silent for " + in_seconds(silence)});
     return suspend(replica);
   }
-  if (!running_ || !first_sealed_ || sealed(replica)) return;
+  if (!running_ || !first_work_done_ || has_done_work(replica)) return;
   const Duration patience =
-      2 * std::max(options_.absence_timeout, *first_sealed_ - round_began_) * (1 << replica.stalls);
+      2 * std::max(options_.absence_timeout, *first_work_done_ - round_began_) * (1 << replica.stalls);
   // Participants lose a step by going on without it, and would only have to wait for it again.
   const auto needed = [&] {
     const auto admitted = [](const auto& entry) { return entry.second.admitted(); };
-    return course_->pausing_heals && std::ranges::count_if(replicas_, admitted) <= fewest();
+    return spec_->external_loop && std::ranges::count_if(replicas_, admitted) <= min_replicas();
   };
-  if (std::min(idle, now_ - *first_sealed_) > patience && !needed() && stand_in_for(replica)) {
+  if (std::min(idle, now_ - *first_work_done_) > patience && !needed() && stand_in_for(replica)) {
     replica.stalls = std::min(replica.stalls + 1, kMostDoublings);
     const char* excuse =
-        replica.ranks.begin()->second.beat.outside ? ", outside its loop" : ", at a breakpoint";
+        replica.ranks.begin()->second.heartbeat.outside ? ", outside its loop" : ", at a breakpoint";
     const char* place = replica.excused > replica.advanced ? excuse : "";
-    const std::string cause = "it held up a step for " + in_seconds(now_ - *first_sealed_) + place;
-    effects_.emplace_back(Lapsed{replica.id, Lapse::kStalled, cause});
+    const std::string cause = "it held up a step for " + in_seconds(now_ - *first_work_done_) + place;
+    effects_.emplace_back(ReplicaSuspended{replica.id, SuspendReason::kStalled, cause});
     suspend(replica);
   }
 }
@@ -109,7 +113,7 @@ void Lighthouse::evict_laggards() {
   for (auto& [id, replica] : replicas_) {
     const auto voted = [&](const auto& entry) { return entry.second.vote.attempt == attempt_; };
     if (replica.in_epoch() && !std::ranges::all_of(replica.ranks, voted))
-      (sealed(replica) ? reducing : computing).push_back(&replica);
+      (has_done_work(replica) ? reducing : computing).push_back(&replica);
   }
   // When all have done their work and cannot reach each other, one is enough to go on from.
   if (computing.empty() && reducing.size() > 1) reducing.erase(reducing.begin());

@@ -5,7 +5,7 @@
 
 namespace viceroy::ft {
 
-inline constexpr memory::Key kSumKey = 0;
+inline constexpr memory::Key kSendBufferKey = 0;
 inline constexpr memory::Key kSnapshotKey = 1;
 inline constexpr memory::Key kResultKey = 2;
 inline constexpr memory::Key kProbeKey = 3;
@@ -20,11 +20,11 @@ inline constexpr memory::Slot kCommittedSlot = 3;  // The result, as followers r
 inline constexpr memory::Slot kProbeSlot = 4;
 inline constexpr memory::Slot kFirstCallSlot = 8;
 inline constexpr memory::Slot kMaxBuckets = 4096;
-inline constexpr memory::Slot kFirstSumSlot = 16;
-inline constexpr memory::Slot kFirstResultSlot = kFirstSumSlot + kMaxBuckets;
+inline constexpr memory::Slot kFirstSendSlot = 16;
+inline constexpr memory::Slot kFirstResultSlot = kFirstSendSlot + kMaxBuckets;
 static_assert(kFirstResultSlot + kMaxBuckets <= memory::kSlots);
 
-// The stamp that vouches for the bytes of an attempt, a state or an update with this number.
-constexpr memory::Stamp stamp_of(std::uint64_t number) { return 2 * (number + 1); }
+// The slot version that vouches for the bytes of an attempt, a state or an update with this number.
+constexpr memory::Version slot_version(std::uint64_t number) { return 2 * (number + 1); }
 
 }  // namespace viceroy::ft

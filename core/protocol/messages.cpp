@@ -5,7 +5,7 @@
 namespace viceroy::ft {
 
 std::uint64_t chain_of(std::uint64_t previous, Record record) {
-  record.head.chain = previous;
+  record.commit_id.chain = previous;
   std::uint64_t hash = 0xCBF29CE484222325;  // FNV-1a.
   for (const char byte : wire::encode(record))
     hash = (hash ^ static_cast<unsigned char>(byte)) * 0x100000001B3;

@@ -32,11 +32,11 @@ using Ranges = std::vector<Range>;
 // collectives, do the same things in the same order whenever they hear of them. This entry voids all that
 // comes before it.
 inline constexpr Range kDiscard{};
-// Any other entry with no micro-batch asks for a Fingerprint of the sum so far.
+// Any other entry with no micro-batch asks for a Fingerprint of the send buffer so far.
 constexpr Range fingerprint_mark(std::uint64_t serial) { return {serial, serial}; }
 
 // The work of a whole job. Micro-batch k holds the `micro_batch` samples from position k * micro_batch on.
-struct Course {
+struct JobSpec {
   std::uint64_t steps = 0;
   std::uint32_t micro_batches = 0;  // In one step.
   std::uint32_t micro_batch = 0;
@@ -45,30 +45,30 @@ struct Course {
   std::uint32_t check_every = 0;
   // The members are Participants. Healers cannot follow commits, so they enter the epoch when they ask, and
   // the others wait for them. Any member may have a round skipped, and the job ends when they leave.
-  bool pausing_heals = false;
-  std::uint32_t fewest = 0;  // Replicas. It raises the lighthouse's own minimum.
+  bool external_loop = false;
+  std::uint32_t min_replicas = 0;  // Replicas. It raises the lighthouse's own minimum.
   // A script's later job counts its steps on from the last of the one before. So does `steps`.
   std::uint64_t start = 0;
   double tolerance = 0;  // The distance by which two computations of a gradient may differ.
-  VICEROY_FIELDS(steps, micro_batches, micro_batch, sync_every, check_every, pausing_heals, fewest, start,
-                 tolerance)
-  bool operator==(const Course&) const = default;
+  VICEROY_FIELDS(steps, micro_batches, micro_batch, sync_every, check_every, external_loop, min_replicas,
+                 start, tolerance)
+  bool operator==(const JobSpec&) const = default;
 
   // Whether the job ends with the round that follows such a commit.
   bool ends_after(std::uint64_t step) const { return steps - step <= std::max(sync_every, 1U); }
 };
 
-// Identifies a state: two replicas with one head hold the same bytes.
-struct Head {
+// Identifies a state: two replicas with one CommitId hold the same bytes.
+struct CommitId {
   std::uint64_t round = 0;
   std::uint64_t step = 0;
   std::uint64_t chain = 0;
   VICEROY_FIELDS(round, step, chain)
-  bool operator==(const Head&) const = default;
+  bool operator==(const CommitId&) const = default;
 };
 
 struct Record {
-  Head head;  // After this commit.
+  CommitId commit_id;  // After this commit.
   std::uint64_t epoch = 0;
   std::uint64_t attempt = 0;  // It rises even when the job goes back, so it is also the version of the state.
   std::vector<ReplicaId> replicas;
@@ -78,12 +78,14 @@ struct Record {
   std::uint64_t tokens = 0;
   double weight = 0;        // DiLoCo: the divisor of the summed change.
   bool skipped = false;     // Its samples gave two replicas no finite gradient, and change nothing.
-  std::uint64_t start = 0;  // Its Course's.
-  Ranges added;  // What the sum has gained room for since the job began, in the members' own numbering.
-  VICEROY_FIELDS(head, epoch, attempt, replicas, samples, ledger, loss, tokens, weight, skipped, start, added)
+  std::uint64_t start = 0;  // Its JobSpec's.
+  Ranges
+      added;  // What the send buffer has gained room for since the job began, in the members' own numbering.
+  VICEROY_FIELDS(commit_id, epoch, attempt, replicas, samples, ledger, loss, tokens, weight, skipped, start,
+                 added)
 
   // It stands for the state that its job began with.
-  bool initial() const { return head.round == 0 || (start > 0 && head.step == start); }
+  bool initial() const { return commit_id.round == 0 || (start > 0 && commit_id.step == start); }
 };
 
 // Hashes the record onto the chain before it.
@@ -93,10 +95,10 @@ struct Peer {
   ReplicaId replica = 0;
   std::string address;  // Of the rank that matches the receiver's.
   std::uint64_t incarnation = 0;
-  bool healing = false;   // When the view was made.
-  bool rejoins = false;   // It gets its state in the round in which the view was made.
-  bool newcomer = false;  // It has had no part in a commit since it entered.
-  VICEROY_FIELDS(replica, address, incarnation, healing, rejoins, newcomer)
+  bool healing = false;         // When the view was made.
+  bool heals_on_entry = false;  // It gets its state in the round in which the view was made.
+  bool newcomer = false;        // It has had no part in a commit since it entered.
+  VICEROY_FIELDS(replica, address, incarnation, healing, heals_on_entry, newcomer)
 };
 
 struct View {
@@ -108,7 +110,7 @@ struct View {
 // ---- To the lighthouse. The Join binds its link to one job, incarnation and rank.
 
 // All that a rank has been told by an earlier lighthouse.
-struct Past {
+struct RejoinState {
   Record last;
   std::vector<Record> unlogged;
   View view;
@@ -118,10 +120,10 @@ struct Past {
   bool holds_state = false;
   std::uint64_t heal = 0;
   bool has_held = false;  // Some state, which nobody has doubted since.
-  Record lineage;
+  Record rollback_point;
   bool may_finish = false;
-  Ranges added;  // To the sum that holds its work.
-  VICEROY_FIELDS(last, unlogged, view, attempt, work, admitted, holds_state, heal, has_held, lineage,
+  Ranges added;  // To the send buffer that holds its work.
+  VICEROY_FIELDS(last, unlogged, view, attempt, work, admitted, holds_state, heal, has_held, rollback_point,
                  may_finish, added)
 };
 
@@ -132,12 +134,12 @@ struct Join {
   std::uint32_t rank = 0;
   std::uint32_t ranks = 1;
   std::string address;  // Of its memory.
-  Course course;
+  JobSpec spec;
   std::uint64_t layout = 0;             // A hash of names, shapes, types, sharding and settings.
   std::optional<std::uint64_t> digest;  // Of its initial state, if it made one.
-  std::optional<Past> past;
+  std::optional<RejoinState> rejoin;
   std::vector<std::string> names;  // Of its pieces, if a user's script can change them.
-  VICEROY_FIELDS(job, replica, incarnation, rank, ranks, address, course, layout, digest, past, names)
+  VICEROY_FIELDS(job, replica, incarnation, rank, ranks, address, spec, layout, digest, rejoin, names)
 };
 
 // Why a healer asks the others to wait.
@@ -149,8 +151,8 @@ enum class Lag : std::uint8_t {
   kScript,     // It cannot replay updates at all.
 };
 
-struct Beat {
-  std::uint64_t sealed = 0;    // The last attempt for which it has computed all its work.
+struct Heartbeat {
+  std::uint64_t work_done_in = 0;  // The last attempt for which it has computed all its work.
   std::uint64_t progress = 0;  // Rises with each micro-batch, and with each read of a heal or an all-reduce.
   Lag lag = Lag::kNone;
   Lag lag_at_commit = Lag::kNone;  // What a healer would have to report if the round ended now.
@@ -159,7 +161,8 @@ struct Beat {
   std::uint64_t healed_bytes = 0;
   std::uint64_t state_bytes = 0;
   bool outside = false;  // A Member's script has left its loop.
-  VICEROY_FIELDS(sealed, progress, lag, lag_at_commit, debugged, loading, healed_bytes, state_bytes, outside)
+  VICEROY_FIELDS(work_done_in, progress, lag, lag_at_commit, debugged, loading, healed_bytes, state_bytes,
+                 outside)
 };
 
 // Checksums of a state. Each piece has one for each quarter of its first tensor, and one for its other
@@ -178,7 +181,7 @@ struct Fingerprint {
   VICEROY_FIELDS(serial, sketch)
 };
 
-// What a rank has put into its sum.
+// What a rank has put into its send buffer.
 struct Contribution {
   double loss_sum = 0;
   std::uint64_t tokens = 0;
@@ -188,11 +191,11 @@ struct Contribution {
   std::uint64_t digest = 0;              // The hash of the digests of the state that it trained from.
   std::optional<std::uint32_t> changed;  // A piece that is not as it was after the rank's own update.
   std::uint64_t unscored = 0;            // Tokens that have no part in `loss_sum`.
-  Ranges wanted;                         // The sum lacks room for these, so the round must be done again.
-  memory::Sketch sum;
+  Ranges wanted;  // The send buffer lacks room for these, so the round must be done again.
+  memory::Sketch input;
   double rounding = 0;                    // As `adds_up` takes it.
   std::vector<Fingerprint> fingerprints;  // All of this round.
-  VICEROY_FIELDS(loss_sum, tokens, weight, finite, busy_seconds, digest, changed, unscored, wanted, sum,
+  VICEROY_FIELDS(loss_sum, tokens, weight, finite, busy_seconds, digest, changed, unscored, wanted, input,
                  rounding, fingerprints)
 };
 
@@ -214,27 +217,27 @@ struct Audited {
 };
 // What a healer has copied of that state does not match its donors' digests.
 struct Doubt {
-  Head head;
-  VICEROY_FIELDS(head)
+  CommitId commit_id;
+  VICEROY_FIELDS(commit_id)
 };
 
-// A healing rank holds the verified state of `head`.
+// A healing rank holds the verified state of `commit_id`.
 struct Ready {
-  Head head;
+  CommitId commit_id;
   std::uint64_t heal = 0;
   std::vector<ReplicaId> donors;
   std::uint64_t bytes = 0;
   bool cold = false;  // Its GPU has yet to load the kernels of a step.
-  VICEROY_FIELDS(head, heal, donors, bytes, cold)
+  VICEROY_FIELDS(commit_id, heal, donors, bytes, cold)
 };
 
 // A checkpoint is written, and may be published.
 struct Saved {
-  Head head;
-  std::string draft;
+  CommitId commit_id;
+  std::string staged_path;
   std::string error;
   double cost = 0;  // The seconds that it has taken from training.
-  VICEROY_FIELDS(head, draft, error, cost)
+  VICEROY_FIELDS(commit_id, staged_path, error, cost)
 };
 
 // It was invited into the epoch, and could not apply the last commit.
@@ -255,7 +258,7 @@ struct Probed {
   std::vector<Failure> failures;
   VICEROY_FIELDS(serial, failures)
 };
-// The answer to a Recall: the newest commit whose state it can go back to.
+// The answer to a FallbackQuery: the newest commit whose state it can go back to.
 struct Fallback {
   std::uint64_t serial = 0;
   std::optional<Record> record;
@@ -278,31 +281,31 @@ struct Shrink {
   VICEROY_FIELDS(round)
 };
 
-using ToLighthouse = std::variant<Join, Beat, Vote, Ready, Saved, Missed, Resign, Leave, Shrink, Unreachable,
-                                  Probed, Fallback, Mismatch, Superseded, Audited, Doubt>;
+using ToLighthouse = std::variant<Join, Heartbeat, Vote, Ready, Saved, Missed, Resign, Leave, Shrink,
+                                  Unreachable, Probed, Fallback, Mismatch, Superseded, Audited, Doubt>;
 
 // ---- From the lighthouse.
 
 // Sent to all ranks of a replica at once, so that they follow the same commits from then on. It comes again
-// if the job goes back after a Recall.
+// if the job goes back after a FallbackQuery.
 struct Welcome {
   Record last;
   std::vector<Record> unlogged;
   bool holds_state = false;  // It does already, or will once it has loaded `checkpoint`.
   std::string checkpoint;
-  std::string drafts;  // The folder for new checkpoints.
+  std::string staging_dir;  // The folder for new checkpoints.
   std::uint64_t patience_ms = 0;
   std::uint64_t read_timeout_ms = 0;
-  Record lineage;  // The one that the job last went back to, which may not be logged yet.
+  Record rollback_point;  // The one that the job last went back to, which may not be logged yet.
   bool saves_last = false;
   std::uint32_t replicas = 0;  // How many are given work.
-  VICEROY_FIELDS(last, unlogged, holds_state, checkpoint, drafts, patience_ms, read_timeout_ms, lineage,
-                 saves_last, replicas)
+  VICEROY_FIELDS(last, unlogged, holds_state, checkpoint, staging_dir, patience_ms, read_timeout_ms,
+                 rollback_point, saves_last, replicas)
 };
 
-struct BeatReply {
-  bool rest = false;  // A healer is to read nothing for now.
-  VICEROY_FIELDS(rest)
+struct HeartbeatReply {
+  bool pause_heal = false;  // A healer is to read nothing for now.
+  VICEROY_FIELDS(pause_heal)
 };
 
 // Test the paths to these peers.
@@ -313,7 +316,7 @@ struct Probe {
 };
 
 // Nobody holds the last commit. Stop healing until the next View or Welcome, and answer with a Fallback.
-struct Recall {
+struct FallbackQuery {
   std::uint64_t serial = 0;
   VICEROY_FIELDS(serial)
 };
@@ -344,8 +347,8 @@ struct Attempt {
   VICEROY_FIELDS(epoch, round, attempt, work, added)
 };
 
-// A Participant has voted to skip the round, and will take no part in more of its sums.
-struct Doomed {
+// A Participant has voted to skip the round, and will take no part in more of its send buffers.
+struct StepAborted {
   std::uint64_t attempt = 0;
   std::string mismatch;  // If that is why.
   VICEROY_FIELDS(attempt, mismatch)
@@ -367,15 +370,15 @@ struct Released {
 
 // Write a checkpoint of this commit, which the job waits for.
 struct Save {
-  Head head;
+  CommitId commit_id;
   std::uint64_t serial = 0;  // Zero if a rank has decided it alone.
-  VICEROY_FIELDS(head, serial)
+  VICEROY_FIELDS(commit_id, serial)
 };
 // Take the digests of that commit's state again, and send them.
 struct Audit {
-  Head head;
+  CommitId commit_id;
   std::uint64_t serial = 0;
-  VICEROY_FIELDS(head, serial)
+  VICEROY_FIELDS(commit_id, serial)
 };
 // The last state has been compared, and its checkpoint is whole, given up or not wanted.
 struct MayFinish {};
@@ -385,11 +388,12 @@ struct Dismissed {
   bool job_done = false;
   // Set if the job has a result: its last step, or that of a later job of the script.
   std::optional<std::uint64_t> last_step;
-  std::string drafts;
-  VICEROY_FIELDS(reason, job_done, last_step, drafts)
+  std::string staging_dir;
+  VICEROY_FIELDS(reason, job_done, last_step, staging_dir)
 };
 
-using FromLighthouse = std::variant<Welcome, View, HealAgain, Admitted, Suspended, Attempt, Commit, Released,
-                                    Dismissed, BeatReply, Doomed, Probe, Recall, Save, MayFinish, Audit>;
+using FromLighthouse =
+    std::variant<Welcome, View, HealAgain, Admitted, Suspended, Attempt, Commit, Released, Dismissed,
+                 HeartbeatReply, StepAborted, Probe, FallbackQuery, Save, MayFinish, Audit>;
 
 }  // namespace viceroy::ft

@@ -45,7 +45,7 @@ bool Pace::measured(double slowdown, std::uint64_t steps) {
   constexpr double kSlow = 1.5;
   constexpr double kRecovered = 1.2;
   constexpr std::uint64_t kProof = 8;  // Steps in a row.
-  rested_ = 0;
+  idled_ = 0;
   if (straggles()) {
     slowdown_ = slowdown < kRecovered ? 1 : (slowdown_ + slowdown) / 2;
     return !straggles();

@@ -21,18 +21,18 @@ class Pace {
  public:
   // Returns whether it has become a straggler, or has stopped being one.
   bool measured(double slowdown, std::uint64_t steps);
-  void rested(std::uint64_t steps) { rested_ += static_cast<double>(steps); }
+  void idled(std::uint64_t steps) { idled_ += static_cast<double>(steps); }
 
   bool straggles() const { return slowdown_ > 1; }
   double slowdown() const { return slowdown_; }
   // One that is too slow to be given any work gets some now and then, at a twentieth of the job's time.
-  bool due_for_sample(double usual_share) const { return rested_ * usual_share >= 20 * slowdown_; }
+  bool due_for_sample(double usual_share) const { return idled_ * usual_share >= 20 * slowdown_; }
 
  private:
   double slowdown_ = 1;
   double least_ = 0;  // Of this streak of slow steps.
   std::uint64_t streak_ = 0;
-  double rested_ = 0;
+  double idled_ = 0;
 };
 
 }  // namespace viceroy::ft

@@ -12,21 +12,21 @@ bool Voter::Round::discard_due() const {
 }
 
 Plan Voter::plan_for(std::uint64_t attempt) const {
-  const Head& head = announced_.head;
-  return {attempt, view_, head.round + 1, course_.ends_after(head.step), read_timeout()};
+  const CommitId& commit_id = announced_.commit_id;
+  return {attempt, view_, commit_id.round + 1, spec_.ends_after(commit_id.step), read_timeout()};
 }
 
 void Voter::receive(const FromLighthouse& message) {
   if (dismissal_ || release_) return;
   Round& open = rounds_.back();
-  const std::uint64_t round = announced_.head.round + 1;
+  const std::uint64_t round = announced_.commit_id.round + 1;
   std::visit(Overloaded{
                  [&](const Welcome& welcome) { on_welcome(welcome); },
                  [&](const View& view) {
                    if (view.epoch <= view_->epoch) return;
                    view_ = std::make_shared<View>(view);
                    open.plan.reset();
-                   recall_ = 0;
+                   fallback_query_ = 0;
                  },
                  [&](const HealAgain& again) {
                    if (again.heal <= heal_) return;
@@ -49,18 +49,18 @@ void Voter::receive(const FromLighthouse& message) {
                      open.work = attempt.work;
                    if (attempt.epoch != view_->epoch || attempt.attempt <= newest_attempt_) return;
                    newest_attempt_ = attempt.attempt;
-                   if (!course_.pausing_heals) open.seal.reset();  // For a fresh digest.
+                   if (!spec_.external_loop) open.contribution.reset();  // For a fresh digest.
                    open.works = true;
                    open.work = attempt.work;
                    open.added = attempt.added;
                    open.plan = plan_for(attempt.attempt);
                  },
-                 [&](const Doomed& doomed) { doomed_ = doomed; },
-                 [&](const Recall& recall) { recall_ = recall.serial; },
+                 [&](const StepAborted& aborted) { aborted_ = aborted; },
+                 [&](const FallbackQuery& fallback_query) { fallback_query_ = fallback_query.serial; },
                  [&](const Commit& commit) { on_commit(commit); },
                  [&](const Released& released) { release_ = released; },
                  [&](const Dismissed& dismissed) { dismissal_ = dismissed; },
-                 [&](const BeatReply& reply) { resting_ = reply.rest; },
+                 [&](const HeartbeatReply& reply) { heal_paused_ = reply.pause_heal; },
                  [&](const Save& save) { save_ = save; },
                  [&](const Audit& audit) { audit_ = audit; },
                  [&](const MayFinish&) { may_finish_ = true; },
@@ -69,7 +69,7 @@ void Voter::receive(const FromLighthouse& message) {
              message);
 }
 
-// A second one comes only after the answer to a Recall, so the thread that trains has no work in hand.
+// A second one comes only after the answer to a FallbackQuery, so the thread that trains has no work in hand.
 void Voter::on_welcome(const Welcome& welcome) {
   if (welcome_ && welcome.last.epoch <= welcome_->last.epoch) return;
   welcome_ = welcome;
@@ -78,19 +78,19 @@ void Voter::on_welcome(const Welcome& welcome) {
   has_held_ = holds_state_ = welcome.holds_state;
   rounds_.front() = {.added = welcome.last.added};
   reported_.reset();
-  recall_ = 0;
+  fallback_query_ = 0;
 }
 
 void Voter::on_commit(Commit commit) {
   Record& record = commit.record;
-  if (record.head.round <= announced_.head.round) return;
+  if (record.commit_id.round <= announced_.commit_id.round) return;
   for (const Peer& peer : view_->peers) record.replicas.push_back(peer.replica);
   Round& open = rounds_.back();
-  if (chain_of(announced_.head.chain, record) != record.head.chain) {
-    dismissal_ = {"the commit of step " + std::to_string(record.head.step) +
+  if (chain_of(announced_.commit_id.chain, record) != record.commit_id.chain) {
+    dismissal_ = {"the commit of step " + std::to_string(record.commit_id.step) +
                   " does not follow from its state"};
   } else if (admitted_ && (open.voted != record.attempt || open.unreachable)) {
-    dismissal_ = {"step " + std::to_string(record.head.step) + " was committed without its vote"};
+    dismissal_ = {"step " + std::to_string(record.commit_id.step) + " was committed without its vote"};
   } else if (rounds_.size() > kMaxRoundsBehind) {
     dismissal_ = {"it fell too far behind the job"};
   } else {
@@ -98,39 +98,39 @@ void Voter::on_commit(Commit commit) {
     announced_ = record;
     holds_state_ = admitted_;
     unlogged_.push_back(record);
-    while (!unlogged_.empty() && unlogged_.front().head.round <= commit.logged) unlogged_.pop_front();
+    while (!unlogged_.empty() && unlogged_.front().commit_id.round <= commit.logged) unlogged_.pop_front();
     open.added = record.added;
     open.commit = std::move(commit);
     rounds_.push_back({.added = announced_.added});
   }
 }
 
-std::optional<Past> Voter::past() const {
+std::optional<RejoinState> Voter::rejoin_state() const {
   if (!welcome_) return {};
-  return Past{announced_,
-              {unlogged_.begin(), unlogged_.end()},
-              *view_,
-              newest_attempt_,
-              rounds_.back().work,
-              admitted_,
-              holds_state_,
-              heal_,
-              has_held_,
-              welcome_->lineage,
-              may_finish_,
-              rounds_.back().added};
+  return RejoinState{announced_,
+                     {unlogged_.begin(), unlogged_.end()},
+                     *view_,
+                     newest_attempt_,
+                     rounds_.back().work,
+                     admitted_,
+                     holds_state_,
+                     heal_,
+                     has_held_,
+                     welcome_->rollback_point,
+                     may_finish_,
+                     rounds_.back().added};
 }
 
 std::optional<Save> Voter::take_save() {
-  if (!save_ || save_->head.round > applied_.head.round) return {};
+  if (!save_ || save_->commit_id.round > applied_.commit_id.round) return {};
   const auto save = std::exchange(save_, {});
-  return save->head == applied_.head ? save : std::nullopt;
+  return save->commit_id == applied_.commit_id ? save : std::nullopt;
 }
 
 std::optional<Audit> Voter::take_audit() {
-  if (!audit_ || audit_->head.round > applied_.head.round) return {};
+  if (!audit_ || audit_->commit_id.round > applied_.commit_id.round) return {};
   const auto audit = std::exchange(audit_, {});
-  return audit->head == applied_.head ? audit : std::nullopt;
+  return audit->commit_id == applied_.commit_id ? audit : std::nullopt;
 }
 
 bool Voter::admitted() const {
@@ -141,7 +141,7 @@ bool Voter::admitted() const {
 Voter::Work Voter::next() {
   Round& round = rounds_.front();
   if (!round.all_taken()) {
-    round.seal.reset();
+    round.contribution.reset();
     auto entry = round.work.begin() + static_cast<std::ptrdiff_t>(round.entry);
     if (*entry == kDiscard) {
       ++round.entry;
@@ -161,7 +161,7 @@ Voter::Work Voter::next() {
     }
     return batch;
   }
-  if (round.works && !round.seal) return Seal{};
+  if (round.works && !round.contribution) return FinishWork{};
   if (!round.commit) return {};
   const Commit& commit = *round.commit;
   Apply apply{commit.record,          std::move(*round.plan), !round.works,
@@ -171,12 +171,12 @@ Voter::Work Voter::next() {
   return apply;
 }
 
-void Voter::seal(const Contribution& contribution) { rounds_.front().seal = contribution; }
+void Voter::finish_work(const Contribution& contribution) { rounds_.front().contribution = contribution; }
 
 std::optional<Plan> Voter::reducible() const {
   const Round& round = rounds_.front();
-  // Where nobody takes over another's work, the sum may leave before the round's last micro-batches.
-  const bool settled = course_.sync_every ? !round.discard_due() : round.all_taken();
+  // Where nobody takes over another's work, the send buffer may leave before the round's last micro-batches.
+  const bool settled = spec_.sync_every ? !round.discard_due() : round.all_taken();
   return !dismissal_ && !round.commit && settled ? round.plan : std::nullopt;
 }
 
@@ -191,21 +191,21 @@ void Voter::reduced(std::uint64_t attempt, std::optional<ReplicaId> unreachable,
 
 std::optional<Vote> Voter::vote() {
   Round& round = rounds_.front();
-  const std::uint64_t attempt = sealed_attempt();
+  const std::uint64_t attempt = work_done_in();
   if (!attempt || round.reduced != attempt || round.voted == attempt) return {};
   round.voted = attempt;
-  return Vote{round.plan->view->epoch, attempt, round.unreachable, *round.seal, round.result};
+  return Vote{round.plan->view->epoch, attempt, round.unreachable, *round.contribution, round.result};
 }
 
 std::optional<Ready> Voter::ready() {
-  if (admitted() || !idle() || std::exchange(reported_, applied_.head) == applied_.head) return {};
+  if (admitted() || !idle() || std::exchange(reported_, applied_.commit_id) == applied_.commit_id) return {};
   has_held_ = true;
-  return Ready{applied_.head, heal_};
+  return Ready{applied_.commit_id, heal_};
 }
 
-std::uint64_t Voter::sealed_attempt() const {
+std::uint64_t Voter::work_done_in() const {
   const auto plan = reducible();
-  return plan && rounds_.front().all_taken() && rounds_.front().seal ? plan->attempt : 0;
+  return plan && rounds_.front().all_taken() && rounds_.front().contribution ? plan->attempt : 0;
 }
 
 }  // namespace viceroy::ft

@@ -19,20 +19,20 @@ struct Plan {
   Duration timeout{};  // For each read.
 };
 
-// Compute this micro-batch, and add its gradient to the sum.
+// Compute this micro-batch, and add its gradient to the send buffer.
 struct Batch {
   std::uint64_t id;
-  std::uint64_t index;  // Of `count`, which are all that the sum is known to need.
+  std::uint64_t index;  // Of `count`, which are all that the send buffer is known to need.
   std::uint64_t count;
   bool counts;  // False if its gradient is known to be discarded, as that of a second computation is.
 };
-// Complete the sum as it stands, then call `fingerprint`.
+// Complete the send buffer as it stands, then call `fingerprint`.
 struct TakeFingerprint {
   std::uint64_t serial;
 };
-// All work dealt so far is done: release the rest of the sum, then call `seal`.
-struct Seal {};
-// Empty the sum, and undo what else the round's work has changed.
+// All work assigned so far is done: release the rest of the send buffer, then call `finish_work`.
+struct FinishWork {};
+// Empty the send buffer, and undo what else the round's work has changed.
 struct Discard {};
 // How a rank stands before the update of a round in which it had no part.
 struct Readiness {
@@ -52,18 +52,18 @@ struct Apply {
 
 class Voter {
  public:
-  using Work = std::variant<std::monostate, Batch, Seal, Discard, Apply, TakeFingerprint>;
+  using Work = std::variant<std::monostate, Batch, FinishWork, Discard, Apply, TakeFingerprint>;
   static constexpr std::size_t kMaxRoundsBehind = 1 << 16;
 
-  Voter(ReplicaId self, const Course& course) : self_(self), course_(course) {}
+  Voter(ReplicaId self, const JobSpec& spec) : self_(self), spec_(spec) {}
 
   void receive(const FromLighthouse& message);
   // For the Join on a new link. From then on nothing may be received from the old one.
-  std::optional<Past> past() const;
+  std::optional<RejoinState> rejoin_state() const;
 
   Work next();
-  void seal(const Contribution& contribution);
-  // The attempt whose micro-batches are exactly those in the sum, or on their way there.
+  void finish_work(const Contribution& contribution);
+  // The attempt whose micro-batches are exactly those in the send buffer, or on their way there.
   std::optional<Plan> reducible() const;
   void reduced(std::uint64_t attempt, std::optional<ReplicaId> unreachable,
                const std::optional<memory::Sketch>& result = {});
@@ -85,18 +85,18 @@ class Voter {
   bool admitted() const;
   bool may_finish() const { return may_finish_ || (admitted() && dismissal_); }
   std::uint64_t heal() const { return heal_; }
-  const Doomed& doomed() const { return doomed_; }
-  std::uint64_t recall() const { return recall_; }  // Zero unless one is in force.
-  bool resting() const { return resting_; }
+  const StepAborted& aborted() const { return aborted_; }
+  std::uint64_t fallback_query() const { return fallback_query_; }  // Zero unless one is in force.
+  bool heal_paused() const { return heal_paused_; }
   Duration read_timeout() const {
     return std::chrono::milliseconds(welcome_ ? welcome_->read_timeout_ms : 0);
   }
   const Record& applied() const { return applied_; }
-  // What the sum must have room for, before any more work is taken or any plan is run.
+  // What the send buffer must have room for, before any more work is taken or any plan is run.
   const Ranges& added() const { return rounds_.front().added; }
   bool behind() const { return rounds_.size() > 1; }
   bool idle() const { return !behind() && rounds_.front().all_taken(); }
-  std::uint64_t sealed_attempt() const;
+  std::uint64_t work_done_in() const;
 
  private:
   struct Round {
@@ -109,8 +109,8 @@ class Voter {
 
     std::size_t entry = 0;     // The next of `work`,
     std::uint64_t offset = 0;  // the next micro-batch in that,
-    std::uint64_t index = 0;   // and how many are in the sum.
-    std::optional<Contribution> seal;
+    std::uint64_t index = 0;   // and how many are in the send buffer.
+    std::optional<Contribution> contribution;
     std::uint64_t reduced = 0;
     std::optional<ReplicaId> unreachable;
     std::optional<memory::Sketch> result;
@@ -125,7 +125,7 @@ class Voter {
   Plan plan_for(std::uint64_t attempt) const;
 
   const ReplicaId self_;
-  const Course course_;
+  const JobSpec spec_;
   std::optional<Welcome> welcome_;
   std::optional<Released> release_;
   std::optional<Dismissed> dismissal_;
@@ -133,15 +133,15 @@ class Voter {
   bool admitted_ = false;
   bool holds_state_ = false;  // That of the last record, with no help from a donor.
   bool has_held_ = false;
-  bool resting_ = false;
+  bool heal_paused_ = false;
   bool may_finish_ = false;
   std::optional<Save> save_;
   std::optional<Audit> audit_;
   std::uint64_t heal_ = 0;
   std::uint64_t newest_attempt_ = 0;
-  std::uint64_t recall_ = 0;
-  Doomed doomed_;
-  std::optional<Head> reported_;
+  std::uint64_t fallback_query_ = 0;
+  StepAborted aborted_;
+  std::optional<CommitId> reported_;
   Record announced_;
   Record applied_;
   std::deque<Round> rounds_ = std::deque<Round>(1);  // All but the last are committed.

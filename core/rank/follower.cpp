@@ -28,7 +28,7 @@ bool HealPace::falls_behind(Time now, Duration gained, Duration pause) {
 Follower::Follower(const Parts& parts, Healer::Start start, std::uint64_t heal,
                    std::optional<std::uint64_t> digest)
     : parts_(parts),
-      cold_(!digest && parts.reducer.sum().device != memory::kHost),
+      cold_(!digest && parts.reducer.send_buffer().device != memory::kHost),
       heal_(heal),
       welcome_epoch_(voter_.welcome()->last.epoch) {
   start_healer(start);
@@ -38,7 +38,7 @@ Follower::Follower(const Parts& parts, Healer::Start start, std::uint64_t heal,
 }
 
 void Follower::start_healer(Healer::Start start) {
-  Beat so_far;
+  Heartbeat so_far;
   if (healer_) report(so_far);
   earlier_progress_ = so_far.progress;
   healer_ = std::make_unique<Healer>(parts_.platform, parts_.transport, parts_.self, parts_.state.pieces(),
@@ -46,15 +46,15 @@ void Follower::start_healer(Healer::Start start) {
   verified_ = start == Healer::Start::kWhole ? std::optional(voter_.applied().attempt) : std::nullopt;
 }
 
-void Follower::report(Beat& beat) const {
-  beat.progress += earlier_progress_;
-  beat.lag = lag_;
-  beat.lag_at_commit = lag_at_commit_;
-  healer_->report(beat);
+void Follower::report(Heartbeat& heartbeat) const {
+  heartbeat.progress += earlier_progress_;
+  heartbeat.lag = lag_;
+  heartbeat.lag_at_commit = lag_at_commit_;
+  healer_->report(heartbeat);
 }
 
 void Follower::set_lag(Lag lag) {
-  if (std::exchange(lag_, lag) != lag) parts_.delegate.beat_now();
+  if (std::exchange(lag_, lag) != lag) parts_.client.send_heartbeat();
 }
 
 void Follower::measure_pace() {
@@ -70,7 +70,7 @@ void Follower::foresee_pace(Lag cause) {
 }
 
 std::optional<Follower::Action> Follower::advance(Lock& lock, void* stream, Time deadline) {
-  heed_lighthouse();
+  handle_heal_again();
   if (replay_) return fetch(lock, stream, deadline);
   if (next_snapshot_) {
     loaded_ = {voter_.applied(), *std::exchange(next_snapshot_, {}), healer_->donors_digest()};
@@ -86,19 +86,20 @@ std::optional<Follower::Action> Follower::advance(Lock& lock, void* stream, Time
   if (!voter_.idle()) return {};
   if (holds) report_ready();
   // From its answer on it changes nothing, so that the answer stays true.
-  if (const std::uint64_t recall = voter_.recall(); recall != 0 && std::exchange(recall_, recall) != recall) {
+  if (const std::uint64_t fallback_query = voter_.fallback_query();
+      fallback_query != 0 && std::exchange(fallback_query_, fallback_query) != fallback_query) {
     healer_->pause();
     if (fallback_ && !backup_ && !has_digest(lock, stream, fallback_->digest)) fallback_.reset();
-    parts_.delegate.send(Fallback{recall, fallback_ ? std::optional(fallback_->record) : std::nullopt});
+    parts_.client.send(Fallback{fallback_query, fallback_ ? std::optional(fallback_->record) : std::nullopt});
   }
-  if (holds || voter_.recall() != 0) return {};
-  if (!voter_.resting()) return copy(lock, stream, deadline);
+  if (holds || voter_.fallback_query() != 0) return {};
+  if (!voter_.heal_paused()) return copy(lock, stream, deadline);
   healer_->pause();
   return {};
 }
 
-void Follower::heed_lighthouse() {
-  if (voter_.resting()) pace_.restart();
+void Follower::handle_heal_again() {
+  if (voter_.heal_paused()) pace_.restart();
   if (std::exchange(heal_, voter_.heal()) == voter_.heal()) return;
   healer_->doubt();
   verified_.reset();
@@ -121,9 +122,9 @@ void Follower::verify(Lock& lock, void* stream) {
     verified_ = voter_.applied().attempt;
     return;
   }
-  spoiled();
+  invalidate_state();
   voter_.disown();
-  parts_.delegate.send(Doubt{voter_.applied().head});
+  parts_.client.send(Doubt{voter_.applied().commit_id});
 }
 
 void Follower::report_ready() {
@@ -133,7 +134,7 @@ void Follower::report_ready() {
     ready->donors = healer_->donors();
     ready->bytes = healer_->bytes_read();
     ready->cold = cold_;
-    parts_.delegate.send(*ready);
+    parts_.client.send(*ready);
   }
 }
 
@@ -146,19 +147,19 @@ Follower::Action Follower::copy(Lock& lock, void* stream, Time deadline) {
   const auto view = voter_.view();
   const Healer::Source source = source_in(*view);
   // A donor that has given its snapshot is alive, so only then is the old state given up.
-  const bool has_snapshot = healer_->has_snapshot(source.version);
+  const bool has_snapshot = healer_->has_snapshot(source.state_version);
   if (has_snapshot) protect_fallback(lock);
   tried_ = true;
   lock.unlock();
-  if (std::exchange(drained_, source.version) != source.version) parts_.state.wait_for(stream);
+  if (std::exchange(drained_, source.state_version) != source.state_version) parts_.state.wait_for(stream);
   if (has_snapshot) {
     healer_->read_state(source, deadline);
   } else {
     next_snapshot_ = healer_->read_snapshot(source, deadline);
   }
   lock.lock();
-  if (healer_->take_mismatch()) parts_.delegate.send(Doubt{voter_.applied().head});
-  for (const ReplicaId donor : healer_->take_unreachable()) parts_.delegate.send(Unreachable{donor});
+  if (healer_->take_mismatch()) parts_.client.send(Doubt{voter_.applied().commit_id});
+  for (const ReplicaId donor : healer_->take_unreachable()) parts_.client.send(Unreachable{donor});
   if (std::exchange(interruptions_, healer_->interruptions()) != healer_->interruptions()) measure_pace();
   foresee_pace(missed_ ? Lag::kGradients : Lag::kState);
   return {};
@@ -188,7 +189,7 @@ std::optional<Follower::Action> Follower::go_back(Lock& lock, void* stream) {
     healer_->doubt();
     return std::monostate();
   }
-  VICEROY_CHECK(fallback && fallback->record.head == voter_.applied().head);
+  VICEROY_CHECK(fallback && fallback->record.commit_id == voter_.applied().commit_id);
   start_healer(Healer::Start::kWhole);
   fallback_ = loaded_ = {voter_.applied(), fallback->snapshot, fallback->digest};
   lock.unlock();
@@ -211,7 +212,8 @@ void Follower::replay(Apply apply) {
 // While the others wait, a gradient is worth only the bytes that it keeps current.
 bool Follower::worth_fetching() const {
   const bool awaited = lag_ > Lag::kLate && parts_.heal_rate == 0;
-  return replay_->readiness.whole || healer_->bytes_held() > (awaited ? parts_.reducer.sum().size : 0);
+  return replay_->readiness.whole ||
+         healer_->bytes_held() > (awaited ? parts_.reducer.send_buffer().size : 0);
 }
 
 // A later commit has overwritten the result, and a peer that was put out may never answer.
@@ -220,8 +222,8 @@ bool Follower::fetch_is_hopeless() const {
   const auto absent = [&](const Peer& peer) {
     return std::ranges::find(now, peer.address, &Peer::address) == now.end();
   };
-  return voter_.dismissal() || voter_.release() || voter_.behind() || voter_.recall() != 0 ||
-         voter_.resting() || fetched_ == false ||
+  return voter_.dismissal() || voter_.release() || voter_.behind() || voter_.fallback_query() != 0 ||
+         voter_.heal_paused() || fetched_ == false ||
          (!fetched_ && std::ranges::any_of(replay_->plan.view->peers, absent));
 }
 
@@ -256,7 +258,7 @@ Follower::Action Follower::fetch(Lock& lock, void* stream, Time deadline) {
 
 void Follower::replaced(const std::vector<Piece>& before, bool blank) {
   healer_->replace(before, parts_.state.pieces(), blank);
-  if (!fallback_ || (!backup_ && !blank && fallback_->record.head == voter_.applied().head)) return;
+  if (!fallback_ || (!backup_ && !blank && fallback_->record.commit_id == voter_.applied().commit_id)) return;
   std::set<std::pair<const std::byte*, std::size_t>> kept;
   for (const memory::Span& tensor : tensors_of(parts_.state.pieces())) kept.emplace(tensor.data, tensor.size);
   const auto is_kept = [&](const memory::Span& tensor) { return kept.contains({tensor.data, tensor.size}); };
@@ -265,7 +267,7 @@ void Follower::replaced(const std::vector<Piece>& before, bool blank) {
   backup_.reset();
 }
 
-void Follower::spoiled() {
+void Follower::invalidate_state() {
   healer_->doubt();
   verified_.reset();
   if (!backup_) fallback_.reset();
@@ -275,7 +277,7 @@ bool Follower::on_reduced(const Reducer::Outcome& outcome) {
   if (!replay_) return false;
   if (outcome.attempt != replay_->plan.attempt) return true;
   fetched_ = outcome.status == Status::kOk;
-  if (outcome.status == Status::kFailed) parts_.delegate.send(Unreachable{outcome.peer});
+  if (outcome.status == Status::kFailed) parts_.client.send(Unreachable{outcome.peer});
   healer_->wake();
   return true;
 }
@@ -283,7 +285,8 @@ bool Follower::on_reduced(const Reducer::Outcome& outcome) {
 void Follower::agree(Lock& lock, Readiness all) {
   if (all.whole) {
     backup_.reset();
-    fallback_ = all.fetched ? Point{voter_.applied(), *next_snapshot_, healer_->donors_digest()} : loaded_;
+    fallback_ =
+        all.fetched ? RestorePoint{voter_.applied(), *next_snapshot_, healer_->donors_digest()} : loaded_;
   }
   if (was_whole_ && all.fetched) pace_.restart();
   if (all.whole && all.fetched) return set_lag(Lag::kLate);
@@ -293,7 +296,7 @@ void Follower::agree(Lock& lock, Readiness all) {
   // It may copy everything in each round, and lose it again before the lighthouse has heard.
   if (was_whole_ && !all.fetched) measure_pace();
   const auto& peers = voter_.view()->peers;
-  if (std::ranges::find(peers, parts_.self, &Peer::replica) != peers.end()) parts_.delegate.send(Missed{});
+  if (std::ranges::find(peers, parts_.self, &Peer::replica) != peers.end()) parts_.client.send(Missed{});
 }
 
 }  // namespace viceroy::ft

@@ -1,12 +1,12 @@
 // A Member's life outside the epoch: it heals, replays the others' commits, and says when it cannot keep up.
 // It also knows the newest state that it could go back to, should all newer ones be lost.
 //
-// Every call needs the delegate's lock.
+// Every call needs the client's lock.
 #pragma once
 
 #include "collective/reducer.h"
 #include "heal/healer.h"
-#include "rank/delegate.h"
+#include "rank/lighthouse_client.h"
 
 namespace viceroy::ft {
 
@@ -41,7 +41,7 @@ class Follower {
     memory::Transport& transport;
     State& state;
     Reducer& reducer;
-    Delegate& delegate;
+    LighthouseClient& client;
     ReplicaId self;
     double heal_rate;
     bool backup;
@@ -62,24 +62,24 @@ class Follower {
   // After a Load. `before` are the pieces that the state had until then.
   void replaced(const std::vector<Piece>& before, bool blank);
   // The caller has changed its tensors, although it was to leave them as they are.
-  void spoiled();
+  void invalidate_state();
 
   // False if the outcome is not of its own read.
   bool on_reduced(const Reducer::Outcome& outcome);
   void wake() { healer_->wake(); }
-  void report(Beat& beat) const;
+  void report(Heartbeat& heartbeat) const;
   std::uint64_t heal() const { return heal_; }
 
  private:
   // A committed state, but for its tensors.
-  struct Point {
+  struct RestorePoint {
     Record record;
     std::string snapshot;
     std::uint64_t digest;
   };
 
   void start_healer(Healer::Start start);
-  void heed_lighthouse();
+  void handle_heal_again();
   std::optional<Action> go_back(Lock& lock, void* stream);
   Action fetch(Lock& lock, void* stream, Time deadline);
   bool worth_fetching() const;
@@ -95,11 +95,11 @@ class Follower {
   void set_lag(Lag lag);
 
   const Parts parts_;
-  Voter& voter_ = parts_.delegate.voter();
+  Voter& voter_ = parts_.client.voter();
   const bool cold_;
   std::uint64_t heal_;
   std::uint64_t welcome_epoch_;
-  std::uint64_t recall_ = 0;  // The last that it has answered.
+  std::uint64_t fallback_query_ = 0;  // The last that it has answered.
   std::unique_ptr<Healer> healer_;
   std::uint64_t earlier_progress_ = 0;
   std::uint64_t interruptions_ = 0;
@@ -116,8 +116,8 @@ class Follower {
   bool fetching_ = false;
   std::optional<bool> fetched_;
   std::optional<std::string> next_snapshot_;  // It is loaded after the update.
-  std::optional<Point> loaded_;
-  std::optional<Point> fallback_;  // Its tensors are in place, unless there is a backup.
+  std::optional<RestorePoint> loaded_;
+  std::optional<RestorePoint> fallback_;  // Its tensors are in place, unless there is a backup.
   std::unique_ptr<Backup> backup_;
 };
 

@@ -16,7 +16,7 @@ constexpr Duration kTurn = 15s;
 
 Member::Member(std::unique_ptr<memory::Transport> transport, MemberOptions options, void* stream)
     : platform_(*options.seat.platform),
-      course_(options.seat.join.course),
+      spec_(options.seat.join.spec),
       self_(options.seat.join.replica),
       initialised_(options.initialised),
       scripted_(!options.seat.join.names.empty()),
@@ -27,32 +27,32 @@ Member::Member(std::unique_ptr<memory::Transport> transport, MemberOptions optio
       reducer_(
           *transport_, self_, options.buckets, [this](const auto& outcome) { on_reduced(outcome); },
           platform_),
-      delegate_(std::move(options.seat), *transport_) {
-  delegate_.start(initialised_ ? std::optional(hash_of(digests(stream))) : std::nullopt,
-                  {[this] { react(); }, [this] { return pulse(); }});
+      client_(std::move(options.seat), *transport_) {
+  client_.start(initialised_ ? std::optional(hash_of(digests(stream))) : std::nullopt,
+                {[this] { react(); }, [this] { return make_heartbeat(); }});
 }
 
 void Member::close(bool leave) {
   if (std::exchange(closed_, true)) return;
-  delegate_.close(leave);
+  client_.close(leave);
   reducer_.close();
   transport_->close();
   follower_.reset();
 }
 
 Record Member::applied() {
-  const Lock lock = delegate_.lock();
+  const Lock lock = client_.lock();
   return voter_.applied();
 }
 
 std::optional<Record> Member::held() {
-  const Lock lock = delegate_.lock();
+  const Lock lock = client_.lock();
   const bool holds = voter_.admitted() && !has_last_step_ && !voter_.release() && !voter_.dismissal();
   return holds ? std::optional(voter_.applied()) : std::nullopt;
 }
 
 void Member::report_progress() {
-  const Lock lock = delegate_.lock();
+  const Lock lock = client_.lock();
   ++progress_;
 }
 
@@ -62,37 +62,39 @@ std::optional<Save> Member::save_due() {
   if (const auto save = voter_.take_save()) return save;
   const auto& peers = voter_.view()->peers;
   const auto place = std::ranges::find(peers, self_, &Peer::replica) - peers.begin();
-  const Head& head = voter_.applied().head;
-  if (delegate_.unanswered() < kSaveAloneAfter + place * kTurn || platform_.now() < next_save_alone_ ||
-      voter_.welcome()->drafts.empty() || voter_.applied().initial() || !voter_.idle())
+  const CommitId& commit_id = voter_.applied().commit_id;
+  if (client_.unanswered() < kSaveAloneAfter + place * kTurn || platform_.now() < next_save_alone_ ||
+      voter_.welcome()->staging_dir.empty() || voter_.applied().initial() || !voter_.idle())
     return {};
   next_save_alone_ = platform_.now() + kTurn;
-  return Save{head};
+  return Save{commit_id};
 }
 
-Beat Member::pulse() {
-  Beat beat{reducer_.all_released() ? voter_.sealed_attempt() : 0, progress_ + reducer_.progress()};
-  beat.outside = outside_;
-  if (follower_) follower_->report(beat);
-  return beat;
+Heartbeat Member::make_heartbeat() {
+  Heartbeat heartbeat{reducer_.all_released() ? voter_.work_done_in() : 0, progress_ + reducer_.progress()};
+  heartbeat.outside = outside_;
+  if (follower_) follower_->report(heartbeat);
+  return heartbeat;
 }
 
 void Member::on_reduced(const Reducer::Outcome& outcome) {
-  const Lock lock = delegate_.lock();
-  if (!outcome.error.empty()) return delegate_.exclude("its all-reduce failed: " + outcome.error);
+  const Lock lock = client_.lock();
+  if (!outcome.error.empty()) return client_.exclude("its all-reduce failed: " + outcome.error);
   if (follower_ && follower_->on_reduced(outcome)) return;
   if (outcome.status == Status::kStale) return;  // A newer attempt is on its way.
   voter_.reduced(outcome.attempt, outcome.status == Status::kOk ? std::nullopt : std::optional(outcome.peer),
                  outcome.sketch);
-  delegate_.vote_if_due();
+  client_.vote_if_due();
 }
 
-void Member::run_reducer() { reducer_.run(!resizing_ && sum_fits() ? voter_.reducible() : std::nullopt); }
+void Member::run_reducer() {
+  reducer_.run(!resizing_ && send_buffer_fits() ? voter_.reducible() : std::nullopt);
+}
 
 std::vector<std::shared_ptr<const void>> Member::resize(Ranges added, std::vector<std::size_t> buckets,
                                                         std::size_t tail) {
   auto old = reducer_.resize(std::move(buckets), tail);
-  const Lock lock = delegate_.lock();
+  const Lock lock = client_.lock();
   added_ = std::move(added);
   resizing_ = false;
   run_reducer();
@@ -103,18 +105,18 @@ std::vector<std::shared_ptr<const void>> Member::replace(std::vector<Piece> piec
   VICEROY_CHECK(pieces.size() == state_.pieces().size());
   const std::vector<Piece> before = state_.pieces();
   auto old = state_.replace(std::move(pieces));
-  const Lock lock = delegate_.lock();
+  const Lock lock = client_.lock();
   if (follower_) follower_->replaced(before, blank);
   return old;
 }
 
-void Member::spoiled() {
-  const Lock lock = delegate_.lock();
-  if (follower_) follower_->spoiled();
+void Member::invalidate_state() {
+  const Lock lock = client_.lock();
+  if (follower_) follower_->invalidate_state();
 }
 
 void Member::set_outside(bool outside) {
-  const Lock lock = delegate_.lock();
+  const Lock lock = client_.lock();
   outside_ = outside;
 }
 
@@ -124,18 +126,18 @@ void Member::react() {
   // The caller asks no more, and a new lighthouse must still learn that latecomers can heal from here.
   if (!has_last_step_ || voter_.heal() != heal_) return;
   while (!voter_.idle()) voter_.next();
-  if (const auto ready = voter_.ready()) delegate_.send(*ready);
+  if (const auto ready = voter_.ready()) client_.send(*ready);
 }
 
 Member::Action Member::next(void* stream, Time deadline) {
   if (working_since_) busy_ += platform_.now() - *std::exchange(working_since_, {});
   if (!closed_) reducer_.serve_followers(stream);
-  Lock lock = delegate_.lock();
+  Lock lock = client_.lock();
   if (closed_) throw Excluded("this rank has left the job");
   while (platform_.now() < deadline) {
     if (voter_.admitted()) {
       stop_following(lock);
-      if (offered_ != voter_.applied().head) return Offer{};
+      if (offered_ != voter_.applied().commit_id) return Offer{};
       if (const auto audit = voter_.take_audit()) return *audit;
       if (const auto save = save_due()) return *save;
     }
@@ -144,7 +146,7 @@ Member::Action Member::next(void* stream, Time deadline) {
     auto action = voter_.welcome() && !voter_.admitted() ? follow(lock, stream, deadline) : std::nullopt;
     if (!action) action = take_work(lock);
     if (!action) {
-      delegate_.wait(lock, deadline);
+      client_.wait(lock, deadline);
     } else if (action->index() != 0) {
       return std::move(*action);
     }
@@ -154,7 +156,7 @@ Member::Action Member::next(void* stream, Time deadline) {
 
 std::optional<Finished> Member::ending() {
   has_last_step_ =
-      offered_ == voter_.applied().head && offered_->step >= course_.steps && voter_.may_finish();
+      offered_ == voter_.applied().commit_id && offered_->step >= spec_.steps && voter_.may_finish();
   if (has_last_step_) {
     react();
     return Finished{true, false};
@@ -163,7 +165,7 @@ std::optional<Finished> Member::ending() {
   // A commit that came before the end is still good: a sibling's leaving must not cost the last update.
   const auto& dismissal = voter_.dismissal();
   if (!dismissal || (voter_.admitted() && voter_.behind())) return {};
-  if (!dismissal->job_done) delegate_.throw_excluded();
+  if (!dismissal->job_done) client_.throw_excluded();
   return Finished{false, false, "", dismissal->last_step};
 }
 
@@ -175,7 +177,7 @@ std::optional<Member::Action> Member::follow(Lock& lock, void* stream, Time dead
     const Welcome& welcome = *voter_.welcome();
     const Start fresh = initialised_ ? Start::kFrozenPieces : Start::kBlank;
     follower_ = std::make_unique<Follower>(
-        Follower::Parts{platform_, *transport_, state_, reducer_, delegate_, self_, heal_rate_, backup_},
+        Follower::Parts{platform_, *transport_, state_, reducer_, client_, self_, heal_rate_, backup_},
         was_member_ || welcome.holds_state ? Start::kWhole : fresh, heal_,
         was_member_ ? std::optional(hash_of(expected_)) : std::nullopt);
     offered_.reset();
@@ -187,7 +189,7 @@ std::optional<Member::Action> Member::follow(Lock& lock, void* stream, Time dead
 }
 
 void Member::agree(Readiness all) {
-  Lock lock = delegate_.lock();
+  Lock lock = client_.lock();
   if (follower_) follower_->agree(lock, all);
 }
 
@@ -195,7 +197,7 @@ void Member::stop_following(Lock& lock) {
   was_member_ = true;
   auto spent = std::move(follower_);
   if (!spent) return;
-  Beat last;
+  Heartbeat last;
   spent->report(last);
   progress_ += last.progress;
   heal_ = spent->heal();
@@ -205,30 +207,30 @@ void Member::stop_following(Lock& lock) {
 }
 
 std::optional<Member::Action> Member::take_work(Lock& lock) {
-  if (!sum_fits()) {
+  if (!send_buffer_fits()) {
     resizing_ = true;
     sketch_.reset();
     run_reducer();
     return Resize{voter_.added()};
   }
-  // In this order, or the old sum would be published under the new attempt.
+  // In this order, or the old send buffer would be published under the new attempt.
   const auto reopen = [&] {
     reducer_.reopen();
     run_reducer();
   };
   Voter::Work work = voter_.next();
   if (work.index() == 0) return {};
-  if (!std::holds_alternative<Seal>(work)) sketch_.reset();
+  if (!std::holds_alternative<FinishWork>(work)) sketch_.reset();
   return std::visit(Overloaded{
                         [&](const Batch& batch) -> Action {
                           ++progress_;
-                          if (!course_.sync_every) reopen();
+                          if (!spec_.sync_every) reopen();
                           working_since_ = platform_.now();
                           return batch;
                         },
-                        [&](const Seal& seal) -> Action {
+                        [&](const FinishWork& finish_work) -> Action {
                           working_since_ = platform_.now();
-                          return seal;
+                          return finish_work;
                         },
                         [&](const Discard& discard) -> Action {
                           busy_ = {};
@@ -262,17 +264,17 @@ Member::Action Member::apply(Lock& lock, Apply apply) {
   return apply;
 }
 
-memory::Sketch Member::sketch_sum(void* stream) {
-  return reducer_.sketch_sum({.round = offered_->round + 1, .final = course_.ends_after(offered_->step)},
-                             stream);
+memory::Sketch Member::sketch_send_buffer(void* stream) {
+  return reducer_.sketch_send_buffer(
+      {.round = offered_->round + 1, .final = spec_.ends_after(offered_->step)}, stream);
 }
 
 void Member::fingerprint(std::uint64_t serial, void* stream) {
-  fingerprints_.push_back({serial, sketch_sum(stream)});
+  fingerprints_.push_back({serial, sketch_send_buffer(stream)});
 }
 
 bool Member::sketch(void* stream) {
-  if (!sketch_) sketch_ = sketch_sum(stream);
+  if (!sketch_) sketch_ = sketch_send_buffer(stream);
   return sketch_->within_range();
 }
 
@@ -282,30 +284,30 @@ std::optional<std::uint32_t> Member::find_change(const Digests& now, bool touche
   return (std::ranges::mismatch(now, expected_).in1 - now.begin()) / kDigestsPerPiece;
 }
 
-void Member::seal(Contribution contribution, void* stream, bool touched) {
+void Member::finish_work(Contribution contribution, void* stream, bool touched) {
   busy_ += platform_.now() - std::exchange(working_since_, {}).value_or(platform_.now());
   contribution.busy_seconds = busy_.count();
   const Digests now = digests(stream);
   contribution.digest = hash_of(now);
   contribution.changed = find_change(now, touched);
   sketch(stream);
-  contribution.sum = *sketch_;
+  contribution.input = *sketch_;
   contribution.rounding = reducer_.rounding();
   contribution.fingerprints = fingerprints_;
-  const Lock lock = delegate_.lock();
-  voter_.seal(contribution);
-  delegate_.vote_if_due();
+  const Lock lock = client_.lock();
+  voter_.finish_work(contribution);
+  client_.vote_if_due();
 }
 
 void Member::answer(const Audit& audit, void* stream, bool touched) {
   const Digests now = digests(stream);
-  const Lock lock = delegate_.lock();
-  delegate_.send(Audited{audit.serial, now, find_change(now, touched)});
+  const Lock lock = client_.lock();
+  client_.send(Audited{audit.serial, now, find_change(now, touched)});
 }
 
 // One that was only left out keeps its digests, so that a change meanwhile is found.
 void Member::offer(std::string_view snapshot, void* stream) {
-  offered_ = voter_.applied().head;
+  offered_ = voter_.applied().commit_id;
   const std::pair current(voter_.applied().attempt, heal_);
   if (std::exchange(digested_, current) != current) {
     expected_ = digests(stream);

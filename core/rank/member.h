@@ -1,5 +1,5 @@
-// One rank's part in a job: joins a Delegate to a Reducer and, while it is out of the epoch, a Follower. The
-// thread that trains asks `next` what to do; everything else happens on native threads.
+// One rank's part in a job: joins a LighthouseClient to a Reducer and, while it is out of the epoch, a
+// Follower. The thread that trains asks `next` what to do; everything else happens on native threads.
 #pragma once
 
 #include "rank/follower.h"
@@ -12,7 +12,7 @@ struct Restore {
 };
 // The state is up to date: call `offer`.
 struct Offer {};
-// The sum needs room for these, besides what it began with: call `resize`.
+// The send buffer needs room for these, besides what it began with: call `resize`.
 struct Resize {
   Ranges added;
 };
@@ -24,7 +24,7 @@ struct Finished {
 };
 
 struct MemberOptions {
-  DelegateOptions seat;     // The Join's address and digest are filled in.
+  ClientOptions seat;       // The Join's address and digest are filled in.
   bool initialised = true;  // Whether the state is one that a job could start from.
   Buckets buckets;
   std::vector<Piece> pieces;
@@ -36,8 +36,8 @@ struct MemberOptions {
 class Member {
  public:
   // The first alternative means that the deadline has passed.
-  using Action = std::variant<std::monostate, Batch, Seal, Discard, Apply, Load, Restore, Offer, Save, Resize,
-                              TakeFingerprint, Audit, Finished>;
+  using Action = std::variant<std::monostate, Batch, FinishWork, Discard, Apply, Load, Restore, Offer, Save,
+                              Resize, TakeFingerprint, Audit, Finished>;
 
   Member(std::unique_ptr<memory::Transport> transport, MemberOptions options, void* stream);
   ~Member() { close(false); }  // NOLINT(bugprone-exception-escape): only leaving can throw.
@@ -53,21 +53,22 @@ class Member {
                                                   std::size_t tail);
   std::vector<std::shared_ptr<const void>> replace(std::vector<Piece> pieces, bool blank);
   // The caller has changed its tensors in a step that it was to pass over.
-  void spoiled();
+  void invalidate_state();
   // Whether the caller is outside its loop, and so is not hung however long it stays there.
   void set_outside(bool outside);
   Digests digests(void* stream) { return state_.digests(stream); }
 
-  memory::Span sum() const { return reducer_.sum(); }
+  memory::Span send_buffer() const { return reducer_.send_buffer(); }
   // The caller may change it between an Apply and its next call.
   memory::Span result() const { return reducer_.result(); }
   void release(std::size_t bucket, void* stream) { reducer_.release(bucket, stream); }  // From any thread.
   void fingerprint(std::uint64_t serial, void* stream);
-  // Once all of the sum is there. Returns whether it is within range. Otherwise `seal` calls it.
+  // Once all of the send buffer is there. Returns whether it is within range. Otherwise `finish_work` calls
+  // it.
   bool sketch(void* stream);
   // The time, the digest and the sketches are filled in. With `touched`, the caller knows that its script has
   // changed the state since the offer, which is then no fault.
-  void seal(Contribution contribution, void* stream, bool touched = false);
+  void finish_work(Contribution contribution, void* stream, bool touched = false);
   void answer(const Audit& audit, void* stream, bool touched = false);
   // Whether the state is still the one that was offered.
   bool intact(void* stream) { return hash_of(digests(stream)) == offered_digest_; }
@@ -78,7 +79,7 @@ class Member {
   // It is slow for a good reason, such as a checkpoint, and must not be taken to have stalled.
   void report_progress();
   State& state() { return state_; }
-  Delegate& delegate() { return delegate_; }
+  LighthouseClient& client() { return client_; }
 
   // Afterwards no peer reads the caller's memory and no thread writes it. Unless `leave`, it counts as a
   // fault.
@@ -87,11 +88,11 @@ class Member {
  private:
   void on_reduced(const Reducer::Outcome& outcome);
   void react();
-  memory::Sketch sketch_sum(void* stream);
+  memory::Sketch sketch_send_buffer(void* stream);
   std::optional<std::uint32_t> find_change(const Digests& now, bool touched);
-  bool sum_fits() const { return course_.sync_every || voter_.added() == added_; }
+  bool send_buffer_fits() const { return spec_.sync_every || voter_.added() == added_; }
   void run_reducer();
-  Beat pulse();
+  Heartbeat make_heartbeat();
   std::optional<Finished> ending();
   std::optional<Save> save_due();
   std::optional<Action> follow(Lock& lock, void* stream, Time deadline);
@@ -100,7 +101,7 @@ class Member {
   Action apply(Lock& lock, Apply apply);
 
   Platform& platform_;
-  const Course course_;
+  const JobSpec spec_;
   const ReplicaId self_;
   const bool initialised_;
   const bool scripted_;
@@ -109,11 +110,11 @@ class Member {
   const std::unique_ptr<memory::Transport> transport_;
   State state_;
 
-  // The delegate's lock guards these.
+  // The client's lock guards these.
   std::unique_ptr<Follower> follower_;  // Whenever it is not admitted.
   bool was_member_ = false;
   std::uint64_t heal_ = 0;
-  std::optional<Head> offered_;
+  std::optional<CommitId> offered_;
   std::uint64_t progress_ = 0;
   bool has_last_step_ = false;
   Time next_save_alone_;
@@ -132,8 +133,8 @@ class Member {
   std::chrono::duration<double> busy_{};
 
   Reducer reducer_;
-  Delegate delegate_;
-  Voter& voter_ = delegate_.voter();
+  LighthouseClient client_;
+  Voter& voter_ = client_.voter();
 };
 
 }  // namespace viceroy::ft

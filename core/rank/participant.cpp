@@ -10,10 +10,10 @@ namespace {
 using namespace std::chrono_literals;
 using Status = memory::Completion::Status;
 
-constexpr int kSumBits = Portion::kNumberBits;
+constexpr int kSumBits = Prefix::kNumberBits;
 constexpr const char* kNoMoreSums = "should_commit";
 // A replica leaves the job with its first rank, whose siblings may be just about to finish a sum.
-constexpr auto kDesertionGrace = 1s;
+constexpr auto kMemberLossGrace = 1s;
 
 // What a donor publishes, for healers to find its tensors.
 struct Label {
@@ -32,13 +32,13 @@ std::vector<Piece> pieces_of(const std::vector<memory::Span>& tensors) {
 
 }  // namespace
 
-Course Participant::course(std::uint32_t fewest) {
+JobSpec Participant::spec(std::uint32_t min_replicas) {
   return {.steps = std::numeric_limits<std::uint64_t>::max(),
           .micro_batches = 1,
           .micro_batch = 1,
           .sync_every = 1,
-          .pausing_heals = true,
-          .fewest = fewest};
+          .external_loop = true,
+          .min_replicas = min_replicas};
 }
 
 Participant::Participant(ParticipantOptions options)
@@ -52,48 +52,48 @@ Participant::Participant(ParticipantOptions options)
       reducer_(
           *transport_, self_, options.buckets, [this](const auto& outcome) { on_reduced(outcome); },
           platform_),
-      delegate_(std::move(options.seat), *transport_) {
-  delegate_.start(options.digest, {[this] { react(); }, [this] { return pulse(); }});
+      client_(std::move(options.seat), *transport_) {
+  client_.start(options.digest, {[this] { react(); }, [this] { return make_heartbeat(); }});
 }
 
 void Participant::close(bool leave) {
-  if (const Lock lock = delegate_.lock(); std::exchange(closed_, true)) return;
-  delegate_.close(leave);
+  if (const Lock lock = client_.lock(); std::exchange(closed_, true)) return;
+  client_.close(leave);
   reducer_.close();
   transport_->close();
 }
 
 Lock Participant::enter() {
-  Lock lock = delegate_.lock();
+  Lock lock = client_.lock();
   if (closed_) throw Excluded("this rank has left the job");
   return lock;
 }
 
-Beat Participant::pulse() {
+Heartbeat Participant::make_heartbeat() {
   if (asks_ && !(heal_ && heal_->described)) ++progress_;  // The caller bounds that wait.
   const auto plan = voter_.reducible();
-  Beat beat = heal_progress_;
-  beat.sealed = (blocked_ || reducing_) && plan ? plan->attempt : 0;
-  beat.progress = progress_ + reducer_.progress();
-  beat.lag = asks_ ? Lag::kScript : Lag::kNone;
-  beat.loading = loading_;
-  return beat;
+  Heartbeat heartbeat = heal_progress_;
+  heartbeat.work_done_in = (blocked_ || reducing_) && plan ? plan->attempt : 0;
+  heartbeat.progress = progress_ + reducer_.progress();
+  heartbeat.lag = asks_ ? Lag::kScript : Lag::kNone;
+  heartbeat.loading = loading_;
+  return heartbeat;
 }
 
 void Participant::advance() {
-  const Lock lock = delegate_.lock();
+  const Lock lock = client_.lock();
   ++progress_;
 }
 
 void Participant::loading(bool begins) {
-  const Lock lock = delegate_.lock();
+  const Lock lock = client_.lock();
   loading_ = begins;
   ++progress_;
-  delegate_.beat_now();
+  client_.send_heartbeat();
 }
 
 std::string Participant::mismatch() {
-  const Lock lock = delegate_.lock();
+  const Lock lock = client_.lock();
   return mismatch_;
 }
 
@@ -107,15 +107,15 @@ void Participant::catch_up() {
   }
   for (Voter::Work work; !step_.end && (work = voter_.next()).index() != 0;) {
     if (std::holds_alternative<Batch>(work)) {
-      step_.dealt = true;
+      step_.assigned = true;
       step_.before = voter_.applied();
     }
-    if (std::holds_alternative<Seal>(work)) voter_.seal({});
+    if (std::holds_alternative<FinishWork>(work)) voter_.finish_work({});
     if (auto* apply = std::get_if<Apply>(&work)) {
-      if (step_.open || (step_.dealt && !fresh_quorums_)) {
+      if (step_.open || (step_.assigned && !fresh_quorums_)) {
         step_.end = std::move(*apply);
       } else {
-        holds_ = step_.dealt = received_ = false;
+        holds_ = step_.assigned = received_ = false;
       }
     }
   }
@@ -125,54 +125,55 @@ void Participant::react() {
   catch_up();
   if (step_.open && !step_.end) {
     const auto plan = voter_.reducible();
-    const bool doomed = plan && plan->attempt == voter_.doomed().attempt;
-    if (doomed && !voter_.doomed().mismatch.empty()) mismatch_ = voter_.doomed().mismatch;
-    step_.spoiled |= !voter_.admitted() || doomed || (step_.bound && (!plan || plan->attempt != step_.bound));
+    const bool aborted = plan && plan->attempt == voter_.aborted().attempt;
+    if (aborted && !voter_.aborted().mismatch.empty()) mismatch_ = voter_.aborted().mismatch;
+    step_.aborted |=
+        !voter_.admitted() || aborted || (step_.bound && (!plan || plan->attempt != step_.bound));
     // A peer that makes one sum more would otherwise wait for it until its timeout.
-    if (plan && step_.deciding && !step_.spoiled &&
+    if (plan && step_.deciding && !step_.aborted &&
         std::exchange(step_.closed_in, plan->attempt) != plan->attempt)
       reducer_.publish_call(next_number(plan->attempt), kNoMoreSums);
     // A spoiled step is voted on at once: peers may be waiting for sums that will never come.
-    if (plan && (step_.spoiled || step_.deciding)) {
-      voter_.seal({.finite = !step_.spoiled});
+    if (plan && (step_.aborted || step_.deciding)) {
+      voter_.finish_work({.finite = !step_.aborted});
       voter_.reduced(plan->attempt, {});
-      delegate_.vote_if_due();
+      client_.vote_if_due();
     }
   }
-  if (reducing_ && !reduced_ && reducing_in_vain()) {
+  if (reducing_ && !reduced_ && reduction_is_obsolete()) {
     reduced_ = false;
     reducer_.run({});
   }
-  delegate_.notify();
+  client_.notify();
 }
 
-bool Participant::reducing_in_vain() {
+bool Participant::reduction_is_obsolete() {
   if (step_.open) {
     const auto plan = voter_.reducible();
-    return step_.end || step_.spoiled || !plan || plan->attempt != reducing_->attempt >> kSumBits;
+    return step_.end || step_.aborted || !plan || plan->attempt != reducing_->attempt >> kSumBits;
   }
   const auto& present = voter_.view()->peers;
   const auto absent = [&](const Peer& peer) {
     return std::ranges::find(present, peer.address, &Peer::address) == present.end();
   };
   const auto now = platform_.now();
-  if (!deserted_ && (voter_.dismissal() || std::ranges::any_of(reducing_->view->peers, absent)))
-    deserted_ = now;
-  return closed_ || !last_plan_ || (deserted_ && now - *deserted_ > kDesertionGrace);
+  if (!member_lost_at_ && (voter_.dismissal() || std::ranges::any_of(reducing_->view->peers, absent)))
+    member_lost_at_ = now;
+  return closed_ || !last_plan_ || (member_lost_at_ && now - *member_lost_at_ > kMemberLossGrace);
 }
 
-std::optional<Over> Participant::over() const {
-  if (voter_.release()) return Over{true};
+std::optional<JobOver> Participant::over() const {
+  if (voter_.release()) return JobOver{true};
   if (!voter_.dismissal()) return {};
-  if (!voter_.dismissal()->job_done) delegate_.throw_excluded();
-  return Over{false};
+  if (!voter_.dismissal()->job_done) client_.throw_excluded();
+  return JobOver{false};
 }
 
 // A view outlasts the step for which its healers came.
 Quorum Participant::quorum_of(const Plan& plan, bool first_of_epoch) const {
   const auto& peers = plan.view->peers;
   Quorum quorum{plan.attempt};
-  for (const Peer& peer : peers) quorum.healed.push_back(peer.rejoins && first_of_epoch);
+  for (const Peer& peer : peers) quorum.healed.push_back(peer.heals_on_entry && first_of_epoch);
   quorum.self = std::ranges::find(peers, self_, &Peer::replica) - peers.begin();
   return quorum;
 }
@@ -183,8 +184,8 @@ bool Participant::healers_present() const {
          std::ranges::any_of(view.peers, &Peer::healing);
 }
 
-bool Participant::donation_due() const {
-  return voter_.admitted() && healers_present() && donated_in_ != voter_.view()->epoch &&
+bool Participant::export_due() const {
+  return voter_.admitted() && healers_present() && exported_in_ != voter_.view()->epoch &&
          std::ranges::any_of(voter_.view()->peers,
                              [&](const Peer& peer) { return peer.healing && peer.replica != self_; });
 }
@@ -193,14 +194,15 @@ void Participant::report_ready() {
   if (auto ready = voter_.ready()) {
     ready->donors = std::move(healed_.donors);
     ready->bytes = std::exchange(healed_, {}).bytes;
-    delegate_.send(*ready);
+    client_.send(*ready);
   }
 }
 
 // From its answer on it receives nothing, so that the answer stays true.
-void Participant::heed_recall() {
-  if (voter_.recall() != 0 && std::exchange(recall_, voter_.recall()) != voter_.recall())
-    delegate_.send(Fallback{recall_, fallback_});
+void Participant::answer_fallback_query() {
+  if (voter_.fallback_query() != 0 &&
+      std::exchange(fallback_query_, voter_.fallback_query()) != voter_.fallback_query())
+    client_.send(Fallback{fallback_query_, fallback_});
 }
 
 std::uint64_t Participant::next_number(std::uint64_t attempt) {
@@ -208,7 +210,7 @@ std::uint64_t Participant::next_number(std::uint64_t attempt) {
 }
 
 Pending Participant::pending(bool excused) {
-  const std::uint64_t round = voter_.applied().head.round;
+  const std::uint64_t round = voter_.applied().commit_id.round;
   return {std::exchange(seen_round_, round) != round, excused};
 }
 
@@ -220,16 +222,17 @@ Answer Participant::settle(Lock& lock, Answer answer) {
   heal_progress_ = {};
   const auto heal = std::exchange(heal_, {});
   lock.unlock();
-  donation_.reset();
+  state_export_.reset();
   return answer;
 }
 
-std::variant<Pending, Quorum, Donate, Receive, Over> Participant::open(bool shrink, Deadline deadline) {
+std::variant<Pending, Quorum, ExportState, Receive, JobOver> Participant::open(bool shrink,
+                                                                               Deadline deadline) {
   Lock lock = enter();
   while (platform_.now() < deadline) {
     const auto plan = step_.end ? std::nullopt : voter_.reducible();
     if (const auto end = step_.end ? std::nullopt : over()) return settle(lock, *end);
-    if (plan || (step_.dealt && !fresh_quorums_)) {
+    if (plan || (step_.assigned && !fresh_quorums_)) {
       step_.open = true;
       last_plan_.reset();
       mismatch_.clear();
@@ -240,21 +243,22 @@ std::variant<Pending, Quorum, Donate, Receive, Over> Participant::open(bool shri
       fallback_ = step_.before;
       return settle(lock, quorum);
     }
-    const std::uint64_t round = voter_.applied().head.round;
+    const std::uint64_t round = voter_.applied().commit_id.round;
     if (shrink && voter_.admitted() && round > 0 && std::exchange(shrunk_in_, round) != round)
-      delegate_.send(Shrink{round + 1});
-    if (donation_due() && !(shrink && round > 0)) return Donate{received_};
-    if (std::exchange(asks_, holds_ == false) != asks_) delegate_.beat_now();
+      client_.send(Shrink{round + 1});
+    if (export_due() && !(shrink && round > 0)) return ExportState{received_};
+    if (std::exchange(asks_, holds_ == false) != asks_) client_.send_heartbeat();
     if (holds_ == true) report_ready();
-    heed_recall();
+    answer_fallback_query();
     const auto& peers = voter_.view()->peers;
-    if (asks_ && voter_.recall() == 0 && std::ranges::find(peers, self_, &Peer::replica) != peers.end()) {
+    if (asks_ && voter_.fallback_query() == 0 &&
+        std::ranges::find(peers, self_, &Peer::replica) != peers.end()) {
       if (auto receive = heal(lock, deadline)) return std::move(*receive);
     } else {
-      delegate_.wait(lock, deadline);
+      client_.wait(lock, deadline);
     }
   }
-  return pending(voter_.recall() != 0 ||
+  return pending(voter_.fallback_query() != 0 ||
                  (healers_present() && (holds_ == true || (heal_ && heal_->described))));
 }
 
@@ -267,7 +271,7 @@ std::optional<Receive> Participant::heal(Lock& lock, Deadline deadline) {
   Healer& healer = *heal.healer;
   const Healer::Source source{heal.epoch, heal.donors, voter_.read_timeout()};
   deadline = std::min(deadline, platform_.now() + 10ms);
-  Beat before, after;
+  Heartbeat before, after;
   healer.report(before);
   lock.unlock();
   std::optional<std::string> snapshot;
@@ -282,7 +286,7 @@ std::optional<Receive> Participant::heal(Lock& lock, Deadline deadline) {
   healer.report(after);
   progress_ += after.progress - before.progress;
   if (heal.described) heal_progress_ = after;
-  for (const ReplicaId donor : healer.take_unreachable()) delegate_.send(Unreachable{donor});
+  for (const ReplicaId donor : healer.take_unreachable()) client_.send(Unreachable{donor});
   if (heal.epoch != voter_.view()->epoch) return {};
   if (heal.described && healer.holds(heal.epoch)) {
     holds_ = received_ = true;
@@ -301,39 +305,39 @@ std::unique_ptr<Healer> Participant::make_healer(const std::vector<memory::Span>
   return std::make_unique<Healer>(platform_, *transport_, self_, pieces_of(tensors), start);
 }
 
-void Participant::receive(const std::vector<memory::Span>& tensors, Room room, void* stream) {
+void Participant::receive(const std::vector<memory::Span>& tensors, Destination room, void* stream) {
   if (!heal_ || !heal_->described) throw std::logic_error("no donor has described its state");
   descriptions_.wait_for(stream);
-  if (room == Room::kOwn) fallback_.reset();
+  if (room == Destination::kOwn) fallback_.reset();
   heal_->healer =
-      make_healer(tensors, room == Room::kFresh ? Healer::Start::kBlank : Healer::Start::kAnyPiece);
+      make_healer(tensors, room == Destination::kFresh ? Healer::Start::kBlank : Healer::Start::kAnyPiece);
 }
 
-void Participant::donate(std::string_view description, const std::vector<memory::Span>& tensors,
-                         void* stream) {
-  donation_.reset();
-  if (const Lock lock = enter(); donation_due()) {
-    donated_in_ = voter_.view()->epoch;
+void Participant::export_state(std::string_view description, const std::vector<memory::Span>& tensors,
+                               void* stream) {
+  state_export_.reset();
+  if (const Lock lock = enter(); export_due()) {
+    exported_in_ = voter_.view()->epoch;
   } else {
     return;
   }
-  donation_ = std::make_unique<Donation>(make_transport_(), pieces_of(tensors), device_);
-  donation_->state.offer(donated_in_, "", stream);
-  const Label label{self_, donation_->transport->address(), std::string(description)};
-  descriptions_.offer(donated_in_, wire::encode(label), stream);
+  state_export_ = std::make_unique<StateExport>(make_transport_(), pieces_of(tensors), device_);
+  state_export_->state.offer(exported_in_, "", stream);
+  const Label label{self_, state_export_->transport->address(), std::string(description)};
+  descriptions_.offer(exported_in_, wire::encode(label), stream);
 }
 
-std::variant<Pending, Decision, Donate, Over> Participant::decide(Deadline deadline) {
+std::variant<Pending, Decision, ExportState, JobOver> Participant::decide(Deadline deadline) {
   Lock lock = enter();
   if (!step_.open) throw std::logic_error("no step is open");
   step_.deciding = true;
   react();
   while (!step_.end) {
     if (const auto end = over()) return settle(lock, *end);
-    if (donation_due()) return Donate{};
+    if (export_due()) return ExportState{};
     report_ready();
     if (platform_.now() >= deadline) return pending(voter_.reducible() || healers_present());
-    delegate_.wait(lock, deadline);
+    client_.wait(lock, deadline);
   }
   const Step step = std::exchange(step_, {});
   const Record& record = step.end->record;
@@ -344,7 +348,7 @@ std::variant<Pending, Decision, Donate, Over> Participant::decide(Deadline deadl
   const Decision decision{!absent && !record.skipped, quorum_of(plan, record.epoch != step.before.epoch)};
   if (decision.committed) last_plan_ = plan;
   last_quorum_ = decision.quorum;
-  deserted_.reset();
+  member_lost_at_.reset();
   react();
   return settle(lock, decision);
 }
@@ -354,8 +358,8 @@ std::variant<Pending, std::optional<Quorum>> Participant::quorum(Deadline deadli
   if (!step_.open) return last_plan_ ? std::optional(last_quorum_) : std::nullopt;
   for (;;) {
     // Its state can be offered only between steps.
-    step_.spoiled |= healers_present() || voter_.dismissal() || voter_.release();
-    if (step_.spoiled || step_.end) {
+    step_.aborted |= healers_present() || voter_.dismissal() || voter_.release();
+    if (step_.aborted || step_.end) {
       blocked_ = false;
       react();
       return std::nullopt;
@@ -366,14 +370,14 @@ std::variant<Pending, std::optional<Quorum>> Participant::quorum(Deadline deadli
     }
     blocked_ = true;
     // No attempt runs, perhaps for lack of replicas, so the lighthouse would not end this wait.
-    if (!delegate_.wait(lock, deadline)) return Pending{};
+    if (!client_.wait(lock, deadline)) return Pending{};
   }
 }
 
 void Participant::reduce(std::uint64_t attempt, memory::Dtype dtype, std::size_t size, std::string call,
                          void* stream) {
   Lock lock = enter();
-  if (size == 0 || size > sum().size || size % size_of(dtype) != 0)
+  if (size == 0 || size > send_buffer().size || size % size_of(dtype) != 0)
     throw std::invalid_argument("a sum must be of whole elements, and fit into the buffer");
   const auto plan = step_.open ? voter_.reducible() : last_plan_;
   if (next_number(attempt) >> kSumBits != attempt)
@@ -382,45 +386,45 @@ void Participant::reduce(std::uint64_t attempt, memory::Dtype dtype, std::size_t
   reducing_->attempt = last_sum_;
   call_ = std::move(call);
   reduced_.reset();
-  if (!plan || plan->attempt != attempt || reducing_in_vain()) {
+  if (!plan || plan->attempt != attempt || reduction_is_obsolete()) {
     reduced_ = false;
     return;
   }
   // A skipped round leaves the step as it was, and may leave a collective library in mid-call.
-  const std::uint64_t step = voter_.applied().head.step - !step_.open;
-  reducer_.run(reducing_, Portion{dtype, size, attempt - step, call_});
+  const std::uint64_t step = voter_.applied().commit_id.step - !step_.open;
+  reducer_.run(reducing_, Prefix{dtype, size, attempt - step, call_});
   lock.unlock();
   reducer_.release(0, stream);
 }
 
 void Participant::on_reduced(const Reducer::Outcome& outcome) {
-  const Lock lock = delegate_.lock();
-  if (!outcome.error.empty()) return delegate_.exclude("its all-reduce failed: " + outcome.error);
+  const Lock lock = client_.lock();
+  if (!outcome.error.empty()) return client_.exclude("its all-reduce failed: " + outcome.error);
   if (!reducing_ || reduced_ || reducing_->attempt != outcome.attempt) return;
   reduced_ = outcome.status == Status::kOk;
   // Stale bytes mean that a newer attempt is on its way.
   if (!*reduced_) failed_attempt_ = outcome.attempt >> kSumBits;
   if (outcome.status == Status::kFailed && step_.open)
-    delegate_.send(Vote{reducing_->view->epoch, failed_attempt_, outcome.peer});
+    client_.send(Vote{reducing_->view->epoch, failed_attempt_, outcome.peer});
   if (!outcome.peers_call.empty()) {
     mismatch_ = "replica " + std::to_string(self_) + " called " + call_ + " where replica " +
                 std::to_string(outcome.peer) + " called " + outcome.peers_call;
-    if (step_.open) delegate_.send(Mismatch{failed_attempt_, mismatch_});
+    if (step_.open) client_.send(Mismatch{failed_attempt_, mismatch_});
   }
-  delegate_.notify();
+  client_.notify();
 }
 
 std::variant<Pending, bool> Participant::reduced(Deadline deadline) {
-  Lock lock = delegate_.lock();
+  Lock lock = client_.lock();
   if (!reducing_) throw std::logic_error("no sum has been started");
   while (!reduced_) {
-    if (delegate_.wait(lock, deadline)) continue;
+    if (client_.wait(lock, deadline)) continue;
     react();
     // The lighthouse ends an attempt that makes no progress, so a slow link or a long load is no failure.
     if (!reduced_) return Pending{.excused = step_.open};
   }
   // Nothing has been handed back yet, so a sum from an attempt that has just ended is simply made again.
-  const bool good = *reduced_ && (!step_.open || !reducing_in_vain());
+  const bool good = *reduced_ && (!step_.open || !reduction_is_obsolete());
   if (good && step_.open) step_.bound = reducing_->attempt >> kSumBits;
   if (!good) last_plan_.reset();
   reducing_.reset();
@@ -433,16 +437,16 @@ std::variant<Pending, bool> Participant::reduced(Deadline deadline) {
 }
 
 void Participant::bind(std::uint64_t attempt) {
-  const Lock lock = delegate_.lock();
+  const Lock lock = client_.lock();
   if (!step_.open) return;
-  step_.spoiled |= step_.bound && step_.bound != attempt;
+  step_.aborted |= step_.bound && step_.bound != attempt;
   step_.bound = attempt;
   react();
 }
 
-void Participant::spoil() {
-  const Lock lock = delegate_.lock();
-  step_.spoiled |= step_.open;
+void Participant::abort_step() {
+  const Lock lock = client_.lock();
+  step_.aborted |= step_.open;
   last_plan_.reset();
   react();
 }

@@ -10,7 +10,7 @@
 
 #include "collective/reducer.h"
 #include "heal/healer.h"
-#include "rank/delegate.h"
+#include "rank/lighthouse_client.h"
 
 namespace viceroy::ft {
 
@@ -26,12 +26,12 @@ struct Quorum {
   std::size_t self = 0;      // Past the end if this replica is out.
   bool received = false;     // From `open`: the state that it has received is the job's, and is to be loaded.
 };
-// Call `donate`.
-struct Donate {
+// Call `export_state`.
+struct ExportState {
   bool received = false;  // With the state that it has received, which `open` has yet to report.
 };
 // What the tensors that are to receive a state hold before. Whatever may be right is not copied again.
-enum class Room : std::uint8_t {
+enum class Destination : std::uint8_t {
   kFresh,
   kUsed,  // An earlier try has filled some of them.
   kOwn,   // Some are those of the caller's own state, which is lost by that.
@@ -45,40 +45,40 @@ struct Decision {
   Quorum quorum;
 };
 // No more steps will come.
-struct Over {
+struct JobOver {
   bool released;
 };
 
 struct ParticipantOptions {
-  DelegateOptions seat;
+  ClientOptions seat;
   std::uint64_t digest = 0;  // Replicas that start with the same one need no heal.
   // Wait for an attempt that is still running. Otherwise any of the round will do, on which a replica's
   // ranks agree whenever they ask.
   bool fresh_quorums = false;
   Buckets buckets;  // One, through which all tensors pass.
-  // Tensors cannot be withdrawn from a transport, so each donation has one of its own.
+  // Tensors cannot be withdrawn from a transport, so each state export has one of its own.
   std::function<std::unique_ptr<memory::Transport>()> make_transport;
 };
 
 class Participant {
  public:
   using Deadline = memory::Clock::time_point;
-  static Course course(std::uint32_t fewest);
+  static JobSpec spec(std::uint32_t min_replicas);
 
   explicit Participant(ParticipantOptions options);
   ~Participant() { close(false); }  // NOLINT(bugprone-exception-escape): only leaving can throw.
 
   // With `shrink`, no healer enters in this step.
-  std::variant<Pending, Quorum, Donate, Receive, Over> open(bool shrink, Deadline deadline);
-  std::variant<Pending, Decision, Donate, Over> decide(Deadline deadline);
+  std::variant<Pending, Quorum, ExportState, Receive, JobOver> open(bool shrink, Deadline deadline);
+  std::variant<Pending, Decision, ExportState, JobOver> decide(Deadline deadline);
   // The tensors must stay as they are until the call that asked for them has another answer.
-  void donate(std::string_view description, const std::vector<memory::Span>& tensors, void* stream);
+  void export_state(std::string_view description, const std::vector<memory::Span>& tensors, void* stream);
   // Each call of `open` may write to them, until it returns something other than Pending.
-  void receive(const std::vector<memory::Span>& tensors, Room room, void* stream);
+  void receive(const std::vector<memory::Span>& tensors, Destination room, void* stream);
 
   // The attempt to sum in, or between steps the last commit's. Nothing if there will be none.
   std::variant<Pending, std::optional<Quorum>> quorum(Deadline deadline);
-  memory::Span sum() const { return reducer_.sum(); }
+  memory::Span send_buffer() const { return reducer_.send_buffer(); }
   memory::Span result() const { return reducer_.result(); }  // Peers read it too, so it must not be changed.
   // Starts to add up the first bytes of the members' sums, once `stream` has written them. Unless all
   // describe their `call` alike, the step is discarded.
@@ -88,7 +88,7 @@ class Participant {
 
   // The rest is for any thread. The step is to be discarded if it is not committed in this attempt.
   void bind(std::uint64_t attempt);
-  void spoil();
+  void abort_step();
   // Shows that the caller is at work.
   void advance();
   // While the caller loads a state, the others wait for it as long as for any step.
@@ -99,17 +99,17 @@ class Participant {
 
  private:
   struct Step {
-    bool dealt = false;  // It has been part of an attempt.
+    bool assigned = false;  // It has been part of an attempt.
     bool open = false;
     bool deciding = false;
-    bool spoiled = false;
+    bool aborted = false;
     std::uint64_t bound = 0;
     std::uint64_t closed_in = 0;  // The attempt in which it has told its peers that no sum follows.
     Record before;                // The last commit.
     std::optional<Apply> end;
   };
-  struct Donation {
-    Donation(std::unique_ptr<memory::Transport> own, std::vector<Piece> pieces, int device)
+  struct StateExport {
+    StateExport(std::unique_ptr<memory::Transport> own, std::vector<Piece> pieces, int device)
         : transport(std::move(own)), state(*transport, std::move(pieces), device) {}
     std::unique_ptr<memory::Transport> transport;
     State state;
@@ -127,14 +127,14 @@ class Participant {
   void react();
   void catch_up();
   void on_reduced(const Reducer::Outcome& outcome);
-  Beat pulse();
-  std::optional<Over> over() const;
+  Heartbeat make_heartbeat();
+  std::optional<JobOver> over() const;
   Quorum quorum_of(const Plan& plan, bool first_of_epoch) const;
   bool healers_present() const;
-  bool donation_due() const;
-  bool reducing_in_vain();
+  bool export_due() const;
+  bool reduction_is_obsolete();
   void report_ready();
-  void heed_recall();
+  void answer_fallback_query();
   std::uint64_t next_number(std::uint64_t attempt);
   std::optional<Receive> heal(Lock& lock, Deadline deadline);
   std::unique_ptr<Healer> make_healer(const std::vector<memory::Span>& tensors, Healer::Start start);
@@ -151,25 +151,25 @@ class Participant {
   State descriptions_;
 
   // For the thread that opens and decides.
-  std::unique_ptr<Donation> donation_;
+  std::unique_ptr<StateExport> state_export_;
   std::optional<Heal> heal_;
-  std::uint64_t donated_in_ = 0;  // An epoch.
+  std::uint64_t exported_in_ = 0;  // An epoch.
   std::uint64_t seen_round_ = 0;
   std::uint64_t shrunk_in_ = 0;
-  std::uint64_t recall_ = 0;        // The last that it has answered.
-  std::optional<Record> fallback_;  // The last commit that the caller has applied or loaded.
+  std::uint64_t fallback_query_ = 0;  // The last that it has answered.
+  std::optional<Record> fallback_;    // The last commit that the caller has applied or loaded.
 
-  // The delegate's lock guards these.
+  // The client's lock guards these.
   Step step_;
   std::optional<bool> holds_;  // The state of the applied head. Unknown before the Welcome.
   std::uint64_t welcome_epoch_ = 0;
   bool received_ = false;  // That state is in the tensors of `receive`.
   Ready healed_;
-  Beat heal_progress_;
+  Heartbeat heal_progress_;
   std::optional<Plan> last_plan_;  // Of the last step, if that was committed and all has gone well since.
   Quorum last_quorum_;
-  std::optional<Deadline> deserted_;  // Since then, one of that plan has been out of the job.
-  std::optional<Plan> reducing_;      // Its attempt is that of one sum.
+  std::optional<Deadline> member_lost_at_;  // Since then, one of that plan has been out of the job.
+  std::optional<Plan> reducing_;            // Its attempt is that of one sum.
   std::string call_;
   std::string mismatch_;
   std::optional<bool> reduced_;
@@ -182,8 +182,8 @@ class Participant {
   bool closed_ = false;
 
   Reducer reducer_;
-  Delegate delegate_;
-  Voter& voter_ = delegate_.voter();
+  LighthouseClient client_;
+  Voter& voter_ = client_.voter();
 };
 
 }  // namespace viceroy::ft

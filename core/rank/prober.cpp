@@ -9,7 +9,7 @@ namespace viceroy::ft {
 Prober::Prober(memory::Transport& transport)
     : transport_(transport), room_(std::min<std::size_t>(transport.best_read_bytes(), 64 << 10)) {
   transport.allocate(kProbeKey, room_.size(), memory::kHost);
-  transport.publish(kProbeSlot, 1, stamp_of(0));
+  transport.publish(kProbeSlot, 1, slot_version(0));
 }
 
 void Prober::start(Probe probe, Duration timeout) {
@@ -21,7 +21,7 @@ void Prober::start(Probe probe, Duration timeout) {
     reader_->post({.id = index,
                    .owner = peers_[index].address,
                    .slot = kProbeSlot,
-                   .stamp = stamp_of(0),
+                   .version = slot_version(0),
                    .key = kProbeKey,
                    .into = {room_.data(), room_.size()},
                    .timeout = timeout});

@@ -77,7 +77,7 @@ void open_port(Card& card) {
   connection.connect(connection.address());
 }
 
-void open_device(void* device, const std::string& name, Survey& found) {
+void open_device(void* device, const std::string& name, Inventory& found) {
   Card card{
       .name = name, .place = resolved(kClass + name + "/device"), .context = api().ibv_open_device(device)};
   if (!card.context) throw_errno("cannot open it");
@@ -99,8 +99,8 @@ void open_device(void* device, const std::string& name, Survey& found) {
   }
 }
 
-Survey take_survey() {
-  Survey found;
+Inventory take_inventory() {
+  Inventory found;
   std::error_code missing;
   found.listed = !std::filesystem::is_empty(kClass, missing) && !missing;
   std::map<std::string, void*> devices;  // By name, so that like machines number their cards alike.
@@ -145,13 +145,13 @@ const Api& api() {
   return loaded;
 }
 
-std::string Survey::summary() const {
+std::string Inventory::summary() const {
   std::string text;
   for (const std::string& problem : problems) text.append(text.empty() ? "" : "; ").append(problem);
   return listed ? text : "this machine has no RDMA card";
 }
 
-void choose_cards(Survey& found, std::span<const std::string> gpus, bool named) {
+void choose_cards(Inventory& found, std::span<const std::string> gpus, bool named) {
   std::vector<Card>& cards = found.cards;
   const auto leave_out = [&](const char* reason, const auto& applies) {
     std::erase_if(cards, [&](const Card& card) {
@@ -182,13 +182,13 @@ void choose_cards(Survey& found, std::span<const std::string> gpus, bool named) 
   }
 }
 
-const Survey& survey() {
+const Inventory& inventory() {
   // Threads may use it until the process is gone.
-  static const Survey* taken = [] {
-    const auto* made = new Survey(take_survey());
+  static const Inventory* taken = [] {
+    const auto* made = new Inventory(take_inventory());
     if (made->cards.empty()) return made;
     // A card keeps to the pages of the process that opened it, and a child's queues would share them.
-    static const auto* const inherited = new Survey{
+    static const auto* const inherited = new Inventory{
         .listed = true, .problems = {"this process was forked from one that had opened the cards"}};
     ::pthread_atfork(nullptr, nullptr, [] { taken = inherited; });
     return made;

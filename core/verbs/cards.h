@@ -35,7 +35,7 @@ struct Card {
   std::uint16_t partition = 0;  // The index of its key.
 };
 
-struct Survey {
+struct Inventory {
   std::vector<Card> cards;  // Those that have made a connection.
   bool listed = false;      // Whether the machine has any, usable or not.
   std::vector<std::string> problems;
@@ -45,11 +45,11 @@ struct Survey {
 };
 
 // Keeps at most kMostCards, in their order. `gpus` are places. Cards that were `named` may be slow.
-void choose_cards(Survey& found, std::span<const std::string> gpus, bool named);
+void choose_cards(Inventory& found, std::span<const std::string> gpus, bool named);
 
 // Opens the cards at the first call. A child that is forked afterwards has none.
-const Survey& survey();
-inline const std::vector<Card>& cards() { return survey().cards; }
+const Inventory& inventory();
+inline const std::vector<Card>& cards() { return inventory().cards; }
 
 // Those of `among` that share the most bridges with the GPU; for the host, all.
 CardSet nearest(CardSet among, int device);

@@ -88,14 +88,14 @@ bool Registration::reaches(CardSet wanted) {
   const std::lock_guard lock(mutex_);
   for (std::size_t card = 0; wanted >> card != 0; ++card) {
     if ((wanted >> card & 1) == 0) continue;
-    if ((asked_ >> card & 1) == 0) regions_.at(card) = enrol(cards().at(card));
+    if ((asked_ >> card & 1) == 0) regions_.at(card) = register_with(cards().at(card));
     asked_ |= 1U << card;
     if (!regions_[card]) return false;
   }
   return true;
 }
 
-Mr* Registration::enrol(const Card& card) {
+Mr* Registration::register_with(const Card& card) {
   const auto rights = static_cast<int>(kLocalWrite | (card.atomics ? rights_ : rights_ & ~kRemoteAtomic));
   if (device_ >= 0 && api().ibv_reg_dmabuf_mr) {
     const auto page = static_cast<std::size_t>(::sysconf(_SC_PAGESIZE));
@@ -107,7 +107,7 @@ Mr* Registration::enrol(const Card& card) {
       const Fd file(fd);
       if (Mr* region =
               api().ibv_reg_dmabuf_mr(card.domain, offset + lead, size_, number(data_), fd, rights)) {
-        means_ = Means::kDmaBuf;
+        kind_ = Kind::kDmaBuf;
         return region;
       }
     }
@@ -118,7 +118,7 @@ Mr* Registration::enrol(const Card& card) {
   if (!region && errno == EFAULT && device_ < 0 && rights_ == kRemoteRead)
     region = api().ibv_reg_mr(card.domain, data_, size_, kRemoteRead);
   if (region) {
-    means_ = device_ >= 0 ? Means::kPeerMemory : Means::kHost;
+    kind_ = device_ >= 0 ? Kind::kPeerMemory : Kind::kHost;
   } else if (const int error = errno; device_ >= 0) {
     refusal_ = card.name + " takes GPU memory neither as a dma-buf nor as peer memory";
   } else {
@@ -140,9 +140,9 @@ bool Registration::contains(const void* data, std::size_t size) const {
   return number(data) >= number(data_) && number(data) + size <= number(data_) + size_;
 }
 
-Registration::Means Registration::means() {
+Registration::Kind Registration::kind() {
   const std::lock_guard lock(mutex_);
-  return means_;
+  return kind_;
 }
 
 std::string Registration::refusal() {
@@ -150,7 +150,7 @@ std::string Registration::refusal() {
   return refusal_;
 }
 
-std::shared_ptr<void> vouch_for(void* data, std::size_t size, int device) {
+std::shared_ptr<void> keep_registered(void* data, std::size_t size, int device) {
   const std::lock_guard lock(cache().mutex);
   const auto entry = cache().by_start.emplace(data, std::make_shared<Registration>(data, size, device, 0));
   return {data, [entry](void* /*data*/) {

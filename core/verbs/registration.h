@@ -10,7 +10,7 @@ namespace viceroy::verbs {
 // It is registered with each card when that card first needs it. Safe to use from any thread.
 class Registration {
  public:
-  enum class Means : std::uint8_t { kNone, kHost, kDmaBuf, kPeerMemory };
+  enum class Kind : std::uint8_t { kNone, kHost, kDmaBuf, kPeerMemory };
 
   // `device` is a GPU's ordinal, or negative for the host. `rights` are those of peers.
   Registration(void* data, std::size_t size, int device, unsigned rights)
@@ -24,11 +24,11 @@ class Registration {
   Place local(std::size_t card, const void* at) const;
   Place remote(std::size_t card, const void* at) const;
   bool contains(const void* data, std::size_t size) const;
-  Means means();
+  Kind kind();
   std::string refusal();
 
  private:
-  Mr* enrol(const Card& card);
+  Mr* register_with(const Card& card);
 
   std::byte* const data_;
   const std::size_t size_;
@@ -37,13 +37,13 @@ class Registration {
   std::mutex mutex_;
   std::array<Mr*, kMostCards> regions_{};
   CardSet asked_ = 0;
-  Means means_ = Means::kNone;
+  Kind kind_ = Kind::kNone;
   std::string refusal_;
 };
 
 // The registration cache. To register is slow, but a registration outlives an unmapping and then points at
 // the old pages. So the cache holds only memory that is vouched for: it stays mapped while the token lives.
-std::shared_ptr<void> vouch_for(void* data, std::size_t size, int device);
+std::shared_ptr<void> keep_registered(void* data, std::size_t size, int device);
 std::shared_ptr<Registration> find_cached(const void* data, std::size_t size);
 
 // A card's atomics exclude one another, but not the processor's. So where peers use the first card's, so does

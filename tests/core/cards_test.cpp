@@ -40,7 +40,7 @@ TEST(Cards, TheNearestSharesTheMostBridges) {
 
 std::string chosen(std::vector<Card> cards, const std::vector<std::string>& gpus = {}, bool named = false) {
   const std::size_t count = cards.size();
-  Survey found{.cards = std::move(cards)};
+  Inventory found{.cards = std::move(cards)};
   choose_cards(found, gpus, named);
   EXPECT_EQ(found.cards.size() + found.left_out.size(), count);
   std::string names;
@@ -101,10 +101,10 @@ TEST(Cards, NcclsVariablesAreTheDefaults) {
     ::unsetenv(name);
 }
 
-TEST(Cards, TheCacheHoldsMemoryOnlyWhileItIsVouchedFor) {
+TEST(Cards, TheCacheHoldsMemoryOnlyWhileItsTokenLives) {
   std::vector<char> memory(1000);
-  auto whole = vouch_for(memory.data(), memory.size(), -1);
-  const auto inner = vouch_for(&memory[100], 10, -1);
+  auto whole = keep_registered(memory.data(), memory.size(), -1);
+  const auto inner = keep_registered(&memory[100], 10, -1);
   const auto found = find_cached(&memory[200], 800);
   ASSERT_NE(found, nullptr);
   EXPECT_EQ(find_cached(&memory[105], 10), found);

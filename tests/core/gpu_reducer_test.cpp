@@ -34,7 +34,7 @@ TEST_P(GpuAllReduce, GivesEveryReplicaTheSum) {
         transport, id, buckets, [&outcomes, id](const auto& outcome) { outcomes[id].set_value(outcome); }));
     for (std::size_t index = 0; index < values.size(); ++index)
       values[index] = static_cast<float>(index * (id + 1));
-    processor->copy(reducers.back()->sum().data, host.data, host.size);
+    processor->copy(reducers.back()->send_buffer().data, host.data, host.size);
     processor->wait();
     view.peers.push_back({id, transport.address()});
   }

@@ -5,7 +5,7 @@
 
 #include "actor/node.h"
 #include "host/network.h"
-#include "host/session.h"
+#include "host/reliable_channel.h"
 #include "net/socket.h"
 
 namespace viceroy::host {
@@ -20,16 +20,16 @@ std::string contents(const net::SharedFd& fd) {
   return {segment.parts().at(0).data(), segment.parts().at(0).size()};
 }
 
-TEST(Session, DeliversEachParcelOnceAndInOrderWhereverLinksBreak) {
+TEST(ReliableChannel, DeliversEachPacketOnceAndInOrderWhereverLinksBreak) {
   net::SegmentPool pool;
   const std::string large(200'000, 'x');
   for (unsigned seed = 0; seed < 30; ++seed) {
     std::mt19937 random(seed);
-    Session sender;
-    Session receiver;
+    ReliableChannel sender;
+    ReliableChannel receiver;
     for (int i = 0; i < 50; ++i) {
-      sender.push(i % 10 == 0 ? Parcel{{Envelope::Kind::bulk}, std::to_string(i), segment_of(pool, large)}
-                              : Parcel{{}, std::to_string(i)});
+      sender.push(i % 10 == 0 ? Packet{{Envelope::Kind::bulk}, std::to_string(i), segment_of(pool, large)}
+                              : Packet{{}, std::to_string(i)});
     }
     std::deque<std::string> link;
     for (int expected = 0; expected < 50;) {
@@ -42,9 +42,9 @@ TEST(Session, DeliversEachParcelOnceAndInOrderWhereverLinksBreak) {
       } else if (choice < 6 || link.empty()) {
         if (const auto record = sender.next()) link.emplace_back(*record);
       } else {
-        if (const auto parcel = receiver.receive(link.front())) {
-          ASSERT_EQ(parcel->body, std::to_string(expected)) << "seed " << seed;
-          ASSERT_TRUE(expected++ % 10 != 0 || contents(parcel->attached) == large) << "seed " << seed;
+        if (const auto packet = receiver.receive(link.front())) {
+          ASSERT_EQ(packet->body, std::to_string(expected)) << "seed " << seed;
+          ASSERT_TRUE(expected++ % 10 != 0 || contents(packet->attached) == large) << "seed " << seed;
         }
         link.pop_front();
       }
@@ -53,10 +53,10 @@ TEST(Session, DeliversEachParcelOnceAndInOrderWhereverLinksBreak) {
   }
 }
 
-TEST(Session, ASmallMessagePassesALargeOneOnlyIfNothingOrdersThem) {
+TEST(ReliableChannel, ASmallMessagePassesALargeOneOnlyIfNothingOrdersThem) {
   net::SegmentPool pool;
-  Session sender;
-  Session receiver;
+  ReliableChannel sender;
+  ReliableChannel receiver;
   const auto push = [&](std::uint32_t from, std::uint32_t to, const std::string& body, bool large = false) {
     sender.push({{large ? Envelope::Kind::bulk : Envelope::Kind::message, {"", {1, from}}, "", {{{2, to}}}},
                  body,
@@ -71,33 +71,33 @@ TEST(Session, ASmallMessagePassesALargeOneOnlyIfNothingOrdersThem) {
   push(1, 1, "after-command");
   std::string order;
   while (const auto record = sender.next()) {
-    if (const auto parcel = receiver.receive(*record)) order += parcel->body + " ";
+    if (const auto packet = receiver.receive(*record)) order += packet->body + " ";
   }
   EXPECT_EQ(order, "other-sender other-receiver large same-pair command after-command ");
 }
 
-TEST(Session, AStreamOfSmallMessagesDoesNotStarveACommand) {
-  Session sender;
-  Session receiver;
-  const Parcel small{{.to = {{}}}, "small"};
+TEST(ReliableChannel, AStreamOfSmallMessagesDoesNotStarveACommand) {
+  ReliableChannel sender;
+  ReliableChannel receiver;
+  const Packet small{{.to = {{}}}, "small"};
   sender.push(small);
   sender.push({{.from = {"", {1, 0}}, .to = {{{2, kAgentRank}}}}, "command"});
   for (const char* expected : {"small", "command", "small"}) {
     sender.push(small);
-    EXPECT_EQ(receiver.receive(sender.next().value_or("")).value_or(Parcel()).body, expected);
+    EXPECT_EQ(receiver.receive(sender.next().value_or("")).value_or(Packet()).body, expected);
   }
 }
 
-TEST(Network, CarriesAParcelOverTlsAndHearsOfThePeerLeaving) {
+TEST(Network, CarriesAPacketOverTlsAndHearsOfThePeerLeaving) {
   const Access access{net::make_credentials()};
-  std::promise<Parcel> arrived;
+  std::promise<Packet> arrived;
   std::promise<std::string> lost;
   net::Loop loop;
-  Fd door = net::listen_socket("tcp://127.0.0.1:0");
-  const std::string address = net::with_bound_port("tcp://127.0.0.1:0", door.get());
+  Fd listener = net::listen_socket("tcp://127.0.0.1:0");
+  const std::string address = net::with_bound_port("tcp://127.0.0.1:0", listener.get());
   const std::string local = net::unique_address();
-  Network worker(loop, address, std::move(door), access,
-                 {[&](Parcel parcel) { arrived.set_value(std::move(parcel)); }});
+  Network worker(loop, address, std::move(listener), access,
+                 {[&](Packet packet) { arrived.set_value(std::move(packet)); }});
   Network client(
       loop, local, net::listen_socket(local), {},
       {.on_lost = [&](const std::string& host, const Cause& cause) { lost.set_value(host + cause.text); }});

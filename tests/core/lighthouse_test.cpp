@@ -12,7 +12,7 @@ using Ranges = std::vector<Range>;
 using Ids = std::vector<ReplicaId>;
 
 // Replicas of two ranks. A link's number is made of its replica, incarnation and rank.
-class Story : public testing::Test {
+class LighthouseTest : public testing::Test {
  protected:
   void begin(LighthouseOptions options = {.replicas = 3}) {
     options.job = "job";
@@ -20,7 +20,7 @@ class Story : public testing::Test {
     for (ReplicaId id = 0; id < options.replicas; ++id) join(id, 0, 5);
   }
   Join request(ReplicaId id, std::uint32_t rank) {
-    return {"job", id, incarnations[id], rank, 2, "", course, 7};
+    return {"job", id, incarnations[id], rank, 2, "", spec, 7};
   }
   void join(ReplicaId id, std::uint64_t incarnation, std::optional<std::uint64_t> digest = {}) {
     incarnations[id] = incarnation;
@@ -29,7 +29,7 @@ class Story : public testing::Test {
       join.digest = digest;
       say(id, rank, join);
     }
-    if (last<Welcome>(id).holds_state) both_say(id, Ready{last<Welcome>(id).last.head});
+    if (last<Welcome>(id).holds_state) both_say(id, Ready{last<Welcome>(id).last.commit_id});
   }
   LinkId link(ReplicaId id, std::uint32_t rank) { return id * 1000 + incarnations[id] * 10 + rank; }
   void say(ReplicaId id, std::uint32_t rank, const ToLighthouse& message) {
@@ -45,14 +45,14 @@ class Story : public testing::Test {
     for (const ReplicaId id : ids) both_say(id, cast);
   }
   void kill(ReplicaId id) { take(lighthouse->closed(link(id, 1), now)); }
-  void tick(Duration passed, const Ids& beating = {}, std::uint64_t sealed = 0) {
+  void tick(Duration passed, const Ids& beating = {}, std::uint64_t work_done_in = 0) {
     for (const Time end = now + passed; now < end;) {
       now += 100ms;
-      for (const ReplicaId id : beating) both_say(id, Beat{sealed});
+      for (const ReplicaId id : beating) both_say(id, Heartbeat{work_done_in});
       take(lighthouse->tick(now));
     }
   }
-  Head head() { return all<Record>().back().head; }
+  CommitId committed() { return all<Record>().back().commit_id; }
 
   template <class Kind>
   std::vector<Kind> all() {
@@ -88,7 +88,7 @@ class Story : public testing::Test {
     }
   }
 
-  Course course{.steps = 50, .micro_batches = 6, .micro_batch = 4};
+  JobSpec spec{.steps = 50, .micro_batches = 6, .micro_batch = 4};
   std::optional<Lighthouse> lighthouse;
   Time now{1h};
   std::map<ReplicaId, std::uint64_t> incarnations;
@@ -97,7 +97,7 @@ class Story : public testing::Test {
   std::map<LinkId, std::uint64_t> states;
 };
 
-TEST_F(Story, AStepCommitsOnceEveryRankHasVotedOnce) {
+TEST_F(LighthouseTest, AStepCommitsOnceEveryRankHasVotedOnce) {
   begin();
   const Vote cast = yes(0);
   vote({0, 1});
@@ -114,7 +114,7 @@ TEST_F(Story, AStepCommitsOnceEveryRankHasVotedOnce) {
   EXPECT_DOUBLE_EQ(record.loss, 0.1);
 }
 
-TEST_F(Story, SurvivorsKeepTheirWorkAndShareTheDeadOnesAndOldVotesAreVoid) {
+TEST_F(LighthouseTest, SurvivorsKeepTheirWorkAndShareTheDeadOnesAndOldVotesAreVoid) {
   begin();
   const Vote old = yes(0);
   vote({0, 1});
@@ -129,117 +129,117 @@ TEST_F(Story, SurvivorsKeepTheirWorkAndShareTheDeadOnesAndOldVotesAreVoid) {
   EXPECT_EQ(all<Record>().at(0).replicas, (Ids{0, 2}));
 }
 
-TEST_F(Story, AHealerJoinsAtABoundaryAndWorksOnlyOnceItHasCaughtUp) {
+TEST_F(LighthouseTest, AHealerJoinsAtABoundaryAndWorksOnlyOnceItHasCaughtUp) {
   begin();
   kill(2);
   vote({0, 1});
   join(2, 1);
   const std::uint64_t running = last<Attempt>(0).attempt;
-  both_say(2, Ready{head(), 0, {0, 1}, 100});
+  both_say(2, Ready{committed(), 0, {0, 1}, 100});
   EXPECT_EQ(last<Attempt>(0).attempt, running);
   vote({0, 1});
   EXPECT_EQ(last<View>(0).peers.size(), 3U);
-  say(2, 0, Ready{head(), 0, {0}, 100});
+  say(2, 0, Ready{committed(), 0, {0}, 100});
   EXPECT_EQ(last<Attempt>(2).attempt, 0U);
-  say(2, 1, Ready{head(), 0, {1}, 100});
+  say(2, 1, Ready{committed(), 0, {1}, 100});
   EXPECT_EQ(count_of(last<Attempt>(2).work), 2U);
   EXPECT_EQ(all<Healed>().at(0).donors, (Ids{0, 1}));
   EXPECT_EQ(all<Healed>().at(0).bytes, 200U);
 }
 
-TEST_F(Story, AColdNewcomerGetsOneMicroBatchAndThenItsShare) {
-  course.micro_batches = 9;
+TEST_F(LighthouseTest, AColdNewcomerGetsOneMicroBatchAndThenItsShare) {
+  spec.micro_batches = 9;
   begin();
   kill(2);
   vote({0, 1});
   join(2, 1);
-  both_say(2, Ready{.head = head(), .cold = true});
+  both_say(2, Ready{.commit_id = committed(), .cold = true});
   vote({0, 1});
-  both_say(2, Ready{.head = head(), .cold = true});
+  both_say(2, Ready{.commit_id = committed(), .cold = true});
   EXPECT_EQ(count_of(last<Attempt>(2).work), 1U);
   vote({0, 1, 2});
   EXPECT_EQ(count_of(last<Attempt>(2).work), 3U);
 }
 
-TEST_F(Story, AnInvitedHealerThatMissesTheGradientHoldsUpNobody) {
+TEST_F(LighthouseTest, AnInvitedHealerThatMissesTheGradientHoldsUpNobody) {
   begin();
   kill(2);
   vote({0, 1});
   join(2, 1);
-  both_say(2, Ready{head()});
+  both_say(2, Ready{committed()});
   vote({0, 1});
   say(2, 1, Missed{});
   EXPECT_EQ(count_of(last<Attempt>(0).work) + count_of(last<Attempt>(1).work), 6U);
-  say(2, 0, Ready{head()});
+  say(2, 0, Ready{committed()});
   vote({0, 1});
   EXPECT_EQ(last<View>(0).peers.size(), 2U);
 }
 
-TEST_F(Story, TheOthersWaitForAHealFromTheNextCommitUntilItStalls) {
+TEST_F(LighthouseTest, TheOthersWaitForAHealFromTheNextCommitUntilItStalls) {
   begin();
   kill(2);
   join(2, 1);
-  say(2, 1, Beat{.lag = Lag::kGradients});
+  say(2, 1, Heartbeat{.lag = Lag::kGradients});
   vote({0, 1});
   const std::uint64_t last_attempt = last<Attempt>(0).attempt;
   EXPECT_EQ(last_attempt, all<Record>().at(0).attempt);
   EXPECT_EQ(all<HealWait>().at(0).replica, 2U);
   for (std::uint64_t reads = 1; reads < 300; ++reads) {
-    both_say(2, Beat{.progress = reads, .lag = Lag::kGradients});
+    both_say(2, Heartbeat{.progress = reads, .lag = Lag::kGradients});
     tick(100ms, {0, 1});
   }
   tick(9s, {0, 1, 2});
   EXPECT_EQ(last<Attempt>(0).attempt, last_attempt);
   tick(2s, {0, 1, 2});
-  say(2, 1, Beat{.lag = Lag::kGradients});
+  say(2, 1, Heartbeat{.lag = Lag::kGradients});
   vote({0, 1});
   vote({0, 1});
-  EXPECT_EQ(head().round, 3U);
+  EXPECT_EQ(committed().round, 3U);
 }
 
-TEST_F(Story, AnotherHistoryOrInitialStateMustHeal) {
+TEST_F(LighthouseTest, AnotherHistoryOrInitialStateMustHeal) {
   begin({.replicas = 1});
   join(1, 0, 6);
   EXPECT_FALSE(last<Welcome>(1).holds_state);
   vote({0});
-  both_say(1, Ready{{head().round, head().step, head().chain + 1}});
+  both_say(1, Ready{{committed().round, committed().step, committed().chain + 1}});
   vote({0});
   EXPECT_EQ(last<View>(0).peers.size(), 1U);
 }
 
-TEST_F(Story, StrangersAndZombiesAreRefused) {
+TEST_F(LighthouseTest, WrongJobsAndEndedIncarnationsAreRefused) {
   begin();
   take(lighthouse->declare_dead(7, 0, now));
   const std::vector<std::pair<std::function<void(Join&)>, std::string>> cases{
       {[](Join& join) { join.job = "other"; }, "another job"},
       {[](Join& join) { ++join.layout; }, "shapes"},
-      {[](Join& join) { ++join.course.steps; }, "steps"},
+      {[](Join& join) { ++join.spec.steps; }, "steps"},
       {[](Join& join) { ++join.ranks; }, "2 ranks"},
       {[](Join& join) { join.replica = 7; }, "has ended"},
       {[](Join& join) { join.replica = 0; }, "joined already"},
   };
-  for (const auto& [spoil, reason] : cases) {
+  for (const auto& [change, reason] : cases) {
     Join join = request(5, 0);
-    spoil(join);
+    change(join);
     say(5, 0, join);
     EXPECT_NE(last<Dismissed>(5).reason.find(reason), std::string::npos) << reason;
   }
   EXPECT_TRUE(all<Evicted>().empty());
 }
 
-TEST_F(Story, BelowTheMinimumItWaitsAndThenFinishesTheSameStep) {
+TEST_F(LighthouseTest, BelowTheMinimumItWaitsAndThenFinishesTheSameStep) {
   begin({.replicas = 2, .min_replicas = 2});
   vote({0, 1});
   kill(1);
   vote({0});
   EXPECT_EQ(all<Waiting>().size(), 1U);
   join(1, 1);
-  both_say(1, Ready{head()});
+  both_say(1, Ready{committed()});
   vote({1, 0});
   EXPECT_EQ(all<Record>().at(1).samples, (Ranges{{24, 48}}));
 }
 
-TEST_F(Story, WithTheLastHolderGoneItNeverStartsOver) {
+TEST_F(LighthouseTest, WithTheLastHolderGoneItNeverStartsOver) {
   begin({.replicas = 2});
   vote({0, 1});
   kill(0);
@@ -250,13 +250,13 @@ TEST_F(Story, WithTheLastHolderGoneItNeverStartsOver) {
   for (const ReplicaId id : {0, 1}) EXPECT_EQ(last<Dismissed>(id).reason, "no replica holds step 1 any more");
 }
 
-TEST_F(Story, SilenceCostsAPlaceEarlyAndALifeLate) {
+TEST_F(LighthouseTest, SilenceSuspendsEarlyAndEvictsLate) {
   begin();
   now += 1min;  // The whole machine was paused.
   tick(900ms, {0, 1});
-  EXPECT_TRUE(all<Lapsed>().empty());
+  EXPECT_TRUE(all<ReplicaSuspended>().empty());
   tick(300ms, {0, 1});
-  EXPECT_EQ(all<Lapsed>().at(0).replica, 2U);
+  EXPECT_EQ(all<ReplicaSuspended>().at(0).replica, 2U);
   EXPECT_EQ(last<Suspended>(2).work, (Ranges{{4, 6}, kDiscard}));
   vote({0, 1});
   EXPECT_EQ(all<Record>().at(0).samples, (Ranges{{0, 24}}));
@@ -267,43 +267,43 @@ TEST_F(Story, SilenceCostsAPlaceEarlyAndALifeLate) {
   EXPECT_EQ(all<Evicted>()[0].replica, 2U);
 }
 
-TEST_F(Story, OneThatWasLeftOutSavesTheJobIfTheOthersDie) {
+TEST_F(LighthouseTest, OneThatWasLeftOutSavesTheJobIfTheOthersDie) {
   begin({.replicas = 2});
   vote({0, 1});
   tick(2s, {0});
   kill(0);
   tick(1min);
   EXPECT_TRUE(all<Lost>().empty());
-  both_say(1, Ready{head()});
+  both_say(1, Ready{committed()});
   EXPECT_EQ(last<Attempt>(1).work, (Ranges{{9, 12}, kDiscard, {6, 12}}));
 }
 
-TEST_F(Story, AHangIsBlamedOnTheOneWithWorkUndone) {
+TEST_F(LighthouseTest, AHangIsBlamedOnTheOneWithWorkUndone) {
   begin({.replicas = 3, .step_timeout = 7s});
   for (int tenth = 0; tenth < 80; ++tenth) {
-    both_say(1, Beat{});
+    both_say(1, Heartbeat{});
     tick(100ms, {0, 2}, yes(0).attempt);
     if (tenth == 25) vote({0, 2});
   }
-  EXPECT_EQ(all<Lapsed>().at(0).lapse, Lapse::kStalled);
+  EXPECT_EQ(all<ReplicaSuspended>().at(0).kind, SuspendReason::kStalled);
   EXPECT_EQ(all<Record>().at(0).replicas, (Ids{0, 2}));
   ASSERT_EQ(all<Evicted>().size(), 1U);
   EXPECT_EQ(all<Evicted>()[0].replica, 1U);
 }
 
-TEST_F(Story, ThoseWhoAllCompileForLongAreWaitedFor) {
+TEST_F(LighthouseTest, ThoseWhoAllCompileForLongAreWaitedFor) {
   begin();
   tick(30s, {0, 1, 2});
   for (int tenth = 0; tenth < 450; ++tenth) {
-    both_say(1, Beat{});
+    both_say(1, Heartbeat{});
     tick(100ms, {0, 2}, yes(0).attempt);
   }
   vote({0, 1, 2});
   EXPECT_EQ(all<Record>().at(0).replicas.size(), 3U);
 }
 
-TEST_F(Story, AStragglerIsNamedAndGetsLessUntilItRecovers) {
-  course = {200, 12, 1};
+TEST_F(LighthouseTest, AStragglerIsNamedAndGetsLessUntilItRecovers) {
+  spec = {200, 12, 1};
   begin();
   const auto round = [&](double slowdown) {
     const Vote cast = yes(0);
@@ -323,40 +323,40 @@ TEST_F(Story, AStragglerIsNamedAndGetsLessUntilItRecovers) {
   EXPECT_EQ(count_of(last<Attempt>(1).work), 4U);
 }
 
-TEST_F(Story, ASpareStepsInWithinTheStep) {
+TEST_F(LighthouseTest, ASpareStepsInWithinTheStep) {
   begin({.replicas = 2});
   join(2, 0, 5);
   vote({0, 1});
   EXPECT_EQ(all<Standby>().at(0).replica, 2U);
-  both_say(2, Ready{head()});
+  both_say(2, Ready{committed()});
   kill(0);
   EXPECT_EQ(count_of(last<Attempt>(1).work), 3U);
   vote({1, 2});
   EXPECT_EQ(all<Record>().at(1).replicas, (Ids{1, 2}));
 }
 
-TEST_F(Story, TheLastToResignSavesAndOnlyALiveLinkPublishes) {
-  begin({.replicas = 2, .drafts = "drafts"});
+TEST_F(LighthouseTest, TheLastToResignSavesAndOnlyALiveLinkPublishes) {
+  begin({.replicas = 2, .staging_dir = "drafts"});
   say(0, 1, Resign{});
   vote({0, 1});
   last<Released>(0);
   say(0, 0, Leave{});
-  say(0, 0, Saved{head(), "late"});
+  say(0, 0, Saved{committed(), "late"});
   take(lighthouse->release({}, now));
   vote({1});
-  EXPECT_EQ(last<Save>(1).head, head());
-  say(1, 0, Saved{head(), "last"});
+  EXPECT_EQ(last<Save>(1).commit_id, committed());
+  say(1, 0, Saved{committed(), "last"});
   ASSERT_EQ(all<Saved>().size(), 1U);
-  EXPECT_EQ(all<Saved>()[0].draft, "last");
+  EXPECT_EQ(all<Saved>()[0].staged_path, "last");
   EXPECT_TRUE(all<Lost>().empty());
-  take(lighthouse->published(head().round, true, now));
+  take(lighthouse->published(committed().round, true, now));
   EXPECT_EQ(all<Lost>().at(0).step, 2U);
 }
 
-TEST_F(Story, ACheckpointOfAStateThatProvesWrongIsNotPublished) {
-  begin({.replicas = 3, .drafts = "drafts", .checkpoint_every = 1});
+TEST_F(LighthouseTest, ACheckpointOfAStateThatProvesWrongIsNotPublished) {
+  begin({.replicas = 3, .staging_dir = "drafts", .checkpoint_every = 1});
   vote({0, 1, 2});
-  say(0, 0, Saved{head(), "draft"});
+  say(0, 0, Saved{committed(), "draft"});
   EXPECT_TRUE(all<Saved>().empty());
   Vote drifted = yes(0);
   drifted.contribution.digest = states[0] = 1;
@@ -365,39 +365,39 @@ TEST_F(Story, ACheckpointOfAStateThatProvesWrongIsNotPublished) {
   EXPECT_NE(all<Saved>().at(0).error, "");
 }
 
-TEST_F(Story, AJobThatWasLeftEarlyIsFollowedOnlyOnceNobodyIsInItsLoop) {
-  begin({.replicas = 2, .drafts = "drafts"});
+TEST_F(LighthouseTest, AJobThatWasLeftEarlyIsFollowedOnlyOnceNobodyIsInItsLoop) {
+  begin({.replicas = 2, .staging_dir = "drafts"});
   vote({0, 1});
   say(0, 0, Leave{});
-  const Course first = std::exchange(course, {.steps = 9, .micro_batches = 2, .micro_batch = 1, .start = 1});
+  const JobSpec first = std::exchange(spec, {.steps = 9, .micro_batches = 2, .micro_batch = 1, .start = 1});
   Join next = request(0, 0);
   take(lighthouse->receive(77, next, now));
   EXPECT_FALSE(last<Dismissed>(1).job_done);
-  both_say(1, Beat{.outside = true});
+  both_say(1, Heartbeat{.outside = true});
   join(0, 0, 6);
   EXPECT_EQ(last<Dismissed>(1).last_step, 1U);
   join(1, 0, 6);
   vote({0, 1});
-  EXPECT_EQ(head().step, 2U);
+  EXPECT_EQ(committed().step, 2U);
   EXPECT_EQ(all<Record>().back().ledger, (Ranges{{0, 2}}));
 
-  course = first;
+  spec = first;
   join(1, 1);
   EXPECT_EQ(last<Dismissed>(1).last_step, 1U);
-  EXPECT_EQ(last<Dismissed>(1).drafts, "drafts");
+  EXPECT_EQ(last<Dismissed>(1).staging_dir, "drafts");
 }
 
-TEST_F(Story, AReplicaThatAloneHasLeftAJobCannotBeginTheNext) {
+TEST_F(LighthouseTest, AReplicaThatAloneHasLeftAJobCannotBeginTheNext) {
   begin({.replicas = 2});
   vote({0, 1});
   say(0, 0, Leave{});
   vote({1});
-  course.start = 1;
+  spec.start = 1;
   say(0, 0, request(0, 0));
   EXPECT_NE(last<Dismissed>(0).reason.find("the other replicas went on"), std::string::npos);
 }
 
-TEST_F(Story, RetriesEndWithTheReplicaThatIsInEveryFailure) {
+TEST_F(LighthouseTest, RetriesEndWithTheReplicaThatIsInEveryFailure) {
   begin();
   for (const ReplicaId unreachable : {0, 2, 0}) {
     Vote against = yes(1);
@@ -410,7 +410,7 @@ TEST_F(Story, RetriesEndWithTheReplicaThatIsInEveryFailure) {
   EXPECT_EQ(all<Evicted>()[0].replica, 1U);
 }
 
-TEST_F(Story, APathThatBreaksAgainIsTrustedLaterEachTime) {
+TEST_F(LighthouseTest, APathThatBreaksAgainIsTrustedLaterEachTime) {
   begin({.replicas = 2});
   Duration longest{};
   for (int turn = 0; turn < 4; ++turn) {
@@ -420,7 +420,7 @@ TEST_F(Story, APathThatBreaksAgainIsTrustedLaterEachTime) {
     tick(100ms, {0, 1});
     both_say(0, Probed{last<Probe>(0).serial, {{1, "no answer"}}});
     both_say(1, Probed{last<Probe>(1).serial});
-    EXPECT_EQ(all<Lapsed>().back().replica, 1U);
+    EXPECT_EQ(all<ReplicaSuspended>().back().replica, 1U);
     const Time broken = now;
     while (std::ssize(all<PathMended>()) == turn && now < broken + 1min) {
       tick(100ms, {0, 1});
@@ -429,25 +429,27 @@ TEST_F(Story, APathThatBreaksAgainIsTrustedLaterEachTime) {
     EXPECT_GT(now - broken, longest * 3 / 2);
     longest = now - broken;
     vote({0});
-    both_say(1, Ready{head()});
+    both_say(1, Ready{committed()});
     vote({0});
-    both_say(1, Ready{head()});
+    both_say(1, Ready{committed()});
   }
   EXPECT_LT(longest, 10s);
 }
 
 // The next successor takes whoever has an epoch's view to know whether it is a member.
-TEST_F(Story, AReplicaThatReturnsLateIsSuspendedBeforeItGetsTheView) {
+TEST_F(LighthouseTest, AReplicaThatReturnsLateIsSuspendedBeforeItGetsTheView) {
   begin();
   vote({0, 1, 2});
-  const Past past{.last = all<Record>().back(), .view = last<View>(0), .admitted = true, .holds_state = true};
-  lighthouse.emplace(LighthouseOptions{.job = "job", .term = 1, .replicas = 3, .successor = past.last}, now);
+  const RejoinState rejoin{
+      .last = all<Record>().back(), .view = last<View>(0), .admitted = true, .holds_state = true};
+  lighthouse.emplace(LighthouseOptions{.job = "job", .term = 1, .replicas = 3, .successor = rejoin.last},
+                     now);
   inboxes.clear();
   for (const ReplicaId id : {0, 1, 2}) {
     if (id == 2) tick(2s, {0, 1});
     for (const std::uint32_t rank : {0, 1}) {
       Join join = request(id, rank);
-      join.past = past;
+      join.rejoin = rejoin;
       say(id, rank, join);
     }
   }
@@ -456,12 +458,12 @@ TEST_F(Story, AReplicaThatReturnsLateIsSuspendedBeforeItGetsTheView) {
   EXPECT_TRUE(std::holds_alternative<Suspended>(inbox[0]) && std::holds_alternative<View>(inbox[1]));
 }
 
-TEST_F(Story, WhatItSendsForEachReplicaInAStepDoesNotGrowWithTheirNumber) {
+TEST_F(LighthouseTest, WhatItSendsForEachReplicaInAStepDoesNotGrowWithTheirNumber) {
   const auto bytes_for_each = [](std::uint32_t replicas) {
     Lighthouse large({.job = "job", .replicas = replicas}, {});
     std::size_t bytes = 0;
     Attempt attempt;
-    Head head;
+    CommitId commit_id;
     const auto tell_all = [&](const std::function<ToLighthouse(ReplicaId)>& message) {
       for (ReplicaId id = 0; id < replicas; ++id) {
         for (const Effect& effect : large.receive(id + 1, message(id), {})) {
@@ -469,12 +471,12 @@ TEST_F(Story, WhatItSendsForEachReplicaInAStepDoesNotGrowWithTheirNumber) {
           if (!send) continue;
           bytes += send->links.size() * wire::encode(send->message).size();
           if (const auto* each = std::get_if<Attempt>(&send->message)) attempt = *each;
-          if (const auto* each = std::get_if<Welcome>(&send->message)) head = each->last.head;
+          if (const auto* each = std::get_if<Welcome>(&send->message)) commit_id = each->last.commit_id;
         }
       }
     };
     tell_all([&](ReplicaId id) { return Join{"job", id, 0, 0, 1, "address", {9, 3 * replicas, 1}, 0, 5}; });
-    tell_all([&](ReplicaId) { return Ready{head}; });
+    tell_all([&](ReplicaId) { return Ready{commit_id}; });
     bytes = 0;
     tell_all([cast = Vote{attempt.epoch, attempt.attempt}](ReplicaId) { return cast; });
     EXPECT_EQ(attempt.round, 2U);
@@ -514,39 +516,39 @@ TEST(Cover, IsTheLightestOnSmallGraphsAndQuickOnLargeOnes) {
   EXPECT_EQ(lightest_cover(two_switches, weights).size(), 60U);
 }
 
-TEST_F(Story, AReplicaThatHasDriftedIsPutOutBeforeItsGradientCounts) {
-  course.steps = 100;
+TEST_F(LighthouseTest, AReplicaThatHasDriftedIsPutOutBeforeItsGradientCounts) {
+  spec.steps = 100;
   begin();
   vote({0, 1, 2});
   Vote drifted = yes(0);
   drifted.contribution.digest = states[0] = 1;
   say(0, 1, drifted);
   vote({0, 1, 2});
-  EXPECT_EQ(head().round, 1U);
-  EXPECT_EQ(all<Lapsed>().at(0).lapse, Lapse::kCorrupt);
+  EXPECT_EQ(committed().round, 1U);
+  EXPECT_EQ(all<ReplicaSuspended>().at(0).kind, SuspendReason::kCorrupt);
   vote({1, 2});
   EXPECT_EQ(all<Record>().back().replicas, (Ids{1, 2}));
 }
 
-TEST_F(Story, ALongRoundIsNoHangWhileAnyoneAdvances) {
-  course.sync_every = 20;
+TEST_F(LighthouseTest, ALongRoundIsNoHangWhileAnyoneAdvances) {
+  spec.sync_every = 20;
   begin({.replicas = 2, .step_timeout = 7s});
   for (std::uint64_t progress = 1; progress < 9; ++progress) {
     for (int tenth = 0; tenth < 40; ++tenth) {
-      both_say(0, Beat{0, progress});
+      both_say(0, Heartbeat{0, progress});
       tick(100ms, {1});
     }
   }
   EXPECT_TRUE(all<Evicted>().empty());
   for (int tenth = 0; tenth < 40; ++tenth) {
-    both_say(0, Beat{0, 8});
+    both_say(0, Heartbeat{0, 8});
     tick(100ms, {1}, yes(0).attempt);
   }
   EXPECT_EQ(all<Evicted>().at(0).replica, 0U);
 }
 
-TEST_F(Story, LeavingAFinishedJobLosesNothing) {
-  course.steps = 1;
+TEST_F(LighthouseTest, LeavingAFinishedJobLosesNothing) {
+  spec.steps = 1;
   begin({.replicas = 2});
   vote({0, 1});
   for (const ReplicaId id : {0, 1}) both_say(id, Leave{});
@@ -555,17 +557,17 @@ TEST_F(Story, LeavingAFinishedJobLosesNothing) {
   EXPECT_TRUE(last<Dismissed>(0).job_done);
 }
 
-TEST_F(Story, TrainingPausesWhenTooManyRecordsAreUnlogged) {
+TEST_F(LighthouseTest, TrainingPausesWhenTooManyRecordsAreUnlogged) {
   begin({.replicas = 1, .max_unlogged = 2});
   for (int round = 0; round < 3; ++round) vote({0});
-  EXPECT_EQ(head().round, 2U);
+  EXPECT_EQ(committed().round, 2U);
   take(lighthouse->logged(1, 1, now));
   vote({0});
-  EXPECT_EQ(head().round, 3U);
+  EXPECT_EQ(committed().round, 3U);
 }
 
-TEST_F(Story, InDiLoCoADeadReplicasSamplesGoBackToThePool) {
-  course.sync_every = 20;
+TEST_F(LighthouseTest, InDiLoCoADeadReplicasSamplesGoBackToThePool) {
+  spec.sync_every = 20;
   begin();
   kill(1);
   vote({0, 2});
@@ -573,11 +575,11 @@ TEST_F(Story, InDiLoCoADeadReplicasSamplesGoBackToThePool) {
   EXPECT_EQ(last<Attempt>(0).work, (Ranges{{40, 80}}));
   vote({0, 2});
   vote({0, 2});
-  EXPECT_EQ(all<Record>().at(1).head.step, 40U);
-  EXPECT_EQ(head().step, 50U);
+  EXPECT_EQ(all<Record>().at(1).commit_id.step, 40U);
+  EXPECT_EQ(committed().step, 50U);
 }
 
-TEST_F(Story, EpochsCarryTheTermAndLeavingIsNoFailure) {
+TEST_F(LighthouseTest, EpochsCarryTheTermAndLeavingIsNoFailure) {
   begin({.term = 2, .replicas = 2});
   say(1, 0, Leave{});
   vote({0});

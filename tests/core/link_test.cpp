@@ -37,11 +37,11 @@ TEST(Link, CloseDeliversAllThatWasSentInOrder) {
   EXPECT_TRUE(sink.frames == frames);
 }
 
-TEST(Hatch, TakesOneSmallFrameAndOnlyBehindAllThatWasRead) {
-  Hatch inlet = Hatch::create();
-  Hatch outlet = Hatch::attach(inlet.key());
+TEST(FastSlot, TakesOneSmallFrameAndOnlyBehindAllThatWasRead) {
+  FastSlot inlet = FastSlot::create();
+  FastSlot outlet = FastSlot::attach(inlet.key());
   ASSERT_TRUE(inlet && outlet);
-  EXPECT_FALSE(Hatch::attach({inlet.key().id, inlet.key().token + 1}));
+  EXPECT_FALSE(FastSlot::attach({inlet.key().id, inlet.key().token + 1}));
   const std::string large(5000, 'x');
   const std::string_view parts[] = {"a", "b", large};
   const auto small = std::span(parts).first(2);
@@ -51,28 +51,28 @@ TEST(Hatch, TakesOneSmallFrameAndOnlyBehindAllThatWasRead) {
   EXPECT_FALSE(outlet.pass(7, parts));
   EXPECT_TRUE(outlet.pass(7, small));
   EXPECT_FALSE(outlet.pass(7, small));
-  EXPECT_EQ(inlet.shut(), "ab");
-  EXPECT_EQ(inlet.shut(), "");
+  EXPECT_EQ(inlet.close(), "ab");
+  EXPECT_EQ(inlet.close(), "");
 }
 
-TEST(Link, FramesKeepTheirOrderAcrossTheHatchAndTheSocket) {
+TEST(Link, FramesKeepTheirOrderAcrossTheFastSlotAndTheSocket) {
   Sink sink;
   Loop loop;
   auto [ours, theirs] = socket_pair();
   const auto sender = Link::adopt(loop, std::move(ours));
   const auto receiver = Link::adopt(loop, std::move(theirs));
-  loop.run([&] { sender->use_hatch(receiver->make_hatch().value_or(Hatch::Key{})); });
+  loop.run([&] { sender->use_fast_slot(receiver->make_fast_slot().value_or(FastSlot::Key{})); });
   receiver->start(sink.handlers());
   ASSERT_TRUE(loop.borrow());
-  receiver->tend_hatch(true);
+  receiver->poll_fast_slot(true);
   sender->send("0");
-  receiver->tend_hatch(false);
+  receiver->poll_fast_slot(false);
   EXPECT_EQ(sink.frames.size(), 1) << "with nobody reading the socket";
   loop.give_back();
 
   std::vector<std::string> frames{"0"};
   const std::jthread spinner([&](const std::stop_token& stop) {
-    for (unsigned turn = 1; !stop.stop_requested(); ++turn) receiver->tend_hatch(turn % 50 != 0);
+    for (unsigned turn = 1; !stop.stop_requested(); ++turn) receiver->poll_fast_slot(turn % 50 != 0);
   });
   for (int i = 1; i < 3000; ++i) {
     sender->send(frames.emplace_back(std::to_string(i) + std::string(i % 37 == 0 ? 5000 : 0, 'x')));

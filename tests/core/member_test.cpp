@@ -6,7 +6,7 @@
 #include <future>
 
 #include "protocol/memory_layout.h"
-#include "rank/server.h"
+#include "rank/lighthouse_server.h"
 #include "unreliable.h"
 
 namespace viceroy::ft {
@@ -54,7 +54,7 @@ Model train_alone(std::uint64_t steps) {
 
 class Trainer {
  public:
-  Trainer(const Server& server, ReplicaId replica, std::uint64_t incarnation, std::uint64_t steps,
+  Trainer(const LighthouseServer& server, ReplicaId replica, std::uint64_t incarnation, std::uint64_t steps,
           memory::Troubles troubles) {
     MemberOptions options{
         {server.address(), {"job", replica, incarnation, 0, 1, "", {steps, kMicroBatches, 1}}},
@@ -79,18 +79,19 @@ class Trainer {
 
  private:
   bool run() {
-    auto* sum = reinterpret_cast<float*>(member_->sum().data);
+    auto* sum = reinterpret_cast<float*>(member_->send_buffer().data);
     bool empty = true;
     for (const auto end = memory::Clock::now() + 60s; !stop_ && memory::Clock::now() < end;) {
       const auto action = member_->next(nullptr, memory::Clock::now() + 5ms);
-      const bool computes = std::holds_alternative<Batch>(action) || std::holds_alternative<Seal>(action);
+      const bool computes =
+          std::holds_alternative<Batch>(action) || std::holds_alternative<FinishWork>(action);
       if (computes && std::exchange(empty, false)) std::fill_n(sum, kSize, 0);
       if (const auto* batch = std::get_if<Batch>(&action)) {
         model.add_gradient(batch->id, sum);
-      } else if (std::holds_alternative<Seal>(action)) {
+      } else if (std::holds_alternative<FinishWork>(action)) {
         member_->release(0, nullptr);
         member_->release(1, nullptr);
-        member_->seal({.tokens = 1}, nullptr);
+        member_->finish_work({.tokens = 1}, nullptr);
       } else if (const auto* audit = std::get_if<Audit>(&action)) {
         member_->answer(*audit, nullptr);
       } else if (std::holds_alternative<Discard>(action)) {
@@ -152,7 +153,7 @@ class Job : public testing::Test {
 
   static constexpr std::uint64_t kSteps = 100;
   memory::Way way = memory::Way::kShared;
-  Server server{{.job = "job", .replicas = 3}};
+  LighthouseServer server{{.job = "job", .replicas = 3}};
   std::deque<Event> events;
   std::map<ReplicaId, std::unique_ptr<Trainer>> trainers;
 };

@@ -55,7 +55,7 @@ class AsChild : public testing::Environment {
 // NOLINTNEXTLINE(bugprone-throwing-static-initialization)
 const auto* const as_child = testing::AddGlobalTestEnvironment(new AsChild);
 
-// An owner in a process of its own, with a mebibyte at key 0 under stamp 2.
+// An owner in a process of its own, with a mebibyte at key 0 under version 2.
 struct Child {
   explicit Child(Way way) {
     auto [in, out] = net::socket_pair();
@@ -98,7 +98,7 @@ class Reads : public Ways {
     owner->expose(1, span_of(source));
     owner->publish(0, 1, 2);
   }
-  Read whole() { return {.owner = owner->address(), .stamp = 2, .key = 1, .into = span_of(copy)}; }
+  Read whole() { return {.owner = owner->address(), .version = 2, .key = 1, .into = span_of(copy)}; }
   Completion run(const Read& read) {
     reader->post(read);
     return await(*reader);
@@ -117,14 +117,14 @@ TEST_P(Reads, CopyExposedAndAllocatedMemory) {
   std::memcpy(owner->allocate(2, 5000, kHost).data + 4096, "word", 4);
   std::vector<char> word(4);
   EXPECT_EQ(
-      run({.owner = owner->address(), .stamp = 2, .key = 2, .offset = 4096, .into = span_of(word)}).status,
+      run({.owner = owner->address(), .version = 2, .key = 2, .offset = 4096, .into = span_of(word)}).status,
       Status::kOk);
   EXPECT_EQ(std::string(word.data(), 4), "word");
 }
 
-TEST_P(Reads, WaitForTheirStampAndRefuseALaterOne) {
+TEST_P(Reads, WaitForTheirVersionAndRefuseALaterOne) {
   Read read = whole();
-  read.stamp = 4;
+  read.version = 4;
   reader->post(read);
   EXPECT_TRUE(reader->poll(Clock::now() + 5ms).empty());
   owner->publish(0, 1, 4);
@@ -133,7 +133,7 @@ TEST_P(Reads, WaitForTheirStampAndRefuseALaterOne) {
   owner->publish(0, 1, 4);
   EXPECT_EQ(run(read).status, Status::kStale);
   owner->publish(0, 1, 8);
-  read.kind = Read::Kind::kStamp;
+  read.kind = Read::Kind::kVersion;
   EXPECT_EQ(run(read).value, 8U);
 }
 
@@ -155,11 +155,11 @@ TEST_P(Reads, CanAskForAChecksum) {
 
 TEST_P(Reads, TouchNothingOnceCancelled) {
   Read read = whole();
-  read.stamp = 4;
+  read.version = 4;
   reader->post(read);
   reader->cancel();
   owner->publish(0, 1, 4);
-  read.kind = Read::Kind::kStamp;
+  read.kind = Read::Kind::kVersion;
   read.id = 7;
   EXPECT_EQ(run(read).id, 7U);
   EXPECT_EQ(copy.back(), 0);
@@ -196,7 +196,7 @@ TEST_P(Reads, FailOnceTheOwnerHasClosed) {
 
 TEST_P(Reads, UseNoCpuWhileTheyWait) {
   ASSERT_EQ(run(whole()).status, Status::kOk);
-  reader->post({.owner = owner->address(), .stamp = 4});
+  reader->post({.owner = owner->address(), .version = 4});
   const std::clock_t before = std::clock();
   EXPECT_TRUE(reader->poll(Clock::now() + 100ms).empty());
   EXPECT_LT(std::clock() - before, CLOCKS_PER_SEC / 40);
@@ -209,11 +209,11 @@ TEST_P(Reads, ReachAndLeaveAGpu) {
   const std::size_t size = whole().into.size;
   const Span first = owner->allocate(2, size, 0), second = owner->allocate(3, size, 0);
   for (const auto& [key, into] : {std::pair<Key, Span>{1, first}, {2, second}, {3, span_of(copy)}}) {
-    ASSERT_EQ(run({.owner = owner->address(), .stamp = 2, .key = key, .into = into}).status, Status::kOk);
+    ASSERT_EQ(run({.owner = owner->address(), .version = 2, .key = key, .into = into}).status, Status::kOk);
   }
   EXPECT_EQ(copy, source);
   EXPECT_EQ(
-      run({.owner = owner->address(), .stamp = 2, .kind = Read::Kind::kChecksum, .key = 3, .into = second})
+      run({.owner = owner->address(), .version = 2, .kind = Read::Kind::kChecksum, .key = 3, .into = second})
           .value,
       checksum(source.data(), size));
 }
@@ -226,12 +226,12 @@ class LongRead : public Ways {
     if (IsSkipped()) return;
     owner->expose(0, span_of(source));
     owner->publish(0, 1, 2);
-    reader->post({.owner = owner->address(), .stamp = 2, .into = span_of(copy)});
+    reader->post({.owner = owner->address(), .version = 2, .into = span_of(copy)});
     while (copy.front() != 'x') ASSERT_TRUE(reader->poll({}).empty());
   }
   Status read_a_byte(Reader& by) {
     std::vector<char> byte(1);
-    by.post({.id = 7, .owner = owner->address(), .stamp = 2, .into = span_of(byte)});
+    by.post({.id = 7, .owner = owner->address(), .version = 2, .into = span_of(byte)});
     const Completion completion = await(by);
     EXPECT_TRUE(completion.id == 7 && byte[0] == 'x');
     return completion.status;
@@ -276,8 +276,8 @@ TEST_P(Ways, AFrozenOwnerHoldsUpOnlyItsOwnReads) {
   std::vector<char> copy(1 << 20);
   for (const std::uint64_t id : {1, 2}) {
     reader->cancel();
-    reader->post({.id = id, .owner = frozen.address, .stamp = 2, .into = span_of(copy)});
-    reader->post({.owner = healthy.address, .stamp = 2, .into = span_of(copy)});
+    reader->post({.id = id, .owner = frozen.address, .version = 2, .into = span_of(copy)});
+    reader->post({.owner = healthy.address, .version = 2, .into = span_of(copy)});
     EXPECT_EQ(await(*reader).id, 0U);
   }
   ::kill(frozen.pid, SIGCONT);
@@ -299,10 +299,10 @@ TEST_P(Ways, AnOwnersDeathFailsWaitingReadsAndUnmapsItsMemory) {
   const auto reader = make_transport(GetParam())->reader();
   const int before = arenas_mapped();
   std::vector<char> copy(1 << 20);
-  reader->post({.owner = address, .stamp = 2, .into = span_of(copy)});
+  reader->post({.owner = address, .version = 2, .into = span_of(copy)});
   EXPECT_EQ(await(*reader).status, Status::kOk);
   EXPECT_EQ(arenas_mapped() > before, GetParam() < Way::kTcpOpen);
-  reader->post({.owner = address, .stamp = 4, .into = span_of(copy)});
+  reader->post({.owner = address, .version = 4, .into = span_of(copy)});
   child.reset();
   EXPECT_EQ(await(*reader).status, Status::kFailed);
   EXPECT_EQ(arenas_mapped(), before);

@@ -39,7 +39,8 @@ class Rank {
     const std::size_t size = size_of(dtype_);
     for (std::size_t index = 0; index < kTotal; ++index) {
       const float number = value(id_, index) + extra;
-      std::memcpy(reducer.sum().data + index * size, reinterpret_cast<const char*>(&number) + 4 - size, size);
+      std::memcpy(reducer.send_buffer().data + index * size,
+                  reinterpret_cast<const char*>(&number) + 4 - size, size);
     }
   }
   // As a loop's clipping does, it changes the result.
@@ -126,8 +127,8 @@ TEST_P(AllReduce, IsFinishedAmongSurvivorsAfterSomeBucketsWereDone) {
   const auto reader = memory::make_transport(std::get<2>(GetParam()))->reader();
   reader->post({.owner = ranks[0]->transport.address(),
                 .slot = kFirstResultSlot,
-                .stamp = stamp_of(1),
-                .kind = memory::Read::Kind::kStamp});
+                .version = slot_version(1),
+                .kind = memory::Read::Kind::kVersion});
   ASSERT_EQ(reader->poll(memory::Clock::now() + 30s).size(), 1U);
   ranks.erase(3);
   EXPECT_NE(ranks[0]->outcome(1).status, Status::kOk);

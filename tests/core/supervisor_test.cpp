@@ -18,14 +18,14 @@ struct SupervisorTest : testing::Test {
     supervisor.adopt(kOwner, kActors, procs);
   }
 
-  static std::string tell(const Supervisor::Verdicts& verdicts) {
+  static std::string tell(const Supervisor::Directives& directives) {
     std::string story;
-    for (const Verdict& verdict : verdicts) {
-      story += verdict.restart_after
-                   ? "restart in " + std::to_string(static_cast<int>(*verdict.restart_after)) + "s"
+    for (const Directive& directive : directives) {
+      story += directive.restart_after
+                   ? "restart in " + std::to_string(static_cast<int>(*directive.restart_after)) + "s"
                    : "report";
-      story += verdict.mesh == kProcs ? " procs" : " actors";
-      for (const auto rank : verdict.ranks) story += " " + std::to_string(rank);
+      story += directive.mesh == kProcs ? " procs" : " actors";
+      for (const auto rank : directive.ranks) story += " " + std::to_string(rank);
       story += ";";
     }
     return story;

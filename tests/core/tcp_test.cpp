@@ -42,7 +42,7 @@ class Wire {
       if (count > 0) continue;
       flush();
       pollfd socket{stream_->fd(), static_cast<short>(POLLIN | (stream_->blocked() ? POLLOUT : 0)), 0};
-      // Sooner than the owner gives up on a stranger, which would pass for a refusal.
+      // Sooner than the owner gives up on a pending connection, which would pass for a refusal.
       if (::poll(&socket, 1, 8000) != 1) throw std::logic_error("neither an answer nor a refusal");
     }
     return message;
@@ -51,7 +51,7 @@ class Wire {
   }
 
   bool is_served() {
-    say(Request{.serial = 1, .verb = Verb::kStamp});
+    say(Request{.serial = 1, .verb = Verb::kVersion});
     return hear<Reply>().has_value();
   }
 
@@ -89,7 +89,7 @@ class Tcp : public testing::Test {
   }
   Status read(Reader& reader) {
     std::vector<char> copy(100);
-    reader.post({.owner = address, .stamp = 2, .into = span_of(copy)});
+    reader.post({.owner = address, .version = 2, .into = span_of(copy)});
     const Status status = reader.poll(Clock::now() + 20s).at(0).status;
     EXPECT_EQ(copy, std::vector<char>(100, status == Status::kOk ? 'x' : 0));
     return status;
@@ -147,18 +147,18 @@ TEST_F(Tcp, AnAddressNamesOneOwnerAndNotItsPort) {
   }
 }
 
-TEST_F(Tcp, SilentStrangersMakeRoomForReaders) {
+TEST_F(Tcp, SilentConnectionsMakeRoomForReaders) {
   start(Way::kTcpPlain);
   const auto admitted = owner->reader();
   ASSERT_EQ(read(*admitted), Status::kOk);
-  std::vector<Wire> strangers;
-  while (strangers.size() <= kMostStrangers) strangers.push_back(dial());
-  EXPECT_FALSE(strangers.front().hear<char>());
+  std::vector<Wire> pending;
+  while (pending.size() <= kMostPendingConnections) pending.push_back(dial());
+  EXPECT_FALSE(pending.front().hear<char>());
   EXPECT_EQ(read(*admitted), Status::kOk);
   EXPECT_EQ(read(Way::kTcpPlain), Status::kOk);
 }
 
-TEST_F(Tcp, TheStampIsCheckedAfterTheLastByteHasLeft) {
+TEST_F(Tcp, TheVersionIsCheckedAfterTheLastByteHasLeft) {
   start(Way::kTcpOpen);
   // Small segments and a small window keep both kernels from taking a whole piece at once.
   Fd socket(::socket(AF_INET, SOCK_STREAM | SOCK_NONBLOCK, 0));
@@ -170,7 +170,7 @@ TEST_F(Tcp, TheStampIsCheckedAfterTheLastByteHasLeft) {
       AF_INET, htons(std::stoi(address.substr(address.rfind(':') + 1))), {htonl(INADDR_LOOPBACK)}};
   std::ignore = ::connect(socket.get(), reinterpret_cast<const sockaddr*>(&to), sizeof to);
   Wire wire(std::move(socket));
-  wire.say(Hello{.owner = id}, Request{.serial = 1, .stamp = 2, .size = source.size()});
+  wire.say(Hello{.owner = id}, Request{.serial = 1, .version = 2, .size = source.size()});
   ASSERT_EQ(wire.hear<Reply>().value().size, source.size());
   owner->publish(0, 1, 3);
   using Page = std::array<char, 4096>;
@@ -192,7 +192,7 @@ TEST_F(Tcp, ABadRequestEndsItsConnection) {
   }
   Wire greedy = dial();
   greedy.say(Hello{.owner = id});
-  for (std::size_t count = 0; count < kMostRequests; ++count) greedy.say(Request{.serial = 1, .stamp = 4});
+  for (std::size_t count = 0; count < kMostRequests; ++count) greedy.say(Request{.serial = 1, .version = 4});
   EXPECT_FALSE(greedy.is_served());
 }
 
@@ -200,7 +200,7 @@ TEST_F(Tcp, ABadReplyFailsItsReadAndTheNextReadDialsAgain) {
   const Fd listener = net::listen_socket("tcp://127.0.0.1:0");
   address = net::with_bound_port("tcp://127.0.0.1:0", listener.get()) + "/1";
   const auto reader = make_transport(Way::kTcpOpen)->reader();
-  // Too many bytes, success with none, and an unknown verdict.
+  // Too many bytes, success with none, and an unknown final status.
   for (Reply reply : {Reply{.size = 9}, Reply{}, Reply{.status = Status{3}}}) {
     std::vector<char> copy(16);
     reader->post({.owner = address, .into = span_of(copy).part(0, 8)});
@@ -216,11 +216,12 @@ TEST_F(Tcp, ABadReplyFailsItsReadAndTheNextReadDialsAgain) {
   }
 }
 
-TEST_F(Tcp, AReadGivesUpOnASilentPathAndNotOnALateStamp) {
+TEST_F(Tcp, AReadGivesUpOnASilentPathAndNotOnALateVersion) {
   const Fd deaf = net::listen_socket("tcp://127.0.0.1:0");
   const auto late = make_transport(Way::kTcpOpen);
   const auto reader = late->reader();
-  Read read{.owner = late->address(), .slot = 5, .stamp = 2, .kind = Read::Kind::kStamp, .timeout = 900ms};
+  Read read{
+      .owner = late->address(), .slot = 5, .version = 2, .kind = Read::Kind::kVersion, .timeout = 900ms};
   reader->post(read);
   read.id = 1;
   read.owner = net::with_bound_port("tcp://127.0.0.1:0", deaf.get()) + "/1";

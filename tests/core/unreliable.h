@@ -89,7 +89,7 @@ class UnreliableTransport final : public Transport {
   Span allocate_sparse(Key key, std::size_t size) override { return inner_->allocate_sparse(key, size); }
   void expose(Key key, Span span) override { inner_->expose(key, span); }
   std::shared_ptr<const void> retract(Key key) override { return inner_->retract(key); }
-  void publish(Slot first, Slot count, Stamp stamp) override { inner_->publish(first, count, stamp); }
+  void publish(Slot first, Slot count, Version version) override { inner_->publish(first, count, version); }
   std::unique_ptr<Reader> reader() override {
     return std::make_unique<UnreliableReader>(inner_->reader(), troubles_);
   }

@@ -1,6 +1,6 @@
 // Feeds arbitrary bytes to all that parses a peer's stream. Only Malformed may come of it.
 #include "actor/message.h"
-#include "host/session.h"
+#include "host/reliable_channel.h"
 
 using namespace viceroy;
 
@@ -44,11 +44,11 @@ extern "C" int LLVMFuzzerTestOneInput(const std::uint8_t* data, std::size_t size
     parse<actor::Header>(frame);
   }
   try {
-    host::Session session;
+    host::ReliableChannel channel;
     for (const std::string& frame : frames) {
-      const auto parcel = session.receive(frame);
-      if (!parcel || !parcel->attached) continue;
-      const net::Segment segment(parcel->attached->get());
+      const auto packet = channel.receive(frame);
+      if (!packet || !packet->attached) continue;
+      const net::Segment segment(packet->attached->get());
       for (const auto part : segment.parts())
         VICEROY_CHECK(part.data() + part.size() <= segment.bytes().end());
     }

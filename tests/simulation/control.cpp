@@ -62,7 +62,7 @@ class Simulation::Uplink final : public ft::Uplink {
       LighthouseProcess& lighthouse = *link->lighthouse;
       if (!lighthouse.links.contains(link->id)) return;
       const Incarnation& sender = link->trainer->incarnation;
-      if (!std::holds_alternative<Beat>(message))
+      if (!std::holds_alternative<Heartbeat>(message))
         simulation.trace(sender.replica, sender.number, link->trainer->rank, "says", message);
       if (std::holds_alternative<Vote>(message)) lighthouse.members[sender.replica] = &sender;
       simulation.perform(lighthouse, lighthouse.core->receive(link->id, message, simulation.scheduler.now()));
@@ -134,8 +134,8 @@ void Simulation::perform(LighthouseProcess& lighthouse, const Effects& effects) 
   const bool newest = &lighthouse == &lighthouses_.back();
   for (const Effect& effect : effects) {
     const auto* event = std::get_if<Event>(&effect);
-    if (const auto* record = event ? std::get_if<Record>(event) : nullptr) judge_commit(lighthouse, *record);
-    if (newest && effects.size() > 1 && strikes(kLighthouse, 100)) return kill_lighthouse();
+    if (const auto* record = event ? std::get_if<Record>(event) : nullptr) verify_commit(lighthouse, *record);
+    if (newest && effects.size() > 1 && inject(kLighthouse, 100)) return kill_lighthouse();
     if (const auto* send = std::get_if<Send>(&effect)) {
       if (const auto* view = std::get_if<View>(&send->message)) history.on_view(*view);
       // The last holders have left in peace.
@@ -152,7 +152,7 @@ void Simulation::perform(LighthouseProcess& lighthouse, const Effects& effects) 
         const auto deliver = [this, link = found->second, message = send->message] {
           if (!link->handlers.on_frame) return;
           const Incarnation& receiver = link->trainer->incarnation;
-          if (!std::holds_alternative<BeatReply>(message))
+          if (!std::holds_alternative<HeartbeatReply>(message))
             trace(receiver.replica, receiver.number, link->trainer->rank, "hears", message);
           link->handlers.on_frame(wire::encode(message));
         };
@@ -172,9 +172,9 @@ void Simulation::perform(LighthouseProcess& lighthouse, const Effects& effects) 
   }
 }
 
-void Simulation::judge_commit(LighthouseProcess& lighthouse, const Record& record) {
-  if (history.knows(record.head)) return;  // A successor tells of it again.
-  ++tally_.commits;
+void Simulation::verify_commit(LighthouseProcess& lighthouse, const Record& record) {
+  if (history.knows(record.commit_id)) return;  // A successor tells of it again.
+  ++stats_.commits;
   ++lighthouse.commits;
   require(!lighthouse.overtaken || lighthouse.attempt_began < *lighthouse.overtaken,
           "two lighthouses never both commit");
@@ -194,7 +194,7 @@ void Simulation::poll_lighthouse(LighthouseProcess& lighthouse) {
   // Only hosts that reach the manager see its folder, unless the seed says that all do.
   const bool sees_folder =
       scenario.checkpoints && (network.connected(lighthouse.process.host, manager.host) || scenario.seed % 2);
-  if (sees_folder && !lighthouse.warranted) lighthouse.process.dead = true;
+  if (sees_folder && !lighthouse.has_lease_file) lighthouse.process.dead = true;
   if (lighthouse.process.dead || over_) return;
   if (sees_folder) perform(lighthouse, lighthouse.core->renew(now, false, now));
   if (!lighthouse.process.dead) perform(lighthouse, lighthouse.core->tick(now));
@@ -219,11 +219,11 @@ void Simulation::tell_lighthouse(std::function<Effects(Lighthouse&, Time)> call)
   });
 }
 
-void Simulation::keep_lighthouse() {
+void Simulation::supervise_lighthouse() {
   if (manager.paused_until > scheduler.now()) return void(heard_lighthouse_ = scheduler.now());
   if (random.chance(8)) {
     tell_lighthouse([last = history.last()](Lighthouse& lighthouse, Time now) {
-      return lighthouse.logged(last.head.round, last.epoch, now);
+      return lighthouse.logged(last.commit_id.round, last.epoch, now);
     });
   }
   LighthouseProcess& old = lighthouses_.back();
@@ -231,8 +231,8 @@ void Simulation::keep_lighthouse() {
   if (known_dead ? !random.chance(3) : scheduler.now() - heard_lighthouse_ < kLighthouseSilentAfter) return;
   if (!known_dead && !scenario.remote_lighthouse) return;
   trace("term", ++options_.term);
-  ++tally_.successions;
-  old.warranted = false;
+  ++stats_.successions;
+  old.has_lease_file = false;
   options_.successor = history.last();
   options_.replicas = std::max(wanted_, options_.min_replicas);
   if (!known_dead) leases_end_ = scheduler.now() + options_.lease;
@@ -248,22 +248,24 @@ void Simulation::manage(const Event& event) {
   std::visit(
       Overloaded{
           [&](const Record& record) { history.log(record); },
-          [&](const Healed&) { ++tally_.heals; },
+          [&](const Healed&) { ++stats_.heals; },
           [&](const Evicted& evicted) {
             check_eviction(evicted);
-            Incarnation& life = incarnation(evicted.replica);
-            if (life.number != evicted.incarnation || !evicted.alive) return;
-            random.chance(2) && network.connected(manager.host, life.host) ? kill(life) : fence(life);
+            Incarnation& instance = incarnation(evicted.replica);
+            if (instance.number != evicted.incarnation || !evicted.alive) return;
+            random.chance(2) && network.connected(manager.host, instance.host) ? kill(instance)
+                                                                               : fence(instance);
           },
           [&](const Saved& saved) {
             const bool whole = saved.error.empty() && !full_disk;
-            tell_lighthouse(
-                [=](Lighthouse& core, Time now) { return core.published(saved.head.round, whole, now); });
+            tell_lighthouse([=](Lighthouse& core, Time now) {
+              return core.published(saved.commit_id.round, whole, now);
+            });
             if (!whole) return;
-            require(history.logged(saved.head), "a checkpoint holds a logged step");
-            if (!checkpoint_ || checkpoint_->head.round < saved.head.round ||
-                !history.logged(checkpoint_->head))
-              checkpoint_ = checkpoints_[saved.head.step] = history.record(saved.head);
+            require(history.logged(saved.commit_id), "a checkpoint holds a logged step");
+            if (!checkpoint_ || checkpoint_->commit_id.round < saved.commit_id.round ||
+                !history.logged(checkpoint_->commit_id))
+              checkpoint_ = checkpoints_[saved.commit_id.step] = history.record(saved.commit_id);
           },
           [&](const Lost& lost) {
             if (stopping_) return void(over_ = true);
@@ -272,7 +274,7 @@ void Simulation::manage(const Event& event) {
                     "no step is lost while a replica holds it");
             over_ = !checkpoint_ && !lost.fallback;
             std::optional<Restored> origin;
-            if (checkpoint_) origin = {*checkpoint_, wire::encode(checkpoint_->head)};
+            if (checkpoint_) origin = {*checkpoint_, wire::encode(checkpoint_->commit_id)};
             if (scenario.checkpoints)
               tell_lighthouse([origin](Lighthouse& core, Time now) { return core.restore(origin, now); });
           },
@@ -283,18 +285,19 @@ void Simulation::manage(const Event& event) {
             if (!doubt.awaits_rollback) return;
             std::optional<Restored> origin;
             const auto older = checkpoints_.lower_bound(doubt.first);
-            if (older != checkpoints_.begin() && history.logged(std::prev(older)->second.head)) {
+            if (older != checkpoints_.begin() && history.logged(std::prev(older)->second.commit_id)) {
               checkpoint_ = std::prev(older)->second;
               checkpoints_.erase(older, checkpoints_.end());
-              origin = {*checkpoint_, wire::encode(checkpoint_->head)};
+              origin = {*checkpoint_, wire::encode(checkpoint_->commit_id)};
             }
             tell_lighthouse([origin](Lighthouse& core, Time now) { return core.roll_back(origin, now); });
           },
-          [&](const Parted&) { over_ = true; },
+          [&](const Diverged&) { over_ = true; },
           [&](const Restored& restored) {
-            ++tally_.rollbacks;
+            ++stats_.rollbacks;
             history.roll_back(restored.record);
-            require(!checkpoint_ || history.logged(checkpoint_->head), "it goes back to the newest state");
+            require(!checkpoint_ || history.logged(checkpoint_->commit_id),
+                    "it goes back to the newest state");
           },
           [](const auto&) {},
       },

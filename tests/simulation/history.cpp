@@ -4,7 +4,7 @@ namespace viceroy::simulation {
 
 using namespace ft;
 
-History::History(const Scenario& scenario, const Course& course) : scenario_(scenario), course_(course) {
+History::History(const Scenario& scenario, const JobSpec& spec) : scenario_(scenario), spec_(spec) {
   for (std::uint32_t rank = 0; rank < scenario.ranks; ++rank) initial_.models.emplace_back(scenario, rank);
 }
 
@@ -15,9 +15,10 @@ void History::on_view(const View& view) {
 }
 
 const History::State& History::state_before(const Record& record) const {
-  if (record.head.round == 1) return initial_;
+  if (record.commit_id.round == 1) return initial_;
   for (const auto& [chain, state] : states_) {
-    if (state.record.head.round + 1 == record.head.round && chain_of(chain, record) == record.head.chain)
+    if (state.record.commit_id.round + 1 == record.commit_id.round &&
+        chain_of(chain, record) == record.commit_id.chain)
       return state;
   }
   throw Violation("each commit follows from an earlier one");
@@ -28,12 +29,12 @@ void History::commit(const Record& record, const std::vector<std::vector<const P
   const State& before = state_before(record);
   require(!overlap(before.record.ledger, record.samples), "no sample is used twice");
   require(record.ledger == merged(joined(before.record.ledger, record.samples)), "the ledger balances");
-  require(course_.sync_every || record.ledger == Ranges{{0, record.head.step * course_.micro_batches}},
+  require(spec_.sync_every || record.ledger == Ranges{{0, record.commit_id.step * spec_.micro_batches}},
           "a step has its own samples");
   State state{record, before.models};
-  if (torchft && record.skipped) return void(states_.emplace(record.head.chain, std::move(state)));
+  if (torchft && record.skipped) return void(states_.emplace(record.commit_id.chain, std::move(state)));
 
-  const Tensors tensors = synced_in(record.head, scenario_);
+  const Tensors tensors = synced_in(record.commit_id, scenario_);
   bool poisoned = false;
   std::uint64_t norm = 0;
   for (std::uint32_t rank = 0; rank < scenario_.ranks; ++rank) {
@@ -57,19 +58,19 @@ void History::commit(const Record& record, const std::vector<std::vector<const P
   require(poisoned == record.skipped, "just the steps that are not finite are skipped");
   for (std::uint32_t rank = 0; rank < scenario_.ranks && !record.skipped; ++rank)
     state.models[rank].update(state.gradients[rank], norm, scenario_.coupling, tensors);
-  states_.emplace(record.head.chain, std::move(state));
+  states_.emplace(record.commit_id.chain, std::move(state));
 }
 
 void History::log(const Record& record) {
-  require(record.head.round == log_.size() + 1, "each step is logged once");
-  require(log_.empty() || chain_of(log_.back().head.chain, record) == record.head.chain,
+  require(record.commit_id.round == log_.size() + 1, "each step is logged once");
+  require(log_.empty() || chain_of(log_.back().commit_id.chain, record) == record.commit_id.chain,
           "there is one history");
   log_.push_back(record);
 }
 
 void History::roll_back(const Record& record) {
-  require(logged(record.head), "the job goes back only to a logged step");
-  log_.resize(record.head.round);
+  require(logged(record.commit_id), "the job goes back only to a logged step");
+  log_.resize(record.commit_id.round);
   log_.back() = record;
 }
 

@@ -19,7 +19,7 @@ struct Part {
 
 class History {
  public:
-  History(const Scenario& scenario, const ft::Course& course);
+  History(const Scenario& scenario, const ft::JobSpec& spec);
 
   void on_view(const ft::View& view);
   // As any lighthouse makes it. `parts` has each contributor's, by rank.
@@ -29,14 +29,16 @@ class History {
   void roll_back(const ft::Record& record);
 
   ft::Record last() const { return log_.empty() ? ft::Record() : log_.back(); }
-  bool knows(const ft::Head& head) const { return states_.contains(head.chain); }
-  bool logged(const ft::Head& head) const {
-    return head.round <= log_.size() && log_[head.round - 1].head == head;
+  bool knows(const ft::CommitId& commit_id) const { return states_.contains(commit_id.chain); }
+  bool logged(const ft::CommitId& commit_id) const {
+    return commit_id.round <= log_.size() && log_[commit_id.round - 1].commit_id == commit_id;
   }
-  const ft::Record& record(const ft::Head& head) const { return state(head).record; }
-  const Model& model(const ft::Head& head, std::uint32_t rank) const { return state(head).models[rank]; }
-  const Words& gradient(const ft::Head& head, std::uint32_t rank) const {
-    return state(head).gradients[rank];
+  const ft::Record& record(const ft::CommitId& commit_id) const { return state(commit_id).record; }
+  const Model& model(const ft::CommitId& commit_id, std::uint32_t rank) const {
+    return state(commit_id).models[rank];
+  }
+  const Words& gradient(const ft::CommitId& commit_id, std::uint32_t rank) const {
+    return state(commit_id).gradients[rank];
   }
 
   // A replica's state has gone wrong unseen. If it outlives the others, that state becomes the job's.
@@ -49,11 +51,13 @@ class History {
     std::vector<Model> models;
     std::vector<Words> gradients;
   };
-  const State& state(const ft::Head& head) const { return head.round ? states_.at(head.chain) : initial_; }
+  const State& state(const ft::CommitId& commit_id) const {
+    return commit_id.round ? states_.at(commit_id.chain) : initial_;
+  }
   const State& state_before(const ft::Record& record) const;
 
   const Scenario& scenario_;
-  const ft::Course course_;
+  const ft::JobSpec spec_;
   State initial_;
   std::map<std::uint64_t, State> states_;  // By chain.
   std::vector<ft::Record> log_;

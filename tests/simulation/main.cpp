@@ -12,34 +12,34 @@ namespace {
 int failures = 0;
 
 // It goes on after a failure, since several often show their common cause.
-void run(const Scenario& scenario, Tally& tally, const std::string& replay) try {
-  simulate(scenario, tally);
+void run(const Scenario& scenario, Stats& stats, const std::string& replay) try {
+  simulate(scenario, stats);
 } catch (const std::exception& error) {
   std::printf("Broken: %s. Replay it with: simulate %s\n", error.what(), replay.c_str());
   require(++failures < 20, "there are too many failures to go on");
 }
 
 void run_seeds(std::uint64_t first, std::uint64_t count) {
-  Tally tally;
+  Stats stats;
   for (std::uint64_t seed = first; seed < first + count; ++seed) {
     Scenario scenario = random_scenario(seed);
     scenario.traced = count == 1;
-    run(scenario, tally, std::to_string(seed) + " 1");
+    run(scenario, stats, std::to_string(seed) + " 1");
   }
   std::printf(
       "%lu seeds: %lu commits, %lu faults, %lu heals, %lu successions, %lu rollbacks, %lu runs lost\n", count,
-      tally.commits, tally.faults, tally.heals, tally.successions, tally.rollbacks, tally.lost);
-  require(count < 100 || 4 * tally.lost < count, "most runs reach their end");
+      stats.commits, stats.faults, stats.heals, stats.successions, stats.rollbacks, stats.lost);
+  require(count < 100 || 4 * stats.lost < count, "most runs reach their end");
 }
 
 void run_named(const std::string& prefix) {
   auto scenarios = named_scenarios();
   std::erase_if(scenarios, [&](const auto& entry) { return !entry.first.starts_with(prefix); });
   require(!scenarios.empty(), "there is a scenario of that name");
-  Tally tally;
+  Stats stats;
   for (auto& [name, scenario] : scenarios) {
     scenario.traced = scenarios.size() == 1;
-    run(scenario, tally, name);
+    run(scenario, stats, name);
   }
   std::printf("%zu named scenarios\n", scenarios.size());
 }

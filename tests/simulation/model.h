@@ -96,10 +96,10 @@ struct Model {
 };
 
 // With fragments, the large tensor and the small ones take turns, and the last round syncs all.
-inline Tensors synced_in(const ft::Head& head, const Scenario& scenario) {
+inline Tensors synced_in(const ft::CommitId& commit_id, const Scenario& scenario) {
   constexpr std::size_t kAll = 1 + Model::kSmallTensors;
-  if (!scenario.fragments || head.step == scenario.steps) return {0, kAll};
-  return head.round % 2 == 1 ? Tensors{0, 1} : Tensors{1, kAll};
+  if (!scenario.fragments || commit_id.step == scenario.steps) return {0, kAll};
+  return commit_id.round % 2 == 1 ? Tensors{0, 1} : Tensors{1, kAll};
 }
 
 }  // namespace viceroy::simulation

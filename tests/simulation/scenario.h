@@ -18,7 +18,7 @@ inline void require(bool condition, const char* promise) {
   if (!condition) throw Violation(promise);
 }
 
-// The kinds that strike at random.
+// The kinds that are injected at random.
 enum Fault : std::uint8_t {
   kCrash,
   kPause,
@@ -80,7 +80,7 @@ struct Scenario {
   bool allows(Fault fault) const { return (faults >> fault & 1) != 0; }
 };
 
-struct Tally {
+struct Stats {
   std::uint64_t commits = 0;
   std::uint64_t faults = 0;
   std::uint64_t heals = 0;

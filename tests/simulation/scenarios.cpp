@@ -38,7 +38,7 @@ void kill_and_rejoin(Simulation& run) {
             "a replica is back within its restart, twice the state's time and three steps");
   require(frozen_bytes_copied(run) - before < 10 * scenario.frozen_words * scenario.ranks,
           "frozen weights are copied once");
-  require(run.all<Evicted>().size() == 1 && run.all<Lapsed>().empty(), "a heal costs nobody else");
+  require(run.all<Evicted>().size() == 1 && run.all<ReplicaSuspended>().empty(), "a heal costs nobody else");
 }
 
 void rejoin_in_the_background(Simulation& run) {
@@ -197,14 +197,14 @@ std::function<void(Simulation&)> lose_the_newer_holders(Duration heals) {
   return [=](Simulation& run) {
     warm_up(run);
     run.pause(0, 3500ms);
-    run.await<Lapsed>(2s, "it is left out");
-    const std::uint64_t held = run.all<Record>().back().head.step;
+    run.await<ReplicaSuspended>(2s, "it is left out");
+    const std::uint64_t held = run.all<Record>().back().commit_id.step;
     for (int step = 0; step < 2; ++step) run.await_commit(run.scenario.replicas - 1, 2s, "the others go on");
     if (heals > Duration())
       run.run_for(run.incarnation(0).trainers.front().process.paused_until - run.scheduler.now() + heals);
     for (ReplicaId id = 1; id < run.scenario.replicas; ++id) run.kill(run.incarnation(id));
     const auto restored = run.await<Restored>(5s, "the job goes back to a live replica");
-    require(restored.record.head.step == held && restored.record.replicas == std::vector<ReplicaId>{0},
+    require(restored.record.commit_id.step == held && restored.record.replicas == std::vector<ReplicaId>{0},
             "it goes back to the step that the replica holds");
   };
 }
@@ -212,7 +212,7 @@ std::function<void(Simulation&)> lose_the_newer_holders(Duration heals) {
 void a_checkpoint_that_is_newer(Simulation& run) {
   warm_up(run);
   run.cut(0, 1, Cut::kReset);
-  run.await<Lapsed>(2s, "it is left out");
+  run.await<ReplicaSuspended>(2s, "it is left out");
   for (int count = 0; count < 2; ++count) run.await<Saved>(10s, "checkpoints are written");
   run.kill(run.incarnation(0));
   require(run.await<Restored>(5s, "the job goes back").record.replicas.empty(),
@@ -229,8 +229,9 @@ void writers_die_at_a_stop(Simulation& run) {
   };
   run.stop();
   const std::uint64_t step = run.await<Lost>(10s, "the job stops").step;
-  require(deaths == 3 && run.all<Saved>().back().head.step == step && run.all<Saved>().back().error.empty(),
-          "if the writer dies, another writes");
+  require(
+      deaths == 3 && run.all<Saved>().back().commit_id.step == step && run.all<Saved>().back().error.empty(),
+      "if the writer dies, another writes");
 }
 
 void the_disk_is_full_at_a_stop(Simulation& run) {
@@ -291,7 +292,7 @@ void one_rank_of_a_donor_has_work(Simulation& run) {
 
 void the_lighthouse_dies_after_the_end(Simulation& run) {
   run.await<Record>(1min, "the job ends",
-                    [&](const Record& record) { return record.head.step == run.scenario.steps; });
+                    [&](const Record& record) { return record.commit_id.step == run.scenario.steps; });
   run.run_for(1s);
   run.pause(1, 2s);  // So the successor has gone on without it.
   run.kill_lighthouse();
@@ -307,7 +308,7 @@ void one_rank_has_healed_when_left_out(Simulation& run) {
   run.incarnation(1).trainers.back().process.paused_until = run.scheduler.now() + 2s;
 }
 
-void two_lighthouses_recall(Simulation& run) {
+void two_lighthouses_ask_for_fallbacks(Simulation& run) {
   warm_up(run);
   run.cut(0, 1, Cut::kReset);
   for (int step = 0; step < 3; ++step) run.await_commit(1, 2s, "the other goes on");
@@ -344,18 +345,21 @@ void unlike_calls(Simulation& run) {
 
 void a_bad_chip(Simulation& run) {
   for (int step = 0; step < 20; ++step) await_all(run);
-  const std::uint64_t clean = run.history.last().head.step;
+  const std::uint64_t clean = run.history.last().commit_id.step;
   run.history.miscomputed = true;
-  run.error_of = [](const Incarnation& life, const Batch&) { return life.replica == 1 && life.number == 0; };
+  run.error_of = [](const Incarnation& instance, const Batch&) {
+    return instance.replica == 1 && instance.number == 0;
+  };
   const auto bound = (run.scenario.check_every + 8) * run.step_time();
   if (run.scenario.replicas == 2) {
-    run.await<Parted>(bound, "of two replicas that each repeat their result, neither is blamed");
-    return require(run.all<Lapsed>().empty(), "nobody is blamed by a guess");
+    run.await<Diverged>(bound, "of two replicas that each repeat their result, neither is blamed");
+    return require(run.all<ReplicaSuspended>().empty(), "nobody is blamed by a guess");
   }
   require(run.await<SetAside>(bound, "a bad chip is found").replica == 1, "the bad chip is set aside");
-  require(std::ranges::all_of(run.all<Lapsed>(), [](const Lapsed& e) { return e.replica == 1; }),
+  require(std::ranges::all_of(run.all<ReplicaSuspended>(),
+                              [](const ReplicaSuspended& e) { return e.replica == 1; }),
           "no other is blamed");
-  require(run.await<Restored>(2s, "the job goes back").record.head.step <= clean,
+  require(run.await<Restored>(2s, "the job goes back").record.commit_id.step <= clean,
           "to before the first wrong step");
   run.history.miscomputed = false;
   await_all(run);
@@ -365,9 +369,11 @@ void a_bad_chip_while_the_third_restarts(Simulation& run) {
   for (int step = 0; step < 20; ++step) await_all(run);
   run.kill(run.incarnation(2));
   run.history.miscomputed = true;
-  run.error_of = [](const Incarnation& life, const Batch&) { return life.replica == 1 && life.number == 0; };
+  run.error_of = [](const Incarnation& instance, const Batch&) {
+    return instance.replica == 1 && instance.number == 0;
+  };
   require(run.await<SetAside>(60s, "the third decides").replica == 1, "the bad chip is set aside");
-  require(run.all<Parted>().empty(), "the job goes on");
+  require(run.all<Diverged>().empty(), "the job goes on");
   run.await<Restored>(2s, "the job goes back");
   run.history.miscomputed = false;
   await_all(run);
@@ -375,14 +381,14 @@ void a_bad_chip_while_the_third_restarts(Simulation& run) {
 
 void one_wrong_computation(Simulation& run) {
   warm_up(run);
-  bool struck = false;
-  run.error_of = [&](const Incarnation& life, const Batch& batch) {
-    return life.replica == 1 && !batch.counts && !std::exchange(struck, true);
+  bool injected = false;
+  run.error_of = [&](const Incarnation& instance, const Batch& batch) {
+    return instance.replica == 1 && !batch.counts && !std::exchange(injected, true);
   };
-  const auto blamed = run.await<Lapsed>(1min, "a third computation decides");
-  require(blamed.replica == 1 && blamed.lapse == Lapse::kMiscomputed, "the one that erred is blamed");
+  const auto blamed = run.await<ReplicaSuspended>(1min, "a third computation decides");
+  require(blamed.replica == 1 && blamed.kind == SuspendReason::kMiscomputed, "the one that erred is blamed");
   for (int step = 0; step < 20; ++step) await_all(run);
-  require(run.all<Lapsed>().size() == 1 && run.all<Restored>().empty(), "one error costs no step");
+  require(run.all<ReplicaSuspended>().size() == 1 && run.all<Restored>().empty(), "one error costs no step");
   run.error_of = nullptr;
 }
 
@@ -393,8 +399,8 @@ void a_donor_flips_a_bit_in_a_heal(Simulation& run) {
   run.await<Healing>(2s, "it comes back");
   run.incarnation(0).trainers.front().flips = true;
   await_all(run, 3 * run.scenario.state_time + 6 * run.step_time());
-  const auto lapses = run.all<Lapsed>();
-  require(lapses.size() == 1 && lapses[0].replica == 0 && run.all<Evicted>().size() == 1,
+  const auto suspensions = run.all<ReplicaSuspended>();
+  require(suspensions.size() == 1 && suspensions[0].replica == 0 && run.all<Evicted>().size() == 1,
           "the donor is blamed, and it costs the healer nothing");
 }
 
@@ -455,7 +461,7 @@ Named named_scenarios() {
         .min_replicas = 2,
         .state_time = 200ms,
         .script = one_rank_has_healed_when_left_out}},
-      {"succession/two-lighthouses-recall", {.script = two_lighthouses_recall}},
+      {"succession/two-lighthouses-recall", {.script = two_lighthouses_ask_for_fallbacks}},
       {"partition/no-manager", {.remote_lighthouse = true, .script = no_manager}},
       {"partition/no-manager-and-checkpoints",
        {.checkpoints = true, .remote_lighthouse = true, .script = no_manager}},

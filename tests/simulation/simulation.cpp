@@ -12,8 +12,8 @@ constexpr auto kTimeWithFaults = 8s;
 constexpr auto kHostLostAfter = 6s;
 constexpr std::uint32_t kSyncEvery = 3;
 
-Course course_of(const Scenario& scenario) {
-  if (scenario.mode == Mode::kTorchFt) return Participant::course(scenario.min_replicas);
+JobSpec spec_of(const Scenario& scenario) {
+  if (scenario.mode == Mode::kTorchFt) return Participant::spec(scenario.min_replicas);
   return {.steps = scenario.steps ? scenario.steps : 1'000'000,
           .micro_batches = scenario.micro_batches,
           .micro_batch = 1,
@@ -23,36 +23,36 @@ Course course_of(const Scenario& scenario) {
 
 }  // namespace
 
-void simulate(const Scenario& scenario, Tally& tally) {
+void simulate(const Scenario& scenario, Stats& stats) {
   // After a violation it is left as it is, since its fibers are in mid-call.
-  auto* const simulation = new Simulation(scenario, tally);
+  auto* const simulation = new Simulation(scenario, stats);
   simulation->run();
   delete simulation;
 }
 
-Simulation::Simulation(Scenario settings, Tally& tally)
+Simulation::Simulation(Scenario settings, Stats& stats)
     : scenario(std::move(settings)),
-      course(course_of(scenario)),
+      spec(spec_of(scenario)),
       random(mix(scenario.seed, 1)),
       network(scheduler, random, rate_for(scenario.state_time), scenario.delay),
       fabric(network),
-      history(scenario, course),
-      tally_(tally),
+      history(scenario, spec),
+      stats_(stats),
       options_{.job = "job",
                .replicas = scenario.replicas,
                .min_replicas = scenario.min_replicas,
                .start_grace = 2s,
                .silence_timeout = 4s,
                .step_timeout = 60s,
-               .drafts = scenario.checkpoints ? "drafts" : "",
+               .staging_dir = scenario.checkpoints ? "drafts" : "",
                .checkpoint_every = scenario.checkpoints ? 3U : 0U,
                .saves_last = scenario.checkpoints,
                .lease = scenario.remote_lighthouse ? 3s : 0s},
       faults_end_(scenario.faults ? began_ + kTimeWithFaults : began_) {
   if (scenario.faults) network.jitter = random.one_of<Duration>({100us, 2ms, 10ms});
   if (scenario.allows(kPoison) && random.chance(3)) bad_batch = random.below(20);
-  fabric.fails = [this] { return strikes(kRead, 60); };
-  fabric.damages = [this] { return strikes(kRead, 10); };
+  fabric.fails = [this] { return inject(kRead, 60); };
+  fabric.damages = [this] { return inject(kRead, 10); };
   start_lighthouse(scenario.remote_lighthouse ? 1 : manager.host);
   for (ReplicaId id = 0; id < scenario.replicas + scenario.spares; ++id)
     start(id, ++last_host_, lighthouses_.back().address);
@@ -72,7 +72,7 @@ double Simulation::rate_for(Duration state_time) const {
 Duration Simulation::step_time() const {
   const std::uint32_t share = (scenario.micro_batches + scenario.replicas - 1) / scenario.replicas;
   // A gradient is under half of the state, and each rank reads under twice that.
-  return scenario.batch_time * (share + 1) * std::max(course.sync_every, 1U) +
+  return scenario.batch_time * (share + 1) * std::max(spec.sync_every, 1U) +
          scenario.state_time * scenario.ranks + 16 * (scenario.delay + network.jitter);
 }
 
@@ -86,7 +86,7 @@ void Simulation::run() {
   if (std::exchange(wanted_, scenario.replicas) != scenario.replicas)
     tell_lighthouse([this](Lighthouse& lighthouse, Time now) { return lighthouse.scale(wanted_, now); });
   await_recovery();
-  tally_.lost += over_;
+  stats_.lost += over_;
 
   if (!scenario.steps && !over_) {
     stop();
@@ -96,7 +96,8 @@ void Simulation::run() {
       scheduler.run_next();
     }
     if (scenario.checkpoints && !scenario.faults && !scenario.script)
-      require(checkpoint_ && checkpoint_->head == history.last().head, "a stop saves the last commit");
+      require(checkpoint_ && checkpoint_->commit_id == history.last().commit_id,
+              "a stop saves the last commit");
   }
   over_ = true;
   for (Incarnation& incarnation : incarnations_) kill(incarnation);
@@ -132,7 +133,7 @@ void Simulation::await_recovery() {
 
 // Whether all have the job's last state.
 bool Simulation::recovered() const {
-  const Head end = history.last().head;
+  const CommitId end = history.last().commit_id;
   return std::ranges::all_of(current_, [&](const auto& entry) {
     return std::ranges::all_of(entry.second->trainers, [&](const Trainer& trainer) {
       return trainer.finished == end && !trainer.process.dead;
@@ -153,46 +154,46 @@ Record Simulation::await_commit(std::size_t replicas, Duration limit, const char
 void Simulation::tick() {
   fabric.tick(kTick);
   if (!over_) {
-    strike_at_random();
+    inject_at_random();
     supervise();
-    keep_lighthouse();
+    supervise_lighthouse();
   }
   scheduler.at(scheduler.now() + kTick, nullptr, [this] { tick(); });
 }
 
 // ---- Faults.
 
-bool Simulation::strikes(Fault fault, std::uint32_t one_in) {
-  const bool struck = scenario.allows(fault) && scheduler.now() < faults_end_ &&
-                      random.chance(one_in * std::max(1U, scenario.replicas * scenario.ranks / 4));
-  if (struck) trace("fault", fault);
-  tally_.faults += struck;
-  return struck;
+bool Simulation::inject(Fault fault, std::uint32_t one_in) {
+  const bool injected = scenario.allows(fault) && scheduler.now() < faults_end_ &&
+                        random.chance(one_in * std::max(1U, scenario.replicas * scenario.ranks / 4));
+  if (injected) trace("fault", fault);
+  stats_.faults += injected;
+  return injected;
 }
 
 // Between two of its loop's actions, and at each tick.
-void Simulation::misfortune(Trainer& trainer) {
-  if (strikes(kCrash, 250)) kill(trainer.incarnation);
-  if (strikes(kPause, 200))
+void Simulation::inject_process_faults(Trainer& trainer) {
+  if (inject(kCrash, 250)) kill(trainer.incarnation);
+  if (inject(kPause, 200))
     trainer.process.paused_until = scheduler.now() + random.up_to(random.chance(3) ? 6s : 2s);
-  if (strikes(kReset, 400) && trainer.reset_link) trainer.reset_link();
-  if (strikes(kResign, 400)) trainer.resigns = true;
+  if (inject(kReset, 400) && trainer.reset_link) trainer.reset_link();
+  if (inject(kResign, 400)) trainer.resigns = true;
 }
 
-void Simulation::strike_at_random() {
+void Simulation::inject_at_random() {
   for (const auto& [id, incarnation] : current_) {
     for (Trainer& trainer : incarnation->trainers) {
-      if (!trainer.process.dead) misfortune(trainer);
+      if (!trainer.process.dead) inject_process_faults(trainer);
     }
   }
   const auto any_replica = [&] { return random.below(current_.size()); };
-  if (strikes(kResign, 80)) {
+  if (inject(kResign, 80)) {
     wanted_ = 1 + any_replica();
     tell_lighthouse(
         [wanted = wanted_](Lighthouse& lighthouse, Time now) { return lighthouse.scale(wanted, now); });
   }
-  if (strikes(kLighthouse, 50)) kill_lighthouse();
-  if (network.far_side.empty() && strikes(kPartition, 30)) {
+  if (inject(kLighthouse, 50)) kill_lighthouse();
+  if (network.far_side.empty() && inject(kPartition, 30)) {
     for (int count = random.one_of({1, 1, 2, 3}); count > 0; --count)
       network.far_side.insert(incarnation(any_replica()).host);
     const Duration lasts = random.up_to(random.chance(2) ? 12s : 2s);
@@ -203,7 +204,7 @@ void Simulation::strike_at_random() {
       network.far_side.clear();
     });
   }
-  if (strikes(kPath, 25)) {
+  if (inject(kPath, 25)) {
     const ReplicaId from = any_replica(), to = any_replica();
     const Cut kind = random.one_of({Cut::kDrop, Cut::kReset, Cut::kLargePackets, Cut::kNone});
     cut(from, to, kind);
@@ -228,7 +229,7 @@ void Simulation::start(ReplicaId replica, Host host, const std::string& lighthou
   Incarnation*& current = current_[replica];
   const std::uint64_t number = current ? current->number + 1 : 0;
   if (current) current->replaced = true;
-  const bool initialised = history.last().head.round == 0 || scenario.seed % 3 == 1;
+  const bool initialised = history.last().commit_id.round == 0 || scenario.seed % 3 == 1;
   current = &incarnations_.emplace_back(Incarnation{replica, number, host, initialised, lighthouse});
   trace("start", replica, number, "on", host);
   for (std::uint32_t rank = 0; rank < scenario.ranks; ++rank)

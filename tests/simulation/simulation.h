@@ -10,11 +10,11 @@
 namespace viceroy::simulation {
 
 // Throws Violation.
-void simulate(const Scenario& scenario, Tally& tally);
+void simulate(const Scenario& scenario, Stats& stats);
 
 class Simulation {
  public:
-  Simulation(Scenario settings, Tally& tally);
+  Simulation(Scenario settings, Stats& stats);
   void run();
 
   // ---- For scripts.
@@ -58,13 +58,13 @@ class Simulation {
 
   std::unique_ptr<ft::Uplink> make_uplink(Trainer& trainer);
   // The odds are for a job of four processes.
-  bool strikes(Fault fault, std::uint32_t one_in);
-  void misfortune(Trainer& trainer);
+  bool inject(Fault fault, std::uint32_t one_in);
+  void inject_process_faults(Trainer& trainer);
   void exited(Trainer& trainer, const std::string& cause);
   double rate_for(Duration state_time) const;
 
   const Scenario scenario;
-  const ft::Course course;
+  const ft::JobSpec spec;
   Random random;
   Scheduler scheduler;
   Network network;
@@ -90,7 +90,7 @@ class Simulation {
     std::shared_ptr<Pipe> to_manager, from_manager;
     std::map<ft::LinkId, std::shared_ptr<Link>> links;
     std::map<ft::ReplicaId, const Incarnation*> members;  // The last to vote under each number.
-    bool warranted = true;
+    bool has_lease_file = true;
     std::uint64_t commits = 0;
     std::optional<Time> overtaken;  // A successor made its first commit then.
     Time attempt_began;
@@ -106,7 +106,7 @@ class Simulation {
 
   // The run, in simulation.cpp.
   void tick();
-  void strike_at_random();
+  void inject_at_random();
   void await_recovery();
   bool recovered() const;
   void start(ft::ReplicaId replica, Host host, const std::string& lighthouse);
@@ -116,15 +116,15 @@ class Simulation {
   // The lighthouse and its manager, in control.cpp.
   void start_lighthouse(Host host);
   void perform(LighthouseProcess& lighthouse, const ft::Effects& effects);
-  void judge_commit(LighthouseProcess& lighthouse, const ft::Record& record);
+  void verify_commit(LighthouseProcess& lighthouse, const ft::Record& record);
   void tell_lighthouse(std::function<ft::Effects(ft::Lighthouse&, Time)> call);
   void greet_manager(LighthouseProcess& lighthouse);
   void poll_lighthouse(LighthouseProcess& lighthouse);
-  void keep_lighthouse();
+  void supervise_lighthouse();
   void manage(const ft::Event& event);
   void check_eviction(const ft::Evicted& evicted) const;
 
-  Tally& tally_;
+  Stats& stats_;
   const Time began_ = scheduler.now();
   ft::LighthouseOptions options_;
   std::list<LighthouseProcess> lighthouses_;

@@ -60,17 +60,17 @@ void Trainer::main() {
   simulation_.exited(*this, cause);
 }
 
-DelegateOptions Trainer::seat() {
+ClientOptions Trainer::seat() {
   return {
       .lighthouse = incarnation.lighthouse,
-      .join = {"job", incarnation.replica, incarnation.number, rank, scenario_.ranks, "", simulation_.course},
+      .join = {"job", incarnation.replica, incarnation.number, rank, scenario_.ranks, "", simulation_.spec},
       .resigns = &resigns,
       .platform = this};
 }
 
 void Trainer::spend(Duration time) {
   simulation_.scheduler.sleep(time);
-  if (!process.dead) simulation_.misfortune(*this);
+  if (!process.dead) simulation_.inject_process_faults(*this);
   if (process.dead) throw Killed();
 }
 
@@ -110,42 +110,44 @@ void Trainer::run_member() {
   for (bool ended = false; !ended;) {
     const Member::Action action = member_->next(nullptr, now() + kSlice);
     if (process.dead) throw Killed();
-    std::visit(
-        Overloaded{
-            [](std::monostate) {},
-            [&](const Batch& batch) { compute(batch); },
-            [&](const Seal&) { seal(); },
-            [&](const TakeFingerprint& request) { member_->fingerprint(request.serial, nullptr); },
-            [&](const Audit& audit) { member_->answer(audit, nullptr); },
-            [&](const Discard&) {
-              working_ = {model_, Words(model_.weights.size())};
-              part_.reset();
-            },
-            [&](const Apply& commit) { apply(commit); },
-            [&](const Load& request) { load(request.snapshot); },
-            [&](const Resize& request) { resize(request.added); },
-            [&](const Restore& restore) {
-              const Model& saved = simulation_.history.model(wire::decode<Head>(restore.checkpoint), rank);
-              model_ = saved;  // In place, since the sizes are the same.
-              declare_pieces(false);
-            },
-            [&](const Offer&) { offer(); },
-            [&](const Save& request) {
-              require(request.head == member_->applied().head, "a checkpoint is of the applied commit");
-              if (request.serial == 0) return;  // The folder of one that has no lighthouse is not simulated.
-              if (simulation_.on_save) simulation_.on_save(*this);
-              spend(scenario_.batch_time);
-              save();
-            },
-            [&](const Finished& ending) {
-              if (ending.holds_state) finished = member_->applied().head;
-              // Those that come late heal from it.
-              const Voter& voter = member_->delegate().voter();
-              while (finished && !voter.dismissal() && !voter.release()) spend(kSlice);
-              ended = true;
-            },
-        },
-        action);
+    std::visit(Overloaded{
+                   [](std::monostate) {},
+                   [&](const Batch& batch) { compute(batch); },
+                   [&](const FinishWork&) { finish_work(); },
+                   [&](const TakeFingerprint& request) { member_->fingerprint(request.serial, nullptr); },
+                   [&](const Audit& audit) { member_->answer(audit, nullptr); },
+                   [&](const Discard&) {
+                     working_ = {model_, Words(model_.weights.size())};
+                     part_.reset();
+                   },
+                   [&](const Apply& commit) { apply(commit); },
+                   [&](const Load& request) { load(request.snapshot); },
+                   [&](const Resize& request) { resize(request.added); },
+                   [&](const Restore& restore) {
+                     const Model& saved =
+                         simulation_.history.model(wire::decode<CommitId>(restore.checkpoint), rank);
+                     model_ = saved;  // In place, since the sizes are the same.
+                     declare_pieces(false);
+                   },
+                   [&](const Offer&) { offer(); },
+                   [&](const Save& request) {
+                     require(request.commit_id == member_->applied().commit_id,
+                             "a checkpoint is of the applied commit");
+                     if (request.serial == 0)
+                       return;  // The folder of one that has no lighthouse is not simulated.
+                     if (simulation_.on_save) simulation_.on_save(*this);
+                     spend(scenario_.batch_time);
+                     save();
+                   },
+                   [&](const Finished& ending) {
+                     if (ending.holds_state) finished = member_->applied().commit_id;
+                     // Those that come late heal from it.
+                     const Voter& voter = member_->client().voter();
+                     while (finished && !voter.dismissal() && !voter.release()) spend(kSlice);
+                     ended = true;
+                   },
+               },
+               action);
   }
 }
 
@@ -182,16 +184,17 @@ void Trainer::compute(const Batch& batch) {
   needs_room_ |= scenario_.mode == Mode::kStep && scenario_.grows_at &&
                  batch.id + 1 == scenario_.grows_at * scenario_.micro_batches;
   collective(mix(2, batch.id));
-  if (std::exchange(flips, false) || simulation_.strikes(kFlip, 60)) {
+  if (std::exchange(flips, false) || simulation_.inject(kFlip, 60)) {
     model_.weights[1] ^= 1 + simulation_.random.below(1 << 30);
   }
   model_.add_gradient(batch.id, working_.sum);
   if (simulation_.error_of) working_.sum[3] += simulation_.error_of(incarnation, batch);
-  if (!batch.counts && simulation_.strikes(kWrongCheck, 10))
+  if (!batch.counts && simulation_.inject(kWrongCheck, 10))
     working_.sum[3] += 1 + simulation_.random.below(1 << 30);
   working_.flipped |= model_.weights != offered_->weights;
-  working_.poisoned |= batch.id == simulation_.bad_batch || simulation_.strikes(kPoison, 60);
-  if (scenario_.mode != Mode::kDiLoCo) std::ranges::copy(working_.sum, words_of(member_->sum()).begin());
+  working_.poisoned |= batch.id == simulation_.bad_batch || simulation_.inject(kPoison, 60);
+  if (scenario_.mode != Mode::kDiLoCo)
+    std::ranges::copy(working_.sum, words_of(member_->send_buffer()).begin());
   spend(scenario_.batch_time);
   if (scenario_.mode == Mode::kDiLoCo) {
     member_->state().withdraw_local();
@@ -202,18 +205,19 @@ void Trainer::compute(const Batch& batch) {
   part_.reset();
 }
 
-void Trainer::seal() {
+void Trainer::finish_work() {
   working_.model = model_;
   // It is asked to seal again in each new attempt, when a peer may already be reading the sum.
-  if (!part_ || part_->sum != working_.sum) std::ranges::copy(working_.sum, words_of(member_->sum()).begin());
+  if (!part_ || part_->sum != working_.sum)
+    std::ranges::copy(working_.sum, words_of(member_->send_buffer()).begin());
   const bool first = !std::exchange(part_, working_);
   member_->sketch(nullptr);
-  if (first && simulation_.strikes(kWrongSum, 40)) {
-    words_of(member_->sum())[5] ^= 1 + simulation_.random.below(1 << 30);
+  if (first && simulation_.inject(kWrongSum, 40)) {
+    words_of(member_->send_buffer())[5] ^= 1 + simulation_.random.below(1 << 30);
   }
   for (const std::size_t bucket : {0, 1}) member_->release(bucket, nullptr);
   const Ranges wanted = needs_room_ && !has_room_ ? Ranges{{0, 1}} : Ranges();
-  member_->seal({.tokens = 1, .finite = !working_.poisoned, .wanted = wanted}, nullptr);
+  member_->finish_work({.tokens = 1, .finite = !working_.poisoned, .wanted = wanted}, nullptr);
 }
 
 void Trainer::apply(const Apply& apply) {
@@ -223,7 +227,7 @@ void Trainer::apply(const Apply& apply) {
   working_ = {model_, Words(model_.weights.size())};
   part_.reset();
   save_due_ = apply.save;
-  collective(record.head.chain);
+  collective(record.commit_id.chain);
   if (apply.replay) {
     const Readiness all{collective(3, !apply.readiness.whole) == 0,
                         collective(4, !apply.readiness.fetched) == 0};
@@ -231,25 +235,25 @@ void Trainer::apply(const Apply& apply) {
     if (!all.fetched) return;
   }
   if (record.skipped) return;
-  const Tensors tensors = synced_in(record.head, scenario_);
+  const Tensors tensors = synced_in(record.commit_id, scenario_);
   const auto result = words_of(member_->result());
   const std::size_t first = model_.extent(tensors.first).first,
                     end = model_.extent(tensors.second - 1).second;
-  const Words& expected = simulation_.history.gradient(record.head, rank);
+  const Words& expected = simulation_.history.gradient(record.commit_id, rank);
   require(std::equal(&result[first], &result[first] + (end - first), &expected[first]),
           "every replica gets the committed gradient");
   const Words gradient(result.begin(), result.end());
   std::fill(&result[first], &result[first] + (end - first), 0);  // Clipping changes it in place.
   update(gradient, tensors);
-  if (simulation_.strikes(kDrift, 60)) {
+  if (simulation_.inject(kDrift, 60)) {
     ++model_.weights[2];
     simulation_.history.drifted = true;
   }
 }
 
 void Trainer::offer() {
-  const Head head = member_->applied().head;
-  require(simulation_.history.drifted || model_ == simulation_.history.model(head, rank),
+  const CommitId commit_id = member_->applied().commit_id;
+  require(simulation_.history.drifted || model_ == simulation_.history.model(commit_id, rank),
           "a replica offers only the state of its commit");
   offered_ = model_;
   declare_pieces(false);
@@ -259,7 +263,7 @@ void Trainer::offer() {
 }
 
 void Trainer::save() {
-  if (rank == 0) member_->delegate().saved({member_->applied().head});
+  if (rank == 0) member_->client().saved({member_->applied().commit_id});
 }
 
 // ---- The loop of a TorchFT script.
@@ -276,10 +280,10 @@ auto Trainer::serve(const Ask& ask) {
     if (process.dead) throw Killed();
     const auto settled = Overloaded{
         [](const Pending&) { return false; },
-        [&](const Donate& donate) {
-          Model& model = donate.received ? *room_ : model_;
-          const Words description{model.rate, donate.received ? received_step_ : step_};
-          participant_->donate(wire::encode(description), tensors_of(model), nullptr);
+        [&](const ExportState& export_state) {
+          Model& model = export_state.received ? *room_ : model_;
+          const Words description{model.rate, export_state.received ? received_step_ : step_};
+          participant_->export_state(wire::encode(description), tensors_of(model), nullptr);
           return false;
         },
         [&](const Receive& receive) {
@@ -288,7 +292,8 @@ auto Trainer::serve(const Ask& ask) {
           if (!again) room_ = model_;
           room_->rate = description.at(0);
           received_step_ = description.at(1);
-          participant_->receive(tensors_of(*room_), again ? Room::kUsed : Room::kFresh, nullptr);
+          participant_->receive(tensors_of(*room_), again ? Destination::kUsed : Destination::kFresh,
+                                nullptr);
           return false;
         },
         [](const auto&) { return true; },
@@ -314,8 +319,8 @@ void Trainer::sum_up(Words& gradient, bool odd) {
        {std::span(gradient).first(large), std::span(gradient).subspan(large, rest)}) {
     for (bool good = tensor.empty(); !good;) {
       const auto quorum = std::get<1>(serve([&](Time deadline) { return participant_->quorum(deadline); }));
-      if (!quorum) return participant_->spoil();
-      std::ranges::copy(tensor, words_of(participant_->sum()).begin());
+      if (!quorum) return participant_->abort_step();
+      std::ranges::copy(tensor, words_of(participant_->send_buffer()).begin());
       participant_->reduce(quorum->attempt, memory::Dtype::kInt64, tensor.size_bytes(),
                            "a sum of " + std::to_string(tensor.size()), nullptr);
       good = std::get<bool>(serve([&](Time deadline) { return participant_->reduced(deadline); }));
@@ -334,7 +339,7 @@ void Trainer::run_participant() {
                          .make_transport = [this] { return simulation_.fabric.make_transport(process); }});
   for (;;) {
     const auto opened = serve([&](Time deadline) { return participant_->open(false, deadline); });
-    if (std::holds_alternative<Over>(opened)) return;
+    if (std::holds_alternative<JobOver>(opened)) return;
     const auto& quorum = std::get<Quorum>(opened);
     if (auto room = std::exchange(room_, {}); quorum.received) {
       received_ = std::move(room);
@@ -345,13 +350,13 @@ void Trainer::run_participant() {
     Words gradient(model_.weights.size());
     if (!received_) model_.add_gradient(mix(incarnation.replica, step_), gradient);
     spend(scenario_.batch_time);
-    const bool odd = simulation_.strikes(kMismatch, 20) || incarnation.replica == simulation_.odd_replica;
+    const bool odd = simulation_.inject(kMismatch, 20) || incarnation.replica == simulation_.odd_replica;
     if (odd) std::ranges::fill(std::span(gradient).subspan(model_.large_words()), 0);
     part_ = {.model = received_.value_or(model_), .sum = gradient, .odd = odd};
     sum_up(gradient, odd);
     load_received();
     const auto decided = serve([&](Time deadline) { return participant_->decide(deadline); });
-    if (std::holds_alternative<Over>(decided)) return;
+    if (std::holds_alternative<JobOver>(decided)) return;
     const auto& decision = std::get<Decision>(decided);
     collective(mix(6, decision.committed));
     if (!decision.committed) continue;

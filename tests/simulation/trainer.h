@@ -10,7 +10,7 @@ namespace viceroy::simulation {
 
 class Trainer;
 
-// One life of a replica's processes.
+// One start of a replica's processes.
 struct Incarnation {
   ft::ReplicaId replica;
   std::uint64_t number;
@@ -49,7 +49,7 @@ class Trainer final : public ft::Platform {
   const std::uint32_t rank;
   Process process;
   std::atomic<bool> resigns = false;
-  std::optional<ft::Head> finished;  // It has the job's last state.
+  std::optional<ft::CommitId> finished;  // It has the job's last state.
   int loads = 0;
   bool flips = false;  // A bit of its weights, in its next micro-batch.
   std::function<void()> reset_link;
@@ -58,7 +58,7 @@ class Trainer final : public ft::Platform {
   struct Killed {};
 
   void main();
-  ft::DelegateOptions seat();
+  ft::ClientOptions seat();
   void spend(Duration time);
   std::uint64_t collective(std::uint64_t operation, std::uint64_t value = 0);
   void update(std::span<const std::uint64_t> gradient, Tensors tensors);
@@ -70,7 +70,7 @@ class Trainer final : public ft::Platform {
   void declare_pieces(bool blank);
   void resize(const ft::Ranges& added);
   void compute(const ft::Batch& batch);
-  void seal();
+  void finish_work();
   void apply(const ft::Apply& apply);
   void offer();
   void save();

@@ -25,7 +25,7 @@ struct Fabric::Owner {
   Process& process;
   bool closed = false;
   std::map<memory::Key, memory::Span> regions;
-  std::map<memory::Slot, memory::Stamp> stamps;
+  std::map<memory::Slot, memory::Version> versions;
   std::vector<std::weak_ptr<Connection>> connections;
 
   bool gone() const { return closed || process.dead; }
@@ -134,9 +134,9 @@ class Fabric::Transport final : public memory::Transport {
     VICEROY_CHECK(owner_->regions.erase(key) == 1);
     return nullptr;
   }
-  void publish(memory::Slot first, memory::Slot count, memory::Stamp stamp) override {
+  void publish(memory::Slot first, memory::Slot count, memory::Version version) override {
     for (memory::Slot slot = first; slot < first + count; ++slot)
-      owner_->stamps[slot] = std::max(owner_->stamps[slot], stamp);
+      owner_->versions[slot] = std::max(owner_->versions[slot], version);
     std::erase_if(owner_->connections, [](const auto& each) { return each.expired(); });
     for (const auto& each : owner_->connections) fabric_.serve(each.lock());
   }
@@ -164,7 +164,7 @@ bool Fabric::passes(const Connection& connection) const {
          (owner.dead || owner.paused_until <= network_.scheduler.now());
 }
 
-// Starts to send the first read whose stamp has come, unless one is being sent.
+// Starts to send the first read whose version has come, unless one is being sent.
 void Fabric::serve(const std::shared_ptr<Connection>& connection) {
   Connection& self = *connection;
   Owner& owner = *self.owner;
@@ -175,8 +175,8 @@ void Fabric::serve(const std::shared_ptr<Connection>& connection) {
   if (owner.gone() || cut == Cut::kReset) return self.fail_all("connection reset", false);
   const auto next = std::ranges::find_if(self.arrived, [&](std::uint64_t serial) {
     const Read& read = self.outstanding.at(serial);
-    const memory::Stamp stamp = owner.stamps[read.slot];
-    return stamp >= read.stamp && (read.kind != Read::Kind::kStamp || stamp % 2 == 0);
+    const memory::Version version = owner.versions[read.slot];
+    return version >= read.version && (read.kind != Read::Kind::kVersion || version % 2 == 0);
   });
   if (next == self.arrived.end()) return;
   const std::uint64_t serial = *next;
@@ -185,12 +185,12 @@ void Fabric::serve(const std::shared_ptr<Connection>& connection) {
   if (self.jammed) return;
   self.arrived.erase(next);
 
-  Completion done{.id = read.id, .value = owner.stamps[read.slot], .path = memory::Path::kTcp};
-  const memory::Stamp stamp = read.kind == Read::Kind::kStamp ? done.value : read.stamp;
+  Completion done{.id = read.id, .value = owner.versions[read.slot], .path = memory::Path::kTcp};
+  const memory::Version version = read.kind == Read::Kind::kVersion ? done.value : read.version;
   std::string bytes;
-  if (done.value != stamp) {
+  if (done.value != version) {
     done.status = Status::kStale;
-  } else if (read.kind != Read::Kind::kStamp) {
+  } else if (read.kind != Read::Kind::kVersion) {
     const memory::Span region = owner.regions.at(read.key);
     VICEROY_CHECK(read.offset + read.into.size <= region.size);
     done.value = memory::checksum(region.data + read.offset, read.into.size);
@@ -205,7 +205,8 @@ void Fabric::serve(const std::shared_ptr<Connection>& connection) {
   scheduler.at(sent, nullptr, [=, this, slot = read.slot, bytes = std::move(bytes)]() mutable {
     connection->sending = false;
     if (connection->owner->gone()) done.status = Status::kFailed;
-    if (done.status == Status::kOk && connection->owner->stamps[slot] != stamp) done.status = Status::kStale;
+    if (done.status == Status::kOk && connection->owner->versions[slot] != version)
+      done.status = Status::kStale;
     network_.scheduler.at(sent + network_.delay(), &connection->process, [connection, serial, done, bytes] {
       const auto entry = connection->outstanding.extract(serial);
       if (!entry) return;

@@ -1,9 +1,9 @@
 // What the two sides of the verbs paths agree on.
 //
 // A reader and an owner meet over TCP, which admits the reader, tells each of the other's end, and carries
-// what a card cannot do: waiting for a stamp, a checksum, a withdrawal. Their cards are paired in order, and
-// each pair is a rail with one reliable connection. Bytes and stamps are then read with no help from the
-// owner.
+// what a card cannot do: waiting for a version, a checksum, a withdrawal. Their cards are paired in order,
+// and each pair is a rail with one reliable connection. Bytes and versions are then read with no help from
+// the owner.
 #pragma once
 
 #include "memory/route.h"
@@ -12,15 +12,17 @@
 
 namespace viceroy::memory::rdma {
 
+using tcp::ConnectionInfo;
 using tcp::Location;
-using tcp::Terms;
 
-// Bays that cards can reach, and that are pinned for GPUs unless the device is the host.
-class CardBays {
+// Bounce buffers that cards can reach, and that are pinned for GPUs unless the device is the host.
+class CardBounceBuffers {
  public:
-  CardBays(int device, unsigned rights);
-  CardBays(const CardBays&) = delete;
-  std::byte* operator[](std::size_t bay) const { return memory_.get() + bay * kBayBytes; }
+  CardBounceBuffers(int device, unsigned rights);
+  CardBounceBuffers(const CardBounceBuffers&) = delete;
+  std::byte* operator[](std::size_t bounce_buffer) const {
+    return memory_.get() + bounce_buffer * kBounceBufferBytes;
+  }
   verbs::Registration& registration() { return registration_; }
 
  private:

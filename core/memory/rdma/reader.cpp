@@ -16,10 +16,10 @@ using verbs::CardSet;
 using verbs::Opcode;
 
 constexpr std::size_t kStepsPerJob = 16;
-constexpr std::size_t kWorthRegistering = 4 << 20;  // For one job. Less goes through a bay.
+constexpr std::size_t kWorthRegistering = 4 << 20;  // For one job. Less goes through a bounce buffer.
 constexpr int kMostTries = 3;
 constexpr auto kDrainTime = 200ms;
-constexpr unsigned kAllBays = (1U << kBays) - 1;
+constexpr unsigned kAllBounceBuffers = (1U << kBounceBuffers) - 1;
 
 int take_bit(unsigned& bits) {
   const int bit = std::countr_zero(bits);
@@ -30,18 +30,18 @@ int take_bit(unsigned& bits) {
 // An owner names only the rails that had carried a read when it was asked, so it is asked again after each
 // new one.
 struct Located {
-  Stamp stamp{};
+  Version version{};
   CardSet among = 0;
   std::uint64_t generation = 0;
   Location location;
 };
 
 struct Peer {
-  std::string door;
+  std::string listener;
   std::shared_ptr<const net::TlsContext> tls;
-  Terms terms;
+  ConnectionInfo info;
   std::vector<verbs::Connection> connections;
-  Terms own_terms;
+  ConnectionInfo own_info;
   CardSet unproven = 0;
   CardSet rails = 0;  // Those that have carried a read.
   bool ready = false;
@@ -50,8 +50,8 @@ struct Peer {
   bool timed_out = false;
   Clock::duration timeout{};  // The last operation's.
   std::unordered_map<Key, Located> locations;
-  std::unordered_map<Slot, Stamp> stamps;  // As last seen.
-  unsigned free_bays = kAllBays;
+  std::unordered_map<Slot, Version> versions;  // As last seen.
+  unsigned free_bounce_buffers = kAllBounceBuffers;
 };
 
 struct Job {
@@ -62,7 +62,7 @@ struct Job {
   Stage stage = Stage::kNew;
   Location location;
   CardSet rails = 0;
-  std::shared_ptr<verbs::Registration> local;  // Null if it goes through bays.
+  std::shared_ptr<verbs::Registration> local;  // Null if it goes through bounce buffers.
   std::size_t issued = 0;
   std::size_t steps = 0;
   std::optional<Completion> outcome;
@@ -87,7 +87,7 @@ struct Step {
     kStage,
     kUnstage,
     kProbe,
-    kStamp,
+    kVersion,
     kAtomic,
     kChunk
   };
@@ -97,8 +97,8 @@ struct Step {
   std::size_t start = 0;
   std::size_t size = 0;
   int rail = 0;
-  int far_bay = -1;
-  int near_bay = -1;
+  int remote_buffer = -1;
+  int local_buffer = -1;
   int word = -1;  // It has one while a card has it.
   std::shared_ptr<verbs::Registration> local;
   Located located;
@@ -109,8 +109,8 @@ class VerbsRoute final : public Route {
   VerbsRoute(Options options, std::function<void(Operation, const std::string&)> give_up)
       : options_(std::move(options)), give_up_(std::move(give_up)), control_(tcp::make_route(options_)) {
     for (int word = 0; std::cmp_less(word, words_.size()); ++word) free_words_.push_back(word);
-    control_->on_broken = [this](const std::string& door, const std::string& cause, bool timed_out) {
-      const auto found = peers_.find(door);
+    control_->on_broken = [this](const std::string& listener, const std::string& cause, bool timed_out) {
+      const auto found = peers_.find(listener);
       if (found == peers_.end()) return;
       lose(found->second, cause);
       found->second.timed_out = timed_out;
@@ -162,7 +162,7 @@ class VerbsRoute final : public Route {
     if (std::erase_if(jobs_, [&](const auto& entry) { return chosen(entry.second.operation.id); }) == 0)
       return;
     fresh_ = true;
-    // Those that hold an owner's bay run their course.
+    // Those that hold an owner's bounce buffer run their course.
     const auto unwanted = [this](std::uint64_t id) {
       const auto found = steps_.find(id);
       if (found == steps_.end()) return false;
@@ -192,9 +192,9 @@ class VerbsRoute final : public Route {
     job.peer = &peer;
     peer.timeout = job.operation.timeout;
     if (unknown) {
-      peer.door = entry->first;
+      peer.listener = entry->first;
       peer.tls = job.operation.tls;
-      ask(add({Step::Kind::kOffer, &peer}), {.verb = Verb::kOffer, .local = span_of(peer.terms)});
+      ask(add({Step::Kind::kOffer, &peer}), {.verb = Verb::kOffer, .local = span_of(peer.info)});
     }
     jobs_.emplace(++serial_, std::move(job));
   }
@@ -223,7 +223,7 @@ class VerbsRoute final : public Route {
 
   void ask(std::uint64_t id, Operation operation) {
     operation.id = id;
-    operation.owner = steps_.at(id).peer->door;
+    operation.owner = steps_.at(id).peer->listener;
     operation.tls = steps_.at(id).peer->tls;
     operation.timeout = steps_.at(id).peer->timeout;
     control_->post(std::move(operation));
@@ -233,19 +233,19 @@ class VerbsRoute final : public Route {
     const Step& step = steps_.at(id);
     Operation part = job.operation.part(step.start, step.size);
     part.verb = verb;
-    part.bay = step.far_bay;
+    part.bounce_buffer = step.remote_buffer;
     ask(id, part);
   }
 
   void leave_card(Step& step) {
     if (step.word >= 0) free_words_.push_back(std::exchange(step.word, -1));
-    if (step.near_bay >= 0) free_bays_ |= 1U << std::exchange(step.near_bay, -1);
+    if (step.local_buffer >= 0) free_bounce_buffers_ |= 1U << std::exchange(step.local_buffer, -1);
   }
 
   void remove(std::uint64_t id) {
     Step step = std::move(steps_.extract(id).mapped());
     leave_card(step);
-    if (step.far_bay >= 0) step.peer->free_bays |= 1U << step.far_bay;
+    if (step.remote_buffer >= 0) step.peer->free_bounce_buffers |= 1U << step.remote_buffer;
     if (Job* job = job_of(step)) --job->steps;
   }
 
@@ -258,12 +258,12 @@ class VerbsRoute final : public Route {
     const bool writes = operation.verb == Verb::kWrite;
     const bool far = job.location.staged != 0;
     while (job.issued < operation.local.size && job.steps < kStepsPerJob &&
-           (!far || job.peer->free_bays != 0)) {
+           (!far || job.peer->free_bounce_buffers != 0)) {
       Step chunk{far && !writes ? Step::Kind::kStage : Step::Kind::kChunk, job.peer, serial, job.issued};
-      chunk.size =
-          std::min(far || !job.local ? kBayBytes : verbs::kMostBytes, operation.local.size - job.issued);
+      chunk.size = std::min(far || !job.local ? kBounceBufferBytes : verbs::kMostBytes,
+                            operation.local.size - job.issued);
       chunk.rail = next_rail(job.rails);
-      chunk.far_bay = far ? take_bit(job.peer->free_bays) : -1;
+      chunk.remote_buffer = far ? take_bit(job.peer->free_bounce_buffers) : -1;
       chunk.local = job.local;
       job.issued += chunk.size;
       const std::uint64_t id = add(std::move(chunk));
@@ -272,7 +272,7 @@ class VerbsRoute final : public Route {
     if (job.issued < operation.local.size || job.steps > 0) return;
     if (writes) return job.end(Status::kOk);
     job.stage = Stage::kConfirm;
-    add({.kind = Step::Kind::kStamp, .peer = job.peer, .job = serial, .rail = next_rail(job.peer->rails)});
+    add({.kind = Step::Kind::kVersion, .peer = job.peer, .job = serial, .rail = next_rail(job.peer->rails)});
   }
 
   int next_rail(CardSet rails) {
@@ -291,17 +291,17 @@ class VerbsRoute final : public Route {
     if ((operation.verb != Verb::kCopy && !changes(operation.verb)) || operation.local.size == 0)
       return forward(serial, job);
     const auto known = peer.locations.find(operation.key);
-    const Stamp seen = peer.stamps[operation.slot];
-    if (seen > operation.stamp) return job.end(Status::kStale);
-    if (known == peer.locations.end() || seen < operation.stamp || known->second.among != peer.rails ||
+    const Version seen = peer.versions[operation.slot];
+    if (seen > operation.version) return job.end(Status::kStale);
+    if (known == peer.locations.end() || seen < operation.version || known->second.among != peer.rails ||
         known->second.generation != operation.generation ||
-        (known->second.location.lent && known->second.stamp != operation.stamp)) {
+        (known->second.location.exported && known->second.version != operation.version)) {
       const std::uint64_t id = add({.kind = Step::Kind::kLocate,
                                     .peer = &peer,
                                     .job = serial,
-                                    .located = {operation.stamp, peer.rails, operation.generation}});
+                                    .located = {operation.version, peer.rails, operation.generation}});
       return ask(id, {.slot = operation.slot,
-                      .stamp = operation.stamp,
+                      .version = operation.version,
                       .verb = Verb::kLocate,
                       .key = operation.key,
                       .local = span_of(steps_.at(id).located.location),
@@ -309,10 +309,10 @@ class VerbsRoute final : public Route {
                       .expected = options_.direct ? 0U : 1U});
     }
     job.location = known->second.location;
-    // The card would refuse a withdrawn loan by itself, but at the price of the connection.
-    job.stage = job.location.lent ? Job::Stage::kCheck : Job::Stage::kPlan;
-    if (job.location.lent)
-      add({.kind = Step::Kind::kStamp, .peer = &peer, .job = serial, .rail = next_rail(peer.rails)});
+    // The card would refuse a withdrawn export by itself, but at the price of the connection.
+    job.stage = job.location.exported ? Job::Stage::kCheck : Job::Stage::kPlan;
+    if (job.location.exported)
+      add({.kind = Step::Kind::kVersion, .peer = &peer, .job = serial, .rail = next_rail(peer.rails)});
   }
 
   void plan(std::uint64_t serial, Job& job) {
@@ -337,18 +337,18 @@ class VerbsRoute final : public Route {
     if (options_.direct && !job.local && size >= kWorthRegistering)
       job.local = std::make_shared<verbs::Registration>(data, size, device, 0);
     if (job.local && !job.local->reaches(job.rails))
-      options_.on_detour(Detour::kUnregistered, std::exchange(job.local, {})->refusal() +
-                                                    ", so it is copied on its way to the card");
-    if (!job.local && !bays(device).registration().reaches(job.rails)) {
-      job.peer->trouble = bays(device).registration().refusal();
+      options_.on_fallback(PathFallback::kUnregistered, std::exchange(job.local, {})->refusal() +
+                                                            ", so it is copied on its way to the card");
+    if (!job.local && !bounce_buffers(device).registration().reaches(job.rails)) {
+      job.peer->trouble = bounce_buffers(device).registration().refusal();
       fresh_ = true;
       return;
     }
     job.stage = Job::Stage::kMove;
   }
 
-  CardBays& bays(int device) {
-    auto& some = bays_[device == kHost ? 0 : 1];
+  CardBounceBuffers& bounce_buffers(int device) {
+    auto& some = bounce_buffers_[device == kHost ? 0 : 1];
     return some ? *some : some.emplace(device, 0);
   }
 
@@ -364,7 +364,7 @@ class VerbsRoute final : public Route {
       if (step.kind != Step::Kind::kProbe && (!job || job->outcome)) {
         remove(id);
         fresh_ = true;
-      } else if (step.kind == Step::Kind::kChunk && !step.local && free_bays_ == 0) {
+      } else if (step.kind == Step::Kind::kChunk && !step.local && free_bounce_buffers_ == 0) {
         blocked.push_back(id);
       } else {
         step.word = free_words_.back();
@@ -382,18 +382,19 @@ class VerbsRoute final : public Route {
   }
 
   verbs::Order order_for(std::uint64_t id, Step& step, const Job* job) {
-    const Terms& terms = step.peer->terms;
+    const ConnectionInfo& info = step.peer->info;
     const verbs::Place word = registered_words_.local(step.rail, &words_[step.word]);
-    if (step.kind == Step::Kind::kProbe || step.kind == Step::Kind::kStamp) {
+    if (step.kind == Step::Kind::kProbe || step.kind == Step::Kind::kVersion) {
       const Slot slot = job ? job->operation.slot : 0;
       return {id,
               Opcode::kRead,
               word,
-              {terms.stamps + sizeof(Stamp) * slot, terms.stamp_keys[step.rail]},
-              sizeof(Stamp)};
+              {info.versions + sizeof(Version) * slot, info.version_keys[step.rail]},
+              sizeof(Version)};
     }
     const Operation& operation = job->operation;
-    const std::uint64_t offset = step.far_bay >= 0 ? step.far_bay * kBayBytes : operation.offset + step.start;
+    const std::uint64_t offset =
+        step.remote_buffer >= 0 ? step.remote_buffer * kBounceBufferBytes : operation.offset + step.start;
     const verbs::Place remote{job->location.address + offset, job->location.keys[step.rail]};
     if (step.kind == Step::Kind::kAtomic) {
       const Opcode opcode = operation.verb == Verb::kFetchAdd ? Opcode::kFetchAdd : Opcode::kCompareSwap;
@@ -402,13 +403,14 @@ class VerbsRoute final : public Route {
     const Opcode opcode = operation.verb == Verb::kWrite ? Opcode::kWrite : Opcode::kRead;
     const Span part = operation.local.part(step.start, step.size);
     if (step.local) return {id, opcode, step.local->local(step.rail, part.data), remote, part.size};
-    step.near_bay = take_bit(free_bays_);
-    std::byte* bay = bays(part.device)[step.near_bay];
-    if (opcode == Opcode::kWrite) copy(bay, part.data, part);
-    return {id, opcode, bays(part.device).registration().local(step.rail, bay), remote, part.size};
+    step.local_buffer = take_bit(free_bounce_buffers_);
+    std::byte* bounce_buffer = bounce_buffers(part.device)[step.local_buffer];
+    if (opcode == Opcode::kWrite) copy(bounce_buffer, part.data, part);
+    return {id, opcode, bounce_buffers(part.device).registration().local(step.rail, bounce_buffer), remote,
+            part.size};
   }
 
-  // The cards work on other bays meanwhile.
+  // The cards work on other bounce buffers meanwhile.
   void copy(std::byte* to, const std::byte* from, Span part) {
     processors_[part.device].copy(to, from, part.size);
     processors_[part.device].wait();
@@ -440,16 +442,17 @@ class VerbsRoute final : public Route {
       return;
     } else if (job && step.kind == Step::Kind::kAtomic) {
       job->end(Status::kOk, word);
-    } else if (job && step.kind == Step::Kind::kStamp) {
-      peer.stamps[job->operation.slot] = std::max(peer.stamps[job->operation.slot], word);
-      if (word != job->operation.stamp) job->end(Status::kStale);
+    } else if (job && step.kind == Step::Kind::kVersion) {
+      peer.versions[job->operation.slot] = std::max(peer.versions[job->operation.slot], word);
+      if (word != job->operation.version) job->end(Status::kStale);
       if (job->stage == Job::Stage::kConfirm) job->end(Status::kOk);
       if (job->stage == Job::Stage::kCheck) job->stage = Job::Stage::kPlan;
     } else if (job && !job->outcome) {
       const Span part = job->operation.local.part(step.start, step.size);
       const bool writes = job->operation.verb == Verb::kWrite;
-      if (!writes && step.near_bay >= 0) copy(part.data, bays(part.device)[step.near_bay], part);
-      if (writes && step.far_bay >= 0) {
+      if (!writes && step.local_buffer >= 0)
+        copy(part.data, bounce_buffers(part.device)[step.local_buffer], part);
+      if (writes && step.remote_buffer >= 0) {
         leave_card(step);
         step.kind = Step::Kind::kUnstage;
         return ask_to_stage(id, *job, Verb::kUnstage);
@@ -477,7 +480,7 @@ class VerbsRoute final : public Route {
       const Operation& operation = job->operation;
       peer.locations[operation.key] = step.located;
       job->location = step.located.location;
-      peer.stamps[operation.slot] = std::max(peer.stamps[operation.slot], operation.stamp);
+      peer.versions[operation.slot] = std::max(peer.versions[operation.slot], operation.version);
       job->stage = Job::Stage::kPlan;
     } else if (job && step.kind == Step::Kind::kStage) {
       step.kind = Step::Kind::kChunk;
@@ -487,24 +490,24 @@ class VerbsRoute final : public Route {
   }
 
   void accept(Peer& peer) try {
-    peer.terms.trouble.back() = '\0';
-    std::string trouble = std::string("a peer's cards failed: ") + peer.terms.trouble.data();
-    for (std::size_t rail = 0; rail < verbs::cards().size() && (peer.terms.rails >> rail & 1) != 0; ++rail) {
+    peer.info.trouble.back() = '\0';
+    std::string trouble = std::string("a peer's cards failed: ") + peer.info.trouble.data();
+    for (std::size_t rail = 0; rail < verbs::cards().size() && (peer.info.rails >> rail & 1) != 0; ++rail) {
       const verbs::Card& card = verbs::cards()[rail];
       if (!registered_words_.reaches(1U << rail)) throw std::runtime_error(registered_words_.refusal());
       if (queues_.size() == rail) queues_.emplace_back(card);
       verbs::Connection& connection = peer.connections.emplace_back(card, queues_[rail]);
       try {
-        connection.connect(peer.terms.ends[rail]);
-        peer.own_terms.ends[rail] = connection.address();
+        connection.connect(peer.info.ends[rail]);
+        peer.own_info.ends[rail] = connection.address();
         peer.unproven |= 1U << rail;
       } catch (const std::runtime_error& error) {
         trouble = card.name + ": " + error.what();  // There is no route, for one.
       }
     }
-    peer.own_terms.rails = peer.unproven;
+    peer.own_info.rails = peer.unproven;
     if (peer.unproven == 0) throw std::runtime_error(trouble);
-    ask(add({Step::Kind::kAccept, &peer}), {.verb = Verb::kAccept, .local = span_of(peer.own_terms)});
+    ask(add({Step::Kind::kAccept, &peer}), {.verb = Verb::kAccept, .local = span_of(peer.own_info)});
   } catch (const std::runtime_error& error) {
     peer.trouble = error.what();
   }
@@ -512,7 +515,7 @@ class VerbsRoute final : public Route {
   // Ends the connection. Its jobs start again on a new one, if that may help.
   void reset(Peer& troubled) {
     troubled.connections.clear();
-    control_->hang_up(troubled.door);
+    control_->hang_up(troubled.listener);
     for (auto next = steps_.begin(); next != steps_.end();) {
       const auto& [id, step] = *next++;
       if (step.peer != &troubled) continue;
@@ -527,7 +530,7 @@ class VerbsRoute final : public Route {
       if (entry.second.peer == &troubled) orphans.push_back(entry.second);
       return entry.second.peer == &troubled;
     });
-    const auto node = peers_.extract(troubled.door);
+    const auto node = peers_.extract(troubled.listener);
     for (Job& job : orphans) {
       if (troubled.gone) job.end(Status::kFailed, 0, troubled.trouble);
       if (job.outcome) {
@@ -545,11 +548,11 @@ class VerbsRoute final : public Route {
   // In an order that destroys connections first, and then what they used.
   const Options options_;
   const std::function<void(Operation, const std::string&)> give_up_;
-  std::array<std::uint64_t, verbs::kDepth> words_{};  // Where stamps and old values land.
+  std::array<std::uint64_t, verbs::kDepth> words_{};  // Where versions and old values land.
   verbs::Registration registered_words_{words_.data(), sizeof words_, kHost, 0};
   std::vector<int> free_words_;
-  std::array<std::optional<CardBays>, 2> bays_;  // For the host, and for GPUs.
-  unsigned free_bays_ = kAllBays;
+  std::array<std::optional<CardBounceBuffers>, 2> bounce_buffers_;  // For the host, and for GPUs.
+  unsigned free_bounce_buffers_ = kAllBounceBuffers;
   Processors processors_;
   std::vector<verbs::Completions> queues_;  // By rail.
   std::vector<verbs::WorkDone> ended_;

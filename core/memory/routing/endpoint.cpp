@@ -14,9 +14,9 @@ namespace {
 
 constexpr unsigned kMostStreams = 16;
 
-void print_once(Detour detour, const std::string& text) {
-  static std::atomic<unsigned> printed = 1U << static_cast<unsigned>(Detour::kNoCard);
-  const unsigned bit = 1U << static_cast<unsigned>(detour);
+void print_once(PathFallback fallback, const std::string& text) {
+  static std::atomic<unsigned> printed = 1U << static_cast<unsigned>(PathFallback::kNoCard);
+  const unsigned bit = 1U << static_cast<unsigned>(fallback);
   if ((printed.fetch_or(bit) & bit) == 0) std::fprintf(stderr, "viceroy: %s\n", text.c_str());
 }
 
@@ -25,31 +25,31 @@ bool uses_cards(const Options& options) {
     throw std::invalid_argument("that transport needs a network address");
   if (options.host.empty() || !options.verbs) return false;
   if (verbs::cards().empty() && !options.shared && !options.tcp)
-    throw std::runtime_error("the verbs transport cannot be used: " + verbs::survey().summary());
+    throw std::runtime_error("the verbs transport cannot be used: " + verbs::inventory().summary());
   return !verbs::cards().empty();
 }
 
 }  // namespace
 
-Options settled(Options options) {
+Options with_defaults(Options options) {
   if (options.streams > kMostStreams)
     throw std::invalid_argument("there can be at most " + std::to_string(kMostStreams) + " TCP streams");
   if (options.streams == 0) options.streams = std::clamp(usable_cores() / 4, 1U, 4U);
-  if (!options.on_detour) options.on_detour = print_once;
+  if (!options.on_fallback) options.on_fallback = print_once;
   return options;
 }
 
 Endpoint::Endpoint(Options options)
-    : options_(settled(std::move(options))), registry_(options_.shared, uses_cards(options_)) {
-  const auto open = [this](std::unique_ptr<Door> door) {
-    address_.append(address_.empty() ? "" : " ").append(door->address());
-    registry_.add_door(std::move(door));
+    : options_(with_defaults(std::move(options))), registry_(options_.shared, uses_cards(options_)) {
+  const auto open = [this](std::unique_ptr<Listener> listener) {
+    address_.append(address_.empty() ? "" : " ").append(listener->address());
+    registry_.add_listener(std::move(listener));
   };
-  if (options_.shared) open(shm::make_door(registry_));
-  if (options_.host.empty() || (!options_.tcp && !registry_.registered_stamps())) return;
+  if (options_.shared) open(shm::make_listener(registry_));
+  if (options_.host.empty() || (!options_.tcp && !registry_.registered_versions())) return;
   for (unsigned count = options_.tcp ? options_.streams : 1; count > 0; --count)
-    open(tcp::make_door(registry_, options_, rdma::make_service));
-  if (registry_.registered_stamps()) address_.append(" ").append(kVerbsWord);
+    open(tcp::make_listener(registry_, options_, rdma::make_service));
+  if (registry_.registered_versions()) address_.append(" ").append(kVerbsWord);
 }
 
 std::unique_ptr<Reader> Endpoint::reader() { return std::make_unique<Router>(options_); }

@@ -1,4 +1,4 @@
-// An owner with all its doors. Besides being a Transport, it can lend memory that peers may change.
+// An owner with all its listeners. Besides being a Transport, it can export memory that peers may change.
 #pragma once
 
 #include "memory/registry.h"
@@ -9,7 +9,7 @@ class Endpoint final : public Transport {
  public:
   explicit Endpoint(Options options);
 
-  // Its doors' addresses, with spaces between.
+  // Its listeners' addresses, with spaces between.
   const std::string& address() const override { return address_; }
   Span allocate(Key key, std::size_t size, int device) override {
     return registry_.allocate(key, size, device, false);
@@ -19,16 +19,16 @@ class Endpoint final : public Transport {
   }
   void expose(Key key, Span span) override { registry_.expose(key, span); }
   std::shared_ptr<const void> retract(Key key) override { return registry_.retract(key); }
-  void publish(Slot first, Slot count, Stamp stamp) override { registry_.publish(first, count, stamp); }
+  void publish(Slot first, Slot count, Version version) override { registry_.publish(first, count, version); }
   std::unique_ptr<Reader> reader() override;
   std::size_t best_read_bytes() const override;
   void close() override { registry_.close(); }
 
-  Loan lend(Span span, bool writable, std::shared_ptr<void> keep) {
-    return registry_.lend(span, writable, std::move(keep));
+  Export export_region(Span span, bool writable, std::shared_ptr<void> keep) {
+    return registry_.export_region(span, writable, std::move(keep));
   }
-  void withdraw(Loan loan) { registry_.withdraw(loan); }
-  std::size_t loans() { return registry_.loans(); }
+  void withdraw(Export handle) { registry_.withdraw(handle); }
+  std::size_t export_count() { return registry_.export_count(); }
 
  private:
   const Options options_;
@@ -40,6 +40,6 @@ class Endpoint final : public Transport {
 std::unique_ptr<Transport> make_transport(const Options& options);
 
 // With its defaults filled in.
-Options settled(Options options);
+Options with_defaults(Options options);
 
 }  // namespace viceroy::memory

@@ -7,7 +7,7 @@
 
 #include "base/random.h"
 #include "memory/rdma/rdma.h"
-#include "memory/routing/lanes.h"
+#include "memory/routing/io_workers.h"
 #include "memory/shm/protocol.h"
 #include "memory/tcp/protocol.h"
 
@@ -19,7 +19,7 @@ using Status = Completion::Status;
 // The least that is worth another thread.
 constexpr std::size_t kTcpPieceBytes = 512 << 10;
 constexpr std::size_t kCopyPieceBytes = 4 << 20;
-constexpr unsigned kMostCopyLanes = 4;
+constexpr unsigned kMostCopyWorkers = 4;
 
 }  // namespace
 
@@ -28,16 +28,16 @@ unsigned usable_cores() {
   return ::sched_getaffinity(0, sizeof set, &set) == 0 ? CPU_COUNT(&set) : 1;
 }
 
-Router::Router(Options options, bool lanes)
+Router::Router(Options options, bool workers)
     : options_(std::move(options)),
-      lane_count_(lanes ? std::min(usable_cores(), kMostCopyLanes) : 0),
+      worker_count_(workers ? std::min(usable_cores(), kMostCopyWorkers) : 0),
       wake_(make_eventfd()),
       turn_(random_id() >> 32) {}
 
 Router::~Router() = default;
 
 void Router::post(Read read) {
-  Operation operation{read.id,  std::move(read.owner), read.slot, read.stamp, static_cast<Verb>(read.kind),
+  Operation operation{read.id,  std::move(read.owner), read.slot, read.version, static_cast<Verb>(read.kind),
                       read.key, read.offset,           read.into};
   operation.bypass_cache = read.bypass_cache;
   operation.timeout = read.timeout;
@@ -45,7 +45,7 @@ void Router::post(Read read) {
   start(std::move(operation));
 }
 
-void Router::pin(Span span) { pinned_.push_back(verbs::vouch_for(span.data, span.size, span.device)); }
+void Router::pin(Span span) { pinned_.push_back(verbs::keep_registered(span.data, span.size, span.device)); }
 
 void Router::wake() { ::eventfd_write(wake_.get(), 1); }
 
@@ -57,67 +57,68 @@ Router::Choice Router::choose(const std::string& owner) {
     if (word == kVerbsWord) {
       has_cards = true;
     } else if (word.starts_with("tcp://")) {
-      choice.doors.push_back(word);
+      choice.listeners.push_back(word);
     } else if (options_.shared) {
       has_shared = true;
       if (!shared_) routes_.push_back((shared_ = shm::make_route(options_)).get());
       if (shared_->reaches(word)) return {Path::kShared, {word}};
     }
   }
-  if (choice.doors.empty() || (!options_.tcp && !options_.verbs)) {
+  if (choice.listeners.empty() || (!options_.tcp && !options_.verbs)) {
     return {.trouble = has_shared ? "its owner has gone, or is on another host and has no network address"
                                   : "its owner allows none of the transports that this process does"};
   }
   // So that readers spread over an owner's threads.
-  std::ranges::rotate(choice.doors,
-                      choice.doors.begin() + static_cast<std::ptrdiff_t>(turn_ % choice.doors.size()));
+  std::ranges::rotate(choice.listeners, choice.listeners.begin() +
+                                            static_cast<std::ptrdiff_t>(turn_ % choice.listeners.size()));
   if (!options_.verbs) return choice;
-  if (const verbs::Survey& survey = verbs::survey(); survey.cards.empty())
-    return without_verbs(choice, survey.listed ? Detour::kNoVerbs : Detour::kNoCard, survey.summary());
-  if (!has_cards) return without_verbs(choice, Detour::kNoVerbs, "a peer has no usable RDMA card");
+  if (const verbs::Inventory& inventory = verbs::inventory(); inventory.cards.empty())
+    return without_verbs(choice, inventory.listed ? PathFallback::kNoVerbs : PathFallback::kNoCard,
+                         inventory.summary());
+  if (!has_cards) return without_verbs(choice, PathFallback::kNoVerbs, "a peer has no usable RDMA card");
   choice.path = Path::kVerbs;
   return choice;
 }
 
-Router::Choice Router::without_verbs(Choice choice, Detour detour, const std::string& reason) {
+Router::Choice Router::without_verbs(Choice choice, PathFallback fallback, const std::string& reason) {
   if (!options_.tcp) return {.trouble = "verbs cannot be used, and TCP is not allowed: " + reason};
-  untold_ = {detour, "memory moves between hosts over TCP, since " + reason};
+  unreported_ = {fallback, "memory moves between hosts over TCP, since " + reason};
   choice.path = Path::kTcp;
   return choice;
 }
 
 void Router::on_verbs_failure(Operation operation, const std::string& reason) {
-  const Choice choice = without_verbs({.doors = {operation.owner}}, Detour::kNoVerbs, reason);
+  const Choice choice = without_verbs({.listeners = {operation.owner}}, PathFallback::kNoVerbs, reason);
   // With nothing to fall back on, the next operation tries again.
-  if (choice.doors.empty())
+  if (choice.listeners.empty())
     return done_.push_back(completed(operation, {}, Status::kFailed, 0, choice.trouble));
   verbs_failures_.put(operation.owner, reason);
   choices_.put(operation.owner, choice);
-  turned_back_.push_back(std::move(operation));
+  retries_.push_back(std::move(operation));
 }
 
 void Router::start(Operation operation) {
   if (operation.slot >= kSlots || operation.key >= kKeys)
     return done_.push_back(completed(operation, {}, Status::kFailed));
   const Choice* known = choices_.find(operation.owner);
-  if (!known || known->doors.empty()) choices_.put(operation.owner, choose(operation.owner));
+  if (!known || known->listeners.empty()) choices_.put(operation.owner, choose(operation.owner));
   const Choice& choice = *choices_.find(operation.owner);
   if (const std::string* reason =
-          choice.path == Path::kVerbs ? verbs_failures_.find(choice.doors[0]) : nullptr)
-    choices_.put(operation.owner, without_verbs(choice, Detour::kNoVerbs, *reason));
-  if (choice.doors.empty())
+          choice.path == Path::kVerbs ? verbs_failures_.find(choice.listeners[0]) : nullptr)
+    choices_.put(operation.owner, without_verbs(choice, PathFallback::kNoVerbs, *reason));
+  if (choice.listeners.empty())
     return done_.push_back(completed(operation, {}, Status::kFailed, 0, choice.trouble));
 
-  if (lane_count_ > 0 && (operation.verb == Verb::kCopy || operation.verb == Verb::kWrite)) {
+  if (worker_count_ > 0 && (operation.verb == Verb::kCopy || operation.verb == Verb::kWrite)) {
     const std::size_t size = operation.local.size;
     if (choice.path == Path::kTcp && options_.streams > 1 && size >= kTcpPieceBytes)
-      return start_on_lanes(operation, choice,
-                            std::min<std::size_t>(size / kTcpPieceBytes, options_.streams));
-    const std::size_t copies = std::min<std::size_t>(size / kCopyPieceBytes, lane_count_);
+      return start_on_workers(operation, choice,
+                              std::min<std::size_t>(size / kTcpPieceBytes, options_.streams));
+    const std::size_t copies = std::min<std::size_t>(size / kCopyPieceBytes, worker_count_);
     if (choice.path == Path::kShared && options_.direct && operation.local.device == kHost && copies > 1)
-      return start_on_lanes(operation, choice, copies);
+      return start_on_workers(operation, choice, copies);
   }
-  operation.owner = choice.doors[0];
+  operation.owner = choice.listeners[0];
   if (choice.path == Path::kShared) return shared_->post(std::move(operation));
   std::unique_ptr<Route>& route = choice.path == Path::kTcp ? tcp_ : verbs_;
   if (!route) {
@@ -129,26 +130,27 @@ void Router::start(Operation operation) {
   route->post(std::move(operation));
 }
 
-void Router::start_on_lanes(const Operation& operation, const Choice& choice, std::size_t pieces) {
-  if (!lanes_) routes_.push_back((lanes_ = std::make_unique<Lanes>(options_)).get());
-  lanes_->spread(operation, choice.doors, pieces, choice.path == Path::kTcp ? options_.streams : lane_count_);
+void Router::start_on_workers(const Operation& operation, const Choice& choice, std::size_t pieces) {
+  if (!workers_) routes_.push_back((workers_ = std::make_unique<IoWorkers>(options_)).get());
+  workers_->spread(operation, choice.listeners, pieces,
+                   choice.path == Path::kTcp ? options_.streams : worker_count_);
 }
 
 std::vector<Completion> Router::advance() {
   for (Route* route : routes_) route->advance(done_);
-  for (Operation& operation : std::exchange(turned_back_, {})) start(std::move(operation));
+  for (Operation& operation : std::exchange(retries_, {})) start(std::move(operation));
   const auto by_tcp = [](const Completion& done) {
     return done.status == Status::kOk && done.path == Path::kTcp;
   };
-  if (untold_ && std::ranges::any_of(done_, by_tcp))
-    std::apply(options_.on_detour, *std::exchange(untold_, {}));
+  if (unreported_ && std::ranges::any_of(done_, by_tcp))
+    std::apply(options_.on_fallback, *std::exchange(unreported_, {}));
   return std::exchange(done_, {});
 }
 
 bool Router::watch(std::vector<pollfd>& fds) {
   fds = {{wake_.get(), POLLIN, 0}};
   watched_.clear();
-  bool busy = !done_.empty() || !turned_back_.empty();
+  bool busy = !done_.empty() || !retries_.empty();
   for (Route* route : routes_) {
     const std::size_t before = fds.size();
     busy |= route->watch(fds);
@@ -180,7 +182,7 @@ std::vector<Completion> Router::poll(Clock::time_point deadline) {
 
 void Router::forget(const Chosen& chosen) {
   for (Route* route : routes_) route->forget(chosen);
-  std::erase_if(turned_back_, [&](const Operation& operation) { return chosen(operation.id); });
+  std::erase_if(retries_, [&](const Operation& operation) { return chosen(operation.id); });
   std::erase_if(done_, [&](const Completion& completion) { return chosen(completion.id); });
 }
 

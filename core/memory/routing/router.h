@@ -21,8 +21,8 @@ unsigned usable_cores();
 // For one thread at a time, except for `wake`.
 class Router final : public Reader {
  public:
-  // With `lanes`, large operations are spread over threads of its own.
-  explicit Router(Options options, bool lanes = true);
+  // With `workers`, large operations are spread over threads of its own.
+  explicit Router(Options options, bool workers = true);
   ~Router() override;
 
   void post(Read read) override;
@@ -42,30 +42,30 @@ class Router final : public Reader {
  private:
   struct Choice {
     Path path = Path::kShared;  // Never a staged one.
-    std::vector<std::string> doors;
-    std::string trouble;  // With no doors, why there are none.
+    std::vector<std::string> listeners;
+    std::string trouble;  // With no listeners, why there are none.
   };
 
   Choice choose(const std::string& owner);
-  Choice without_verbs(Choice choice, Detour detour, const std::string& reason);
-  void start_on_lanes(const Operation& operation, const Choice& choice, std::size_t pieces);
+  Choice without_verbs(Choice choice, PathFallback fallback, const std::string& reason);
+  void start_on_workers(const Operation& operation, const Choice& choice, std::size_t pieces);
   void on_verbs_failure(Operation operation, const std::string& reason);
 
   const Options options_;
-  const unsigned lane_count_;
+  const unsigned worker_count_;
   const Fd wake_;
   std::vector<std::shared_ptr<void>> pinned_;
   std::unique_ptr<shm::SharedRoute> shared_;
   std::unique_ptr<Route> verbs_;
   std::unique_ptr<Route> tcp_;
-  std::unique_ptr<class Lanes> lanes_;
+  std::unique_ptr<class IoWorkers> workers_;
   std::vector<Route*> routes_;        // Those that have been needed.
   std::vector<std::size_t> watched_;  // How many descriptors each gave.
   Recent<std::string, Choice> choices_{1 << 14};
-  Recent<std::string, std::string> verbs_failures_{1 << 14};  // By door.
-  std::vector<Operation> turned_back_;
+  Recent<std::string, std::string> verbs_failures_{1 << 14};  // By listener.
+  std::vector<Operation> retries_;
   // It is told when TCP has worked: until then the owner may just be dead.
-  std::optional<std::pair<Detour, std::string>> untold_;
+  std::optional<std::pair<PathFallback, std::string>> unreported_;
   std::vector<Completion> done_;
   std::size_t turn_;
 };

@@ -49,8 +49,9 @@ void Transfer::end() {
 
 Transfers::Transfers(const Options& options, std::size_t piece_bytes)
     : piece_bytes_(piece_bytes),
-      driver_(settled(options), true,
-              {std::bind_front(&Transfers::turn, this), std::bind_front(&Transfers::fail_all, this)}) {}
+      router_thread_(with_defaults(options), true,
+                     {std::bind_front(&Transfers::turn, this), std::bind_front(&Transfers::fail_all, this)}) {
+}
 
 void Transfers::submit(const std::shared_ptr<Transfer>& transfer) {
   if (unfinished_ >= kMost)
@@ -62,7 +63,7 @@ void Transfers::submit(const std::shared_ptr<Transfer>& transfer) {
       continue;
     }
     ++transfer->busy_streams_;
-    gpu::call_in_stream(device, stream, [transfer, wake = driver_.waker()] {
+    gpu::call_in_stream(device, stream, [transfer, wake = router_thread_.waker()] {
       --transfer->busy_streams_;
       wake();
     });
@@ -80,13 +81,13 @@ void Transfers::submit(const std::shared_ptr<Transfer>& transfer) {
     inbox_.push_back(transfer);
   }
   if (bytes <= kSmallBytes && !transfer->uses_gpu_) start_here(*transfer);
-  if (unfinished_ > 0) driver_.wake();
+  if (unfinished_ > 0) router_thread_.wake();
 }
 
 // Only if it is alone, so that the caller does nobody else's work.
 void Transfers::start_here(Transfer& transfer) {
   bool started = false;
-  driver_.try_borrow([&](Router& router) {
+  router_thread_.try_borrow([&](Router& router) {
     {
       const std::lock_guard lock(mutex_);
       started = active_.empty() && inbox_.size() == 1 && inbox_.front().get() == &transfer;
@@ -97,7 +98,7 @@ void Transfers::start_here(Transfer& transfer) {
     if (transfer.uses_gpu_) kept.emplace();
     advance(router);
   });
-  if (started && unfinished_ > 0) driver_.wake();
+  if (started && unfinished_ > 0) router_thread_.wake();
 }
 
 Clock::time_point Transfers::turn(Router& router) {

@@ -5,7 +5,7 @@
 #include <list>
 
 #include "memory/processor.h"
-#include "memory/routing/driver.h"
+#include "memory/routing/router_thread.h"
 
 namespace viceroy::memory {
 
@@ -98,7 +98,7 @@ class Transfers {
   std::unordered_map<std::uint64_t, Piece> pieces_;
   std::uint64_t serial_ = 0;
   Processors processors_;
-  Driver driver_;
+  RouterThread router_thread_;
 };
 
 }  // namespace viceroy::memory

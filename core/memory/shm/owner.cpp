@@ -19,13 +19,13 @@ namespace {
 using Kind = Directory::Entry::Kind;
 using Status = Completion::Status;
 
-class SharedDoor final : public Door {
+class ShmListener final : public Listener {
  public:
-  explicit SharedDoor(Registry& registry)
+  explicit ShmListener(Registry& registry)
       : registry_(registry),
         address_("viceroy-memory-" + std::to_string(::getpid()) + "-" + std::to_string(random_id())),
-        doorbell_(make_eventfd()),
-        nudge_(make_eventfd()) {
+        notifier_(make_eventfd()),
+        wake_(make_eventfd()) {
     Fd listener = make_socket();
     const SocketAddress name(address_);
     if (::bind(listener.get(), name.get(), name.size) != 0 || ::listen(listener.get(), INT_MAX) != 0) {
@@ -34,7 +34,7 @@ class SharedDoor final : public Door {
     service_ = std::thread([this, listener = std::move(listener)] { serve(listener); });
   }
 
-  ~SharedDoor() override { close(); }
+  ~ShmListener() override { close(); }
 
   const std::string& address() const override { return address_; }
 
@@ -69,18 +69,18 @@ class SharedDoor final : public Door {
     const std::lock_guard lock(mutex_);
     if (closing_) return;
     withdrawn_.push_back(region);
-    ::eventfd_write(nudge_.get(), 1);
+    ::eventfd_write(wake_.get(), 1);
   }
 
   // Readers watch this edge-triggered and never drain it, so one write wakes them all.
-  void published() override { ::eventfd_write(doorbell_.get(), 1); }
+  void published() override { ::eventfd_write(notifier_.get(), 1); }
 
   void close() override {
     {
       const std::lock_guard lock(mutex_);
       if (std::exchange(closing_, true)) return;
     }
-    ::eventfd_write(nudge_.get(), 1);
+    ::eventfd_write(wake_.get(), 1);
     service_.join();
     withdrawn_.clear();
   }
@@ -95,7 +95,7 @@ class SharedDoor final : public Door {
     std::uint64_t pass = 0;                    // The one that it was in when `held` were withdrawn.
     Regions held;
 
-    Desk& desk() const { return *reinterpret_cast<Desk*>(mapping.get()); }
+    ControlBlock& control_block() const { return *reinterpret_cast<ControlBlock*>(mapping.get()); }
   };
 
   void serve(const Fd& listener) {
@@ -103,12 +103,12 @@ class SharedDoor final : public Door {
     std::list<Client> clients;
     // Out of descriptors, the listener stays readable and must not be spun on.
     for (bool exhausted = false;;) {
-      std::vector<pollfd> fds{{nudge_.get(), POLLIN, 0}, {exhausted ? -1 : listener.get(), POLLIN, 0}};
+      std::vector<pollfd> fds{{wake_.get(), POLLIN, 0}, {exhausted ? -1 : listener.get(), POLLIN, 0}};
       int timeout_ms = std::exchange(exhausted, false) ? 10 : -1;
       for (Client& client : clients) {
         fds.push_back(
             {client.socket.get(), static_cast<short>(client.replies.empty() ? POLLIN : POLLOUT), 0});
-        if (client.desk().passes != client.pass) client.held.clear();
+        if (client.control_block().passes != client.pass) client.held.clear();
         if (!client.held.empty()) timeout_ms = 1;
       }
       ::poll(fds.data(), fds.size(), timeout_ms);
@@ -122,12 +122,12 @@ class SharedDoor final : public Door {
   }
 
   bool admit(const Fd& listener, std::list<Client>& clients) try {
-    const Fd desk = make_shared_file();
+    const Fd control_block = make_shared_file();
     Fd socket =
         Fd::checked(::accept4(listener.get(), nullptr, nullptr, SOCK_NONBLOCK | SOCK_CLOEXEC), "accept");
-    if (!own_user(socket) || ::ftruncate(desk.get(), sizeof(Desk)) != 0) return true;
-    auto mapping = map_file(desk, 0, sizeof(Desk), PROT_READ | PROT_WRITE);
-    if (mapping && send_greeting(socket, registry_.arena(), doorbell_, desk))
+    if (!own_user(socket) || ::ftruncate(control_block.get(), sizeof(ControlBlock)) != 0) return true;
+    auto mapping = map_file(control_block, 0, sizeof(ControlBlock), PROT_READ | PROT_WRITE);
+    if (mapping && send_greeting(socket, registry_.arena(), notifier_, control_block))
       clients.push_back({std::move(socket), std::move(mapping)});
     return true;
   } catch (const std::system_error&) {
@@ -137,7 +137,7 @@ class SharedDoor final : public Door {
   // False when closing.
   bool take_withdrawn(std::list<Client>& clients) {
     eventfd_t ignored = 0;
-    ::eventfd_read(nudge_.get(), &ignored);
+    ::eventfd_read(wake_.get(), &ignored);
     std::unique_lock lock(mutex_);
     const Regions regions = std::exchange(withdrawn_, {});
     const bool closing = closing_;
@@ -145,7 +145,7 @@ class SharedDoor final : public Door {
     const bool on_gpu =
         std::ranges::any_of(regions, [](const auto& region) { return region->span.device != kHost; });
     for (Client& client : clients) {
-      const std::uint64_t pass = client.desk().passes;
+      const std::uint64_t pass = client.control_block().passes;
       if (std::exchange(client.pass, pass) != pass) client.held.clear();
       if (pass % 2 != 0) client.held.insert(client.held.end(), regions.begin(), regions.end());
       if (on_gpu && (client.replies.empty() || client.replies.back().first.serial != 0))
@@ -158,13 +158,14 @@ class SharedDoor final : public Door {
   bool attend(Client& client, Processors& processors) try {
     if (client.replies.empty()) {
       std::vector<Request> requests;
-      // Few at a time, so that the reader empties some bays while others are filled.
-      for (std::size_t bays = 0; requests.size() < kRequestWindow && bays < kBays / 4;) {
+      // Few at a time, so that the reader empties some bounce buffers while others are filled.
+      for (std::size_t bounce_buffers = 0;
+           requests.size() < kRequestWindow && bounce_buffers < kBounceBuffers / 4;) {
         Request request;
         const ssize_t size = ::recv(client.socket.get(), &request, sizeof request, 0);
         if (size < 0 && errno == EAGAIN) break;
         if (size != sizeof request) return false;
-        bays += request.verb == Verb::kStage || request.verb == Verb::kUnstage;
+        bounce_buffers += request.verb == Verb::kStage || request.verb == Verb::kUnstage;
         requests.push_back(request);
       }
       read_unguarded([&] { answer(requests, client, processors); });
@@ -190,16 +191,17 @@ class SharedDoor final : public Door {
       auto& [reply, attached] = client.replies.emplace_back(Reply{request.serial, value, 0, status}, Fd());
       if (performed || status != Status::kOk) continue;
       in_use.push_back(region);
-      std::byte* bay =
-          request.bay < kBays && span.size <= kBayBytes ? client.desk().bays[request.bay] : nullptr;
+      std::byte* bounce_buffer = request.bounce_buffer < kBounceBuffers && span.size <= kBounceBufferBytes
+                                     ? client.control_block().bounce_buffers[request.bounce_buffer]
+                                     : nullptr;
       const bool locates = request.verb == Verb::kLocate && span.device != kHost && span.size > 0;
       if (request.verb == Verb::kChecksum) {
         to_sum.push_back(span);
         summed.push_back(&reply);
-      } else if (request.verb == Verb::kStage && bay) {
-        processors[span.device].copy(bay, span.data, span.size);
-      } else if (request.verb == Verb::kUnstage && bay) {
-        processors[span.device].copy(span.data, bay, span.size);
+      } else if (request.verb == Verb::kStage && bounce_buffer) {
+        processors[span.device].copy(bounce_buffer, span.data, span.size);
+      } else if (request.verb == Verb::kUnstage && bounce_buffer) {
+        processors[span.device].copy(span.data, bounce_buffer, span.size);
       } else if (auto segment = locates ? gpu::export_segment(span.device, span.data) : std::nullopt) {
         reply.value = segment->size;
         reply.lead = segment->offset;
@@ -215,8 +217,8 @@ class SharedDoor final : public Door {
 
   Registry& registry_;
   const std::string address_;
-  const Fd doorbell_;
-  const Fd nudge_;
+  const Fd notifier_;
+  const Fd wake_;
   std::atomic<std::uint64_t> serial_ = 0;
   std::mutex mutex_;
   Regions withdrawn_;
@@ -226,6 +228,8 @@ class SharedDoor final : public Door {
 
 }  // namespace
 
-std::unique_ptr<Door> make_door(Registry& registry) { return std::make_unique<SharedDoor>(registry); }
+std::unique_ptr<Listener> make_listener(Registry& registry) {
+  return std::make_unique<ShmListener>(registry);
+}
 
 }  // namespace viceroy::memory::shm

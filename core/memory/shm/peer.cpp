@@ -12,8 +12,9 @@ bool Peer::greet() {
   auto greeting = receive_greeting(socket_);
   if (!greeting) return false;
   files_ = std::move(*greeting);
-  desk_ = map_file(std::exchange(files_.desk, {}), 0, sizeof(Desk), PROT_READ | PROT_WRITE);
-  if (desk_) directory_ = map_arena(0, sizeof(Directory));
+  control_block_ =
+      map_file(std::exchange(files_.control_block, {}), 0, sizeof(ControlBlock), PROT_READ | PROT_WRITE);
+  if (control_block_) directory_ = map_arena(0, sizeof(Directory));
   return directory_ != nullptr;
 }
 
@@ -58,7 +59,7 @@ void Peer::add_segment(Key key, int device, std::uint64_t serial, const Reply& r
   if (found == views_.end() || found->second.serial != serial || !found->second.segments) return;
   View& view = found->second;
   view.asking = false;
-  if (reply.status == Completion::Status::kStale) return;  // A later operation may ask under a later stamp.
+  if (reply.status == Completion::Status::kStale) return;  // A later operation may ask under a later version.
   if (view.segments->size() == 0) view.lead = reply.lead;
   const bool fits = reply.lead < reply.value && (view.segments->size() == 0 || reply.lead == 0);
   if (segment && fits && view.segments->add(segment, reply.value)) {

@@ -25,12 +25,12 @@ class Peer {
   Peer(Fd socket, pid_t pid) : socket_(std::move(socket)), pid_(pid), refusal_(pid == 0 ? EPERM : 0) {}
 
   const Fd& socket() const { return socket_; }
-  const Fd& doorbell() const { return files_.doorbell; }
+  const Fd& notifier() const { return files_.notifier; }
   bool greet();
   bool has_ended() const;
   // Null until it is greeted.
   const Directory* directory() const { return reinterpret_cast<const Directory*>(directory_.get()); }
-  Desk& desk() const { return *reinterpret_cast<Desk*>(desk_.get()); }
+  ControlBlock& control_block() const { return *reinterpret_cast<ControlBlock*>(control_block_.get()); }
 
   // Null for memory that is never mapped.
   View* view(Key key, int device);
@@ -49,7 +49,7 @@ class Peer {
   int refusal_;
   Greeting files_;
   std::shared_ptr<std::byte> directory_;
-  std::shared_ptr<std::byte> desk_;
+  std::shared_ptr<std::byte> control_block_;
   std::map<std::pair<Key, int>, View> views_;
   std::map<std::pair<std::array<char, 64>, int>, std::weak_ptr<void>> opened_;
 };

@@ -34,9 +34,9 @@ std::optional<pid_t> own_user(const Fd& socket) {
   return peer.uid == ::geteuid() ? std::optional(peer.pid) : std::nullopt;
 }
 
-bool send_greeting(const Fd& socket, const Fd& arena, const Fd& doorbell, const Fd& desk) {
+bool send_greeting(const Fd& socket, const Fd& arena, const Fd& notifier, const Fd& control_block) {
   Envelope envelope;
-  const int fds[] = {arena.get(), doorbell.get(), desk.get()};
+  const int fds[] = {arena.get(), notifier.get(), control_block.get()};
   cmsghdr* header = CMSG_FIRSTHDR(&envelope.message);
   header->cmsg_len = CMSG_LEN(sizeof fds);
   header->cmsg_level = SOL_SOCKET;
@@ -53,7 +53,7 @@ std::optional<Greeting> receive_greeting(const Fd& socket) {
   int fds[] = {-1, -1, -1};
   std::memcpy(fds, CMSG_DATA(header), std::min(sizeof fds, header->cmsg_len - CMSG_LEN(0)));
   Greeting greeting{Fd(fds[0]), Fd(fds[1]), Fd(fds[2])};
-  if (!greeting.desk) return {};
+  if (!greeting.control_block) return {};
   return greeting;
 }
 

@@ -1,8 +1,8 @@
 // What the two sides of the paths within a host agree on.
 //
-// A reader connects to the owner's socket and is sent the arena, a doorbell and a desk of its own. It keeps
-// the socket to learn of the owner's end, and to ask for what it cannot do by itself. Nothing has a name in
-// the file system, so nothing can be left behind.
+// A reader connects to the owner's socket and is sent the arena, a notifier and a control block of its own.
+// It keeps the socket to learn of the owner's end, and to ask for what it cannot do by itself. Nothing has a
+// name in the file system, so nothing can be left behind.
 #pragma once
 
 #include <sys/socket.h>
@@ -13,11 +13,11 @@
 
 namespace viceroy::memory::shm {
 
-struct Desk {
-  // Odd while the reader may be touching regions whose stamps it has seen. A loan ends only when each reader
-  // that was in such a pass has left it, or has gone.
+struct ControlBlock {
+  // Odd while the reader may be touching regions whose versions it has seen. An export ends only when each
+  // reader that was in such a pass has left it, or has gone.
   std::atomic<std::uint64_t> passes;
-  alignas(4096) std::byte bays[kBays][kBayBytes];
+  alignas(4096) std::byte bounce_buffers[kBounceBuffers][kBounceBufferBytes];
 };
 
 inline constexpr std::size_t kRequestWindow = 64;
@@ -40,23 +40,23 @@ struct SocketAddress {
 
 struct Greeting {
   Fd arena;
-  Fd doorbell;
-  Fd desk;
+  Fd notifier;
+  Fd control_block;
 };
 
 Fd make_socket();
 // The peer's pid, if it is this user's process.
 std::optional<pid_t> own_user(const Fd& socket);
-bool send_greeting(const Fd& socket, const Fd& arena, const Fd& doorbell, const Fd& desk);
+bool send_greeting(const Fd& socket, const Fd& arena, const Fd& notifier, const Fd& control_block);
 std::optional<Greeting> receive_greeting(const Fd& socket);
 
 class SharedRoute : public Route {
  public:
   // Whether that owner is on this host, and alive.
-  virtual bool reaches(const std::string& door) = 0;
+  virtual bool reaches(const std::string& listener) = 0;
 };
 
-std::unique_ptr<Door> make_door(Registry& registry);
+std::unique_ptr<Listener> make_listener(Registry& registry);
 std::unique_ptr<SharedRoute> make_route(const Options& options);
 
 }  // namespace viceroy::memory::shm

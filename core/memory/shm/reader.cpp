@@ -28,7 +28,7 @@ struct Question {
 struct Link : Peer {
   using Peer::Peer;
   std::deque<Question> questions;
-  unsigned free_bays = (1U << kBays) - 1;
+  unsigned free_bounce_buffers = (1U << kBounceBuffers) - 1;
   bool in_pass = false;
 };
 
@@ -48,9 +48,9 @@ class HostRoute final : public SharedRoute {
   explicit HostRoute(Options options)
       : options_(std::move(options)),
         sockets_(Fd::checked(::epoll_create1(EPOLL_CLOEXEC), "epoll_create1")),
-        doorbells_(Fd::checked(::epoll_create1(EPOLL_CLOEXEC), "epoll_create1")) {}
+        notifiers_(Fd::checked(::epoll_create1(EPOLL_CLOEXEC), "epoll_create1")) {}
 
-  bool reaches(const std::string& door) override { return connect(door) != nullptr; }
+  bool reaches(const std::string& listener) override { return connect(listener) != nullptr; }
 
   void post(Operation operation) override {
     Pending& pending = pending_[++serial_];
@@ -67,26 +67,26 @@ class HostRoute final : public SharedRoute {
     }
     fresh_ = copied >= kHostBytesPerPass;
     processors_.wait();
-    std::atomic_thread_fence(std::memory_order_acquire);  // The stamps are read again after the bytes.
+    std::atomic_thread_fence(std::memory_order_acquire);  // The versions are read again after the bytes.
     for (auto next = pending_.begin(); next != pending_.end();) {
       if (const auto entry = next++; entry->second.status)
-        done.push_back(judge(pending_.extract(entry).mapped()));
+        done.push_back(finish(pending_.extract(entry).mapped()));
     }
     for (Link* link : std::exchange(in_pass_, {})) {
       link->in_pass = false;
-      ++link->desk().passes;
+      ++link->control_block().passes;
     }
   }
 
   bool watch(std::vector<pollfd>& fds) override {
     fds.push_back({sockets_.get(), POLLIN, 0});
-    fds.push_back({pending_.empty() ? -1 : doorbells_.get(), POLLIN, 0});
+    fds.push_back({pending_.empty() ? -1 : notifiers_.get(), POLLIN, 0});
     return fresh_;
   }
 
   void notice(std::span<const pollfd> fds) override {
     std::array<epoll_event, 64> events{};
-    if (fds[1].revents) ::epoll_wait(doorbells_.get(), events.data(), events.size(), 0);
+    if (fds[1].revents) ::epoll_wait(notifiers_.get(), events.data(), events.size(), 0);
     const int ready = fds[0].revents ? ::epoll_wait(sockets_.get(), events.data(), events.size(), 0) : 0;
     for (int i = 0; i < ready; ++i) {
       Link& link = *static_cast<Link*>(events[i].data.ptr);
@@ -110,14 +110,14 @@ class HostRoute final : public SharedRoute {
     if (::epoll_ctl(epoll.get(), EPOLL_CTL_ADD, fd.get(), &event) != 0) throw_errno("epoll_ctl");
   }
 
-  Link* connect(const std::string& door) {
-    if (const auto found = links_.find(door); found != links_.end()) return &found->second;
+  Link* connect(const std::string& listener) {
+    if (const auto found = links_.find(listener); found != links_.end()) return &found->second;
     Fd socket = make_socket();
-    const SocketAddress name(door);
+    const SocketAddress name(listener);
     if (::connect(socket.get(), name.get(), name.size) != 0) return nullptr;
     const auto pid = own_user(socket);
     if (!pid) return nullptr;
-    Link& link = links_.try_emplace(door, std::move(socket), *pid).first->second;
+    Link& link = links_.try_emplace(listener, std::move(socket), *pid).first->second;
     watch(sockets_, link.socket(), EPOLLIN, &link);
     return &link;
   }
@@ -129,18 +129,18 @@ class HostRoute final : public SharedRoute {
     if (!link.directory()) return 0;
     if (!std::exchange(link.in_pass, true)) {
       in_pass_.push_back(&link);
-      ++link.desk().passes;
+      ++link.control_block().passes;
     }
-    const Stamp stamp = link.directory()->stamps[operation.slot];
-    if (stamp < operation.stamp) return 0;
+    const Version version = link.directory()->versions[operation.slot];
+    if (version < operation.version) return 0;
     const Directory::Entry& entry = link.directory()->entries[operation.key];
     const std::size_t size = operation.local.size;
-    if (operation.verb == Verb::kStamp) {
-      if (stamp % 2 == 0) pending.status = Status::kOk, pending.value = stamp;
+    if (operation.verb == Verb::kVersion) {
+      if (version % 2 == 0) pending.status = Status::kOk, pending.value = version;
     } else if (operation.verb == Verb::kWithdraw || is_atomic(operation.verb)) {
       if (pending.asked == 0 && ask(link, {operation.request(serial)})) pending.asked = 1;
-    } else if (stamp > operation.stamp) {
-      // The owner judges each piece of a write, and may have taken the last in time.
+    } else if (version > operation.version) {
+      // The owner checks each piece of a write, and may have taken the last in time.
       if (operation.verb != Verb::kWrite || pending.asked < size) pending.status = Status::kStale;
     } else if (entry.kind == Kind::kNone || !operation.fits(entry.size) ||
                (operation.verb == Verb::kWrite && !entry.writable)) {
@@ -172,9 +172,9 @@ class HostRoute final : public SharedRoute {
       if (error == 0 || error == EFAULT) pending.status = error == 0 ? Status::kOk : Status::kFailed;
       if (error == ESRCH && link.has_ended()) lose(pending);
       if (pending.status || error == ESRCH) return pending.status.has_value();
-      options_.on_detour(Detour::kProcess, "the kernel will not copy straight between processes (" +
-                                               std::generic_category().message(error) +
-                                               "), so memory is copied twice");
+      options_.on_fallback(PathFallback::kProcess, "the kernel will not copy straight between processes (" +
+                                                       std::generic_category().message(error) +
+                                                       "), so memory is copied twice");
       return false;
     }
     View* view = link.view(operation.key, local.device);
@@ -189,8 +189,9 @@ class HostRoute final : public SharedRoute {
     }
     if (!view->data) {
       if (entry.on_gpu && entry.kind != Kind::kNone && !link.has_ended())
-        options_.on_detour(Detour::kGpu,
-                           "the driver will not share a peer's GPU memory, so it is copied through the host");
+        options_.on_fallback(
+            PathFallback::kGpu,
+            "the driver will not share a peer's GPU memory, so it is copied through the host");
       return false;
     }
     std::byte* remote = view->data + operation.offset;
@@ -209,19 +210,20 @@ class HostRoute final : public SharedRoute {
     const Operation& operation = pending.operation;
     Link& link = *pending.link;
     pending.path = Path::kSharedStaged;
-    while (pending.asked < operation.local.size && link.free_bays != 0) {
+    while (pending.asked < operation.local.size && link.free_bounce_buffers != 0) {
       Request request = operation.request(serial);
       request.offset += pending.asked;
-      request.size = std::min(kBayBytes, operation.local.size - pending.asked);
+      request.size = std::min(kBounceBufferBytes, operation.local.size - pending.asked);
       request.verb = operation.verb == Verb::kWrite ? Verb::kUnstage : Verb::kStage;
-      request.bay = std::countr_zero(link.free_bays);
+      request.bounce_buffer = std::countr_zero(link.free_bounce_buffers);
       if (request.verb == Verb::kUnstage) {
         Processor& processor = processors_[operation.local.device];
-        processor.copy(link.desk().bays[request.bay], operation.local.data + pending.asked, request.size);
+        processor.copy(link.control_block().bounce_buffers[request.bounce_buffer],
+                       operation.local.data + pending.asked, request.size);
         processor.wait();
       }
       if (!ask(link, {request})) return;
-      link.free_bays &= ~(1U << request.bay);
+      link.free_bounce_buffers &= ~(1U << request.bounce_buffer);
       pending.asked += request.size;
     }
   }
@@ -236,16 +238,16 @@ class HostRoute final : public SharedRoute {
     return true;
   }
 
-  static Completion judge(Pending& pending) {
+  static Completion finish(Pending& pending) {
     const Operation& operation = pending.operation;
     const bool reads = operation.verb == Verb::kCopy || operation.verb == Verb::kChecksum;
-    // A dead owner's GPU memory stays readable, and its stamps stay as they were.
+    // A dead owner's GPU memory stays readable, and its versions stay as they were.
     if (pending.link && pending.path == Path::kGpuIpc &&
         pending.link->directory()->entries[operation.key].writable && pending.link->has_ended()) {
       lose(pending);
     }
     if (pending.link && (reads || pending.status == Status::kFailed) &&
-        pending.link->directory()->stamps[operation.slot] != operation.stamp) {
+        pending.link->directory()->versions[operation.slot] != operation.version) {
       pending.status = Status::kStale;
     }
     return completed(operation, pending.path, *pending.status, pending.value, pending.cause);
@@ -253,7 +255,7 @@ class HostRoute final : public SharedRoute {
 
   bool greet(Link& link) {
     if (!link.greet()) return false;
-    watch(doorbells_, link.doorbell(), EPOLLIN | EPOLLET, &link);
+    watch(notifiers_, link.notifier(), EPOLLIN | EPOLLET, &link);
     return true;
   }
 
@@ -282,13 +284,14 @@ class HostRoute final : public SharedRoute {
 
   void take_answer(Link& link, const Request& request, const Reply& reply) {
     const bool staged = request.verb == Verb::kStage || request.verb == Verb::kUnstage;
-    if (staged) link.free_bays |= 1U << request.bay;
+    if (staged) link.free_bounce_buffers |= 1U << request.bounce_buffer;
     const auto found = pending_.find(request.serial);
     if (found == pending_.end() || found->second.status) return;
     Pending& pending = found->second;
     const Span local = pending.operation.local;
     if (request.verb == Verb::kStage && reply.status == Status::kOk) {
-      processors_[local.device].copy(local.data + pending.answered, link.desk().bays[request.bay],
+      processors_[local.device].copy(local.data + pending.answered,
+                                     link.control_block().bounce_buffers[request.bounce_buffer],
                                      request.size);
       processors_[local.device].wait();
     }
@@ -304,14 +307,14 @@ class HostRoute final : public SharedRoute {
       if (pending.link == &link) lose(pending);
     }
     // Closing a descriptor does not take it out of an epoll set while another process has the same file.
-    ::epoll_ctl(doorbells_.get(), EPOLL_CTL_DEL, link.doorbell().get(), nullptr);
+    ::epoll_ctl(notifiers_.get(), EPOLL_CTL_DEL, link.notifier().get(), nullptr);
     ::epoll_ctl(sockets_.get(), EPOLL_CTL_DEL, link.socket().get(), nullptr);
     std::erase_if(links_, [&](const auto& entry) { return &entry.second == &link; });
   }
 
   const Options options_;
   const Fd sockets_;
-  const Fd doorbells_;
+  const Fd notifiers_;
   std::map<std::string, Link> links_;
   Processors processors_;  // After the links, so that its copies end before their mappings.
   std::vector<Link*> in_pass_;

@@ -43,21 +43,21 @@ struct Client {
   std::string inbox;      // Less than one message.
   Inflow inflow;
   std::unique_ptr<RdmaService> cards;
-  Terms terms;
+  ConnectionInfo info;
 
-  std::vector<Request> waiting;  // For their stamps.
-  std::deque<Request> ready;     // The first may be partly sent.
-  std::vector<Reply> verdicts;   // For the next batch.
+  std::vector<Request> waiting;      // For their versions.
+  std::deque<Request> ready;         // The first may be partly sent.
+  std::vector<Reply> final_replies;  // For the next batch.
 
   // The batch that is being sent.
-  std::vector<Reply> judged;
+  std::vector<Reply> sent_final_replies;
   std::deque<Reply> replies;
   std::deque<Location> locations;
   Token token{};
   std::vector<iovec> parts;
   std::span<iovec> unsent;
   std::vector<std::shared_ptr<const Region>> in_use;
-  std::vector<std::pair<Request, std::uint64_t>> unjudged;  // The reads that end in it, and their values.
+  std::vector<std::pair<Request, std::uint64_t>> unconfirmed;  // The reads that end in it, and their values.
 
   Span outward;  // Pinned memory, between the socket and a GPU.
   Span inward;
@@ -69,9 +69,9 @@ struct Client {
   }
 };
 
-class TcpDoor final : public Door {
+class TcpListener final : public Listener {
  public:
-  TcpDoor(Registry& registry, Options options, MakeRdmaService make_rdma_service)
+  TcpListener(Registry& registry, Options options, MakeRdmaService make_rdma_service)
       : registry_(registry), options_(std::move(options)), make_rdma_service_(make_rdma_service) {
     const std::string any_port = net::look_up("tcp://" + options_.host + ":0").at(0);
     listener_ = net::listen_socket(any_port);
@@ -82,7 +82,7 @@ class TcpDoor final : public Door {
     });
   }
 
-  ~TcpDoor() override { close(); }
+  ~TcpListener() override { close(); }
 
   const std::string& address() const override { return address_; }
 
@@ -107,7 +107,7 @@ class TcpDoor final : public Door {
       loop_.after(10ms, [this] { loop_.want(listening_, EPOLLIN); });
       return;
     }
-    if (std::cmp_equal(std::ranges::count(clients_, false, &Client::admitted), kMostStrangers)) {
+    if (std::cmp_equal(std::ranges::count(clients_, false, &Client::admitted), kMostPendingConnections)) {
       drop(std::ranges::find(clients_, false, &Client::admitted));
     }
     const auto client = clients_.emplace(clients_.end());
@@ -141,11 +141,11 @@ class TcpDoor final : public Door {
   }
 
   bool promote(Client& client, const Request& request) {
-    const Stamp stamp = registry_.stamp(request.slot);
-    const bool any_even = request.verb == Verb::kStamp;
-    if (stamp < request.stamp || (any_even && stamp % 2 != 0)) return false;
+    const Version version = registry_.version(request.slot);
+    const bool any_even = request.verb == Verb::kVersion;
+    if (version < request.version || (any_even && version % 2 != 0)) return false;
     client.ready.push_back(request);
-    if (any_even) client.ready.back().stamp = stamp;
+    if (any_even) client.ready.back().version = version;
     return true;
   }
 
@@ -213,7 +213,7 @@ class TcpDoor final : public Door {
       if (options_.plain && client.encrypted) {
         client.token = {random_id(), random_id()};
         tokens_.emplace_back(client.token, Clock::now() + kAdmissionTime);
-        if (tokens_.size() > kMostStrangers) tokens_.pop_front();
+        if (tokens_.size() > kMostPendingConnections) tokens_.pop_front();
         return;
       }
     }
@@ -232,32 +232,33 @@ class TcpDoor final : public Door {
     const Verb verb = request.verb;
     const bool for_cards = verb >= Verb::kLocate;
     if (verb > Verb::kUnstage || (for_cards && verb != Verb::kOffer && !client.cards) ||
-        client.waiting.size() + client.ready.size() + client.verdicts.size() >= kMostRequests) {
+        client.waiting.size() + client.ready.size() + client.final_replies.size() >= kMostRequests) {
       throw Malformed("a request out of bounds");
     }
-    if (request.serial == 0 ? verb == Verb::kStamp : verb == Verb::kOffer) {
+    if (request.serial == 0 ? verb == Verb::kVersion : verb == Verb::kOffer) {
       client.ready.push_back(request);
     } else if (request.serial == 0) {
       client.waiting.clear();
       client.ready.clear();
     } else if (brings_bytes(verb)) {
       expect(client, request);
-    } else if (verb > Verb::kStamp && verb != Verb::kLocate) {
+    } else if (verb > Verb::kVersion && verb != Verb::kLocate) {
       const auto outcome =
           for_cards ? client.cards->stage(request, processors_) : registry_.perform(request, processors_);
-      client.verdicts.push_back({request.serial, outcome.value, 0, outcome.status});
+      client.final_replies.push_back({request.serial, outcome.value, 0, outcome.status});
     } else {
-      has_waiters_ = true;  // First, or a stamp could be published unnoticed.
+      has_waiters_ = true;  // First, or a version could be published unnoticed.
       if (!promote(client, request)) client.waiting.push_back(request);
     }
   }
 
   void expect(Client& client, const Request& request) {
-    if (request.size > kBatchBytes || (request.verb == Verb::kAccept && request.size != sizeof(Terms)))
+    if (request.size > kBatchBytes ||
+        (request.verb == Verb::kAccept && request.size != sizeof(ConnectionInfo)))
       throw Malformed("a piece of the wrong size");
     Inflow& inflow = client.inflow = {.request = request, .left = request.size};
     if (request.verb == Verb::kAccept) {
-      inflow.room = reinterpret_cast<std::byte*>(&client.terms);
+      inflow.room = reinterpret_cast<std::byte*>(&client.info);
       return;
     }
     inflow.grant = registry_.grant(request);
@@ -272,21 +273,21 @@ class TcpDoor final : public Door {
     if (client.inflow.left > 0) return;
     auto [request, grant, room, left] = std::exchange(client.inflow, {});
     if (request.verb == Verb::kAccept) {
-      grant.status = client.cards->accept(client.terms) ? Status::kOk : Status::kFailed;
+      grant.status = client.cards->accept(client.info) ? Status::kOk : Status::kFailed;
     } else if (grant.span.device != kHost) {  // The kernel takes in the next piece meanwhile.
       processors_[grant.span.device].copy(grant.span.data, client.inward.data, grant.span.size);
       processors_.wait();
     }
-    client.verdicts.push_back({.serial = request.serial, .status = grant.status});
+    client.final_replies.push_back({.serial = request.serial, .status = grant.status});
   }
 
-  // A batch's verdicts lead the next batch. They go alone if there is none.
+  // A batch's final statuses lead the next batch. They go alone if there is none.
   void send(Client& client) {
     do {
       if (client.unsent.empty()) make_batch(client);
-      net::advance(client.unsent, client.stream->send(client.unsent, !client.unjudged.empty()));
+      net::advance(client.unsent, client.stream->send(client.unsent, !client.unconfirmed.empty()));
     } while (client.unsent.empty() && client.ready.empty() &&
-             !(client.unjudged.empty() && client.verdicts.empty()));
+             !(client.unconfirmed.empty() && client.final_replies.empty()));
     if (client.unsent.empty()) client.in_use.clear();
   }
 
@@ -295,16 +296,17 @@ class TcpDoor final : public Door {
     client.locations.clear();
     client.parts.clear();
     client.in_use.clear();
-    // The stream has copied the last batch's bytes, so only now do the stamps speak for them.
+    // The stream has copied the last batch's bytes, so only now do the versions speak for them.
     std::atomic_thread_fence(std::memory_order_acquire);
-    for (const auto& [request, value] : client.unjudged) {
-      const bool held = registry_.stamp(request.slot) == request.stamp;
-      client.verdicts.push_back({request.serial, value, 0, held ? Status::kOk : Status::kStale});
+    for (const auto& [request, value] : client.unconfirmed) {
+      const bool held = registry_.version(request.slot) == request.version;
+      client.final_replies.push_back({request.serial, value, 0, held ? Status::kOk : Status::kStale});
     }
-    client.unjudged.clear();
-    client.judged = std::exchange(client.verdicts, {});
-    if (!client.judged.empty())
-      client.parts.push_back({client.judged.data(), client.judged.size() * sizeof(Reply)});
+    client.unconfirmed.clear();
+    client.sent_final_replies = std::exchange(client.final_replies, {});
+    if (!client.sent_final_replies.empty())
+      client.parts.push_back(
+          {client.sent_final_replies.data(), client.sent_final_replies.size() * sizeof(Reply)});
 
     std::vector<Span> to_sum;
     std::vector<Request> summed;
@@ -314,8 +316,8 @@ class TcpDoor final : public Door {
       if (request.serial == 0) {
         static std::array<std::byte, kPingBytes> padding;
         client.add_piece(0, padding.data(), padding.size());
-      } else if (request.verb == Verb::kStamp) {
-        client.add({request.serial, request.stamp});
+      } else if (request.verb == Verb::kVersion) {
+        client.add({request.serial, request.version});
       } else if (request.verb == Verb::kOffer || request.verb == Verb::kLocate) {
         add_for_cards(client, request);
       } else if (const auto [status, region, span, value] = registry_.grant(request); status != Status::kOk) {
@@ -332,12 +334,12 @@ class TcpDoor final : public Door {
         request.offset += size;
         request.size -= size;
         if (request.size > 0) break;
-        client.unjudged.emplace_back(request, 0);
+        client.unconfirmed.emplace_back(request, 0);
       }
       client.ready.pop_front();
     }
     const auto sums = processors_.checksums(to_sum);
-    for (std::size_t i = 0; i < sums.size(); ++i) client.unjudged.emplace_back(summed[i], sums[i]);
+    for (std::size_t i = 0; i < sums.size(); ++i) client.unconfirmed.emplace_back(summed[i], sums[i]);
     processors_.wait();
     client.unsent = client.parts;
   }
@@ -346,8 +348,8 @@ class TcpDoor final : public Door {
     Status status = Status::kOk;
     if (request.verb == Verb::kOffer) {
       client.cards = make_rdma_service_(registry_, options_);
-      client.terms = client.cards->offer();
-      client.add_piece(request.serial, &client.terms, sizeof client.terms);
+      client.info = client.cards->offer();
+      client.add_piece(request.serial, &client.info, sizeof client.info);
     } else {
       request.size = 0;
       const Registry::Grant grant = registry_.grant(request);
@@ -395,9 +397,9 @@ class TcpDoor final : public Door {
 
 }  // namespace
 
-std::unique_ptr<Door> make_door(Registry& registry, const Options& options,
-                                MakeRdmaService make_rdma_service) {
-  return std::make_unique<TcpDoor>(registry, options, make_rdma_service);
+std::unique_ptr<Listener> make_listener(Registry& registry, const Options& options,
+                                        MakeRdmaService make_rdma_service) {
+  return std::make_unique<TcpListener>(registry, options, make_rdma_service);
 }
 
 }  // namespace viceroy::memory::tcp

@@ -1,10 +1,10 @@
 // What the two sides of the TCP transport agree on.
 //
 // An address is `tcp://host:port/id`. A reader connects, says Hello, and sends Requests. The owner holds a
-// read until its stamp is there, so Replies come in any order: a read's bytes in pieces, and then its
-// verdict. A write is sent in pieces, each a Request with its bytes behind it, and each gets a verdict.
-// Serial zero withdraws all earlier reads, some of which may still be answered. With the verb kStamp it is a
-// ping instead, whose answer is a piece for nobody.
+// read until its version is there, so Replies come in any order: a read's bytes in pieces, and then its
+// final status. A write is sent in pieces, each a Request with its bytes behind it, and each gets a final
+// status. Serial zero withdraws all earlier reads, some of which may still be answered. With the verb
+// kVersion it is a ping instead, whose answer is a piece for nobody.
 //
 // To go without encryption, a reader asks for a Token over TLS, and shows it on a second connection.
 #pragma once
@@ -22,7 +22,7 @@ namespace viceroy::memory::tcp {
 using Token = std::array<std::uint64_t, 2>;
 
 struct Hello {
-  // The first byte is not that of a TLS handshake, and the last is the version.
+  // The first byte is not that of a TLS handshake, and the last is the protocol's revision.
   std::array<char, 7> magic{'v', 'i', 'c', 'e', 'r', 'o', 3};
   // The owner answers with a Token. If that is none, this connection goes on. Otherwise it is spent.
   std::uint8_t wants_token = 0;
@@ -33,7 +33,7 @@ struct Hello {
 struct Reply {
   std::uint64_t serial = 0;
   std::uint64_t value = 0;
-  std::uint32_t size = 0;  // Of the piece that follows. Zero makes this the verdict.
+  std::uint32_t size = 0;  // Of the piece that follows. Zero makes this the final status.
   Completion::Status status{};
   std::array<std::uint8_t, 3> unused{};
 };
@@ -53,7 +53,7 @@ inline constexpr std::size_t kPingBytes = 10 << 10;
 // A connection with more unanswered requests than this is dropped.
 inline constexpr std::size_t kMostRequests = 1 << 16;
 // So is the oldest of more connections than this that are not admitted. As many tokens are remembered.
-inline constexpr std::size_t kMostStrangers = 128;
+inline constexpr std::size_t kMostPendingConnections = 128;
 
 // Moves the front of `bytes` into `message`, if all of it is there.
 template <class Message>
@@ -66,16 +66,16 @@ bool take(std::string_view& bytes, Message& message) {
 class TcpRoute : public Route {
  public:
   // Nothing more is heard of its operations.
-  virtual void hang_up(const std::string& door) = 0;
+  virtual void hang_up(const std::string& listener) = 0;
   // Called inside `advance` when a connection has broken, before its operations fail. The next dials again.
-  std::function<void(const std::string& door, const std::string& cause, bool timed_out)> on_broken;
+  std::function<void(const std::string& listener, const std::string& cause, bool timed_out)> on_broken;
 };
 
 class RdmaService;
 using MakeRdmaService = std::unique_ptr<RdmaService> (*)(Registry& registry, const Options& options);
 
-std::unique_ptr<Door> make_door(Registry& registry, const Options& options,
-                                MakeRdmaService make_rdma_service);
+std::unique_ptr<Listener> make_listener(Registry& registry, const Options& options,
+                                        MakeRdmaService make_rdma_service);
 std::unique_ptr<TcpRoute> make_route(const Options& options);
 
 }  // namespace viceroy::memory::tcp

@@ -58,8 +58,8 @@ struct Peer {
 struct Pending {
   Operation operation;
   Peer* peer;
-  Span rest;                 // Still to be filled, or sent.
-  std::size_t verdicts = 0;  // That a write awaits.
+  Span rest;                    // Still to be filled, or sent.
+  std::size_t replies_due = 0;  // That a write awaits.
 };
 
 class StreamRoute final : public TcpRoute {
@@ -87,7 +87,7 @@ class StreamRoute final : public TcpRoute {
   void advance(std::vector<Completion>& done) override {
     const bool ticked = std::exchange(ticked_, false);
     for (auto next = peers_.begin(); next != peers_.end();) {
-      auto& [door, peer] = *next++;
+      auto& [listener, peer] = *next++;
       try {
         const bool heard = peer.readable;
         if (ticked) count_silence(peer);
@@ -96,13 +96,13 @@ class StreamRoute final : public TcpRoute {
         if (heard || peer.sendable) send(peer);
       } catch (const net::Broken& error) {
         const bool timed_out = peer.silence > peer.timeout;
-        if (on_broken) on_broken(door, lost(error), timed_out);
+        if (on_broken) on_broken(listener, lost(error), timed_out);
         for (const auto& [serial, pending] : pending_) {
           if (pending.peer != &peer) continue;
           done_.push_back(completed(pending.operation, Path::kTcp, Status::kFailed, 0, lost(error)));
           done_.back().timed_out = timed_out;
         }
-        hang_up(door);
+        hang_up(listener);
       }
     }
     finish_copies();
@@ -112,7 +112,7 @@ class StreamRoute final : public TcpRoute {
 
   bool watch(std::vector<pollfd>& fds) override {
     bool busy = !done_.empty();
-    for (const auto& [door, peer] : peers_) {
+    for (const auto& [listener, peer] : peers_) {
       fds.push_back(
           {peer.stream->fd(), static_cast<short>(POLLIN | (peer.stream->blocked() ? POLLOUT : 0)), 0});
       busy |= peer.readable || peer.sendable;
@@ -122,7 +122,7 @@ class StreamRoute final : public TcpRoute {
   }
 
   void notice(std::span<const pollfd> fds) override {
-    for (std::size_t index = 0; auto& [door, peer] : peers_) {
+    for (std::size_t index = 0; auto& [listener, peer] : peers_) {
       const short events = fds[index++].revents;
       peer.readable |= (events & ~POLLOUT) != 0;
       peer.sendable |= (events & POLLOUT) != 0;
@@ -147,8 +147,8 @@ class StreamRoute final : public TcpRoute {
     std::erase_if(done_, [&](const Completion& completion) { return chosen(completion.id); });
   }
 
-  void hang_up(const std::string& door) override {
-    const auto found = peers_.find(door);
+  void hang_up(const std::string& listener) override {
+    const auto found = peers_.find(listener);
     if (found == peers_.end()) return;
     std::erase_if(pending_, [&](const auto& entry) { return entry.second.peer == &found->second; });
     if (found->second.outward.data) spare_outward_.push_back(found->second.outward);
@@ -168,7 +168,7 @@ class StreamRoute final : public TcpRoute {
     ticking_ = true;
   }
 
-  // An owner that only holds the reads for their stamps is silent too, so it is asked for a sign of life.
+  // An owner that only holds the reads for their versions is silent too, so it is asked for a sign of life.
   void count_silence(Peer& peer) {
     if (peer.operations == 0 || peer.timeout == Clock::duration()) return;
     start_timer();
@@ -179,19 +179,19 @@ class StreamRoute final : public TcpRoute {
                         std::to_string(std::chrono::ceil<std::chrono::seconds>(peer.timeout).count()) + " s");
     }
     if (peer.silence < peer.timeout / 3) return;
-    peer.requests += bytes_of(Request{.verb = Verb::kStamp});
+    peer.requests += bytes_of(Request{.verb = Verb::kVersion});
     peer.sendable = true;
   }
 
   Peer& connect(const Operation& operation) {
-    const std::string& door = operation.owner;
-    if (const auto found = peers_.find(door); found != peers_.end()) return found->second;
-    const std::size_t slash = door.rfind('/');
-    Peer peer{.endpoint = door.substr(0, slash),
-              .id = std::stoull(door.substr(slash + 1)),
+    const std::string& listener = operation.owner;
+    if (const auto found = peers_.find(listener); found != peers_.end()) return found->second;
+    const std::size_t slash = listener.rfind('/');
+    Peer peer{.endpoint = listener.substr(0, slash),
+              .id = std::stoull(listener.substr(slash + 1)),
               .tls = operation.tls ? operation.tls : options_.tls};
     dial(peer, {});
-    return peers_[door] = std::move(peer);
+    return peers_[listener] = std::move(peer);
   }
 
   void dial(Peer& peer, const Token& token) const try {
@@ -235,11 +235,11 @@ class StreamRoute final : public TcpRoute {
     const std::uint64_t serial = peer.writes.front();
     const auto found = pending_.find(serial);
     if (found == pending_.end()) return peer.writes.pop_front();
-    auto& [operation, ignored, rest, verdicts] = found->second;
+    auto& [operation, ignored, rest, replies_due] = found->second;
     Span piece = rest.part(0, std::min(rest.size, kBatchBytes));
     peer.outbox += bytes_of(operation.part(operation.local.size - rest.size, piece.size).request(serial));
     rest = rest.part(piece.size, rest.size - piece.size);
-    ++verdicts;
+    ++replies_due;
     if (rest.size == 0) peer.writes.pop_front();
     if (piece.device != kHost) {  // The kernel sends the last piece meanwhile.
       Processor& processor = processors_[piece.device];
@@ -300,12 +300,13 @@ class StreamRoute final : public TcpRoute {
       Pending& pending = found->second;
       const bool writes = brings_bytes(pending.operation.verb);
       const bool fits = writes
-                            ? reply.size == 0 && pending.verdicts-- > 0
+                            ? reply.size == 0 && pending.replies_due-- > 0
                             : reply.size <= pending.rest.size &&
                                   (reply.size > 0 || reply.status != Status::kOk || pending.rest.size == 0);
       if (pending.peer != &peer || reply.status > Status::kFailed || !fits)
         throw net::Broken("a reply that does not fit its request");
-      if (reply.size > 0 || (reply.status == Status::kOk && (pending.verdicts > 0 || pending.rest.size > 0)))
+      if (reply.size > 0 ||
+          (reply.status == Status::kOk && (pending.replies_due > 0 || pending.rest.size > 0)))
         return true;
       done_.push_back(completed(pending.operation, Path::kTcp, reply.status, reply.value));
       remove(found);

@@ -1,22 +1,23 @@
-#include "memory/routing/lanes.h"
+#include "memory/routing/io_workers.h"
 
 #include <set>
 
-#include "memory/routing/driver.h"
+#include "memory/routing/router_thread.h"
 
 namespace viceroy::memory {
 
-class Lanes::Lane {
+class IoWorkers::Worker {
  public:
-  Lane(const Options& options, const Fd& news)
+  Worker(const Options& options, const Fd& news)
       : news_(news),
-        driver_(options, false, {std::bind_front(&Lane::turn, this), std::bind_front(&Lane::fail, this)}) {}
+        router_thread_(options, false,
+                       {std::bind_front(&Worker::turn, this), std::bind_front(&Worker::fail, this)}) {}
 
   void post(Operation operation) {
     const std::lock_guard lock(mutex_);
     owed_.insert(operation.id);
     inbox_.push_back(std::move(operation));
-    if (inbox_.size() == 1) driver_.wake();
+    if (inbox_.size() == 1) router_thread_.wake();
   }
 
   std::vector<Completion> take() {
@@ -25,13 +26,13 @@ class Lanes::Lane {
   }
 
   void forget(const Chosen& chosen) {
-    driver_.borrow([&](Router& router) {
+    router_thread_.borrow([&](Router& router) {
       router.forget(chosen);
       const std::lock_guard lock(mutex_);
       std::erase_if(inbox_, [&](const Operation& operation) { return chosen(operation.id); });
       std::erase_if(owed_, chosen);
     });
-    driver_.wake();
+    router_thread_.wake();
   }
 
  private:
@@ -64,33 +65,33 @@ class Lanes::Lane {
   std::vector<Operation> inbox_;
   std::multiset<std::uint64_t> owed_;
   std::vector<Completion> outbox_;
-  Driver driver_;
+  RouterThread router_thread_;
 };
 
-Lanes::Lanes(Options options) : options_(std::move(options)), news_(make_eventfd()) {
+IoWorkers::IoWorkers(Options options) : options_(std::move(options)), news_(make_eventfd()) {
   options_.verbs = false;
 }
 
-Lanes::~Lanes() = default;
+IoWorkers::~IoWorkers() = default;
 
-void Lanes::spread(const Operation& operation, std::span<const std::string> doors, std::size_t pieces,
-                   std::size_t lanes) {
-  while (lanes_.size() < lanes) lanes_.push_back(std::make_unique<Lane>(options_, news_));
+void IoWorkers::spread(const Operation& operation, std::span<const std::string> listeners, std::size_t pieces,
+                       std::size_t workers) {
+  while (workers_.size() < workers) workers_.push_back(std::make_unique<Worker>(options_, news_));
   wholes_[++serial_] = {{operation.id}, pieces};
   const std::size_t share = operation.local.size / pieces / 4096 * 4096;
   for (std::size_t index = 0; index < pieces; ++index) {
-    const std::size_t lane = turn_++ % lanes;
+    const std::size_t worker = turn_++ % workers;
     Operation piece =
         operation.part(index * share, index + 1 < pieces ? share : operation.local.size - index * share);
     piece.id = serial_;
-    piece.owner = doors[lane % doors.size()];
-    lanes_[lane]->post(std::move(piece));
+    piece.owner = listeners[worker % listeners.size()];
+    workers_[worker]->post(std::move(piece));
   }
 }
 
-void Lanes::advance(std::vector<Completion>& done) {
-  for (const auto& lane : lanes_) {
-    for (Completion& piece : lane->take()) {
+void IoWorkers::advance(std::vector<Completion>& done) {
+  for (const auto& worker : workers_) {
+    for (Completion& piece : worker->take()) {
       const auto found = wholes_.find(piece.id);
       if (found == wholes_.end()) continue;
       Whole& whole = found->second;
@@ -101,20 +102,20 @@ void Lanes::advance(std::vector<Completion>& done) {
   }
 }
 
-bool Lanes::watch(std::vector<pollfd>& fds) {
+bool IoWorkers::watch(std::vector<pollfd>& fds) {
   fds.push_back({news_.get(), POLLIN, 0});
   return false;
 }
 
-void Lanes::notice(std::span<const pollfd> fds) {
+void IoWorkers::notice(std::span<const pollfd> fds) {
   eventfd_t ignored = 0;
   if (fds[0].revents) ::eventfd_read(news_.get(), &ignored);
 }
 
-void Lanes::forget(const Chosen& chosen) {
+void IoWorkers::forget(const Chosen& chosen) {
   if (std::erase_if(wholes_, [&](const auto& whole) { return chosen(whole.second.outcome.id); }) == 0) return;
-  for (const auto& lane : lanes_)
-    lane->forget([this](std::uint64_t serial) { return !wholes_.contains(serial); });
+  for (const auto& worker : workers_)
+    worker->forget([this](std::uint64_t serial) { return !wholes_.contains(serial); });
 }
 
 }  // namespace viceroy::memory

@@ -9,12 +9,12 @@
 
 namespace viceroy::host {
 
-class Launcher {
+class ProcStarter {
  public:
   // With the new process and the agent's end of its socket, or else with the reason for having none.
   using Started = std::function<void(pid_t pid, Fd socket, const std::string& error)>;
 
-  Launcher(net::Loop& loop, Strings command, Strings path);
+  ProcStarter(net::Loop& loop, Strings command, Strings path);
 
   // Fills in the host's defaults, and settles `preload_if_warm`.
   Launch complete(Launch launch);

@@ -9,22 +9,22 @@
 namespace viceroy::memory {
 
 // A router with a thread of its own, which other threads can borrow.
-class Driver {
+class RouterThread {
  public:
-  struct Duties {
+  struct Callbacks {
     // Advances the router, and says when to do so again if there is no news before.
     std::function<Clock::time_point(Router&)> turn;
     // The router has thrown, and was replaced. Its operations are no more.
     std::function<void(const std::string& error)> on_error;
   };
 
-  Driver(Options options, bool lanes, Duties duties);
-  ~Driver();
+  RouterThread(Options options, bool workers, Callbacks callbacks);
+  ~RouterThread();
 
-  // From any thread, and even after the driver has gone.
+  // From any thread, and even after this object has gone.
   std::function<void()> waker() const;
   void wake() const;
-  // Runs `work` between two turns. It must wake the driver if it leaves operations under way.
+  // Runs `work` between two turns. It must wake the thread if it leaves operations under way.
   void borrow(const std::function<void(Router&)>& work);
   // The same, unless that would mean waiting.
   bool try_borrow(const std::function<void(Router&)>& work);
@@ -34,8 +34,8 @@ class Driver {
   void guarded(const std::function<void(Router&)>& work);
 
   const Options options_;
-  const bool lanes_;
-  const Duties duties_;
+  const bool workers_;
+  const Callbacks callbacks_;
   const std::shared_ptr<Fd> wake_;
   std::mutex
       gate_;  // Held while waiting for the other, so that a busy thread cannot take that again and again.

@@ -1,4 +1,4 @@
-#include "net/hatch.h"
+#include "net/fast_slot.h"
 
 #include <sys/shm.h>
 
@@ -11,8 +11,8 @@
 namespace viceroy::net {
 namespace {
 
-// Any other state is that of an open hatch: the bytes read, plus one.
-constexpr std::uint64_t kShut = 0;
+// Any other state is that of an open fast slot: the bytes read, plus one.
+constexpr std::uint64_t kClosed = 0;
 constexpr std::uint64_t kFull = UINT64_MAX;
 
 // A machine has 4,096 segments by default, for all its programs.
@@ -29,36 +29,37 @@ void* map(int id) {
 
 }  // namespace
 
-struct Hatch::Page {
+struct FastSlot::Page {
   std::uint64_t token;
   std::atomic<std::uint64_t> state;
   std::uint64_t size;
   char bytes[4072];
 };
 
-void Hatch::Detach::operator()(Page* page) const {
+void FastSlot::Detach::operator()(Page* page) const {
   shmdt(page);
   --mapped;
 }
 
-Hatch Hatch::create() {
-  Hatch hatch;
-  hatch.key_ = {shmget(IPC_PRIVATE, sizeof(Page), 0600), random_id()};
-  hatch.page_.reset(static_cast<Page*>(map(hatch.key_.id)));
-  shmctl(hatch.key_.id, IPC_RMID, nullptr);  // Linux keeps it, and lets it be attached, while it is mapped.
-  if (hatch) hatch.page_->token = hatch.key_.token;
-  return hatch;
+FastSlot FastSlot::create() {
+  FastSlot fast_slot;
+  fast_slot.key_ = {shmget(IPC_PRIVATE, sizeof(Page), 0600), random_id()};
+  fast_slot.page_.reset(static_cast<Page*>(map(fast_slot.key_.id)));
+  shmctl(fast_slot.key_.id, IPC_RMID,
+         nullptr);  // Linux keeps it, and lets it be attached, while it is mapped.
+  if (fast_slot) fast_slot.page_->token = fast_slot.key_.token;
+  return fast_slot;
 }
 
-Hatch Hatch::attach(Key key) {
-  Hatch hatch;
-  hatch.page_.reset(static_cast<Page*>(map(key.id)));
+FastSlot FastSlot::attach(Key key) {
+  FastSlot fast_slot;
+  fast_slot.page_.reset(static_cast<Page*>(map(key.id)));
   // In another IPC namespace the number means something else.
-  if (hatch && hatch.page_->token != key.token) hatch.page_.reset();
-  return hatch;
+  if (fast_slot && fast_slot.page_->token != key.token) fast_slot.page_.reset();
+  return fast_slot;
 }
 
-bool Hatch::pass(std::uint64_t bytes_sent, std::span<const std::string_view> parts) {
+bool FastSlot::pass(std::uint64_t bytes_sent, std::span<const std::string_view> parts) {
   std::uint64_t expected = bytes_sent + 1;
   if (!page_ || page_->state != expected) return false;
   std::size_t size = 0;
@@ -70,15 +71,15 @@ bool Hatch::pass(std::uint64_t bytes_sent, std::span<const std::string_view> par
   return page_->state.compare_exchange_strong(expected, kFull);
 }
 
-void Hatch::open(std::uint64_t bytes_read) {
+void FastSlot::open(std::uint64_t bytes_read) {
   page_->state.store(bytes_read + 1, std::memory_order_release);
   open_ = true;
 }
 
-bool Hatch::is_full() const { return page_->state == kFull; }
+bool FastSlot::is_full() const { return page_->state == kFull; }
 
-std::string Hatch::shut() {
-  if (!std::exchange(open_, false) || page_->state.exchange(kShut) != kFull) return {};
+std::string FastSlot::close() {
+  if (!std::exchange(open_, false) || page_->state.exchange(kClosed) != kFull) return {};
   return {page_->bytes, std::min<std::size_t>(page_->size, sizeof page_->bytes)};
 }
 

@@ -1,4 +1,4 @@
-#include "host/session.h"
+#include "host/reliable_channel.h"
 
 #include <algorithm>
 
@@ -6,7 +6,7 @@ namespace viceroy::host {
 
 namespace {
 
-// A parcel's first record is its envelope, the size of its segment and its body. The segment follows
+// A packet's first record is its envelope, the size of its segment and its body. The segment follows
 // in pieces, each of which is also a sign of life: so a slow transfer is never taken for silence.
 enum class Record : char { head, piece };
 constexpr std::size_t kPiece = std::size_t{64} << 10;
@@ -24,63 +24,63 @@ bool is_between_procs(const Envelope& envelope) {
          !is_agent(envelope.to[0].id);
 }
 
-std::size_t lane(const ProcId& from, const ProcId& to) {
+std::size_t flow(const ProcId& from, const ProcId& to) {
   return ProcIdHash()(from) * 1'000'003 + ProcIdHash()(to);
 }
 
-std::string head(const Parcel& parcel, std::uint64_t segment_size) {
-  std::string record = wire::encode(Record::head) + wire::encode(parcel.envelope);
+std::string head(const Packet& packet, std::uint64_t segment_size) {
+  std::string record = wire::encode(Record::head) + wire::encode(packet.envelope);
   wire::put(record, segment_size);
-  return record += parcel.body;
+  return record += packet.body;
 }
 
 }  // namespace
 
-bool Session::may_pass(const Envelope& envelope) const {
-  const auto busy = [&](const Target& target) { return lanes_.contains(lane(envelope.from.id, target.id)); };
-  return is_between_procs(envelope) && !lanes_.contains(lane(kAnyone, kAnyone)) && !busy({kAnyone}) &&
+bool ReliableChannel::may_pass(const Envelope& envelope) const {
+  const auto busy = [&](const Target& target) { return flows_.contains(flow(envelope.from.id, target.id)); };
+  return is_between_procs(envelope) && !flows_.contains(flow(kAnyone, kAnyone)) && !busy({kAnyone}) &&
          std::ranges::none_of(envelope.to, busy);
 }
 
-void Session::count(const Envelope& envelope, int change) {
+void ReliableChannel::count(const Envelope& envelope, int change) {
   const auto add = [&](const ProcId& from, const ProcId& to) {
-    int& waiting = lanes_[lane(from, to)];
+    int& waiting = flows_[flow(from, to)];
     waiting += change;
-    if (waiting == 0) lanes_.erase(lane(from, to));
+    if (waiting == 0) flows_.erase(flow(from, to));
   };
   if (!is_between_procs(envelope)) return add(envelope.to.empty() ? kAnyone : envelope.from.id, kAnyone);
   for (const Target& target : envelope.to) add(envelope.from.id, target.id);
 }
 
-void Session::push(Parcel parcel) {
-  if (!parcel.attached && may_pass(parcel.envelope)) return express_.push_back(std::move(parcel));
-  count(parcel.envelope, 1);
-  Waiting& waiting = outbox_.emplace_back(Waiting{std::move(parcel), express_cut_ + express_.size()});
-  if (!waiting.parcel.attached || outbox_.size() <= kLongQueue) return;
+void ReliableChannel::push(Packet packet) {
+  if (!packet.attached && may_pass(packet.envelope)) return express_.push_back(std::move(packet));
+  count(packet.envelope, 1);
+  Waiting& waiting = outbox_.emplace_back(Waiting{std::move(packet), express_cut_ + express_.size()});
+  if (!waiting.packet.attached || outbox_.size() <= kLongQueue) return;
   try {
-    const net::Segment segment(waiting.parcel.attached->get());
+    const net::Segment segment(waiting.packet.attached->get());
     if (segment.bytes().size() > kLargestCopy) return;
     waiting.copy = segment.bytes();
-    waiting.parcel.attached.reset();
+    waiting.packet.attached.reset();
   } catch (const std::exception&) {
     return;  // It is met again, and reported, when its turn comes.
   }
 }
 
-std::deque<Parcel> Session::take_unsent() {
+std::deque<Packet> ReliableChannel::take_unsent() {
   for (Waiting& waiting : std::exchange(outbox_, {})) {
     if (!waiting.copy.empty()) {
-      waiting.parcel.attached = std::make_shared<Fd>(net::create_memory(0));
-      net::write_at(waiting.parcel.attached->get(), waiting.copy, 0);
+      waiting.packet.attached = std::make_shared<Fd>(net::create_memory(0));
+      net::write_at(waiting.packet.attached->get(), waiting.copy, 0);
     }
-    express_.push_back(std::move(waiting.parcel));
+    express_.push_back(std::move(waiting.packet));
   }
-  lanes_.clear();
+  flows_.clear();
   return std::exchange(express_, {});
 }
 
-std::string Session::cut() {
-  // The two queues take turns, but nothing passes an older express parcel.
+std::string ReliableChannel::cut() {
+  // The two queues take turns, but nothing passes an older express packet.
   outbox_turn_ =
       !outbox_.empty() && express_cut_ >= outbox_.front().after && (express_.empty() || !outbox_turn_);
   if (!outbox_turn_) {
@@ -89,23 +89,23 @@ std::string Session::cut() {
     ++express_cut_;
     return record;
   }
-  const Parcel& parcel = outbox_.front().parcel;
+  const Packet& packet = outbox_.front().packet;
   std::string record;
   if (!unsent_.empty()) {
     record = wire::encode(Record::piece).append(wire::take(unsent_, std::min(kPiece, unsent_.size())));
   } else {
-    if (parcel.attached) sending_ = std::make_unique<net::Segment>(parcel.attached->get());
+    if (packet.attached) sending_ = std::make_unique<net::Segment>(packet.attached->get());
     unsent_ = sending_ ? sending_->bytes() : outbox_.front().copy;
-    record = head(parcel, unsent_.size());
+    record = head(packet, unsent_.size());
   }
   if (!unsent_.empty()) return record;
   sending_.reset();
-  count(parcel.envelope, -1);
+  count(packet.envelope, -1);
   outbox_.pop_front();
   return record;
 }
 
-std::optional<std::string_view> Session::next() {
+std::optional<std::string_view> ReliableChannel::next() {
   if (written_ == acknowledged_ + unacknowledged_.size()) {
     if (unacknowledged_bytes_ >= kWindow || backlog() == 0) return std::nullopt;
     unacknowledged_bytes_ += unacknowledged_.emplace_back(cut()).size();
@@ -113,7 +113,7 @@ std::optional<std::string_view> Session::next() {
   return unacknowledged_[written_++ - acknowledged_];
 }
 
-void Session::acknowledge(std::uint64_t count) {
+void ReliableChannel::acknowledge(std::uint64_t count) {
   if (count < acknowledged_ || count > written_) throw Malformed("an acknowledgement of records never sent");
   for (; acknowledged_ < count; ++acknowledged_) {
     unacknowledged_bytes_ -= unacknowledged_.front().size();
@@ -121,13 +121,13 @@ void Session::acknowledge(std::uint64_t count) {
   }
 }
 
-void Session::resume(std::uint64_t count) {
+void ReliableChannel::resume(std::uint64_t count) {
   written_ = acknowledged_ + unacknowledged_.size();
   acknowledge(count);
   written_ = count;
 }
 
-std::optional<Parcel> Session::receive(std::string_view record) {
+std::optional<Packet> ReliableChannel::receive(std::string_view record) {
   ++received_;
   if (wire::get<Record>(record) == Record::piece) {
     if (record.empty() || record.size() > arriving_left_)
@@ -137,19 +137,19 @@ std::optional<Parcel> Session::receive(std::string_view record) {
     arriving_left_ -= record.size();
     return arriving_left_ > 0 ? std::nullopt : std::optional(std::exchange(arriving_, {}));
   }
-  Parcel parcel{wire::get<Envelope>(record)};
+  Packet packet{wire::get<Envelope>(record)};
   const auto size = wire::get<std::uint64_t>(record);
-  parcel.body = record;
-  const Envelope::Kind kind = parcel.envelope.kind;
+  packet.body = record;
+  const Envelope::Kind kind = packet.envelope.kind;
   if (kind > Envelope::Kind::absent || kind == Envelope::Kind::connect ||
       (kind == Envelope::Kind::bulk) != (size > 0)) {
     throw Malformed("an envelope that cannot cross between hosts");
   }
-  if (size == 0) return parcel;
+  if (size == 0) return packet;
   if (arriving_left_ > 0) throw Malformed("a segment is shorter than it claims");
   // It starts empty, and grows only with what arrives.
-  parcel.attached = std::make_shared<Fd>(net::create_memory(0));
-  arriving_ = std::move(parcel);
+  packet.attached = std::make_shared<Fd>(net::create_memory(0));
+  arriving_ = std::move(packet);
   arriving_offset_ = 0;
   arriving_left_ = size;
   return std::nullopt;

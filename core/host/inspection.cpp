@@ -1,4 +1,4 @@
-#include "host/inquiry.h"
+#include "host/inspection.h"
 
 #include <fcntl.h>
 #include <sys/mman.h>
@@ -17,17 +17,17 @@ std::string read_start(const Fd& file, std::size_t most) {
 
 }  // namespace
 
-void Inquiries::open(const Inspect& command, std::vector<Witness> witnesses, Done done) {
+void Inspections::open(const Inspect& command, std::vector<ProbeTarget> targets, Done done) {
   const std::uint64_t id = ++last_;
-  Inquiry& inquiry = open_[id] = {.done = std::move(done)};
-  for (Witness& witness : witnesses) {
-    if (witness.link && !command.question.empty()) {
-      inquiry.waiting[witness.id] = std::move(witness);
+  Inspection& inspection = open_[id] = {.done = std::move(done)};
+  for (ProbeTarget& target : targets) {
+    if (target.link && !command.question.empty()) {
+      inspection.waiting[target.id] = std::move(target);
     } else {
-      inquiry.rows.push_back(std::move(witness.row));
+      inspection.rows.push_back(std::move(target.row));
     }
   }
-  if (inquiry.waiting.empty()) return close(id);
+  if (inspection.waiting.empty()) return close(id);
   ask({id, command.question});
   loop_.after(std::chrono::milliseconds(command.patience_ms), [this, id] { close(id); });
   if (command.signal == 0) return;
@@ -35,37 +35,37 @@ void Inquiries::open(const Inspect& command, std::vector<Witness> witnesses, Don
               [this, id, signal = command.signal] { ask({id, {}, signal}); });
 }
 
-void Inquiries::ask(const Probe& probe) {
-  const auto found = open_.find(probe.inquiry);
+void Inspections::ask(const Probe& probe) {
+  const auto found = open_.find(probe.inspection);
   if (found == open_.end()) return;
   const std::string body = wire::encode(Answer{0, wire::encode(probe)});
-  for (const auto& [id, witness] : found->second.waiting) {
+  for (const auto& [id, target] : found->second.waiting) {
     // Questions must not pile up for a proc that reads nothing.
-    if (witness.link->queued() == 0)
-      witness.link->send({wire::encode(Envelope{.from = agent_, .to = {{id}}}), body});
+    if (target.link->queued() == 0)
+      target.link->send({wire::encode(Envelope{.from = agent_, .to = {{id}}}), body});
   }
 }
 
-void Inquiries::hear(const ProcId& from, const Testify& testimony) {
-  const auto found = open_.find(testimony.inquiry);
+void Inspections::on_reply(const ProcId& from, const ProbeReply& probe_reply) {
+  const auto found = open_.find(probe_reply.inspection);
   if (found == open_.end()) return;
-  Inquiry& inquiry = found->second;
-  const auto witness = inquiry.waiting.extract(from);
-  if (witness.empty()) return;
-  inquiry.rows.emplace_back(std::move(witness.mapped().row)).push_back(testimony.text);
-  if (inquiry.waiting.empty()) close(testimony.inquiry);
+  Inspection& inspection = found->second;
+  const auto target = inspection.waiting.extract(from);
+  if (target.empty()) return;
+  inspection.rows.emplace_back(std::move(target.mapped().row)).push_back(probe_reply.text);
+  if (inspection.waiting.empty()) close(probe_reply.inspection);
 }
 
-void Inquiries::excuse(const ProcId& ended) {
-  for (auto next = open_.begin(); next != open_.end();) hear(ended, {next++->first, {}});
+void Inspections::on_proc_ended(const ProcId& ended) {
+  for (auto next = open_.begin(); next != open_.end();) on_reply(ended, {next++->first, {}});
 }
 
-void Inquiries::close(std::uint64_t id) {
+void Inspections::close(std::uint64_t id) {
   const auto closed = open_.extract(id);
   if (closed.empty()) return;
-  Inquiry& inquiry = closed.mapped();
-  for (auto& [proc, witness] : inquiry.waiting) inquiry.rows.push_back(std::move(witness.row));
-  inquiry.done(std::move(inquiry.rows));
+  Inspection& inspection = closed.mapped();
+  for (auto& [proc, target] : inspection.waiting) inspection.rows.push_back(std::move(target.row));
+  inspection.done(std::move(inspection.rows));
 }
 
 std::string process_status(int pid) {

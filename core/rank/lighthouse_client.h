@@ -15,7 +15,7 @@ struct Excluded : std::runtime_error {
   using std::runtime_error::runtime_error;
 };
 
-struct DelegateOptions {
+struct ClientOptions {
   std::string lighthouse;
   Join join;
   net::Limits limits;
@@ -23,16 +23,16 @@ struct DelegateOptions {
   Platform* platform = &this_process();
 };
 
-class Delegate {
+class LighthouseClient {
  public:
-  // Both are called with the lock held, on the delegate's thread.
+  // Both are called with the lock held, on the client's thread.
   struct Handlers {
     std::function<void()> on_change;
-    std::function<Beat()> pulse;
+    std::function<Heartbeat()> make_heartbeat;
   };
 
-  Delegate(DelegateOptions options, memory::Transport& transport);
-  ~Delegate() { uplink_->stop(); }
+  LighthouseClient(ClientOptions options, memory::Transport& transport);
+  ~LighthouseClient() { uplink_->stop(); }
   void start(std::optional<std::uint64_t> digest, Handlers handlers);
 
   Lock lock() { return Lock(mutex_); }
@@ -44,7 +44,7 @@ class Delegate {
   void send(const ToLighthouse& message);
   // For how long no lighthouse has answered.
   Duration unanswered() const;
-  void beat_now();
+  void send_heartbeat();
   void vote_if_due();
   void exclude(std::string reason);
   [[noreturn]] void throw_excluded() const;
@@ -58,11 +58,11 @@ class Delegate {
   void connect();
   void on_frame(std::string_view frame);
   void on_close(const std::string& reason);
-  void beat();
-  void tend_probe();
+  void tick();
+  void poll_probe();
   void follow_redirection();
 
-  DelegateOptions options_;
+  ClientOptions options_;
   Handlers handlers_;
   std::mutex mutex_;
   const std::unique_ptr<Condition> changed_;
@@ -70,7 +70,7 @@ class Delegate {
   Prober prober_;
   bool resigned_ = false;
   bool linked_ = false;  // If not, a reconnection is due or unwanted.
-  std::int64_t unanswered_beats_ = 0;
+  std::int64_t unanswered_heartbeats_ = 0;
   std::string last_error_;
   const std::unique_ptr<Uplink> uplink_;
 };

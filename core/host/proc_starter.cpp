@@ -1,4 +1,4 @@
-#include "host/launcher.h"
+#include "host/proc_starter.h"
 
 #include <sys/prctl.h>
 
@@ -56,13 +56,13 @@ std::string key_of(const Launch& launch) {
 
 }  // namespace
 
-Launcher::Launcher(net::Loop& loop, Strings command, Strings path)
+ProcStarter::ProcStarter(net::Loop& loop, Strings command, Strings path)
     : loop_(loop),
       command_(std::move(command)),
       path_(std::move(path)),
       can_fork_(prctl(PR_SET_CHILD_SUBREAPER, 1) == 0) {}
 
-Launch Launcher::complete(Launch launch) {
+Launch ProcStarter::complete(Launch launch) {
   if (launch.command.empty() && launch.path.empty()) launch.path = path_;
   if (launch.command.empty()) launch.command = command_;
   if (!launch.env) launch.env = environment();
@@ -78,11 +78,11 @@ Launch Launcher::complete(Launch launch) {
   return launch;
 }
 
-void Launcher::start(const std::shared_ptr<const Launch>& launch, Started started) {
+void ProcStarter::start(const std::shared_ptr<const Launch>& launch, Started started) {
   submit({launch, std::move(started)});
 }
 
-void Launcher::submit(Request request) {
+void ProcStarter::submit(Request request) {
   // Two servers have died holding this request. A fresh interpreter will show why, or work.
   if (request.launch->fresh || request.attempts++ == 2) return start_fresh(request);
   Server& server = server_for(*request.launch);
@@ -90,7 +90,7 @@ void Launcher::submit(Request request) {
   feed(server);
 }
 
-Launcher::Server& Launcher::server_for(const Launch& launch) {
+ProcStarter::Server& ProcStarter::server_for(const Launch& launch) {
   std::string key = key_of(launch);
   const auto found = std::ranges::find(servers_, key, &Server::key);
   if (found != servers_.end()) {
@@ -115,7 +115,7 @@ Launcher::Server& Launcher::server_for(const Launch& launch) {
   return server;
 }
 
-void Launcher::feed(Server& server) {
+void ProcStarter::feed(Server& server) {
   while (server.state != Server::State::importing && !server.waiting.empty() &&
          server.sent.size() < kMaxForksInFlight) {
     Request request = std::move(server.waiting.front());
@@ -136,7 +136,7 @@ void Launcher::feed(Server& server) {
   }
 }
 
-void Launcher::on_frame(Server& server, std::string_view frame) {
+void ProcStarter::on_frame(Server& server, std::string_view frame) {
   if (server.state == Server::State::importing) {
     const auto read = wire::decode<std::optional<Strings>>(frame);
     server.read = read.value_or(Strings());
@@ -152,7 +152,7 @@ void Launcher::on_frame(Server& server, std::string_view frame) {
   request.started(std::max(pid, 0), std::move(request.socket), "the system refused to fork");
 }
 
-void Launcher::retire(Server& server) {
+void ProcStarter::retire(Server& server) {
   if (server.pid != 0) kill(server.pid, SIGKILL);
   if (server.link) server.link->close();
   std::deque<Request> requests = std::move(server.sent);
@@ -164,7 +164,7 @@ void Launcher::retire(Server& server) {
   }
 }
 
-void Launcher::start_fresh(const Request& request) {
+void ProcStarter::start_fresh(const Request& request) {
   pid_t pid = 0;
   std::pair<Fd, Fd> ends;
   std::string failure;
@@ -177,13 +177,13 @@ void Launcher::start_fresh(const Request& request) {
   request.started(pid, std::move(ends.first), failure);
 }
 
-void Launcher::reaped(pid_t pid) {
+void ProcStarter::reaped(pid_t pid) {
   for (Server& server : servers_) {
     if (server.pid == pid) server.pid = 0;
   }
 }
 
-void Launcher::kill_servers() {
+void ProcStarter::kill_servers() {
   for (Server& server : servers_) {
     if (server.pid != 0) kill(-server.pid, SIGKILL);
     if (server.link) server.link->close();

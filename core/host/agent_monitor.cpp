@@ -1,4 +1,4 @@
-#include "host/keeper.h"
+#include "host/agent_monitor.h"
 
 #include <fcntl.h>
 #include <sys/prctl.h>
@@ -34,9 +34,10 @@ void close_strays() {
   }
 }
 
-class Keeper {
+class AgentMonitor {
  public:
-  Keeper(AgentOptions options, Fd listener) : options_(std::move(options)), listener_(std::move(listener)) {}
+  AgentMonitor(AgentOptions options, Fd listener)
+      : options_(std::move(options)), listener_(std::move(listener)) {}
 
   bool run() {
     for (int restarts = 0;; ++restarts) {
@@ -60,11 +61,11 @@ class Keeper {
 
  private:
   void fork_agent() {
-    const pid_t keeper = getpid();
+    const pid_t monitor = getpid();
     agent_ = fork();
     if (agent_ < 0) throw_errno("cannot start the host agent");
     if (agent_ == 0) {
-      options_.starter = keeper;
+      options_.starter = monitor;
       _exit(run_agent(std::move(options_), std::move(listener_)) ? 0 : 1);
     }
     if (!options_.client) return;
@@ -107,7 +108,7 @@ class Keeper {
 
 }  // namespace
 
-std::pair<pid_t, Fd> start_keeper(Strings command, AgentOptions options, const Fd& listener) {
+std::pair<pid_t, Fd> start_agent_monitor(Strings command, AgentOptions options, const Fd& listener) {
   options.starter = getpid();
   auto [ours, theirs] = net::socket_pair();
   // Blocked from birth: under nohup, an order to stop that came during Python's start would be dropped.
@@ -118,19 +119,19 @@ std::pair<pid_t, Fd> start_keeper(Strings command, AgentOptions options, const F
   return {pid, std::move(ours)};
 }
 
-bool run_keeper() {
+bool run_agent_monitor() {
   close_strays();
   raise_limits();
   fcntl(kInheritedFd, F_SETFD, FD_CLOEXEC);
   std::signal(SIGCHLD, SIG_DFL);  // If the starter ignored it, no exit status could be read.
   const sigset_t signals = agent_signals();
   pthread_sigmask(SIG_BLOCK, &signals, nullptr);  // Again: a shell script around Python may have cleared it.
-  // This also comes when only the thread that started the keeper ends, so it is a reason to look.
+  // This also comes when only the thread that started the agent monitor ends, so it is a reason to look.
   prctl(PR_SET_PDEATHSIG, SIGCHLD);
   prctl(PR_SET_CHILD_SUBREAPER, 1);
   Fd listener;
   const auto options = net::read_frame(kInheritedFd, listener);
-  return options && Keeper(wire::decode<AgentOptions>(*options), std::move(listener)).run();
+  return options && AgentMonitor(wire::decode<AgentOptions>(*options), std::move(listener)).run();
 }
 
 }  // namespace viceroy::host

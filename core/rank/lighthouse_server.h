@@ -8,12 +8,12 @@
 
 namespace viceroy::ft {
 
-class Server {
+class LighthouseServer {
  public:
   // With no address it picks a local one. `origin` is a checkpoint to start from.
-  explicit Server(LighthouseOptions options, const std::string& address = "", net::Limits limits = {},
-                  const std::optional<Restored>& origin = {});
-  ~Server() { loop_.stop(); }
+  explicit LighthouseServer(LighthouseOptions options, const std::string& address = "",
+                            net::Limits limits = {}, const std::optional<Restored>& origin = {});
+  ~LighthouseServer() { loop_.stop(); }
 
   const std::string& address() const { return listener_->address(); }
   // Waits for events, and takes them all. Training pauses if too many records are never marked `logged`.

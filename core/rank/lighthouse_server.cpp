@@ -1,4 +1,4 @@
-#include "rank/server.h"
+#include "rank/lighthouse_server.h"
 
 #include "base/overloaded.h"
 #include "net/socket.h"
@@ -17,15 +17,15 @@ LighthouseOptions checked(LighthouseOptions options) {
     throw std::invalid_argument(
         "absence_timeout and silence_timeout must be at least 0.5 s, and step_timeout positive");
   }
-  if ((options.must_save || options.saves_last) && options.drafts.empty())
+  if ((options.must_save || options.saves_last) && options.staging_dir.empty())
     throw std::invalid_argument("checkpoint_every needs a folder for the checkpoints");
   return options;
 }
 
 }  // namespace
 
-Server::Server(LighthouseOptions options, const std::string& address, net::Limits limits,
-               const std::optional<Restored>& origin)
+LighthouseServer::LighthouseServer(LighthouseOptions options, const std::string& address, net::Limits limits,
+                                   const std::optional<Restored>& origin)
     : lighthouse_(checked(std::move(options)), net::Clock::now()) {
   if (origin) call(&Lighthouse::restore, origin);
   listener_.emplace(
@@ -34,13 +34,13 @@ Server::Server(LighthouseOptions options, const std::string& address, net::Limit
   loop_.post([this] { tick(); });
 }
 
-std::vector<Event> Server::take_events(Duration timeout) {
+std::vector<Event> LighthouseServer::take_events(Duration timeout) {
   std::unique_lock lock(mutex_);
   has_events_.wait_for(lock, timeout, [this] { return !events_.empty(); });
   return std::exchange(events_, {});
 }
 
-void Server::accept(const std::shared_ptr<net::Link>& link) {
+void LighthouseServer::accept(const std::shared_ptr<net::Link>& link) {
   const LinkId id = ++last_link_;
   links_[id] = link;
   link->start({[this, id](std::string_view frame) {
@@ -52,12 +52,12 @@ void Server::accept(const std::shared_ptr<net::Link>& link) {
                }});
 }
 
-void Server::tick() {
+void LighthouseServer::tick() {
   perform(lighthouse_.tick(net::Clock::now()));
   loop_.after(kTickEvery, [this] { tick(); });
 }
 
-void Server::perform(Effects effects) {
+void LighthouseServer::perform(Effects effects) {
   bool news = false;
   for (Effect& effect : effects) {
     std::visit(Overloaded{

@@ -1,4 +1,4 @@
-#include "memory/routing/driver.h"
+#include "memory/routing/router_thread.h"
 
 #include <pthread.h>
 
@@ -6,48 +6,48 @@
 
 namespace viceroy::memory {
 
-Driver::Driver(Options options, bool lanes, Duties duties)
+RouterThread::RouterThread(Options options, bool workers, Callbacks callbacks)
     : options_(std::move(options)),
-      lanes_(lanes),
-      duties_(std::move(duties)),
+      workers_(workers),
+      callbacks_(std::move(callbacks)),
       wake_(std::make_shared<Fd>(make_eventfd())),
-      router_(std::make_unique<Router>(options_, lanes_)),
+      router_(std::make_unique<Router>(options_, workers_)),
       thread_([this] { run(); }) {}
 
-Driver::~Driver() {
+RouterThread::~RouterThread() {
   stopping_ = true;
   wake();
   thread_.join();
 }
 
-std::function<void()> Driver::waker() const {
+std::function<void()> RouterThread::waker() const {
   return [wake = wake_] { ::eventfd_write(wake->get(), 1); };
 }
 
-void Driver::wake() const { ::eventfd_write(wake_->get(), 1); }
+void RouterThread::wake() const { ::eventfd_write(wake_->get(), 1); }
 
-void Driver::borrow(const std::function<void(Router&)>& work) {
+void RouterThread::borrow(const std::function<void(Router&)>& work) {
   std::unique_lock gate(gate_);
   const std::lock_guard lock(mutex_);
   gate.unlock();
   guarded(work);
 }
 
-bool Driver::try_borrow(const std::function<void(Router&)>& work) {
+bool RouterThread::try_borrow(const std::function<void(Router&)>& work) {
   const std::unique_lock lock(mutex_, std::try_to_lock);
   if (lock) guarded(work);
   return lock.owns_lock();
 }
 
-void Driver::guarded(const std::function<void(Router&)>& work) try {
-  if (!router_) router_ = std::make_unique<Router>(options_, lanes_);
+void RouterThread::guarded(const std::function<void(Router&)>& work) try {
+  if (!router_) router_ = std::make_unique<Router>(options_, workers_);
   work(*router_);
 } catch (const std::exception& error) {
   router_.reset();
-  duties_.on_error(error.what());
+  callbacks_.on_error(error.what());
 }
 
-void Driver::run() {
+void RouterThread::run() {
   sigset_t all;
   sigfillset(&all);
   pthread_sigmask(SIG_SETMASK, &all, nullptr);  // Signals are meant for the program's own threads.
@@ -56,7 +56,7 @@ void Driver::run() {
     auto next = Clock::now() + std::chrono::milliseconds(10);  // After an error.
     borrow([&](Router& router) {
       router.look({});
-      next = duties_.turn(router);
+      next = callbacks_.turn(router);
       if (router.watch(fds)) next = {};
     });
     fds.push_back({wake_->get(), POLLIN, 0});

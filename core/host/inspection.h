@@ -7,26 +7,26 @@
 
 namespace viceroy::host {
 
-class Inquiries {
+class Inspections {
  public:
-  struct Witness {
+  struct ProbeTarget {
     ProcId id;
     std::shared_ptr<net::Link> link;  // Absent if it is not to be asked.
     Strings row;                      // Its answer is appended.
   };
   using Done = std::function<void(std::vector<Strings> rows)>;
 
-  Inquiries(net::Loop& loop, ProcRef agent) : loop_(loop), agent_(std::move(agent)) {}
+  Inspections(net::Loop& loop, ProcRef agent) : loop_(loop), agent_(std::move(agent)) {}
 
   // Calls `done` when all have answered, or else when the command's time is up.
-  void open(const Inspect& command, std::vector<Witness> witnesses, Done done);
-  void hear(const ProcId& from, const Testify& testimony);
-  void excuse(const ProcId& ended);
+  void open(const Inspect& command, std::vector<ProbeTarget> targets, Done done);
+  void on_reply(const ProcId& from, const ProbeReply& probe_reply);
+  void on_proc_ended(const ProcId& ended);
 
  private:
-  struct Inquiry {
+  struct Inspection {
     std::vector<Strings> rows;
-    std::unordered_map<ProcId, Witness, ProcIdHash> waiting;
+    std::unordered_map<ProcId, ProbeTarget, ProcIdHash> waiting;
     Done done;
   };
 
@@ -36,7 +36,7 @@ class Inquiries {
   net::Loop& loop_;
   ProcRef agent_;
   std::uint64_t last_ = 0;
-  std::map<std::uint64_t, Inquiry> open_;
+  std::map<std::uint64_t, Inspection> open_;
 };
 
 // The text of /proc/PID/stat, or nothing.

@@ -1,8 +1,8 @@
-// A page that the two ends of a local link share. While the receiver spins, it holds the hatch open, and a
-// small frame passes with no system call. At all other times the socket carries it, and wakes the receiver.
+// A page that the two ends of a local link share. While the receiver spins, it holds the fast slot open, and
+// a small frame passes with no system call. At all other times the socket carries it, and wakes the receiver.
 //
-// An open hatch says how many of the socket's bytes have been read, and takes a frame only if that is all
-// that were sent. The receiver shuts it before it reads any more. So the order is kept.
+// An open fast slot says how many of the socket's bytes have been read, and takes a frame only if that is all
+// that were sent. The receiver closes it before it reads any more. So the order is kept.
 #pragma once
 
 #include <cstdint>
@@ -15,7 +15,7 @@
 
 namespace viceroy::net {
 
-class Hatch {
+class FastSlot {
  public:
   // Not a descriptor, so that a process which has run out of those loses nothing by being sent one.
   struct Key {
@@ -24,9 +24,9 @@ class Hatch {
     VICEROY_FIELDS(id, token)
   };
 
-  // Both give a hatch that is false if the system refuses.
-  static Hatch create();
-  static Hatch attach(Key key);
+  // Both give a fast slot that is false if the system refuses.
+  static FastSlot create();
+  static FastSlot attach(Key key);
   explicit operator bool() const { return page_ != nullptr; }
   Key key() const { return key_; }
 
@@ -37,7 +37,7 @@ class Hatch {
   void open(std::uint64_t bytes_read);
   bool is_open() const { return open_; }
   bool is_full() const;
-  std::string shut();  // What was passed, if anything.
+  std::string close();  // What was passed, if anything.
 
  private:
   struct Page;

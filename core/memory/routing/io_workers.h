@@ -9,14 +9,14 @@
 
 namespace viceroy::memory {
 
-class Lanes final : public Route {
+class IoWorkers final : public Route {
  public:
-  explicit Lanes(Options options);
-  ~Lanes() override;
+  explicit IoWorkers(Options options);
+  ~IoWorkers() override;
 
-  // Takes the first `lanes` lanes in turn. Each keeps to one of the doors.
-  void spread(const Operation& operation, std::span<const std::string> doors, std::size_t pieces,
-              std::size_t lanes);
+  // Takes the first `workers` workers in turn. Each keeps to one of the listeners.
+  void spread(const Operation& operation, std::span<const std::string> listeners, std::size_t pieces,
+              std::size_t workers);
 
   void post(Operation operation) override { spread(operation, {&operation.owner, 1}, 1, 1); }
   void advance(std::vector<Completion>& done) override;
@@ -25,7 +25,7 @@ class Lanes final : public Route {
   void forget(const Chosen& chosen) override;
 
  private:
-  class Lane;
+  class Worker;
   struct Whole {
     Completion outcome;
     std::size_t pieces;
@@ -33,7 +33,7 @@ class Lanes final : public Route {
 
   Options options_;
   const Fd news_;
-  std::vector<std::unique_ptr<Lane>> lanes_;
+  std::vector<std::unique_ptr<Worker>> workers_;
   std::map<std::uint64_t, Whole> wholes_;  // By serial, which is each piece's id.
   std::uint64_t serial_ = 0;
   std::size_t turn_ = 0;

@@ -14,15 +14,15 @@ namespace {
 using namespace std::chrono_literals;
 using Status = Completion::Status;
 
-class Loans : public testing::TestWithParam<Way> {
+class Exports : public testing::TestWithParam<Way> {
  protected:
   void SetUp() override {
     if (!is_built(GetParam())) GTEST_SKIP() << "needs TLS or an RDMA card";
     owner.emplace(options_for(GetParam()));
     transfers.emplace(options_for(GetParam()), 1 << 20);
   }
-  Operation on(Loan loan, Verb verb, Span local, std::uint64_t operand = 0) const {
-    return {0, owner->address(), loan.key, loan.stamp, verb, loan.key, 0, local, operand};
+  Operation on(Export handle, Verb verb, Span local, std::uint64_t operand = 0) const {
+    return {0, owner->address(), handle.key, handle.version, verb, handle.key, 0, local, operand};
   }
   std::shared_ptr<Transfer> start(std::vector<Operation> operations) {
     auto transfer = std::make_shared<Transfer>(std::move(operations), 60s, nullptr);
@@ -40,9 +40,9 @@ class Loans : public testing::TestWithParam<Way> {
   std::optional<Endpoint> owner;
   std::optional<Transfers> transfers;
 };
-INSTANTIATE_TEST_SUITE_P(Memory, Loans, testing::ValuesIn(kWays), testing::PrintToStringParamName());
+INSTANTIATE_TEST_SUITE_P(Memory, Exports, testing::ValuesIn(kWays), testing::PrintToStringParamName());
 
-TEST_P(Loans, WhatTrainingExposesCannotBeChangedOrWithdrawn) {
+TEST_P(Exports, WhatTrainingExposesCannotBeChangedOrWithdrawn) {
   owner->expose(0, span_of(memory));
   owner->publish(0, 1, 2);
   const Span word = span_of(local).part(0, 8);
@@ -53,45 +53,46 @@ TEST_P(Loans, WhatTrainingExposesCannotBeChangedOrWithdrawn) {
   EXPECT_EQ(local, std::vector<std::uint64_t>(memory.size(), 1));
 }
 
-TEST_P(Loans, CanBeWrittenAndAddedTo) {
-  const Loan loan = owner->lend(span_of(memory), true, nullptr);
-  ASSERT_EQ(run({on(loan, Verb::kWrite, span_of(local))}), Status::kOk);
+TEST_P(Exports, CanBeWrittenAndAddedTo) {
+  const Export handle = owner->export_region(span_of(memory), true, nullptr);
+  ASSERT_EQ(run({on(handle, Verb::kWrite, span_of(local))}), Status::kOk);
   std::vector<std::uint64_t> old(1);
-  ASSERT_EQ(run({on(loan, Verb::kFetchAdd, span_of(old), 5)}), Status::kOk);
+  ASSERT_EQ(run({on(handle, Verb::kFetchAdd, span_of(old), 5)}), Status::kOk);
   EXPECT_EQ(old[0], 2U);
   owner->close();  // The sanitizer sees no order through a socket.
   local[0] = 7;
   EXPECT_EQ(memory, local);
 }
 
-TEST_P(Loans, NoPieceOfAWriteThatIsTooLongLands) {
-  const Loan loan = owner->lend(span_of(memory).part(0, span_of(memory).size - 1), true, nullptr);
-  EXPECT_EQ(run({on(loan, Verb::kWrite, span_of(local))}), Status::kFailed);
+TEST_P(Exports, NoPieceOfAWriteThatIsTooLongLands) {
+  const Export handle =
+      owner->export_region(span_of(memory).part(0, span_of(memory).size - 1), true, nullptr);
+  EXPECT_EQ(run({on(handle, Verb::kWrite, span_of(local))}), Status::kFailed);
   EXPECT_EQ(memory[0], 1U);
 }
 
 // Under the address sanitizer, a late touch is a use after free.
-TEST_P(Loans, EndOnlyWhenNobodyTouchesThem) {
+TEST_P(Exports, EndOnlyWhenNobodyTouchesThem) {
   std::vector<std::uint64_t> copy(local.size());
   for (int round = 0; round < 5; ++round) {
-    auto lent = std::make_shared<std::vector<std::uint64_t>>(local.size());
-    const std::weak_ptr watched = lent;
-    const Span span = span_of(*lent);
-    const Loan loan = owner->lend(span, true, std::move(lent));
-    ASSERT_EQ(run({on(loan, Verb::kWrite, span_of(local))}), Status::kOk);
-    const auto busy =
-        start({round % 2 ? on(loan, Verb::kCopy, span_of(copy)) : on(loan, Verb::kWrite, span_of(local))});
-    owner->withdraw(loan);
-    ASSERT_EQ(run({on({loan.key, loan.stamp + 2}, Verb::kStamp, {})}), Status::kOk);
+    auto exported = std::make_shared<std::vector<std::uint64_t>>(local.size());
+    const std::weak_ptr watched = exported;
+    const Span span = span_of(*exported);
+    const Export handle = owner->export_region(span, true, std::move(exported));
+    ASSERT_EQ(run({on(handle, Verb::kWrite, span_of(local))}), Status::kOk);
+    const auto busy = start(
+        {round % 2 ? on(handle, Verb::kCopy, span_of(copy)) : on(handle, Verb::kWrite, span_of(local))});
+    owner->withdraw(handle);
+    ASSERT_EQ(run({on({handle.key, handle.version + 2}, Verb::kVersion, {})}), Status::kOk);
     EXPECT_TRUE(watched.expired());
     ASSERT_TRUE(busy->wait(100s));
     EXPECT_NE(busy->outcome().status, Status::kFailed) << busy->outcome().cause;
-    EXPECT_EQ(run({on(loan, Verb::kWrite, span_of(local))}), Status::kStale);
+    EXPECT_EQ(run({on(handle, Verb::kWrite, span_of(local))}), Status::kStale);
   }
-  EXPECT_EQ(owner->loans(), 0U);
+  EXPECT_EQ(owner->export_count(), 0U);
 }
 
-TEST(Loan, WaitsForAReaderThatIsInAPassUntilItLeavesOrDies) {
+TEST(Export, WaitsForAReaderThatIsInAPassUntilItLeavesOrDies) {
   Endpoint owner({});
   std::vector<char> memory(8);
   for (const bool dies : {false, true}) {
@@ -100,13 +101,14 @@ TEST(Loan, WaitsForAReaderThatIsInAPassUntilItLeavesOrDies) {
     ASSERT_EQ(::connect(socket.get(), name.get(), name.size), 0);
     pollfd greeted{socket.get(), POLLIN, 0};
     ASSERT_EQ(::poll(&greeted, 1, 20'000), 1);
-    const auto mapping = map_file(shm::receive_greeting(socket).value().desk, 0, sizeof(shm::Desk), 3);
-    auto& passes = reinterpret_cast<shm::Desk*>(mapping.get())->passes;
+    const auto mapping =
+        map_file(shm::receive_greeting(socket).value().control_block, 0, sizeof(shm::ControlBlock), 3);
+    auto& passes = reinterpret_cast<shm::ControlBlock*>(mapping.get())->passes;
     auto ended = std::make_shared<std::promise<void>>();
     const auto end = ended->get_future();  // It becomes ready when the promise is destroyed.
-    const Loan loan = owner.lend(span_of(memory), true, std::move(ended));
+    const Export handle = owner.export_region(span_of(memory), true, std::move(ended));
     ++passes;
-    owner.withdraw(loan);
+    owner.withdraw(handle);
     EXPECT_EQ(end.wait_for(30ms), std::future_status::timeout);
     dies ? socket.reset() : void(++passes);
     EXPECT_EQ(end.wait_for(20s), std::future_status::ready);
