@@ -30,11 +30,17 @@ endif()
 add_library(viceroy_warnings INTERFACE)
 target_compile_options(viceroy_warnings INTERFACE -Wall -Wextra -Wno-missing-field-initializers)
 
+# Parsing these takes longer than compiling many of the files that include them, so each target does it once.
+set(standard_headers <algorithm> <array> <atomic> <chrono> <condition_variable> <deque> <functional> <list> <map>
+                     <memory> <mutex> <numeric> <optional> <set> <span> <string> <thread> <unordered_map>
+                     <unordered_set> <variant> <vector>)
+
 file(GLOB_RECURSE core_sources CONFIGURE_DEPENDS core/*.cpp)
 add_library(viceroy_core STATIC ${core_sources})
 target_include_directories(viceroy_core PUBLIC core)
-set_source_files_properties(core/memory/host_processor.cpp PROPERTIES COMPILE_OPTIONS
-                            "-O3;-ffp-contract=off;-fno-trapping-math")
+target_precompile_headers(viceroy_core PRIVATE ${standard_headers})
+set_source_files_properties(core/memory/host_processor.cpp PROPERTIES SKIP_PRECOMPILE_HEADERS ON
+                            COMPILE_OPTIONS "-O3;-ffp-contract=off;-fno-trapping-math")
 target_link_libraries(viceroy_core PUBLIC Threads::Threads viceroy_warnings PRIVATE Boost::headers ${CMAKE_DL_LIBS})
 
 # Without OpenSSL's headers everything but TLS between hosts still works.
@@ -51,6 +57,7 @@ if(VICEROY_PYTHON)
   file(GLOB binding_sources CONFIGURE_DEPENDS bindings/*.cpp)
   nanobind_add_module(_core NOMINSIZE NB_SUPPRESS_WARNINGS ${binding_sources})
   target_link_libraries(_core PRIVATE viceroy_core)
+  target_precompile_headers(_core PRIVATE <nanobind/nanobind.h> ${standard_headers})
   if(SKBUILD)
     set(package_dir "${PROJECT_BINARY_DIR}")
     install(FILES $<TARGET_FILE:_core> "${package_dir}/_core.pyi" DESTINATION viceroy)
@@ -70,6 +77,7 @@ if(VICEROY_TESTS)
   file(GLOB_RECURSE test_sources CONFIGURE_DEPENDS tests/core/*.cpp)
   add_executable(core_tests ${test_sources})
   target_compile_options(core_tests PRIVATE -O0)
+  target_precompile_headers(core_tests PRIVATE <gtest/gtest.h> <future> <random> ${standard_headers})
   target_link_libraries(core_tests PRIVATE viceroy_core GTest::gtest_main)
   # The stand-in for the HIP runtime, as each major release. It serves as hipRTC too.
   foreach(major 6 7)
@@ -88,4 +96,5 @@ if(VICEROY_TESTS)
   file(GLOB simulation_sources CONFIGURE_DEPENDS tests/simulation/*.cpp)
   add_executable(simulate ${simulation_sources})
   target_link_libraries(simulate PRIVATE viceroy_core)
+  target_precompile_headers(simulate PRIVATE <iostream> ${standard_headers})
 endif()
