@@ -155,7 +155,7 @@ void bind_messages(nb::module_& module) {
       .value("ERROR", Kind::error)
       .value("ENDED", Kind::ended)
       .value("REFUSED", Kind::refused)
-      .value("VERDICT", Kind::directive)
+      .value("DIRECTIVE", Kind::directive)
       .value("ORPHANED", Kind::orphaned)
       .value("PROBE", Kind::probe);
 
@@ -175,7 +175,7 @@ void bind_messages(nb::module_& module) {
       .def_static("small", &Packed::of)
       .def_static("large", &pack, nb::sig("def large(buffers: list[memoryview], /) -> Packed"));
 
-  nb::class_<Directive>(module, "Verdict")
+  nb::class_<Directive>(module, "Directive")
       .def_ro("mesh", &Directive::mesh)
       .def_ro("ranks", &Directive::ranks)
       .def_ro("cause", &Directive::cause)
@@ -197,11 +197,13 @@ void bind_messages(nb::module_& module) {
                    [](const Message& self) {
                      return std::chrono::duration<double>(self.popped.time_since_epoch()).count();
                    })
-      .def("testify", [](const Message& self,
-                         std::string text) { node().reply_to_probe({self.header.port, std::move(text)}); })
+      .def("reply_to_probe",
+           [](const Message& self, std::string text) {
+             node().reply_to_probe({self.header.port, std::move(text)});
+           })
       .def("load", &load, nb::sig("def load(self) -> typing.Any"))
       .def("cause", [](const Message& self) { return wire::decode<Cause>(self.bytes); })
-      .def("verdict", [](const Message& self) { return wire::decode<Directive>(self.bytes); })
+      .def("directive", [](const Message& self) { return wire::decode<Directive>(self.bytes); })
       .def("reply",
            [](const Message& self, const Packed& value) { node().reply(self, Kind::value, value.payload); })
       .def("reply_error",
@@ -209,7 +211,7 @@ void bind_messages(nb::module_& module) {
 }
 
 void bind_waiting(nb::module_& module) {
-  nb::class_<Notifier>(module, "Bell")
+  nb::class_<Notifier>(module, "Notifier")
       .def(nb::new_([] { return std::make_shared<Notifier>(); }))
       .def("fileno", &Notifier::fd)
       .def("take_tokens", &Notifier::take_tokens);

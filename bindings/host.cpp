@@ -206,5 +206,5 @@ void bind_host(nb::module_& module) {
       },
       "command"_a, "address"_a, "listener"_a, "access"_a, "proc_command"_a, "path"_a, "client"_a.none(),
       "build"_a);
-  module.def("run_keeper", [] { return without_gil(run_agent_monitor); });
+  module.def("run_agent_monitor", [] { return without_gil(run_agent_monitor); });
 }

@@ -191,7 +191,7 @@ void bind_lighthouse(nanobind::module_& module) {
                                         address, limits_for(credentials), origin_of(origin));
           },
           nb::kw_only(), "job"_a, "term"_a, "replicas"_a, "min_replicas"_a, "start_grace"_a,
-          "absence_timeout"_a, "silence_timeout"_a, "step_timeout"_a, "drafts"_a, "checkpoint_every"_a,
+          "absence_timeout"_a, "silence_timeout"_a, "step_timeout"_a, "staging_dir"_a, "checkpoint_every"_a,
           "saves_last"_a, "must_save"_a, "last"_a.none(), "address"_a, "credentials"_a.none(),
           "origin"_a.none(), "lease"_a, "predecessor_lease"_a)
       .def_prop_ro("address", &LighthouseServer::address)

@@ -20,7 +20,7 @@ struct BoundMember {
   Tensor like;
   Pieces pieces;
   std::vector<std::pair<Pieces, Regions>> replaced;
-  // The tensors of `sum` and `result` share it, and it gets their memory when that is replaced.
+  // The tensors of `send_buffer` and `result` share it, and it gets their memory when that is replaced.
   std::shared_ptr<Regions> buffers = std::make_shared<Regions>();
   std::shared_ptr<void> sigterm;
   std::unique_ptr<Member> member;
@@ -56,7 +56,7 @@ void bind_actions(nb::module_& module) {
       .def_ro("counts", &Batch::counts);
   nb::class_<TakeFingerprint>(module, "TakeFingerprint").def_ro("serial", &TakeFingerprint::serial);
   const nb::class_<Audit> audit(module, "Audit");
-  const nb::class_<FinishWork> finish_work(module, "Seal");
+  const nb::class_<FinishWork> finish_work(module, "FinishWork");
   const nb::class_<Discard> discard(module, "Discard");
   const nb::class_<Offer> offer(module, "Offer");
   nb::class_<Apply>(module, "Apply")
@@ -145,8 +145,8 @@ void bind_member(nb::module_& module) {
           "agree", [](BoundMember& self, bool whole, bool fetched) { self.member->agree({whole, fetched}); },
           "whole"_a, "fetched"_a, WithoutGil())
       .def(
-          "sum", [](BoundMember& self) { return self.buffer(self.member->send_buffer()); },
-          nb::rv_policy::reference, nb::sig("def sum(self) -> typing.Any"))
+          "send_buffer", [](BoundMember& self) { return self.buffer(self.member->send_buffer()); },
+          nb::rv_policy::reference, nb::sig("def send_buffer(self) -> typing.Any"))
       .def(
           "result", [](BoundMember& self) { return self.buffer(self.member->result()); },
           nb::rv_policy::reference, nb::sig("def result(self) -> typing.Any"))
@@ -172,7 +172,7 @@ void bind_member(nb::module_& module) {
           },
           "pieces"_a, "blank"_a)
       .def(
-          "spoiled", [](BoundMember& self) { self.member->invalidate_state(); }, WithoutGil())
+          "invalidate_state", [](BoundMember& self) { self.member->invalidate_state(); }, WithoutGil())
       .def(
           "set_outside", [](BoundMember& self, bool outside) { self.member->set_outside(outside); },
           "outside"_a, WithoutGil())
@@ -211,7 +211,7 @@ void bind_member(nb::module_& module) {
           },
           "audit"_a, "touched"_a, "stream"_a, WithoutGil())
       .def(
-          "seal",
+          "finish_work",
           [](BoundMember& self, double loss_sum, std::uint64_t tokens, std::uint64_t unscored, double weight,
              bool finite, const std::vector<std::uint64_t>& wanted, bool touched, Stream stream) {
             Contribution contribution{.loss_sum = loss_sum,
@@ -245,7 +245,7 @@ void bind_member(nb::module_& module) {
              return record ? std::optional(describe(*record)) : std::nullopt;
            })
       .def("report_progress", [](BoundMember& self) { self.member->report_progress(); })
-      .def("drafts",
+      .def("staging_dir",
            [](BoundMember& self) {
              const auto lock = self.member->client().lock();
              const Voter& voter = self.member->client().voter();

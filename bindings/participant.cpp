@@ -64,8 +64,8 @@ void bind_answers(nb::module_& module) {
       .def_ro("healed", &Quorum::healed)
       .def_ro("index", &Quorum::self)
       .def_ro("received", &Quorum::received);
-  nb::class_<ExportState>(module, "Donate").def_ro("received", &ExportState::received);
-  nb::enum_<Destination>(module, "Room")
+  nb::class_<ExportState>(module, "ExportState").def_ro("received", &ExportState::received);
+  nb::enum_<Destination>(module, "Destination")
       .value("fresh", Destination::kFresh)
       .value("used", Destination::kUsed)
       .value("own", Destination::kOwn);
@@ -75,7 +75,7 @@ void bind_answers(nb::module_& module) {
   nb::class_<Decision>(module, "Decision")
       .def_ro("committed", &Decision::committed)
       .def_ro("quorum", &Decision::quorum);
-  nb::class_<JobOver>(module, "Over").def_ro("released", &JobOver::released);
+  nb::class_<JobOver>(module, "JobOver").def_ro("released", &JobOver::released);
 }
 
 }  // namespace
@@ -84,7 +84,7 @@ void bind_participant(nb::module_& module) {
   using Self = BoundParticipant;
   bind_answers(module);
   nb::class_<Self>(module, "Participant", "One rank's part in a job whose loop the caller drives.")
-      .def("__init__", make_participant, "seat"_a, nb::kw_only(), "fewest"_a, "layout"_a, "digest"_a,
+      .def("__init__", make_participant, "seat"_a, nb::kw_only(), "min_replicas"_a, "layout"_a, "digest"_a,
            "fresh_quorums"_a, "like"_a, "bytes"_a, "courier"_a.none())
       .def(
           "open",
@@ -99,7 +99,7 @@ void bind_participant(nb::module_& module) {
           },
           "timeout"_a)
       .def(
-          "donate",
+          "export_state",
           [](Self& self, const nb::bytes& description, std::vector<Tensor> tensors, Stream stream) {
             const std::string_view bytes(description.c_str(), description.size());
             self.in_use.swap(tensors);
@@ -121,9 +121,9 @@ void bind_participant(nb::module_& module) {
           },
           "timeout"_a)
       .def(
-          "sum",
+          "send_buffer",
           [](Self& self) { return tensor_of(self.participant->send_buffer(), self.like, nb::find(self)); },
-          nb::rv_policy::reference, nb::sig("def sum(self) -> typing.Any"))
+          nb::rv_policy::reference, nb::sig("def send_buffer(self) -> typing.Any"))
       .def(
           "result",
           [](Self& self) { return tensor_of(self.participant->result(), self.like, nb::find(self)); },
@@ -143,7 +143,7 @@ void bind_participant(nb::module_& module) {
           "timeout"_a)
       .def(
           "bind", [](Self& self, std::uint64_t attempt) { self.participant->bind(attempt); }, "attempt"_a)
-      .def("spoil", [](Self& self) { self.participant->abort_step(); })
+      .def("abort_step", [](Self& self) { self.participant->abort_step(); })
       .def(
           "loading", [](Self& self, bool begins) { self.participant->loading(begins); }, "begins"_a)
       .def("mismatch", [](Self& self) { return self.participant->mismatch(); })

@@ -186,7 +186,7 @@ void bind_endpoint(nb::module_& module) {
           "settings"_a, "host"_a, "credentials"_a.none())
       .def_prop_ro("address", &Endpoint::address)
       .def(
-          "lend",
+          "export_region",
           [](Endpoint& self, const Place& place, std::optional<std::uintptr_t> stream, bool writable,
              nb::object keep) {
             const Span span = span_at(place);
@@ -204,7 +204,7 @@ void bind_endpoint(nb::module_& module) {
           "place"_a, "stream"_a.none(), "writable"_a, "keep"_a)
       .def("withdraw", [](Endpoint& self, Key key,
                           Version version) { without_gil([&] { self.withdraw({key, version}); }); })
-      .def("loans", &Endpoint::export_count);
+      .def("export_count", &Endpoint::export_count);
 }
 
 }  // namespace
@@ -215,7 +215,7 @@ void bind_rdma(nb::module_& module) {
                                    {"FETCH_ADD", Verb::kFetchAdd},
                                    {"COMPARE_SWAP", Verb::kCompareSwap},
                                    {"WITHDRAW", Verb::kWithdraw},
-                                   {"AWAIT_STAMP", Verb::kVersion}})
+                                   {"AWAIT_VERSION", Verb::kVersion}})
     module.attr(name) = static_cast<int>(verb);
 
   nb::class_<Owner>(module, "MemoryOwner")
@@ -229,7 +229,7 @@ void bind_rdma(nb::module_& module) {
   nb::class_<Settings>(module, "MemorySettings")
       .def(nb::init<std::string, bool, bool, bool, unsigned>(), "transport"_a, "verbs"_a, "tcp"_a, "plain"_a,
            "streams"_a)
-      .def("take_detours", [](Settings& self) {
+      .def("take_fallbacks", [](Settings& self) {
         const std::lock_guard lock(self.fallbacks->mutex);
         std::vector<std::pair<bool, std::string>> all;  // With whether it is to TCP.
         for (const auto& [fallback, text] : std::exchange(self.fallbacks->unreported, {}))

@@ -125,9 +125,9 @@ class AsyncRunner(Runner):
                 task.cancel()
             return
         async with self._urgent:
-            if message.kind is not Kind.VERDICT:
+            if message.kind is not Kind.DIRECTIVE:
                 return self._control(message)
-            failure = failure_of(message.verdict())
+            failure = failure_of(message.directive())
             hook = getattr(self._actor, "__supervise__", None)
             with self._supervising(failure):
                 handled = hook and hook(failure)

@@ -15,7 +15,7 @@ import weakref
 from collections.abc import Callable, Coroutine, Generator, Iterable
 from typing import TYPE_CHECKING, Any, Generic, ParamSpec, TypeVar
 
-from viceroy._core import Bell, Call, Message, Waitable
+from viceroy._core import Call, Message, Notifier, Waitable
 
 if TYPE_CHECKING:
     import asyncio
@@ -37,12 +37,12 @@ class _Waker:
     """Brings the core's news to one asyncio loop, whose thread alone touches its futures."""
 
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
-        self.bell = Bell()
+        self.notifier = Notifier()
         self.waiting: dict[int, asyncio.Future[None]] = {}
-        loop.add_reader(self.bell.fileno(), self.wake)
+        loop.add_reader(self.notifier.fileno(), self.wake)
 
     def wake(self) -> None:
-        for token in self.bell.take_tokens():
+        for token in self.notifier.take_tokens():
             if (future := self.waiting.get(token)) and not future.done():
                 future.set_result(None)
 
@@ -55,7 +55,7 @@ async def until_ready(waitable: Waitable, want: int) -> None:
         raise RuntimeError("a Future can be awaited only under asyncio")
     waker = _wakers.get(loop) or _wakers.setdefault(loop, _Waker(loop))
     token = next(_tokens)
-    if not waitable.watch(want, waker.bell, token):
+    if not waitable.watch(want, waker.notifier, token):
         return
     waker.waiting[token] = woken = loop.create_future()
     try:

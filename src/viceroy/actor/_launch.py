@@ -101,7 +101,7 @@ def launch(
 
 def start_agent(address: str, listener: int, access: _core.Access, client: int | None) -> tuple[int, int]:
     """Takes the listening socket, and returns the pid of the agent's keeper and a socket to the agent."""
-    code = FIND_VICEROY + "from viceroy._core import run_keeper; sys.exit(not run_keeper())"
+    code = FIND_VICEROY + "from viceroy._core import run_agent_monitor; sys.exit(not run_agent_monitor())"
     agent = [os.fsencode(part) for part in (sys.executable, "-P", "-S", "-c", code)]
     proc = [os.fsencode(part) for part in (sys.executable, *ARGUMENTS)]
     return _core.start_agent(

@@ -72,12 +72,12 @@ by_id: dict[int, Owned] = {}
 released: dict[int, Callable[[list[int], _core.Cause], MeshFailure]] = {}
 
 
-def failure_of(verdict: _core.Verdict) -> MeshFailure:
-    owned = by_id.get(verdict.mesh)
-    if describe := (owned.describe if owned else released.get(verdict.mesh)):
-        return describe(verdict.ranks, verdict.cause)
+def failure_of(directive: _core.Directive) -> MeshFailure:
+    owned = by_id.get(directive.mesh)
+    if describe := (owned.describe if owned else released.get(directive.mesh)):
+        return describe(directive.ranks, directive.cause)
     return MeshFailure.of(
-        f"{verdict.mesh:x}", "a mesh that was stopped long ago", verdict.ranks, verdict.cause
+        f"{directive.mesh:x}", "a mesh that was stopped long ago", directive.ranks, directive.cause
     )
 
 

@@ -105,4 +105,4 @@ def answer(probe: Message) -> None:
         text = json.dumps(_answer(probe.raw.decode()))
     except Exception:  # Such as MemoryError. To be looked at must never harm a process.
         text = ""
-    probe.testify(text)
+    probe.reply_to_probe(text)

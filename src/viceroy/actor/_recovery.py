@@ -65,13 +65,13 @@ def replace(mesh: Any) -> Future[list[int]]:
     return in_background(lambda: _replace(owned, mesh._shape.ranks()))
 
 
-def restart(verdict: _core.Verdict) -> None:
+def restart(directive: _core.Directive) -> None:
     def run() -> None:
-        time.sleep(verdict.restart_after or 0)
-        if owned := by_id.get(verdict.mesh):
-            _replace(owned, verdict.ranks)
+        time.sleep(directive.restart_after or 0)
+        if owned := by_id.get(directive.mesh):
+            _replace(owned, directive.ranks)
 
-    # A replacement that cannot start is a failure like the first, and comes back as the next verdict.
+    # A replacement that cannot start is a failure like the first, and comes back as the next directive.
     in_background(run)
 
 

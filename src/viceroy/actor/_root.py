@@ -70,10 +70,10 @@ class Root:
             self._threads = {id: thread for id, thread in self._threads.items() if thread.is_alive()}
             if thread := start_actor(message, self._instance.proc):
                 self._threads[message.actor] = thread
-        elif message.kind is Kind.VERDICT and message.verdict().restart_after is not None:
-            restart(message.verdict())
-        elif message.kind is Kind.VERDICT:
-            self._on_fault(failure_of(message.verdict()))
+        elif message.kind is Kind.DIRECTIVE and message.directive().restart_after is not None:
+            restart(message.directive())
+        elif message.kind is Kind.DIRECTIVE:
+            self._on_fault(failure_of(message.directive()))
         elif message.kind is Kind.PROBE:
             from ._probe import answer
 

@@ -164,7 +164,7 @@ class Runner:
             message.reply_error(pack(wrapped))
 
     def _control(self, message: Message) -> None:
-        """Handles whatever is neither a call nor a verdict."""
+        """Handles whatever is neither a call nor a directive."""
         assert self._instance is not None
         if message.kind is Kind.STOP:
             raise End(Cause(f"it was stopped: {message.selector.decode()}", fault=False))
@@ -239,7 +239,7 @@ class SyncRunner(Runner):
 
     def _handle(self, message: Message) -> None:
         if message.kind is not _CALL:
-            return self._supervise(message) if message.kind is Kind.VERDICT else self._control(message)
+            return self._supervise(message) if message.kind is Kind.DIRECTIVE else self._control(message)
         handler, port, started = self._handler(message), None, False
         try:
             args, kwargs, port = message.load()
@@ -252,7 +252,7 @@ class SyncRunner(Runner):
             self._fail(message, port, handler, error, started)
 
     def _supervise(self, message: Message) -> None:
-        failure = failure_of(message.verdict())
+        failure = failure_of(message.directive())
         hook = getattr(self._actor, "__supervise__", None)
         with self._supervising(failure):
             if not (hook and self._finish(hook(failure))):

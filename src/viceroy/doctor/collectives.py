@@ -81,7 +81,9 @@ class _Ours(_Rank):
             stream=0,
         )
         self.tensor = self.member.result()
-        self.parts = list(zip(self.member.sum().chunk(BUCKETS), self.tensor.chunk(BUCKETS), strict=True))
+        self.parts = list(
+            zip(self.member.send_buffer().chunk(BUCKETS), self.tensor.chunk(BUCKETS), strict=True)
+        )
 
     def _reduce(self) -> None:
         while not isinstance(action := self.member.next(0, PATIENCE), _core.Apply):
@@ -89,8 +91,8 @@ class _Ours(_Rank):
                 for bucket, (total, part) in enumerate(self.parts):
                     total.copy_(part)
                     self.member.release(bucket, 0)
-            elif isinstance(action, _core.Seal):
-                self.member.seal(0, 1, 0, 0, True, [], False, 0)
+            elif isinstance(action, _core.FinishWork):
+                self.member.finish_work(0, 1, 0, 0, True, [], False, 0)
             elif isinstance(action, _core.Offer):
                 self.member.offer(b"", 0)
             else:

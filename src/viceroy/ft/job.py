@@ -190,7 +190,7 @@ class Job:
             stream=stream_of(device),
         )
         if courier:
-            courier.use(member.sum())
+            courier.use(member.send_buffer())
         stats = StepStats(seat, device, micro_batch, tokens_per_sample, seed, scaling, feed)
         if self._checks:
             stats.after_batch = self._checks.after_batch
@@ -206,7 +206,7 @@ class Job:
                     torch.cuda.empty_cache()
                 member.resize(added, room.bucket_bytes, room.tail_bytes)
             if courier:
-                courier.use(member.sum())
+                courier.use(member.send_buffer())
             kind = ExactGradients if exact else GraphedGradients if graphed else Gradients
             return kind(room, member, micro_batch / global_batch, ddp)
 

@@ -89,7 +89,7 @@ class Lighthouse:
             absence_timeout=absence_timeout,
             silence_timeout=silence_timeout,
             step_timeout=step_timeout,
-            drafts=str(self._store.drafts) if self._store else "",
+            staging_dir=str(self._store.drafts) if self._store else "",
             checkpoint_every=interval.steps,
             saves_last=checkpoint_last,
             must_save=bool(interval) and not interval.auto,

@@ -150,7 +150,7 @@ class Manager:
             courier = courier_for(self._reduce, self._seat, device)
             native = _core.Participant(
                 self._seat,
-                fewest=self._min_replica_size,
+                min_replicas=self._min_replica_size,
                 layout=hash_of(device.type, self._use_async_quorum, self._most, self._reduce),
                 digest=secrets.randbits(64) if self._init_sync and not self._step else hash_of(self._step),
                 fresh_quorums=self._seat.ranks == 1 and not self._use_async_quorum,
@@ -183,16 +183,16 @@ class Manager:
         try:
             while True:
                 match answer := wait_for(ask, seconds, what):
-                    case _core.Donate():
+                    case _core.ExportState():
                         state = partial(self._state_to_donate, answer.received)
-                        native.donate(*state_export.describe(state), stream_of(device))
+                        native.export_state(*state_export.describe(state), stream_of(device))
                     case _core.Receive():
                         targets = self._targets() if self._targets else None
                         self._room = state_export.make_room(
                             answer.description, device, self._own_state, targets, self._room
                         )
                         native.receive(self._room.lend(), self._room.kind, stream_of(device))
-                    case _core.Over():
+                    case _core.JobOver():
                         if not answer.released:
                             print("viceroy: the job at this lighthouse has ended", file=sys.stderr)
                         self.close()
@@ -280,7 +280,7 @@ class Manager:
         assert self._sums
         self._load_received()
         if self._roles.count < self._min_replica_size:
-            self._sums.native.spoil()
+            self._sums.native.abort_step()
         seconds = timeout.total_seconds() if timeout else self._timeout + self._quorum_timeout
         decision = self._serve(self._sums.native.decide, seconds, "the step's decision")
         assert isinstance(decision, _core.Decision)
@@ -303,7 +303,7 @@ class Manager:
         """Every replica discards this step."""
         self._note(e)
         if self._sums:
-            self._sums.native.spoil()
+            self._sums.native.abort_step()
 
     def errored(self) -> ExceptionWithTraceback | None:
         """The error that was reported in this step, if any."""

@@ -38,7 +38,9 @@ class RDMABuffer:
             problems = "; ".join(_core.describe_cards()["problems"]) or "no RDMA card is in use"
             raise RuntimeError(f"there is no RDMA backend: {problems}, and TCP is not allowed")
         endpoint, self._address, self._credentials = current.lender(actor.actor_id.addr)
-        self._key, self._stamp = endpoint.lend(local[:3], local.current_stream(), local.writable, local.keep)
+        self._key, self._stamp = endpoint.export_region(
+            local[:3], local.current_stream(), local.writable, local.keep
+        )
         self._unshared = endpoint, current.process
         self._size, self._skew, self._writable = local.size, local.address % 8, local.writable
         self._owner, self._backend = sys.intern(str(actor.actor_id)), current.backend
@@ -111,7 +113,7 @@ class RDMABuffer:
         return engine().submit([part], timeout, lambda: int.from_bytes(old, "little", signed=True))
 
     def _drop(self) -> list[Part]:
-        return [Part(verb, self, 0, _NOWHERE, 0) for verb in (_core.WITHDRAW, _core.AWAIT_STAMP)]
+        return [Part(verb, self, 0, _NOWHERE, 0) for verb in (_core.WITHDRAW, _core.AWAIT_VERSION)]
 
     def _checked(self, offset: int, size: int, changes: bool = False) -> int:
         offset = operator.index(offset)

@@ -82,7 +82,7 @@ class Transfer(Future[R]):
         if self._outcome is None:
             self._outcome = (None, _error(parts, *failure)) if failure else (self._finish(), None)
             self._parts = ()
-        for to_tcp, text in self._engine.settings.take_detours():
+        for to_tcp, text in self._engine.settings.take_fallbacks():
             writes = any(part.verb == _core.WRITE for part in parts)
             staged = RDMAWriteTransferWarning if writes else RDMAReadTransferWarning
             warnings.warn(text, RDMATcpFallbackWarning if to_tcp else staged, stacklevel=4)
@@ -130,7 +130,7 @@ class _Engine:
             raise ValueError("a timeout must be a number")
         operations, on_gpus = [], {}
         for verb, buffer, offset, local, size, operand, expected in parts:
-            stamp = buffer._stamp + 2 if verb == _core.AWAIT_STAMP else buffer._stamp
+            stamp = buffer._stamp + 2 if verb == _core.AWAIT_VERSION else buffer._stamp
             place = local.address, size, local.device
             operations.append((verb, buffer._peer, buffer._key, stamp, offset, place, operand, expected))
             if local.device != HOST:
@@ -243,7 +243,9 @@ def registrations() -> int:
     """How many of this process's buffers still hold their memory."""
     with _process.lock:
         return sum(
-            lender.endpoint.loans() for one in _process.engines.values() for lender in one.lenders.values()
+            lender.endpoint.export_count()
+            for one in _process.engines.values()
+            for lender in one.lenders.values()
         )
 
 

@@ -63,10 +63,10 @@ class Outer:
         if not finite:
             change.zero_()
         if self.options.quantise:
-            block8.pack(change.add_(self._residual[flat]), member.sum()[wire])
-            change.sub_(block8.unpack(member.sum()[wire]))  # The next residual, if this is committed.
+            block8.pack(change.add_(self._residual[flat]), member.send_buffer()[wire])
+            change.sub_(block8.unpack(member.send_buffer()[wire]))  # The next residual, if this is committed.
         else:
-            member.sum()[wire].copy_(change)
+            member.send_buffer()[wire].copy_(change)
         for bucket in range(len(self.bucket_bytes)):
             member.release(bucket, stream_of(self.layout.device))
         return finite

@@ -78,7 +78,7 @@ class Saver:
 
     def check_room(self) -> None:
         """In the background. Replacing a checkpoint takes room for two."""
-        if not (drafts := self._member.drafts()) or self._seat.rank:
+        if not (drafts := self._member.staging_dir()) or self._seat.rank:
             return
         size = self._state.whole_bytes()
 
@@ -139,7 +139,7 @@ class Saver:
 
     def lacks(self, commit: dict[str, Any]) -> bool:
         """Whether that commit belongs in a checkpoint, and no whole one has it. From any thread."""
-        drafts = self._member.drafts()
+        drafts = self._member.staging_dir()
         return bool(
             drafts
             and commit["step"] > commit.get("start", 0)
@@ -182,7 +182,7 @@ class Saver:
         if self._seat.rank:
             self._write(request, name)
             return
-        store = checkpoint_store.CheckpointStore.around(self._member.drafts())
+        store = checkpoint_store.CheckpointStore.around(self._member.staging_dir())
         with store.writing_alone(name):
             self.outcome_alone = store.publish(request.commit["step"], name, self._write(request, name))
 
@@ -199,7 +199,10 @@ class Saver:
 
         assert request.tensors is not None
         try:
-            draft, report = Location.of(self._member.drafts()) / name, partial(self._on_progress, request)
+            draft, report = (
+                Location.of(self._member.staging_dir()) / name,
+                partial(self._on_progress, request),
+            )
             checkpoint_files.write(
                 draft, request.tensors, request.snapshot, request.commit, self._group, report
             )
@@ -209,7 +212,7 @@ class Saver:
 
     def _objection_to_saving_alone(self, commit: dict[str, Any]) -> str:
         try:
-            if checkpoint_store.CheckpointStore.around(self._member.drafts()).is_written_alone(
+            if checkpoint_store.CheckpointStore.around(self._member.staging_dir()).is_written_alone(
                 commit["step"]
             ):
                 return "another replica is saving it"

@@ -48,7 +48,7 @@ class Rounds:
 
     def _sync(self, action: Action) -> None:
         session, commit = self._session, self._session.commit
-        if isinstance(action, _core.Seal):
+        if isinstance(action, _core.FinishWork):
             self._release()
             trained = self._updates > 0 or session.stats.may_overflow()
             return session.finish_work(self._finite and trained, self._weight or 0.0)

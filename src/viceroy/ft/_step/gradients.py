@@ -28,7 +28,7 @@ class Gradients:
         self.contents = contents
         self._parameters, self._layout = contents.parameters, contents.layout
         self._member, self._weight, self._ddp = member, weight, ddp
-        self._sum, self._reduced = member.sum().zero_(), member.result()
+        self._sum, self._reduced = member.send_buffer().zero_(), member.result()
         self._total, self._result = self._working_buffers()
         self._sums = self._layout.views(self._total)
         views = self._layout.views(self._result)

@@ -60,7 +60,7 @@ class Lockstep:
                 if session.seat.ranks > 1 or not gradients.contents.unfrozen():
                     yield from self._compute(action)
                 unfrozen.update(gradients.contents.unfrozen())
-            elif isinstance(action, _core.Seal):
+            elif isinstance(action, _core.FinishWork):
                 gradients.release_rest()
                 session.finish_work(gradients.finite(), wanted=[*unfrozen, *gradients.wanted()])
             elif isinstance(action, _core.TakeFingerprint):

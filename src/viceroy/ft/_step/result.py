@@ -34,7 +34,7 @@ class Result:
             return self._announce(session.member.applied()["step"], None)
         if (last_step := ending.last_step) is None:
             raise Stopped(ending.released)
-        drafts = session.member.drafts()
+        drafts = session.member.staging_dir()
         session.member.close(leave=True)
         self._load(drafts, last_step)
 

@@ -20,7 +20,7 @@ class Missed:
     Either way its tensors must stay as they are."""
 
 
-_Work = _core.Batch | _core.TakeFingerprint | _core.Seal | _core.Discard | _core.Apply | _core.Resize
+_Work = _core.Batch | _core.TakeFingerprint | _core.FinishWork | _core.Discard | _core.Apply | _core.Resize
 Action = _Work | Missed | _core.Finished
 _Request = _Work | _core.Load | _core.Restore | _core.Offer | _core.Audit | _core.Save | _core.Finished
 _SIGNAL_CHECK_SECONDS = 0.2
@@ -107,7 +107,7 @@ class Session:
                     self.roll_back() if self._mark is None else self.state.return_to(self._mark)
                 case _ if not self.commit:
                     self.commit = self.member.applied()
-            if isinstance(action, _core.Batch | _core.Seal | _core.Apply) and not getattr(
+            if isinstance(action, _core.Batch | _core.FinishWork | _core.Apply) and not getattr(
                 action, "replay", False
             ):
                 self._held = self.commit
@@ -205,7 +205,7 @@ class Session:
         self.roll_back()
         if self.digests() != before:  # As an average of the weights would.
             self.whole = False
-            self.member.spoiled()
+            self.member.invalidate_state()
 
     def roll_back(self) -> None:
         """All but the tensors that are read in place become those of the last commit."""
@@ -221,7 +221,7 @@ class Session:
         stats = self.stats
         loss_sum, unscored = stats.score(finite)
         finite = finite or (not self.state.outer and stats.may_overflow())
-        self.member.seal(
+        self.member.finish_work(
             loss_sum,
             stats.tokens(),
             unscored,

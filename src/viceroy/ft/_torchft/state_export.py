@@ -85,7 +85,7 @@ class Room:
     state: dict[str, Any]
     tensors: dict[int, Tensor]
     """Those of the state that are still to be filled, by their place among the donor's."""
-    kind: _core.Room
+    kind: _core.Destination
 
     def lend(self) -> list[Any]:
         return [_export(self.tensors[index]) for index in range(len(self.tensors))]
@@ -100,7 +100,7 @@ def make_room(
 ) -> Room:
     """The tensors of an `earlier` try are used again where they fit, since they may be right already."""
     room = _in_place(description, targets) if targets else {}
-    kind = _core.Room.own if room else _core.Room.used if earlier else _core.Room.fresh
+    kind = _core.Destination.own if room else _core.Destination.used if earlier else _core.Destination.fresh
     taken = {tensor.data_ptr() for tensor in room.values()}
     used = {at: t for at, t in earlier.tensors.items() if t.data_ptr() not in taken} if earlier else {}
     examples: dict[str, Any] = {}

@@ -110,7 +110,7 @@ class Sums:
         timeout: float,
         on_error: Callable[[Exception], None],
     ) -> None:
-        self._input: Tensor = native.sum()
+        self._input: Tensor = native.send_buffer()
         self._result: Tensor = native.result()  # Peers read it, so it is never changed here.
         self.native, self.device = native, self._input.device
         self._courier, self._timeout, self._on_error = courier, timeout, on_error
@@ -145,7 +145,7 @@ class Sums:
 
     def _fail(self, error: Exception) -> None:
         self._on_error(error)
-        self.native.spoil()
+        self.native.abort_step()
 
     def submit(self, tensor: Tensor, op: Any, quantise: bool, roles: Callable[[_core.Quorum], Roles]) -> Sum:
         if not any(op == known for known, _ in _FOLDS):
@@ -206,7 +206,7 @@ class Sums:
         try:
             good = wait_for(self.native.reduced, self._timeout, "the other replicas' all-reduce")
         except TimeoutError:
-            self.native.spoil()
+            self.native.abort_step()
             self.native.reduced(0.0)
             raise
         if not good:
