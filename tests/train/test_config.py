@@ -1,3 +1,4 @@
+import dataclasses
 import json
 import pickle
 import subprocess
@@ -6,7 +7,7 @@ import types
 
 import pytest
 
-from viceroy import cli
+from viceroy import cli, ft
 from viceroy._base.usage import UsageError
 from viceroy.train.config import PRESETS, Config
 from viceroy.train.settings import make_config
@@ -112,6 +113,7 @@ def test_flags_win_over_the_file_and_the_file_over_the_preset(accepted, tmp_path
         ("--global-batch -1", "--global-batch must be between"),
         ("--seq-len 99999999999", "131,072"),
         ("--eval-every -1", "--eval-every must be between"),
+        ("--mix 1,x", "Each of --mix must be a number, not 'x'"),
         ("--sync-every 0", "--sync-every"),
         ("--fault-every nan", "--fault-every"),
         ("--fault kill,flood", "partition or lighthouse, not 'flood'"),
@@ -141,6 +143,14 @@ def test_an_impossible_flag_gets_one_sentence(refused, flags, cause):
         ("seq-len = 8\nseq_len = 9", "set twice"),
         ("shape = 3", "must be a table"),
         ("steps = 1\nseed = ", "not valid TOML"),
+        ("[optimizer]\nlearning_rate = 1", "lr under [optimizer]"),
+        ("[optimizer]\nbetas = [0.9, 1]", "Each of optimizer.betas must be at least 0 and below 1"),
+        ("[optimizer]\nlr = true", "optimizer.lr must be a number"),
+        (f"[optimizer]\nlr = {'9' * 400}", "optimizer.lr must be"),
+        ("[diloco]\nsync_every = 5", "sync_every at the top level"),
+        ("exact = 1", "true or false"),
+        ("out = 3", "must be a path"),
+        ("data_format = 99", "needs a newer Viceroy"),
         ("[optimizer]\nlr = nan", "optimizer.lr"),
         ("[optimizer]\nbetas = [0.9]", "two numbers"),
         ("[shape]\nheads = 7", "multiple of shape.heads"),
@@ -171,7 +181,13 @@ def test_the_rate_warms_up_and_reaches_its_floor_at_the_last_step(decay, factors
     assert [config.lr_factor(step) for step in range(6)] == pytest.approx([0.5, 1, *factors])
 
 
+def test_the_diloco_table_has_every_field_of_the_loops_own():
+    config = make_config(sync="diloco", sync_every=6, diloco={"fragments": 2})
+    assert config.diloco.every(6) == ft.DiLoCo(6, fragments=2)
+    assert {"sync_every": 6} | config.as_dict()["diloco"] == dataclasses.asdict(ft.DiLoCo(6, fragments=2))
+
+
 def test_the_controllers_modules_import_nothing_heavy():
     program = "import sys, viceroy.cli, viceroy.train.data, viceroy.train.view; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", program], text=True).split()
-    assert not {"torch", "pyarrow", "rich"} & set(loaded)
+    assert not {"torch", "pyarrow", "rich", "msgspec"} & set(loaded)

@@ -17,7 +17,8 @@ from viceroy.cli.examples import EXAMPLES
 from viceroy.cli.inspection_flags import add_inspection_commands
 from viceroy.cli.programs import add_program_commands
 from viceroy.cli.training import add_training_commands
-from viceroy.train import settings
+from viceroy.settings.flags import add_flags, add_launch_flags
+from viceroy.settings.run import RunConfig
 from viceroy.train.config import Config
 
 
@@ -35,6 +36,8 @@ class _Parser(argparse.ArgumentParser):
 
 
 def _train(flags: argparse.Namespace) -> int:
+    from viceroy.train import settings
+
     config = settings.from_flags(flags)
     # Late, so that --help and mistakes are answered at once.
     from viceroy.launch.allocation import Program, launch
@@ -72,9 +75,10 @@ def _parser() -> _Parser:
 
     train = add("train", "Train a Llama on several replicas, through faults.", _train)
     train.usage = "viceroy train [options]"
-    settings.add_flags(train, Config)
+    add_flags(train, Config)
+    add_flags(train.add_argument_group("replicas, faults and checkpoints"), RunConfig)
     add_dashboard_flag(train)
-    settings.add_launch_flags(train)
+    add_launch_flags(train)
     add_program_commands(add)
     add_inspection_commands(add)
     add_dashboard_commands(add)

@@ -11,8 +11,8 @@ from pathlib import Path
 from viceroy._base.usage import UsageError
 from viceroy.cli.dashboard import add_dashboard_flag, dashboard_if_asked
 from viceroy.ft.seat import CREDENTIAL_FILES
+from viceroy.settings.flags import add_flags, add_launch_flags, flags_given
 from viceroy.settings.run import RunConfig
-from viceroy.train import settings
 
 _CA, _KEY = CREDENTIAL_FILES
 _NOT_FOR_DOCTOR = ("detach", "dry_run", "nodes")
@@ -30,7 +30,9 @@ def _run(flags: argparse.Namespace) -> int:
     arguments = ["-m", *flags.module, *flags.script] if flags.module else flags.script
     if (flags.dashboard or flags.dashboard_at) and flags.replicas is None and flags.config is None:
         raise UsageError("--dashboard needs --replicas. An actor program calls its job's enable_telemetry().")
-    if flags.preload or flags.config is not None or settings.flags_given(flags, RunConfig):
+    if flags.preload or flags.config is not None or flags_given(flags, RunConfig):
+        from viceroy.train import settings
+
         config, replicated = settings.run_config_from_flags(flags)
         from viceroy.launch.allocation import Program, launch
         from viceroy.launch.on_cluster import run_on_cluster
@@ -87,6 +89,7 @@ def _credentials(flags: argparse.Namespace) -> int:
 
 def _doctor(flags: argparse.Namespace) -> int:
     from viceroy.doctor.command import run, run_across
+    from viceroy.train import settings
 
     launch = {
         name: value
@@ -104,7 +107,7 @@ def add_program_commands(add: Callable[[str, str, object], argparse.ArgumentPars
     run = add("run", "Run a Python program that uses actors, or replicas of a training script.", _run)
     run.add_argument("--as-monarch", action="store_true", help="make `import monarch` give Viceroy")
     replicated = run.add_argument_group("with --replicas")
-    settings.add_flags(replicated, RunConfig)
+    add_flags(replicated, RunConfig)
     replicated.add_argument(
         "--preload",
         action="append",
@@ -113,7 +116,7 @@ def add_program_commands(add: Callable[[str, str, object], argparse.ArgumentPars
         help="imported once, besides torch, for quick restarts",
     )
     add_dashboard_flag(replicated)
-    settings.add_launch_flags(run)
+    add_launch_flags(run)
     run.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="a module to run, and its arguments")
     run.add_argument("script", nargs=argparse.REMAINDER, help="a script to run, and its arguments")
 
@@ -129,4 +132,4 @@ def add_program_commands(add: Callable[[str, str, object], argparse.ArgumentPars
     doctor.add_argument(
         "--self-test", action="store_true", help="also test transfers, collectives and a heal"
     )
-    settings.add_launch_flags(doctor, without=_NOT_FOR_DOCTOR)
+    add_launch_flags(doctor, without=_NOT_FOR_DOCTOR)

@@ -12,8 +12,14 @@ from pathlib import Path
 
 from viceroy._base.text import check_utf8, printable
 from viceroy._base.usage import UsageError, within
+from viceroy.settings.flags import add_flags, flags_or_defaults
+from viceroy.settings.run import RunConfig
 from viceroy.storage.locations import Location, is_url
-from viceroy.train import resuming
+from viceroy.train.config import Config
+
+# The settings of `viceroy train` that these commands have too.
+_OF_LIGHTHOUSE = ("min_replicas", "keep_checkpoints", "absence_timeout", "silence_timeout", "step_timeout")
+_OF_PREPARE = ("data", "text_field", "tokenizer", "end_token", "split_special_tokens")
 
 
 def _local_path(text: str) -> Path:
@@ -34,7 +40,6 @@ def _lighthouse(flags: argparse.Namespace) -> int:
         lighthouse = ft.Lighthouse(
             flags.job,
             flags.replicas,
-            min_replicas=flags.min_replicas,
             address=flags.address,
             network=ft.Network(flags.credentials and read_credentials(flags.credentials)),
             term=term_by_clock(),
@@ -42,11 +47,8 @@ def _lighthouse(flags: argparse.Namespace) -> int:
             checkpoints=flags.checkpoints,
             checkpoint_every=every,
             checkpoint_last=every not in ("off", "0"),
-            keep_checkpoints=flags.keep_checkpoints,
             resume=flags.resume,
-            absence_timeout=flags.absence_timeout,
-            silence_timeout=flags.silence_timeout,
-            step_timeout=flags.step_timeout,
+            **flags_or_defaults(flags, RunConfig, _OF_LIGHTHOUSE),
         )
     except TypeError:
         raise UsageError("counts of replicas and steps cannot be negative or that large.") from None
@@ -72,6 +74,7 @@ def _scale(flags: argparse.Namespace) -> int:
 
 def _export(flags: argparse.Namespace) -> int:
     from viceroy.storage import checkpoint_store
+    from viceroy.train import resuming
 
     source, target = Location.of(flags.checkpoint), flags.file
     if os.path.lexists(target):
@@ -104,15 +107,16 @@ def _prepare(flags: argparse.Namespace) -> int:
     from viceroy.train.data import prepared, tokenizer
 
     within("--jobs", flags.jobs, 1, 1024)
+    given = argparse.Namespace(**flags_or_defaults(flags, Config, _OF_PREPARE))
     words = tokenizer.load(
-        flags.tokenizer, flags.end_token, flags.split_special_tokens, prepared.format_of(flags.out)
+        given.tokenizer, given.end_token, given.split_special_tokens, prepared.format_of(flags.out)
     )
     paths, kept = prepared.write_folder(
         flags.out,
-        flags.data,
-        flags.text_field,
+        list(given.data),
+        given.text_field,
         words,
-        flags.end_token,
+        given.end_token,
         flags.jobs,
         lambda line: say(printable(line)),
     )
@@ -131,9 +135,6 @@ def add_training_commands(add: Callable[[str, str, object], argparse.ArgumentPar
     parser.add_argument("address", help="tcp://HOST:PORT, or ipc://@NAME for replicas on this machine")
     parser.add_argument("--replicas", type=int, required=True, metavar="N", help="how many are given work")
     parser.add_argument(
-        "--min-replicas", type=int, default=1, metavar="N", help="training waits while there are fewer"
-    )
-    parser.add_argument(
         "--job", default="job", metavar="NAME", help="the replicas' VICEROY_JOB (default: job)"
     )
     access = parser.add_mutually_exclusive_group()
@@ -141,12 +142,8 @@ def add_training_commands(add: Callable[[str, str, object], argparse.ArgumentPar
     access.add_argument("--trust-all-connections", action="store_true", help="admit anyone, unencrypted")
     parser.add_argument("--checkpoints", metavar="DIR|URL", help="one that the replicas see too")
     parser.add_argument("--checkpoint-every", metavar="STEPS|TIME", help="as in `viceroy train`")
-    parser.add_argument("--keep-checkpoints", type=int, default=3, metavar="N")
     parser.add_argument("--resume", action="store_true", help="start from the newest checkpoint")
-    for name, seconds in [("absence", 1.0), ("silence", 10.0), ("step", 600.0)]:
-        parser.add_argument(
-            f"--{name}-timeout", type=float, default=seconds, metavar="SECONDS", help="as in `viceroy train`"
-        )
+    add_flags(parser, RunConfig, _OF_LIGHTHOUSE)
 
     parser = add("scale", "Change the number of replicas of a run that is going.", _scale)
     parser.add_argument("out", type=Path, metavar="DIR", help="the run's --out")
@@ -161,13 +158,7 @@ def add_training_commands(add: Callable[[str, str, object], argparse.ArgumentPar
     parser = add(
         "prepare", "Tokenise text into shards. Run it again to go on after an interruption.", _prepare
     )
-    parser.add_argument(
-        "--data", nargs="+", action="extend", default=[], metavar="PATH", help="as in `train`"
-    )
-    parser.add_argument("--text-field", default="text", metavar="NAME")
-    parser.add_argument("--tokenizer", default="bytes", metavar="NAME|PATH")
-    parser.add_argument("--end-token", default="", metavar="TOKEN")
-    parser.add_argument("--split-special-tokens", action="store_true", help="as in `train`")
+    add_flags(parser, Config, _OF_PREPARE)
     parser.add_argument("--out", type=_local_path, required=True, metavar="DIR")
     parser.add_argument(
         "--jobs", type=int, default=4, metavar="N", help="shards to make at once (default: 4)"

@@ -1,16 +1,21 @@
 """The settings that concern replicas and their faults, whatever they train."""
 
 import dataclasses
+import os
+import re
 import secrets
 import time
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
-from viceroy._base.usage import UsageError, multiple, positive, within
+from viceroy._base.text import check_utf8
+from viceroy._base.usage import UsageError, multiple, within
 from viceroy.settings.launch import NAMES, LaunchConfig
+from viceroy.settings.parsing import convert
+from viceroy.settings.schema import between, positive_up_to, setting
 from viceroy.storage.cadence import Interval
-from viceroy.storage.locations import Location
+from viceroy.storage.locations import Location, is_url
 
 Fault = Literal[
     "kill", "segfault", "exit", "exception", "freeze", "hang", "slow", "comm-abort", "nan", "oom",
@@ -28,40 +33,124 @@ def _new_run_folder() -> Path:
     return Path("runs", f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(2)}").absolute()
 
 
+def _parse_folder(name: str, value: Any) -> Any:
+    if isinstance(value, str) and is_url(value):
+        raise UsageError(f"{name} must be a folder, not the URL {value}. Give that as --checkpoint-dir.")
+    return convert(name, value, Path)
+
+
+def _parse_location(name: str, value: Any) -> str:
+    return str(Location.of(os.path.expanduser(convert(name, value, str))))
+
+
+def _parse_interval(name: str, value: Any) -> int | str:
+    text = value.strip().lower() if isinstance(value, str) else str(convert(name, value, int))
+    return (int(text) or "off") if re.fullmatch("[0-9]{1,18}", text) else text
+
+
+def _check_interval(name: str, value: int | str) -> None:
+    try:
+        within(name, Interval.parse(value).steps, 0, 10**9)
+    except ValueError as error:
+        raise UsageError(f"{name} {error}.") from None
+
+
 @dataclass(frozen=True)
 class RunConfig(LaunchConfig):
-    replicas: int = 4
-    min_replicas: int = 1
-    spares: int = 0
-    procs_per_replica: int = 1
-    hosts_per_replica: int = 1
-    workers: tuple[str, ...] = ()
-    credentials: str = ""
-    bulk: Literal["tls", "plain"] = "tls"
-    reduce: Literal["viceroy", "nccl", "gloo"] = "viceroy"
-    fault: tuple[Fault, ...] = ()
-    fault_every: float = 5.0
-    max_restarts: int = 5
-    absence_timeout: float = 1.0
-    silence_timeout: float = 10.0
-    step_timeout: float = 600.0
-    out: Path = field(default_factory=_new_run_folder)
-    checkpoint_dir: str = ""
-    checkpoint_every: int | str = "auto"
-    keep_checkpoints: int = 3
-    resume: bool = False
+    """The settings that `viceroy train` and `viceroy run` share."""
+
+    replicas: int = setting(
+        4, "copies of the model", default_text="4 in `viceroy train`", range=between(1, MAX_REPLICAS)
+    )
+    min_replicas: int = setting(1, "training waits while there are fewer", range=between(1, MAX_REPLICAS))
+    spares: int = setting(
+        0,
+        "more replicas, which keep up with the state and step in when one fails",
+        range=between(0, MAX_REPLICAS),
+    )
+    procs_per_replica: int = setting(1, "the ranks of each replica", range=between(1, 64))
+    hosts_per_replica: int = setting(
+        1, "the hosts over which each replica's ranks are spread", range=between(1, 64)
+    )
+    workers: tuple[str, ...] = setting(
+        (),
+        "hosts for the replicas, from `viceroy worker`",
+        metavar="ADDRESS[,ADDRESS...]",
+        default_text="this one",
+        commas=True,
+    )
+    credentials: str = setting("", "those of the workers, or trust_all_connections", metavar="DIR")
+    bulk: Literal["tls", "plain"] = setting(
+        "tls", "whether gradients and healed state are encrypted between hosts"
+    )
+    reduce: Literal["viceroy", "nccl", "gloo"] = setting(
+        "viceroy", "whose all-reduce joins the replicas; nccl also means RCCL"
+    )
+    fault: tuple[Fault, ...] = setting(
+        (), f"faults to inject: {', '.join(get_args(Fault))}", metavar="KIND[,KIND...]", commas=True
+    )
+    fault_every: float = setting(
+        5.0,
+        "mean time between injected faults; without --fault they are kills",
+        metavar="SECONDS",
+        range=positive_up_to(MAX_SECONDS),
+    )
+    max_restarts: int = setting(
+        5, "tries since a replica's last commit before it is retired", range=between(0, 10**6)
+    )
+    absence_timeout: float = setting(
+        1.0,
+        "the others go on without a replica that is silent for this long",
+        metavar="SECONDS",
+        range=between(0.5, MAX_SECONDS),
+    )
+    silence_timeout: float = setting(
+        10.0,
+        "a trainer that is silent for this long has failed",
+        metavar="SECONDS",
+        range=between(1, MAX_SECONDS),
+    )
+    step_timeout: float = setting(
+        600.0,
+        "a trainer that makes no progress for this long has failed",
+        metavar="SECONDS",
+        range=positive_up_to(MAX_SECONDS),
+    )
+    out: Path = setting(
+        help="where the events, checkpoints and model go",
+        metavar="DIR",
+        factory=_new_run_folder,
+        default_text="a new folder in runs/",
+        parse=_parse_folder,
+        range=check_utf8,
+    )
+    checkpoint_dir: str = setting(
+        "",
+        "a folder or an fsspec URL for the checkpoints and model",
+        metavar="DIR|URL",
+        default_text="in --out",
+        parse=_parse_location,
+        range=check_utf8,
+    )
+    checkpoint_every: int | str = setting(
+        "auto",
+        "such as 500, 10m or off",
+        metavar="STEPS|TIME",
+        default_text="auto, at most 10 minutes apart",
+        parse=_parse_interval,
+        range=_check_interval,
+    )
+    keep_checkpoints: int = setting(3, "older ones are removed", range=between(1, 10**6))
+    resume: bool = setting(
+        False, "go on from the newest checkpoint, if there is one, with that run's settings as defaults"
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        within("--replicas", self.replicas, 1, MAX_REPLICAS)
-        within("--min-replicas", self.min_replicas, 1, MAX_REPLICAS)
         if self.min_replicas > self.replicas:
             raise UsageError(
                 f"--min-replicas ({self.min_replicas}) cannot exceed --replicas ({self.replicas})."
             )
-        within("--spares", self.spares, 0, MAX_REPLICAS)
-        within("--procs-per-replica", self.procs_per_replica, 1, 64)
-        within("--hosts-per-replica", self.hosts_per_replica, 1, 64)
         multiple("--procs-per-replica", self.procs_per_replica, "--hosts-per-replica", self.hosts_per_replica)
         if self.launcher == "local" and self.hosts_per_replica > max(1, len(self.workers)):
             raise UsageError("--hosts-per-replica needs that many --workers, or a --launcher.")
@@ -71,16 +160,6 @@ class RunConfig(LaunchConfig):
             raise UsageError("With --detach, --fault host and partition need --workers or a --launcher.")
         procs = (self.replicas + self.spares) * self.procs_per_replica
         within("--replicas times --procs-per-replica", procs, 1, MAX_PROCS)
-        positive("--fault-every", self.fault_every, MAX_SECONDS)
-        within("--max-restarts", self.max_restarts, 0, 10**6)
-        within("--absence-timeout", self.absence_timeout, 0.5, MAX_SECONDS)
-        within("--silence-timeout", self.silence_timeout, 1, MAX_SECONDS)
-        positive("--step-timeout", self.step_timeout, MAX_SECONDS)
-        try:
-            within("--checkpoint-every", Interval.parse(self.checkpoint_every).steps, 0, 10**9)
-        except ValueError as error:
-            raise UsageError(f"--checkpoint-every {error}.") from None
-        within("--keep-checkpoints", self.keep_checkpoints, 1, 10**6)
         if self.workers and not self.credentials:
             raise UsageError("--workers needs --credentials: the workers' folder, or trust_all_connections.")
         encrypted = self.remote and self.credentials != "trust_all_connections" and self.bulk == "tls"
@@ -101,15 +180,17 @@ class RunConfig(LaunchConfig):
 
     @property
     def remote(self) -> bool:
+        """Whether the replicas run on other hosts than the controller's."""
         return bool(self.workers) or self.launcher != "local"
 
     @property
     def procs_per_host(self) -> int:
-        """Of one replica."""
+        """How many of one replica's ranks share a host."""
         return self.procs_per_replica // self.hosts_per_replica
 
     @property
     def checkpoints(self) -> Location:
+        """The folder or URL that holds the checkpoints."""
         return Location.of(self.checkpoint_dir or self.out / "checkpoints")
 
     @property

@@ -1,13 +1,14 @@
 """What a training run is: its settings, the presets behind them, and which values are possible."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 from viceroy import ft
 from viceroy._base.usage import UsageError, fraction, multiple, positive, within
 from viceroy.settings.run import RunConfig
+from viceroy.settings.schema import Settings, between, positive_up_to, setting
 
 MICRO_BATCHES = 12  # In a step by default: they divide evenly among 4 replicas and among any survivors.
 MAX_MICRO_BATCHES = 65_536
@@ -18,40 +19,34 @@ DATA_FORMAT = 2
 
 
 @dataclass(frozen=True)
-class Shape:
-    dim: int
-    layers: int
-    heads: int
-    kv_heads: int
-    hidden_dim: int
-    vocab_size: int = 256
-    rope_theta: float = 500_000.0
-    norm_eps: float = 1e-5
-    head_size: int = 0  # Zero stands for dim / heads.
+class Shape(Settings):
+    """The `[shape]` table: the architecture of a Llama."""
+
+    TABLE = "shape"
+
+    dim: int = setting(range=between(2, 65_536))
+    layers: int = setting(range=between(1, 1024))
+    heads: int = setting(range=between(1, 1024))
+    kv_heads: int = setting(range=between(1, 1024))
+    hidden_dim: int = setting(range=between(1, 262_144))
+    vocab_size: int = setting(256, range=between(256, 1_048_576))
+    rope_theta: float = setting(500_000.0, range=between(1, 10**12))
+    norm_eps: float = setting(1e-5, range=positive_up_to(1))
+    head_size: int = setting(0, range=between(0, 4096))  # Zero stands for dim / heads.
     tied: bool = False  # The output layer is the embedding.
     attention_bias: bool = False
     mlp_bias: bool = False
-    context: int = 0  # The length that it was made for. It is only passed on to `config.json`.
+    # The length that it was made for. It is only passed on to `config.json`.
+    context: int = setting(0, range=between(0, 10**9))
     # Rotations are slowed by `rope_factor`. With a `rope_context`, as in Llama 3, only those that turn fewer
     # than `rope_low` times in it are slowed in full, and those that turn over `rope_high` times not at all.
-    rope_factor: float = 1.0
-    rope_context: int = 0
+    rope_factor: float = setting(1.0, range=between(1, 10**6))
+    rope_context: int = setting(0, range=between(0, 10**9))
     rope_low: float = 1.0
     rope_high: float = 4.0
 
     def __post_init__(self) -> None:
-        within("shape.dim", self.dim, 2, 65_536)
-        within("shape.layers", self.layers, 1, 1024)
-        within("shape.heads", self.heads, 1, 1024)
-        within("shape.kv_heads", self.kv_heads, 1, 1024)
-        within("shape.hidden_dim", self.hidden_dim, 1, 262_144)
-        within("shape.vocab_size", self.vocab_size, 256, 1_048_576)
-        within("shape.rope_theta", self.rope_theta, 1, 10**12)
-        positive("shape.norm_eps", self.norm_eps, 1)
-        within("shape.head_size", self.head_size, 0, 4096)
-        within("shape.context", self.context, 0, 10**9)
-        within("shape.rope_factor", self.rope_factor, 1, 10**6)
-        within("shape.rope_context", self.rope_context, 0, 10**9)
+        super().__post_init__()
         positive("shape.rope_high less shape.rope_low", self.rope_high - self.rope_low, 10**6)
         if not self.head_size:
             multiple("shape.dim", self.dim, "shape.heads", self.heads)
@@ -67,10 +62,12 @@ class Shape:
 
     @property
     def head_dim(self) -> int:
+        """The width of one attention head."""
         return self.head_size or self.dim // self.heads
 
     @property
     def parameters(self) -> int:
+        """How many numbers the model has."""
         attention = 2 * (self.heads + self.kv_heads) * self.head_dim
         layer = self.dim * (attention + 3 * self.hidden_dim + 2)
         layer += self.attention_bias * ((self.heads + 2 * self.kv_heads) * self.head_dim + self.dim)
@@ -84,54 +81,52 @@ class Shape:
 
 
 @dataclass(frozen=True)
-class Optimizer:
-    lr: float
-    betas: tuple[float, float] = (0.9, 0.95)
-    eps: float = 1e-8
-    weight_decay: float = 0.1
-    clip_norm: float = 1.0
+class Optimizer(Settings):
+    """The `[optimizer]` table: AdamW, and the clipping of gradients."""
 
-    def __post_init__(self) -> None:
-        positive("optimizer.lr", self.lr, 10)
-        for beta in self.betas:
-            fraction("Each of optimizer.betas", beta)
-        positive("optimizer.eps", self.eps, 1)
-        within("optimizer.weight_decay", self.weight_decay, 0, 10)
-        positive("optimizer.clip_norm", self.clip_norm, 10**9)
+    TABLE = "optimizer"
+
+    lr: float = setting(range=positive_up_to(10), synonym="learning_rate")
+    betas: tuple[float, float] = setting((0.9, 0.95), range=fraction)
+    eps: float = setting(1e-8, range=positive_up_to(1))
+    weight_decay: float = setting(0.1, range=between(0, 10))
+    clip_norm: float = setting(1.0, range=positive_up_to(10**9))
 
 
 @dataclass(frozen=True)
-class Schedule:
-    warmup_steps: int = 20
+class Schedule(Settings):
+    """The `[schedule]` table: how the learning rate changes over the run."""
+
+    TABLE = "schedule"
+
+    warmup_steps: int = setting(20, range=between(0, 10**9))
     decay: Literal["cosine", "linear", "none"] = "cosine"
-    min_lr_ratio: float = 0.1
-
-    def __post_init__(self) -> None:
-        within("schedule.warmup_steps", self.warmup_steps, 0, 10**9)
-        within("schedule.min_lr_ratio", self.min_lr_ratio, 0, 1)
+    min_lr_ratio: float = setting(0.1, range=between(0, 1))
 
 
 @dataclass(frozen=True)
-class DiLoCo:
-    """The `[diloco]` table. `ft.DiLoCo` has the meanings and the defaults."""
+class DiLoCo(ft.DiLoCo):
+    """The `[diloco]` table: every field of `ft.DiLoCo` but `sync_every`, which is a flag."""
 
-    outer_lr: float = ft.DiLoCo.outer_lr
-    outer_momentum: float = ft.DiLoCo.outer_momentum
-    nesterov: bool = ft.DiLoCo.nesterov
-    fragments: int = ft.DiLoCo.fragments
-    delay: int = ft.DiLoCo.delay
-    blend: float = ft.DiLoCo.blend
-    weighted: bool = ft.DiLoCo.weighted
-    quantise: bool = ft.DiLoCo.quantise
+    sync_every: ClassVar[int]  # type: ignore[misc]  # A class variable is not a field.
 
     def __post_init__(self) -> None:
         positive("diloco.outer_lr", self.outer_lr, 10)
         fraction("diloco.outer_momentum", self.outer_momentum)
         within("diloco.blend", self.blend, 0, 1)
 
+    def every(self, sync_every: int) -> ft.DiLoCo:
+        """What `ft.Job` takes, for a sync after that many steps."""
+        try:
+            return ft.DiLoCo(sync_every, **asdict(self))
+        except ValueError as error:
+            raise UsageError(f"In [diloco], {error}.") from None
+
 
 @dataclass(frozen=True)
 class Preset:
+    """A model that `--model` can name, with the settings that suit it."""
+
     shape: Shape
     optimizer: Optimizer
     micro_batch: int
@@ -156,33 +151,88 @@ PRESETS = {
 PRETRAINED = Preset(TINY.shape, Optimizer(lr=2e-5), 1, 1024)
 
 
+def _check_data_format(name: str, value: int) -> None:
+    if value > DATA_FORMAT:
+        raise UsageError(f"{name} {value} needs a newer Viceroy.")
+    within(name, value, 1, DATA_FORMAT)
+
+
+_MODELS = "the model's"
+
+
 @dataclass(frozen=True)
 class Config(RunConfig):
     """Every setting of a run. `settings.make_config` builds one whose defaults suit the values given."""
 
-    data: tuple[str, ...] = ()
-    text_field: str = "text"
-    mix: tuple[float, ...] = ()
-    tokenizer: str = "bytes"
-    end_token: str = ""
-    split_special_tokens: bool = False
-    data_format: int = DATA_FORMAT
-    model: str = "tiny"
-    tensor_parallel: int = 1
-    recompute: bool = False
-    compile: bool = False
-    steps: int = 200
-    eval_every: int = 0
-    sync: Literal["step", "diloco"] = "step"
-    sync_every: int = 20
-    global_batch: int = MICRO_BATCHES * TINY.micro_batch
-    micro_batch: int = TINY.micro_batch
-    seq_len: int = TINY.seq_len
-    seed: int = 0
-    exact: bool = False
-    device: Literal["auto", "cpu", "gpu"] = "auto"
-    precision: Literal["fp32", "bf16"] = "fp32"
-    reduce_dtype: Literal["fp32", "bf16"] = "fp32"
+    data: tuple[str, ...] = setting(
+        (),
+        "files, folders or globs of text, JSON, Parquet or tokens",
+        metavar="PATH",
+        default_text="Python's source",
+        spaces=True,
+    )
+    text_field: str = setting("text", "the JSON key or Parquet column that holds the text", metavar="NAME")
+    mix: tuple[float, ...] = setting(
+        (),
+        "each --data path's share of the samples",
+        metavar="WEIGHT[,WEIGHT...]",
+        default_text="by size",
+        range=positive_up_to(10**15),
+        commas=True,
+    )
+    tokenizer: str = setting(
+        "bytes",
+        "a Hugging Face tokenizer, or bytes",
+        metavar="NAME|PATH",
+        default_text="the model's, or else bytes",
+    )
+    end_token: str = setting("", "it ends each document", metavar="TOKEN", default_text="the tokenizer's own")
+    split_special_tokens: bool = setting(False, "a special token's name in a document is only text")
+    data_format: int = setting(DATA_FORMAT, range=_check_data_format)
+    model: str = setting(
+        "tiny", f"{', '.join(PRESETS)}, or a Hugging Face Llama to go on training", metavar="NAME|DIR"
+    )
+    tensor_parallel: int = setting(
+        1, "split attention and the MLP over this many of a replica's ranks", range=between(1, 64)
+    )
+    recompute: bool = setting(
+        False, "keep only each layer's input, and compute the rest again in the backward pass"
+    )
+    compile: bool = setting(False, "run the layers and the loss through torch.compile")
+    steps: int = setting(200, "optimizer steps", range=between(1, 10**9))
+    eval_every: int = setting(
+        0,
+        "steps between evaluations on held-out data",
+        metavar="STEPS",
+        default_text="only at the end",
+        range=between(0, 10**9),
+    )
+    sync: Literal["step", "diloco"] = setting(
+        "step", "average gradients at every step, or weights every few steps"
+    )
+    sync_every: int = setting(20, "steps between DiLoCo's syncs", range=between(1, 10**6))
+    micro_batch: int = setting(
+        TINY.micro_batch,
+        "samples in one forward pass of a replica",
+        default_text=_MODELS,
+        range=between(1, 65_536),
+    )
+    global_batch: int = setting(
+        MICRO_BATCHES * TINY.micro_batch,
+        "samples in a step",
+        default_text=f"{MICRO_BATCHES} micro-batches",
+        range=between(1, 1_048_576),
+    )
+    seq_len: int = setting(
+        TINY.seq_len, "tokens in a sample", default_text=_MODELS, range=between(1, 131_072)
+    )
+    seed: int = setting(0, "decides the first weights and the order of samples", range=between(0, 2**63 - 1))
+    exact: bool = setting(False, "end with the same bits, whatever the faults and the number of replicas")
+    device: Literal["auto", "cpu", "gpu"] = setting("auto", "auto takes a GPU if there is one")
+    precision: Literal["fp32", "bf16"] = setting(
+        "fp32", "of the forward and backward passes; weights stay fp32", default_text=_MODELS
+    )
+    reduce_dtype: Literal["fp32", "bf16"] = setting("fp32", "of the gradients that replicas exchange")
     shape: Shape = TINY.shape
     optimizer: Optimizer = TINY.optimizer
     schedule: Schedule = Schedule()
@@ -190,16 +240,6 @@ class Config(RunConfig):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.data_format > DATA_FORMAT:
-            raise UsageError(f"data_format {self.data_format} needs a newer Viceroy.")
-        within("data_format", self.data_format, 1, DATA_FORMAT)
-        within("--steps", self.steps, 1, 10**9)
-        within("--eval-every", self.eval_every, 0, 10**9)
-        within("--sync-every", self.sync_every, 1, 10**6)
-        within("--micro-batch", self.micro_batch, 1, 65_536)
-        within("--global-batch", self.global_batch, 1, 1_048_576)
-        within("--seq-len", self.seq_len, 1, 131_072)
-        within("--seed", self.seed, 0, 2**63 - 1)
         multiple("--global-batch", self.global_batch, "--procs-per-replica", self.procs_per_replica)
         multiple("--micro-batch", self.micro_batch, "--procs-per-replica", self.procs_per_replica)
         multiple("--global-batch", self.global_batch, "--micro-batch", self.micro_batch)
@@ -208,9 +248,6 @@ class Config(RunConfig):
             raise UsageError(
                 f"--mix has {len(self.mix)} weights for {len(self.data)} --data paths; quote any glob."
             )
-        for weight in self.mix:
-            positive("Each weight of --mix", weight, 10**15)
-        within("--tensor-parallel", self.tensor_parallel, 1, 64)
         multiple("--procs-per-replica", self.procs_per_replica, "--tensor-parallel", self.tensor_parallel)
         multiple("shape.kv_heads", self.shape.kv_heads, "--tensor-parallel", self.tensor_parallel)
         multiple("shape.hidden_dim", self.shape.hidden_dim, "--tensor-parallel", self.tensor_parallel)
@@ -224,6 +261,7 @@ class Config(RunConfig):
             within("diloco.fragments", self.diloco.fragments, 1, self.shape.layers + 2)
             multiple("--sync-every", self.sync_every, "diloco.fragments", self.diloco.fragments)
             within("diloco.delay", self.diloco.delay, 0, self.steps_in_round - 1)
+            self.diloco.every(self.sync_every)  # `ft.DiLoCo` checks whatever else it requires.
 
     @staticmethod
     def as_logged(settings: dict[str, Any]) -> "Config":
@@ -240,11 +278,12 @@ class Config(RunConfig):
 
     @property
     def pretrained(self) -> bool:
+        """Whether the run starts from a Hugging Face model, and not from random weights."""
         return self.model not in PRESETS
 
     @property
     def steps_in_round(self) -> int:
-        """From one commit to the next."""
+        """The steps from one commit to the next."""
         return self.sync_every // self.diloco.fragments if self.sync == "diloco" else 1
 
     @property

@@ -1,6 +1,5 @@
 """One rank of `viceroy train`: an ordinary loop on the public API of `viceroy.ft`."""
 
-import dataclasses
 import hashlib
 import math
 from typing import Any
@@ -52,11 +51,7 @@ class Training:
         self._schedule = torch.optim.lr_scheduler.LambdaLR(
             self._optimizer, lambda step: config.lr_factor(step)
         )
-        diloco = (
-            ft.DiLoCo(config.sync_every, **dataclasses.asdict(config.diloco))
-            if config.sync == "diloco"
-            else None
-        )
+        diloco = config.diloco.every(config.sync_every) if config.sync == "diloco" else None
         ft.launcher.runs_script = False
         self._job = ft.Job(
             self._model,
