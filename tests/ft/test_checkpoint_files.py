@@ -9,6 +9,7 @@ import zlib
 import pytest
 import torch
 from torch.distributed.checkpoint import BytesStorageMetadata
+from torch.distributed.checkpoint.metadata import TensorProperties
 
 from viceroy import ft
 from viceroy._base import linux
@@ -95,6 +96,30 @@ def test_opening_one_runs_no_code_from_it(tmp_path, place):
         with pytest.raises(ValueError, match="not among torch's metadata classes"):
             opening(path)
     assert not (tmp_path / "ran").exists()
+
+
+class PropertiesOfALaterTorch:
+    """As torch 2.15 did, it has added to the state that a tensor's properties are pickled with."""
+
+    def __reduce__(self):
+        return TensorProperties, (), (*TensorProperties().__getstate__(), "more", "and more")
+
+
+@pytest.mark.parametrize(("writer", "advice"), [("99.1.0+cu200", True), (None, False), ("", False)])
+def test_an_error_names_the_newer_torch_that_wrote_it(tmp_path, writer, advice):
+    path = Location(publish(checkpoint_store.CheckpointStore(tmp_path, 1), 1))
+    manifest = json.loads((path / checkpoint_store.MANIFEST).read_bytes())
+    assert manifest["torch"] == str(torch.__version__)
+    metadata = pickle.loads((path / ".metadata").read_bytes())
+    metadata.state_dict_metadata["model/w"].properties = PropertiesOfALaterTorch()
+    (path / ".metadata").write_bytes(data := pickle.dumps(metadata))
+    files = manifest["files"] | {".metadata": [len(data), zlib.crc32(data)]}
+    checkpoint_store.finalize(path, COMMIT, files, manifest["torch"] if writer is None else writer)
+    with pytest.raises(ValueError, match="too many values to unpack") as raised:
+        checkpoint_files.read_model(path)
+    assert ("wrote it" in str(raised.value)) == advice
+    assert ("Torch 99.1.0+cu200 wrote it" in str(raised.value)) == advice
+    assert str(raised.value).endswith("use torch 99.1 or newer") == advice
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -6,6 +6,7 @@ from unittest import mock
 
 import torch
 
+from viceroy._base import torch_private
 from viceroy._base.vendors import VENDORS
 
 
@@ -19,6 +20,5 @@ def has_gpu() -> bool:
 
 def left_closed() -> AbstractContextManager[object]:
     """Torch's compiler asks whether there is a GPU while it is imported."""
-    import torch._dynamo  # It keeps the function that it finds.
-
+    torch_private.import_dynamo()  # It keeps the function that it finds, so it must not find the patch.
     return mock.patch.object(torch.cuda, "is_available", return_value=has_gpu())

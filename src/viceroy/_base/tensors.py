@@ -7,17 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from viceroy._base.torch_private import local as local
+
 
 def is_sharded(tensor: Tensor) -> bool:
     # Nobody can hold a DTensor before its module, which is slow to import, has been loaded.
     module = sys.modules.get("torch.distributed.tensor")
     return module is not None and isinstance(tensor, module.DTensor)
-
-
-def local(tensor: Tensor) -> Tensor:
-    """This rank's part of the tensor, in the same memory."""
-    part: Tensor = getattr(tensor, "_local_tensor", tensor)
-    return part
 
 
 def shaped_like(parameter: Tensor, part: Tensor) -> Tensor:

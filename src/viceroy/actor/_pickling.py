@@ -32,9 +32,11 @@ def _locally(rebuild: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
     """Under a dispatch mode, such as an active mesh's, torch would rebuild something else."""
     import torch
 
+    from viceroy._base import torch_private
+
     if isinstance(arguments[0], torch.UntypedStorage):  # Newer dtypes are saved so, and loaded as bytes.
         arguments = _typed_storage(arguments[0], torch.uint8), *arguments[1:]
-    with torch._C._DisableTorchDispatch():
+    with torch_private.without_dispatch():
         return rebuild(*arguments)
 
 
@@ -49,9 +51,9 @@ def _storage(data: Any) -> Any:
 
 
 def _typed_storage(storage: Any, dtype: Any) -> Any:
-    import torch
+    from viceroy._base import torch_private
 
-    return torch.storage.TypedStorage(wrap_storage=storage, dtype=dtype, _internal=True)
+    return torch_private.typed_storage(storage, dtype)
 
 
 class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
@@ -67,7 +69,9 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if type(value).__module__ == "torch.storage":
             storages = sys.modules["torch.storage"]
             if type(value) is storages.TypedStorage:
-                return _typed_storage, (value._untyped_storage, value.dtype)
+                from viceroy._base import torch_private
+
+                return _typed_storage, (torch_private.untyped_storage(value), value.dtype)
             if type(value) is storages.UntypedStorage and value.device.type != "meta":
                 import ctypes
 

@@ -121,12 +121,14 @@ class _Theirs(_Rank):
         """Enters a collective that no other rank will, and says how long it took to get out."""
         import torch.distributed as dist
 
+        from viceroy._base import torch_private
+
         work = dist.all_reduce(self.tensor, async_op=True)
         time.sleep(0.2)  # So that its kernel is running, which is the hard case.
         if work.is_completed():
             raise RuntimeError("a collective ended without its other ranks")
         start = time.monotonic()
-        dist.distributed_c10d._abort_process_group()
+        torch_private.abort_process_group()
         self._settle()
         self.tensor.fill_(1)
         if self.tensor[:8].sum().item() != 8:

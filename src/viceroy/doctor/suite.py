@@ -249,14 +249,16 @@ def an_owner_killed_in_a_transfer_fails_it_promptly(s: Setting) -> None:
 def transfers_follow_the_callers_stream(s: Setting) -> None:
     import torch
 
+    from viceroy._base import torch_private
+
     buffer, local, seen = s.lend(LARGE), s.local(bytes(LARGE)), s.local(bytes(LARGE))
     with torch.cuda.stream(torch.cuda.Stream()):
-        torch.cuda._sleep(200_000_000)
+        torch_private.spin_on_gpu(200_000_000)
         local.fill_(7)
         s.finish(buffer.write_from(local))
         require(s.owners_bytes() == b"\7" * LARGE, "a write ran ahead of the stream")
         buffer.write_from(seen).get()
-        torch.cuda._sleep(200_000_000)
+        torch_private.spin_on_gpu(200_000_000)
         seen.copy_(local)
         s.finish(buffer.read_into(local))
         require(bool((seen == 7).all() and (local == 0).all()), "a read ran ahead of the stream")

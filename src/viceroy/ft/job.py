@@ -14,7 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from viceroy import _core
-from viceroy._base import devices
+from viceroy._base import devices, torch_private
 from viceroy._base.tensors import export, is_sharded, stream_of
 from viceroy.ft._collective.backend import courier_for
 from viceroy.ft._collective.layout import Layout
@@ -88,7 +88,7 @@ class Job:
         self._own_lighthouse: Lighthouse | None = None
         given_seat = seat
         self.seat = seat = seat or Seat.current() or self._sit_alone()
-        model = getattr(model, "_orig_mod", model)  # What torch.compile has wrapped.
+        model = torch_private.uncompiled(model)
         ddp = model if isinstance(model, DistributedDataParallel) else None
         self._model = model = ddp.module if ddp else model
         replicated = ddp is not None

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
+from viceroy._base import torch_private
 from viceroy._base.tensors import local, shaped_like
 from viceroy.ft.manager import Manager
 
@@ -73,7 +74,7 @@ class LocalSGD(_Hooked):
         for flat in flats:
             self._manager.allreduce(flat)
         if self._manager.should_commit():
-            torch._foreach_copy_(_weights(self._model), means)
+            torch_private.foreach_copy_(_weights(self._model), means)
 
 
 class _Fragment:
@@ -106,14 +107,14 @@ class _Fragment:
     def finish(self, committed: bool, alpha: float) -> None:
         weights, shared = _weights(self._module), list(self.original_parameters.values())
         own = [tensor.clone() for tensor in weights] if committed and alpha else []
-        torch._foreach_copy_(weights, shared)
+        torch_private.foreach_copy_(weights, shared)
         if committed:
             for parameter, change in zip(self._module.parameters(), self._changes, strict=True):
                 parameter.grad = shaped_like(parameter, change)
             self._outer.step()
-            torch._foreach_copy_(shared, weights)
+            torch_private.foreach_copy_(shared, weights)
         if own:
-            torch._foreach_lerp_(weights, own, alpha)
+            torch_private.foreach_lerp_(weights, own, alpha)
         self._outer.zero_grad()
         self._changes = []
 

@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch.distributed as dist
 from torch import Tensor
-from torch._C._distributed_c10d import _register_process_group, _unregister_process_group
+
+from viceroy._base import torch_private
 
 if TYPE_CHECKING:
     from viceroy.ft.manager import Manager
@@ -33,11 +34,11 @@ class ProcessGroup(dist.ProcessGroup):
     def register(self, name: str) -> ProcessGroup:
         """Lets PyTorch's functional collectives find it."""
         self._name = f"viceroy:{name}"
-        _register_process_group(self.group_name, self)
+        torch_private.register_process_group(self.group_name, self)
         return self
 
     def unregister(self) -> None:
-        _unregister_process_group(self.group_name)
+        torch_private.unregister_process_group(self.group_name)
 
     @property
     def group_name(self) -> Any:

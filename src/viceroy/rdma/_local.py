@@ -31,7 +31,11 @@ class Local(NamedTuple):
 def locate(data: Any) -> Local:
     torch = sys.modules.get("torch")
     if torch is not None and isinstance(data, torch.Tensor):
-        return _of_tensor(torch, data if type(data) is torch.Tensor else getattr(data, "_local_tensor", data))
+        if type(data) is not torch.Tensor:
+            from viceroy._base import torch_private
+
+            data = torch_private.local(data)
+        return _of_tensor(torch, data)
     if interface := getattr(data, "__cuda_array_interface__", None):
         return _of_gpu_array(data, interface)
     try:

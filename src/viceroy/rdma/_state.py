@@ -41,7 +41,9 @@ def _tensors(state: Mapping[Any, Any]) -> dict[Path, Any]:
 
     def note(path: Path, value: Any) -> None:
         if (torch := sys.modules.get("torch")) and isinstance(value, torch.Tensor):
-            found[path] = getattr(value, "_local_tensor", value)
+            from viceroy._base import torch_private
+
+            found[path] = torch_private.local(value)
 
     _rebuilt(state, note)
     return found

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import io
 import pickle
 import warnings
@@ -17,6 +18,7 @@ import torch.distributed.checkpoint as dcp
 from torch import Tensor
 from torch.distributed.checkpoint import filesystem, metadata
 
+from viceroy._base import torch_private
 from viceroy.storage import checkpoint_store
 from viceroy.storage.locations import Location, retried
 
@@ -110,21 +112,16 @@ def write(
     if not group or group.rank() == 0:
         with files.create_stream(_SNAPSHOT, "wb") as file:
             file.write(snapshot)
-        checkpoint_store.finalize(
-            draft, commit, {name: entry for part in (*parts, files.written) for name, entry in part.items()}
-        )
+        written = {name: entry for part in (*parts, files.written) for name, entry in part.items()}
+        checkpoint_store.finalize(draft, commit, written, str(torch.__version__))
 
 
 class _MetadataUnpickler(pickle.Unpickler):
-    _OTHERS = (
-        ("torch", "Size"),
-        ("torch.serialization", "_get_layout"),
-        (filesystem.__name__, "_StorageInfo"),
-    )
+    _OTHERS = (("torch", "Size"), *torch_private.CHECKPOINT_GLOBALS)
     # An entry of bytes is not among them, because torch would unpickle those bytes too.
     _CLASSES = (
         "ChunkStorageMetadata", "Metadata", "MetadataIndex", "StorageMeta", "TensorProperties",
-        "TensorStorageMetadata", "_MEM_FORMAT_ENCODING",
+        "TensorStorageMetadata",
     )  # fmt: skip
 
     def find_class(self, module: str, name: str) -> Any:
@@ -142,12 +139,34 @@ class _MetadataUnpickler(pickle.Unpickler):
         )
 
 
+def _read_at_once(on_progress: Callable[[], None], file: IO[bytes], offset: int, length: int) -> IO[bytes]:
+    """One read for each tensor. Torch would make many small ones, each a request to a remote store."""
+    on_progress()
+    file.seek(offset)
+    return io.BytesIO(file.read(length))
+
+
+def _release(version: str) -> list[int]:
+    return [int(part) for part in version.split(".")[:2]]
+
+
+def _version_advice(checkpoint: Location) -> str:
+    """The end of an error about a checkpoint that a newer torch wrote. Empty for any other."""
+    theirs = checkpoint_store.torch_version(checkpoint)
+    release = ".".join(theirs.split(".")[:2])
+    if not theirs or not _release(torch.__version__) < _release(theirs):
+        return ""
+    return (
+        f". Torch {theirs} wrote it, and this is the older {torch.__version__}; use torch {release} or newer"
+    )
+
+
 class _Reader(dcp.FileSystemReader):
     """Runs no code from the checkpoint. Torch loads the tensors themselves with `weights_only`."""
 
     def __init__(self, checkpoint: Location, on_progress: Callable[[], None] = lambda: None) -> None:
         super().__init__(".")
-        self._on_progress = on_progress
+        torch_private.read_tensors_with(self, functools.partial(_read_at_once, on_progress))
         self.fs = _Files(checkpoint)
         data = retried((checkpoint / _METADATA).read_bytes)
         try:
@@ -156,13 +175,7 @@ class _Reader(dcp.FileSystemReader):
             if not all(isinstance(entry, metadata.TensorStorageMetadata) for entry in entries):
                 raise ValueError("it holds more than tensors")
         except Exception as error:
-            raise ValueError(f"{checkpoint} cannot be opened: {error}") from None
-
-    def _slice_file(self, file: IO[bytes], sinfo: Any) -> IO[bytes]:
-        """One read for each tensor. Torch would make many small ones, each a request to a remote store."""
-        self._on_progress()
-        file.seek(sinfo.offset)
-        return io.BytesIO(file.read(sinfo.length))
+            raise ValueError(f"{checkpoint} cannot be opened: {error}{_version_advice(checkpoint)}") from None
 
     def read_metadata(self, *args: Any, **kwargs: Any) -> metadata.Metadata:
         return self.metadata
@@ -187,7 +200,8 @@ def load(
     try:
         dcp.load(dict(tensors), storage_reader=_Reader(checkpoint, on_progress), no_dist=True)
     except dcp.CheckpointException as error:
-        raise RuntimeError(f"{checkpoint} does not fit this job: {cause_of(error)}") from None
+        cause = cause_of(error) + _version_advice(checkpoint)
+        raise RuntimeError(f"{checkpoint} does not fit this job: {cause}") from None
 
 
 def read_model(checkpoint: checkpoint_store.Place) -> dict[str, Tensor]:

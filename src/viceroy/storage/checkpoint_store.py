@@ -39,11 +39,20 @@ def _fingerprint(path: Location) -> list[int]:
     return [size, checksum]
 
 
-def finalize(draft: Location, commit: Event, files: dict[str, list[int]]) -> None:
-    """Lists the draft's files, each with its size and its CRC-32."""
+def finalize(draft: Location, commit: Event, files: dict[str, list[int]], torch: str = "") -> None:
+    """Writes the manifest: each file's size and CRC-32, and the version of torch that wrote the files."""
     commit = commit | {"loss": commit["loss"] if math.isfinite(commit["loss"]) else None}
-    content = {"format": FORMAT, "commit": commit, "files": dict(sorted(files.items()))}
+    content = {"format": FORMAT, "torch": torch, "commit": commit, "files": dict(sorted(files.items()))}
     (draft / MANIFEST).write_bytes(json.dumps(content | {"checksum": _checksum_of(content)}).encode())
+
+
+def torch_version(checkpoint: Location) -> str:
+    """The version of torch that wrote a checkpoint. Empty if its manifest does not say or cannot be read."""
+    try:
+        version = json.loads((checkpoint / MANIFEST).read_bytes())["torch"]
+        return version if re.fullmatch(r"\d+\.\d+(\.[\w.+-]+)?", version) else ""
+    except (OSError, ValueError, KeyError, TypeError):
+        return ""
 
 
 def _checksum_of(content: object) -> int:

@@ -14,6 +14,8 @@ from typing import Any
 
 import torch
 
+from viceroy._base import torch_private
+
 from ._executor import Executor, Op, Step
 from ._failures import Failure
 from ._meta import Grid, Meta, Outcome, Output, Slot, observe, walk
@@ -59,7 +61,8 @@ def _fit(name: str, expected: Output, found: Output, value: Any) -> Any:
         raise TypeError(f"{name} gave {got or 'an OpaqueRef'}, where {want or 'an OpaqueRef'} was predicted")
     same = all(a == b or size == 1 for a, b, size in zip(want.stride, got.stride, want.shape, strict=True))
     fits = (same and (want.conj, want.neg) == (got.conj, got.neg)) or 0 in want.shape
-    if value._is_zerotensor():  # Some derivatives give one. It has no memory, and cannot be written to.
+    # Some derivatives give a zero tensor, which has no memory and cannot be written to.
+    if torch_private.is_zero_tensor(value):
         return Meta.dense(want.shape, want.dtype, want.device).blank(zeroed=True)
     if want.placements is not None or (fits if found.alias is None else expected.alias is not None):
         return value.detach() if value.requires_grad else value
@@ -125,7 +128,7 @@ class Operator(Call):
         except AttributeError:
             raise LookupError(f"this proc has no {self.name}; preload the module that defines it") from None
         args, kwargs = pickle.loads(self.arguments)
-        return operator._op, args, kwargs
+        return torch_private.kernel_of(operator), args, kwargs
 
     def compute(self, inputs: list[Any], values: Op) -> Any:
         return apply(*self.parts, inputs, values)

@@ -7,9 +7,8 @@ import pickle
 from typing import Any
 
 import torch
-from torch._library import custom_ops
-from torch._subclasses import fake_tensor
-from torch.utils._python_dispatch import TorchDispatchMode
+
+from viceroy._base import torch_private
 
 from ._calls import Operator, RandomOperator, Value, apply
 from ._dtensors import ShardedOperator, ShardedRandomOperator
@@ -24,29 +23,24 @@ from ._tensor import KNOWN, MIXED, VARIES, Tensor
 aten = torch.ops.aten
 
 _NUMBERS = (int, float, bool, complex)
-_UNPREDICTABLE = (
-    fake_tensor.DataDependentOutputException,
-    fake_tensor.DynamicOutputShapeException,
-    fake_tensor.UnsupportedOperatorException,
-    fake_tensor.UnsupportedFakeTensorException,
-    NotImplementedError,
-)
+_UNPREDICTABLE = (*torch_private.FAKE_TENSOR_REFUSALS, NotImplementedError)
 
 
 class _Schema:
     def __init__(self, func: Any) -> None:
-        arguments = func._schema.arguments
+        declared = torch_private.schema_of(func)
+        arguments = declared.arguments
         self.names = [argument.name for argument in arguments]
         self.written = {a.name for a in arguments if a.alias_info and a.alias_info.is_write}
         self.random = torch.Tag.nondeterministic_seeded in func.tags
         # With no result and no `out` to resize, an operator has no shape to predict.
         self.only_updates = (
-            bool(self.written) and not func._schema.returns and not any(a.is_out for a in arguments)
+            bool(self.written) and not declared.returns and not any(a.is_out for a in arguments)
         )
         # A number that is an operand, or sets an update such as an optimizer's, changes no shape. Such
         # numbers travel with each op, so that a new learning rate needs no new plan.
         kinds = {"Tensor", "number", "Optional[number]", "List[number]"}
-        if not func._schema.returns:
+        if not declared.returns:
             kinds.add("float")
         has_operand = any("Tensor" in str(a.type) and not a.kwarg_only for a in arguments)
         self.free = {a.name: has_operand and str(a.type) in kinds for a in arguments}
@@ -140,20 +134,22 @@ def _draws(func: Any, schema: _Schema, args: Any, kwargs: Any) -> bool:
     """Attention and its like are tagged as random even with their dropout off."""
     if not schema.random or func.namespace != "aten":
         return schema.random
-    given = {a.name: a.default_value for a in func._schema.arguments if a.has_default_value()}
+    given = {
+        a.name: a.default_value for a in torch_private.schema_of(func).arguments if a.has_default_value()
+    }
     given |= dict(zip(schema.names, args, strict=False)) | kwargs
     return all(given.get(name) != 0 for name in ("dropout_p", "train", "training"))
 
 
 def _snapshot(tensor: torch.Tensor) -> torch.Tensor:
-    with torch._C._DisableTorchDispatch():
+    with torch_private.without_dispatch():
         return tensor.detach().resolve_conj().resolve_neg().clone()
 
 
 def _fold(func: Any, call: _Call, args: Any, kwargs: Any) -> None:
     """Optimizers count steps in a scalar and read it back, which would otherwise wait for the procs."""
     args, kwargs = walk(lambda a: a._ref.storage.constant if type(a) is Tensor else a, (args, kwargs))
-    with torch._C._DisableTorchDispatch():
+    with torch_private.without_dispatch():
         func(*args, **kwargs)
     for tensor in call.inputs:
         tensor._ref.storage.state |= KNOWN
@@ -224,7 +220,7 @@ def _plan(func: Any, schema: _Schema, call: _Call, args: Any, kwargs: Any, key: 
         count=len(inputs),
         outcome=(Outcome() if sharded or not outcome else outcome)._replace(writes=writes),
         arguments=pickle.dumps((args, kwargs)),
-        module=_defining_module(func),
+        module=torch_private.defining_module(func),
     )
     plan = Plan(place, step, state)
     plan.draws = draws
@@ -233,11 +229,6 @@ def _plan(func: Any, schema: _Schema, call: _Call, args: Any, kwargs: Any, key: 
     elif writes and not (outcome.outputs or schema.random):
         plan.folds = all(tensor._ref.storage.state & KNOWN for tensor in inputs)
     return remember(key, plan) if outcome else plan
-
-
-def _defining_module(func: Any) -> str | None:
-    definition = custom_ops.OPDEFS.get(func.name())
-    return None if definition is None else definition._init_fn.__module__
 
 
 def _check_sharded(name: str, inputs: list[Tensor], writes: tuple[int, ...]) -> None:
@@ -284,16 +275,12 @@ def _item(tensor: Any) -> Any:
 _SPECIAL: dict[Any, Any] = {
     aten.detach.default: _detach,
     aten.lift_fresh.default: _lift,
-    aten._local_scalar_dense.default: _item,
+    torch_private.ITEM_OPERATOR: _item,
 }
 
 
-class Mode(TorchDispatchMode):
+class Mode(torch_private.UncompiledDispatchMode):
     """Catches the operators that have no distributed input, such as factories."""
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         return dispatch(func, args, kwargs)

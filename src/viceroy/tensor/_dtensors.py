@@ -5,13 +5,12 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
-import threading
-from collections.abc import Iterator
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.utils._python_dispatch import TorchDispatchMode
+
+from viceroy._base import torch_private
 
 from ._calls import Call, Operator
 from ._executor import Executor, Op
@@ -61,7 +60,7 @@ class Collective(Call):
     def observe(self, op: Op, values: Op) -> tuple[Outcome, list[Any]]:
         found = super().observe(op, values)
         inputs = self.executor.read(self.inputs(op))
-        self.layouts = [(Meta.of(getattr(t, "_local_tensor", t)), getattr(t, "_spec", None)) for t in inputs]
+        self.layouts = [(Meta.of(torch_private.local(t)), torch_private.spec_of(t)) for t in inputs]
         self.agrees = False
         return found
 
@@ -114,37 +113,7 @@ class ShardedOperator(Collective, Operator):
             vars(self)["run"] = self.compile()
 
 
-class _NoTracker:
-    """Stands in for DTensor's own seeding, which is only for GPUs and needs every proc of the spawn."""
-
-    distribute_region_enabled = False
-
-    def __init__(self) -> None:
-        self._lock, self._users, self._replaced = threading.Lock(), 0, None
-
-    def _distribute_region(self, *_: object, **__: object) -> contextlib.nullcontext[None]:
-        return contextlib.nullcontext()  # Torch 2.11 does not look at the flag.
-
-    @contextlib.contextmanager
-    def installed(self) -> Iterator[None]:
-        module = _api()._random
-        with self._lock:
-            if not self._users:
-                self._replaced, module._rng_tracker = module._rng_tracker, self
-            self._users += 1
-        try:
-            yield
-        finally:
-            with self._lock:
-                self._users -= 1
-                if not self._users:
-                    module._rng_tracker = self._replaced
-
-
-_no_tracker = _NoTracker()
-
-
-class _Seeded(TorchDispatchMode):
+class _Seeded(torch_private.TorchDispatchMode):
     """Seeds only the local operators. A stream that held the generator in a collective could deadlock."""
 
     def __init__(self, generators: Generators, device: str, seed: int) -> None:
@@ -155,7 +124,7 @@ class _Seeded(TorchDispatchMode):
         if _api().DTensor in types:
             return NotImplemented
         # DTensor also runs an operator on fake tensors, and only on its first use.
-        if torch.Tag.nondeterministic_seeded not in func.tags or torch._guards.active_fake_mode():
+        if torch.Tag.nondeterministic_seeded not in func.tags or torch_private.active_fake_mode():
             return func(*args, **kwargs or {})
         with self._generators.aside(self._device, self._seed):
             self._seed = seed_of(self._seed, 1 << 24)  # For the next, if DTensor has decomposed the operator.
@@ -201,7 +170,11 @@ class ShardedRandomOperator(ShardedOperator):
         for size, is_split in zip(reversed(self.grid.sizes), reversed(splits), strict=True):
             position, index = divmod(position, size)
             shard = shard * size + index * is_split
-        with _no_tracker.installed(), _Seeded(self.executor.generators, device, seed_of(seed, shard)):
+        # DTensor's own seeding is only for GPUs, and needs every proc of the spawn.
+        with (
+            torch_private.without_dtensor_seeding(),
+            _Seeded(self.executor.generators, device, seed_of(seed, shard)),
+        ):
             return super().compute(inputs, values)
 
 
@@ -234,12 +207,16 @@ class Place(Collective):
             )
         else:
             placed = tensor.redistribute(mesh, _placements(self.axes or (None,) * mesh.ndim))
-        local = placed._local_tensor
+        local = torch_private.local(placed)
         local = local.wait() if hasattr(local, "wait") else local
         # The result is no view of the input, and must not keep a whole tensor alive for one piece.
         if storage_of(local) == storage_of(tensor) or local.untyped_storage().nbytes() > local.nbytes:
             local = local.clone()
-        return local if self.axes is None else api.DTensor(local, placed._spec, requires_grad=False)
+        return (
+            local
+            if self.axes is None
+            else api.DTensor(local, torch_private.spec_of(placed), requires_grad=False)
+        )
 
     def run(self, op: Op) -> None:
         if self.tried is not None:

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 import torch
 
+from viceroy._base import torch_private
 from viceroy._base.extras import install_command
 from viceroy.actor import Future, returns_future
 
@@ -106,7 +107,7 @@ def common_value(tensor: Tensor) -> torch.Tensor:
     check_may_wait("reading a tensor")
     place, (whole,) = place_of("reading a tensor", [tensor], any_stream=True), _whole([tensor])
     (first,), *others = wait(place.ask(functools.partial(_read, [whole._ref.id], None))).values()
-    with torch._C._DisableTorchDispatch():
+    with torch_private.without_dispatch():
         if not all(((first == other) | ((first != first) & (other != other))).all() for (other,) in others):
             raise ValueError("this tensor differs between procs; reduce() it, or inspect() one proc's")
     value: torch.Tensor = first

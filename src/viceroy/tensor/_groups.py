@@ -13,10 +13,9 @@ from urllib.parse import urlsplit
 
 import torch
 import torch.distributed as dist
-from torch.distributed import distributed_c10d as c10d
 
 from viceroy import gpu
-from viceroy._base import sockets
+from viceroy._base import sockets, torch_private
 from viceroy.actor import context, make_credentials
 
 _JOIN_TIMEOUT = datetime.timedelta(minutes=2)
@@ -64,15 +63,23 @@ class Groups:
             host, port = self._relay.host, self._relay.port
         store = dist.TCPStore(host, port, timeout=_JOIN_TIMEOUT)
         if self._backend != "gloo":
-            # NCCL refuses two ranks on one card, unless they seem to be on different hosts.
-            store.add(card := f"card/{torch.cuda.get_device_properties(gpu.my_device()).uuid}", 1)
+            self._prepare_nccl(store)
         dist.init_process_group(
             self._backend, store=store, rank=self._rank, world_size=self._size, timeout=_JOIN_TIMEOUT
         )
-        if self._backend != "gloo" and store.add(card, 0) > 1:
-            os.environ["NCCL_HOSTID"] = f"rank-{self._rank}"
         store.set_timeout(_TIMEOUT)
         self._store = store
+
+    def _prepare_nccl(self, store: dist.Store) -> None:
+        """From torch 2.15 a group connects as it is made, so these variables must be set before the first."""
+        device = gpu.my_device()
+        os.environ["LOCAL_RANK"] = str(device)  # A group binds to this GPU, and ignores `set_device`.
+        store.add(card := f"card/{torch.cuda.get_device_properties(device).uuid}", 1)
+        if store.add("cards/counted", 1) == self._size:
+            store.set("cards/complete", "")
+        store.wait(["cards/complete"])
+        if store.add(card, 0) > 1:  # NCCL refuses two ranks on one card, unless they seem to be on two hosts.
+            os.environ["NCCL_HOSTID"] = f"rank-{self._rank}"
 
     def get(self, purpose: str, ranks: tuple[int, ...]) -> dist.ProcessGroup:
         """`new_group` would need every proc to make every group, and all in one order."""
@@ -82,11 +89,7 @@ class Groups:
             name: Any = f"{self.name}/{purpose}/{hashlib.sha1(repr(ranks).encode()).hexdigest()}"
             # A store's connection serves one wait at a time, and another stream may be using this one.
             store = self._store.clone()  # type: ignore[attr-defined]
-            place = ranks.index(self._rank)
-            group, _ = c10d._new_process_group_helper(
-                len(ranks), place, list(ranks), dist.Backend(self._backend), store, name, timeout=_TIMEOUT
-            )
-            c10d._world.pg_group_ranks[group] = {rank: index for index, rank in enumerate(ranks)}
+            group = torch_private.new_group(ranks, self._rank, self._backend, store, name, _TIMEOUT)
             self._groups[purpose, ranks] = group
         return group
 
@@ -99,7 +102,8 @@ class Groups:
         if self._backend == "gloo":
             dist.destroy_process_group(group)
         else:
-            c10d._abort_process_group(group)  # An orderly end would wait for peers that may be dead.
+            # An orderly end would wait for peers that may be dead.
+            torch_private.abort_process_group(group)
 
     def close(self) -> None:
         self._closed.set()

@@ -12,6 +12,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from viceroy._base import torch_private
+
 # For each dimension of the mesh: the axis that is split along it, None for a copy on each proc, or torch's
 # name for another placement.
 Placements = tuple[int | str | None, ...]
@@ -26,7 +28,7 @@ def anchor_fake_device() -> None:
 
     def keep() -> None:
         try:
-            torch._C._ensureCUDADeviceGuardSet()
+            torch_private.keep_fake_gpu()
         finally:
             made.set()
         threading.Event().wait()
@@ -75,7 +77,7 @@ class Meta(NamedTuple):
         if device.index is not None:  # Each proc has its own GPU, and calls it the first.
             device = torch.device(device.type, 0)
         shape, stride, offset = tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset())
-        if (spec := getattr(tensor, "_spec", None)) is not None:
+        if (spec := torch_private.spec_of(tensor)) is not None:
             placements = tuple(
                 p.dim if type(p).__name__ == "Shard" else None if p.is_replicate() else repr(p)
                 for p in spec.placements
@@ -88,7 +90,7 @@ class Meta(NamedTuple):
 
     @staticmethod
     def dense(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Meta:
-        with torch._C._DisableTorchDispatch():
+        with torch_private.without_dispatch():
             return Meta.of(torch.empty(shape, dtype=dtype, device="meta"))._replace(device=device)
 
     def blank(self, device: str | None = None, zeroed: bool = False) -> torch.Tensor:
@@ -99,8 +101,8 @@ class Meta(NamedTuple):
 
     def flag(self, tensor: torch.Tensor) -> torch.Tensor:
         if self.conj or self.neg:
-            torch._C._set_conj(tensor, self.conj)
-            torch._C._set_neg(tensor, self.neg)
+            torch_private.set_conj(tensor, self.conj)
+            torch_private.set_neg(tensor, self.neg)
         return tensor
 
     def __str__(self) -> str:
@@ -150,12 +152,13 @@ def walk(function: Callable[[Any], Any], tree: Any) -> Any:
 def storage_of(value: Any) -> int | None:
     if not isinstance(value, torch.Tensor):
         return None
-    address: int = getattr(value, "_local_tensor", value).untyped_storage()._cdata
-    return address
+    return torch_private.storage_identity(torch_private.local(value))
 
 
 def _version(value: Any) -> int:
-    return value._version if isinstance(value, torch.Tensor) and not value.is_inference() else 0
+    return (
+        torch_private.version_of(value) if isinstance(value, torch.Tensor) and not value.is_inference() else 0
+    )
 
 
 def _meta(value: Any) -> Meta | None:

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import logging
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
-from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
-from torch.utils._python_dispatch import _disable_current_modes
+
+from viceroy._base.torch_private import FakeTensor, FakeTensorMode, fake_tensor_log, without_modes
 
 from ._calls import trial
 from ._engine import Place, new_id, wait
@@ -89,12 +88,11 @@ def _fake_mode() -> FakeTensorMode:
 @contextlib.contextmanager
 def _quietly() -> Iterator[None]:
     """Torch logs each error of a fake tensor as well as raising it."""
-    log = logging.getLogger("torch._subclasses.fake_tensor")
-    log.addFilter(refuse := lambda record: False)
+    fake_tensor_log.addFilter(refuse := lambda record: False)
     try:
         yield
     finally:
-        log.removeFilter(refuse)
+        fake_tensor_log.removeFilter(refuse)
 
 
 def predict(function: Callable[[list[Any]], Any], inputs: Sequence[Handle], exact: bool = False) -> Outcome:
@@ -104,7 +102,7 @@ def predict(function: Callable[[list[Any]], Any], inputs: Sequence[Handle], exac
     def fake(meta: Meta | None) -> torch.Tensor | Opaque:
         return OpaqueRef() if meta is None else FakeTensor(mode, meta.blank("meta"), meta.device)
 
-    with _disable_current_modes(), _quietly():
+    with without_modes(), _quietly():
         fakes = [fake(handle._ref.meta) for handle in inputs]
         with mode:
             return observe(function, fakes, exact)[0]

@@ -14,6 +14,8 @@ from typing import Any
 
 import torch
 
+from viceroy._base import torch_private
+
 KEPT = 4096  # States that a seeded proc remembers. The CPU's take 5 KB each.
 FORGOTTEN = (
     "checkpoint cannot draw the same numbers again: it needs preserve_rng_state=True, and a seeded proc "
@@ -28,15 +30,15 @@ class Forgotten(RuntimeError):
 
 def draw(count: int) -> list[int]:
     """Drawing several at once gives what drawing them in turn does."""
-    with torch._C._DisableTorchDispatch():
+    with torch_private.without_dispatch():
         return torch.empty(count, dtype=torch.int64, device="cpu").random_().tolist()
 
 
 def is_recomputing() -> bool:
     """Whether `torch.utils.checkpoint` is running its function again."""
-    if (node := torch._C._current_autograd_node()) is None:
+    if (node := torch_private.current_autograd_node()) is None:
         return False
-    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
+    hooks = torch_private.top_saved_tensors_hooks(True)
     return node.name() == "CheckpointFunctionBackward" or (
         hooks is not None and getattr(hooks[0], "__module__", None) == "torch.utils.checkpoint"
     )

@@ -11,7 +11,8 @@ from collections.abc import Callable, Sequence
 from typing import Any, Generic, ParamSpec, TypeVar
 
 import torch
-from torch.utils import _pytree as pytree
+
+from viceroy._base import torch_private
 
 from ._calls import Alias
 from ._engine import Lane, Mesh, new_id
@@ -69,7 +70,7 @@ class Recording:
     def add_local(self, values: Sequence[Any]) -> None:
         for value in values:
             if isinstance(value, torch.Tensor) and not value.is_inference():
-                self._local[id(value)] = weakref.ref(value), value._version
+                self._local[id(value)] = weakref.ref(value), torch_private.version_of(value)
 
     def record(self, call: Callable[[list[Tensor]], Any], arguments: list[Tensor]) -> Any:
         """Runs the function on aliases of its arguments, and returns aliases of its results."""
@@ -80,7 +81,7 @@ class Recording:
         self._lane.emit((RECORD, self._id))
         scope.recording = self
         try:
-            leaves, self._structure = pytree.tree_flatten(call([placeholder(ref) for ref in own]))
+            leaves, self._structure = torch_private.tree_flatten(call([placeholder(ref) for ref in own]))
             results = [leaf._ref for leaf in leaves if isinstance(leaf, Tensor)]
             kept = [_copy(ref) for ref in results]
             self.add(self._lane, results, [])
@@ -115,7 +116,7 @@ class Recording:
     def _result(self, refs: list[Ref]) -> Any:
         _alias(self._mesh, [id for id, *_ in self._results], [ref.id for ref in refs])
         tensors = map(placeholder, refs)
-        return pytree.tree_unflatten(
+        return torch_private.tree_unflatten(
             [next(tensors) if x is Tensor else x for x in self._leaves], self._structure
         )
 
@@ -124,7 +125,8 @@ class Recording:
             not self._keeps_argument
             and all((ref := weak()) and ref.storage.state == state for weak, state in self._outside.values())
             and all(
-                (t := weak()) is not None and t._version == version for weak, version in self._local.values()
+                (t := weak()) is not None and torch_private.version_of(t) == version
+                for weak, version in self._local.values()
             )
         )
 
@@ -190,7 +192,7 @@ class Replayed(Generic[P, R]):
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
         if scope.recording:
             return self._function(*args, **kwargs)
-        leaves, structure = pytree.tree_flatten((args, kwargs))
+        leaves, structure = torch_private.tree_flatten((args, kwargs))
         tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
         mesh = scope.mesh or (tensors[0]._ref.place.mesh if tensors else active_mesh())
         history = self._history(mesh, leaves, structure, tensors)
@@ -203,7 +205,7 @@ class Replayed(Generic[P, R]):
         def call(inputs: list[Tensor]) -> Any:
             each = iter(inputs)
             filled = [next(each) if isinstance(leaf, Tensor) else leaf for leaf in leaves]
-            args, kwargs = pytree.tree_unflatten(filled, structure)
+            args, kwargs = torch_private.tree_unflatten(filled, structure)
             return self._function(*args, **kwargs)
 
         for tensor in tensors:
@@ -220,7 +222,7 @@ class Replayed(Generic[P, R]):
         with on_mesh(mesh):
             # The first call is not recorded: it may set up state, as an optimizer's does.
             if not history.warm or history.wasted >= _TRIES:
-                result = pytree.tree_map_only(Tensor, Tensor.detach, call(tensors))
+                result = torch_private.tree_map_only(Tensor, Tensor.detach, call(tensors))
                 history.warm = True
             else:
                 result = (recording := Recording(mesh)).record(call, tensors)

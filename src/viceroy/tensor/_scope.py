@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
+from viceroy._base import torch_private
 from viceroy.actor import ProcMesh
 
 from ._engine import Mesh, flush_all, holds, mesh_of
@@ -73,16 +74,16 @@ def misuse(text: str) -> TypeError:
 def _intercepting() -> Iterator[None]:
     from ._dispatch import Mode
 
-    lifted = torch._C._only_lift_cpu_tensors()
+    lifted = torch_private.only_lifts_cpu_tensors()
     # Otherwise `torch.tensor(..., device="cuda")` would use a GPU here, and autograd other threads.
-    torch._C._set_only_lift_cpu_tensors(True)
+    torch_private.set_only_lift_cpu_tensors(True)
     scope.intercepting = True
     try:
         with torch.autograd.set_multithreading_enabled(False), Mode():
             yield
     finally:
         scope.intercepting = False
-        torch._C._set_only_lift_cpu_tensors(lifted)
+        torch_private.set_only_lift_cpu_tensors(lifted)
         flush_all()
 
 

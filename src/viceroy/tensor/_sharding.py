@@ -9,6 +9,8 @@ from typing import Any, TypeVar
 
 import torch
 
+from viceroy._base import torch_private
+
 from ._dtensors import Place
 from ._engine import BYTES_PER_OP, Mesh
 from ._meta import Meta, Placements
@@ -34,7 +36,7 @@ def _place(tensor: torch.Tensor, axes: Placements | None) -> Tensor:
     place = place_of("shard", inputs)
     values: tuple[torch.Tensor, ...] = ()
     if not inputs:
-        with torch._C._DisableTorchDispatch():
+        with torch_private.without_dispatch():
             values = (tensor.detach().to("cpu", copy=True),)
         place.lane.weigh(tensor.nbytes // BYTES_PER_OP)
     key = "place", place, axes, signature(inputs) if inputs else Meta.of(tensor)

@@ -6,10 +6,9 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch.optim import optimizer
-from torch.utils import _foreach_utils
 
 import viceroy.tensor as api
+from viceroy._base import torch_private
 from viceroy.actor import ProcMesh
 
 from ._engine import Place, new_id
@@ -57,8 +56,8 @@ class _Dropped:
         raise misuse("this tensor was dropped")
 
 
-_make = torch.Tensor._make_wrapper_subclass
-_data: Any = torch._C.TensorBase.data
+_make = torch_private.make_wrapper_subclass
+_data = torch_private.data_descriptor
 
 
 def placeholder(ref: Ref) -> Any:
@@ -75,7 +74,7 @@ def placeholder(ref: Ref) -> Any:
 
 def rebind(tensor: Tensor, ref: Ref) -> None:
     """Makes a placeholder stand for another value, which may have another layout."""
-    with torch._C._DisableTorchDispatch():
+    with torch_private.without_dispatch():
         _data.__set__(tensor, placeholder(ref))
     tensor._ref = ref
 
@@ -85,7 +84,7 @@ class Tensor(torch.Tensor):
 
     _ref: Ref
 
-    __torch_function__: Any = torch._C._disabled_torch_function_impl
+    __torch_function__: Any = torch_private.disabled_torch_function
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
@@ -209,9 +208,7 @@ for _name in "add sub mul truediv floordiv mod pow matmul and or xor lshift rshi
         if hasattr(torch.Tensor, _method):
             setattr(Tensor, _method, _naming_misuse(getattr(torch.Tensor, _method)))
 
-# Optimizers and clipping then use one operator for all parameters, as they do with DTensor.
-optimizer._foreach_supported_types.append(Tensor)
-_foreach_utils._foreach_supported_types.append(Tensor)
+torch_private.support_foreach(Tensor)
 
 
 class OpaqueRef(Opaque):

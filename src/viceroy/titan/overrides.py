@@ -13,12 +13,11 @@ from typing import Any
 from unittest import mock
 
 import torch
-import torch.distributed as dist
 import torch.distributed.fsdp as fsdp
 from torch import nn
 from torch.nn.attention.flex_attention import create_block_mask
 
-from viceroy._base import gpu_driver
+from viceroy._base import gpu_driver, torch_private
 from viceroy._base.extras import install_command
 
 _RELEASE = "0.3."
@@ -64,13 +63,12 @@ def import_torchtitan() -> None:
     if not on_gpu and "torchtitan.tools.utils" in sys.modules:
         raise ImportError("import viceroy.titan before TorchTitan, which has taken this machine for a GPU's")
 
-    if not hasattr(dist, "set_timeout"):
-        vars(dist)["set_timeout"] = dist.distributed_c10d._set_pg_timeout
+    torch_private.supply_set_timeout()
     if not hasattr(fsdp, "DataParallelMeshDims"):  # Only the backends that `adapt` then avoids use it.
         vars(fsdp)["DataParallelMeshDims"] = type("DataParallelMeshDims", (), {})
     if not importlib.util.find_spec("triton"):  # Only expert parallelism calls them.
         sys.modules[_TRITON_KERNELS] = mock.NonCallableMock()
-    with mock.patch("torch._utils._get_available_device_type", return_value="cuda" if on_gpu else "cpu"):
+    with torch_private.assuming_device("cuda" if on_gpu else "cpu"):
         utils = importlib.import_module("torchtitan.tools.utils")
     if not on_gpu:
         vars(utils)["device_module"] = _HOST

@@ -21,6 +21,7 @@ from torch.distributed.tensor.parallel import (
     parallelize_module,
 )
 
+from viceroy._base import torch_private
 from viceroy._base.tensors import is_sharded, local
 from viceroy.train.model import Layer, Llama
 
@@ -71,7 +72,7 @@ def shard(model: Llama, device: torch.device, tensor_parallel: int) -> None:
 def clip(parameters: Sequence[Tensor], most: float) -> None:
     """Torch's own cannot mix meshes. Here each value lies on just one rank, so the squares add up."""
     if gradients := [local(each.grad) for each in parameters if each.grad is not None]:
-        square = torch.stack(torch._foreach_norm(gradients)).square().sum()
+        square = torch.stack(torch_private.foreach_norm(gradients)).square().sum()
         if is_sharded(parameters[0]):
             dist.all_reduce(square)
-        torch._foreach_mul_(gradients, (most / (square.sqrt() + 1e-6)).clamp(max=1))
+        torch_private.foreach_mul_(gradients, (most / (square.sqrt() + 1e-6)).clamp(max=1))

@@ -1,7 +1,5 @@
 """Imported by the trainers' fork server, so that a restarted trainer finds the slow work done."""
 
-import torch._dynamo  # noqa: F401  The first optimizer imports it.
-
 import viceroy.ft.ddp
 import viceroy.ft.job
 import viceroy.ft.local_sgd
@@ -11,3 +9,6 @@ import viceroy.script.workload
 import viceroy.storage.checkpoint_files
 import viceroy.train.loop
 import viceroy.train.workload  # noqa: F401
+from viceroy._base import torch_private
+
+torch_private.import_dynamo()

@@ -2,11 +2,10 @@
 
 import contextlib
 
-from viceroy._base import gpu_driver
+from viceroy._base import gpu_driver, torch_private
 
 with gpu_driver.left_closed():
-    import torch._inductor.compile_fx  # noqa: F401
-    from torch._inductor.codecache import torch_key
+    torch_key = torch_private.import_inductor()
 
 # Hashes of their whole source, which are part of every key in the cache.
 torch_key()

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from viceroy._base import torch_private
 from viceroy._base.tensors import local
 from viceroy.ft._state.forms import PLAIN
 
@@ -40,7 +41,7 @@ class Buffer:
 
     @property
     def persistent(self) -> bool:
-        return self.key not in self.module._non_persistent_buffers_set
+        return torch_private.is_persistent(self.module, self.key)
 
     def live(self) -> Tensor | None:
         """None if it has another shape now. A cache that grows with its input is each replica's own."""
@@ -61,7 +62,7 @@ class Buffers:
             for key, tensor in module._buffers.items():
                 name = f"{prefix}.{key}".lstrip(".")
                 if tensor is None:
-                    self._unset += [(name, module, key)] * (key not in module._non_persistent_buffers_set)
+                    self._unset += [(name, module, key)] * torch_private.is_persistent(module, key)
                 elif (
                     type(part := local(tensor)) in PLAIN and part.layout == torch.strided and not part.is_meta
                 ):
@@ -78,7 +79,7 @@ class Buffers:
     def commit(self) -> None:
         self._unmark()
         if (pairs := self._pairs(self.all))[0]:
-            torch._foreach_copy_(*pairs)
+            torch_private.foreach_copy_(*pairs)
 
     def _unmark(self) -> None:
         for buffer in self.all:
@@ -99,7 +100,7 @@ class Buffers:
         """By default those that differ. The others may be constants that cannot be written."""
         committed, live = self._pairs(self.changed(self.all) if buffers is None else buffers)
         if live:
-            torch._foreach_copy_(live, committed)
+            torch_private.foreach_copy_(live, committed)
 
     def changed(self, buffers: Sequence[Buffer]) -> list[Buffer]:
         """Since the mark."""

@@ -11,6 +11,8 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from viceroy._base import torch_private
+
 
 @torch.no_grad()
 def _make_state(optimizer: Optimizer, model: nn.Module) -> None:
@@ -43,7 +45,7 @@ def load(
         (module._buffers, key)
         for module in model.modules()
         for key in module._buffers
-        if key not in module._non_persistent_buffers_set
+        if torch_private.is_persistent(module, key)
     ]
     for group in optimizer.param_groups:
         places += [(group, key) for key in sorted(group) if key not in ("params", "param_names")]

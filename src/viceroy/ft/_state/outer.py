@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from viceroy import _core
+from viceroy._base import torch_private
 from viceroy._base.tensors import local, stream_of, within_range
 from viceroy.ft._collective import block8
 from viceroy.ft._collective.layout import Layout
@@ -33,7 +34,7 @@ class Outer:
         self._momentum = layout.zeros(torch.float32)
         self.weights = layout.views(self._weights)
         self.momentum = layout.views(self._momentum)
-        torch._foreach_copy_(self.weights, self._inner)
+        torch_private.foreach_copy_(self.weights, self._inner)
         self.dtype = dtype
         """Of the all-reduce's buffers."""
         self.bucket_bytes = [size * dtype.itemsize for size in layout.bucket_sizes]
@@ -97,7 +98,7 @@ class Outer:
         self.set_inner(self.weights)
 
     def set_inner(self, weights: list[Tensor]) -> None:
-        torch._foreach_copy_(self._inner, weights)
+        torch_private.foreach_copy_(self._inner, weights)
 
     def copy_inner(self) -> list[Tensor]:
         """On the host."""

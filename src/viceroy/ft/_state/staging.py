@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from viceroy._base import linux
+from viceroy._base import linux, torch_private
 from viceroy._base.tensors import is_sharded, local
 
 _LARGE_BYTES = 1 << 20
@@ -33,7 +33,9 @@ def _empty_like(part: Tensor) -> Tensor:
 def _sharded_as(tensor: Tensor, part: Tensor) -> Tensor:
     """`DTensor.from_local` would move the part to the mesh's device."""
     whole: Any = tensor
-    return type(whole)(part, whole._spec, requires_grad=False) if is_sharded(tensor) else part
+    return (
+        type(whole)(part, torch_private.spec_of(whole), requires_grad=False) if is_sharded(tensor) else part
+    )
 
 
 def _identity(tensor: Tensor) -> object:

@@ -10,7 +10,7 @@ from torch.amp import GradScaler
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from viceroy._base import linux
+from viceroy._base import linux, torch_private
 from viceroy._base.tensors import describe, export, is_sharded, local, shaped_like
 from viceroy._core import PieceKind
 from viceroy.ft._state import format1, snapshot
@@ -113,7 +113,7 @@ class State:
 
     def version(self) -> int:
         """Rises whenever torch changes one of the pieces' tensors in place."""
-        return sum([tensor._version for tensor in self._exported])
+        return sum(map(torch_private.version_of, self._exported))
 
     def names(self) -> list[str]:
         return [name for name, _, _ in self._pieces()]

@@ -11,10 +11,11 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
+from viceroy._base import torch_private
 from viceroy.ft.seat import refuse
 
 Settings = dict[str, Any]
-_PROGRESS = ("last_epoch", "_step_count", "_last_lr")
+_PROGRESS = torch_private.SCHEDULER_PROGRESS
 _ORIGINS = ("initial_lr", "base_lrs")  # What a scheduler keeps of the rates that it was given.
 
 

@@ -12,8 +12,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.modules.batchnorm import _NormBase
 
+from viceroy._base import torch_private
 from viceroy.ft._state.buffers import Buffer, Buffers, bytes_of
 
 STATISTICS = ("running_mean", "running_var")
@@ -23,7 +23,7 @@ _FIXED_ONE = 2.0**28  # In a sum of integers.
 
 def is_statistic(buffer: Buffer) -> bool:
     module = buffer.module
-    tracked = isinstance(module, _NormBase) and all(
+    tracked = isinstance(module, torch_private.NormBase) and all(
         module._buffers.get(key) is not None for key in STATISTICS
     )
     return tracked and buffer.key in (*STATISTICS, _COUNTER)
@@ -102,7 +102,9 @@ class BufferSync:
             values[len(self._layer_of) :].round_()
             lives: list[Any] = [each.live() for each in self._tracked]
             parts = values.split(self._sizes)
-            torch._foreach_copy_(lives, [part.view_as(live) for part, live in zip(parts, lives, strict=True)])
+            torch_private.foreach_copy_(
+                lives, [part.view_as(live) for part, live in zip(parts, lives, strict=True)]
+            )
         sizes = [each.committed.nbytes for each in self._others]
         for buffer, data in zip(self._others, last.split(sizes) if sizes else (), strict=True):
             if (live := buffer.live()) is not None and live.numel():

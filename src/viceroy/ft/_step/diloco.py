@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from viceroy import _core
+from viceroy._base import torch_private
 from viceroy._base.tensors import local, stream_of, sum_over_ranks
 from viceroy.ft._state.outer import Outer
 from viceroy.ft._step.contents import Catalogue
@@ -124,7 +125,7 @@ class Rounds:
             )
         gradients = [local(p.grad) for p in self._parameters if p.grad is not None]
         gradients = [each._values() if each.is_sparse else each for each in gradients]
-        finite = not gradients or torch.stack(torch._foreach_norm(gradients)).isfinite().all().item()
+        finite = not gradients or torch.stack(torch_private.foreach_norm(gradients)).isfinite().all().item()
         ranks = session.seat.ranks
         tokens, not_finite = sum_over_ranks([session.stats.tokens(-share), not finite], ranks, session.device)
         if not_finite:  # The inner optimizer would keep it for ever.
@@ -134,7 +135,7 @@ class Rounds:
             tokens /= ranks  # The replica's own reduction has taken the mean over its ranks.
             step.skipped = not gradients
             if gradients:
-                torch._foreach_mul_(gradients, session.stats.usual_tokens / (tokens or 1))
+                torch_private.foreach_mul_(gradients, session.stats.usual_tokens / (tokens or 1))
             self._tokens = [count + tokens for count in self._tokens]
             self._round_tokens += tokens
             self._updates += 1

@@ -10,9 +10,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_flatten_with_path
 
 from viceroy import _core
+from viceroy._base import torch_private
 from viceroy._base.tensors import is_sharded, local
 from viceroy.ft._state import snapshot
 
@@ -62,11 +62,11 @@ def describe(state: Callable[[], Any]) -> tuple[bytes, list[Any]]:
 
 def _in_place(description: bytes, targets: object) -> dict[int, Tensor]:
     """Those that have the path, shape, type and layout of one of the donor's large tensors."""
-    offered = dict(tree_flatten_with_path(targets)[0])
+    offered = dict(torch_private.tree_flatten_with_path(targets)[0])
     outline = snapshot.decode(description, lambda reference: SimpleNamespace(reference=reference))
     room: dict[int, Tensor] = {}
     taken = set()
-    for path, leaf in tree_flatten_with_path(outline)[0]:
+    for path, leaf in torch_private.tree_flatten_with_path(outline)[0]:
         if not isinstance(leaf, SimpleNamespace) or not isinstance(target := offered.get(path), Tensor):
             continue
         source, shape, dtype, order, *_ = leaf.reference
@@ -129,14 +129,12 @@ def make_room(
         if not sharding:
             return part
         from torch.distributed.tensor import DTensor
-        from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
 
         if not examples:  # A mesh names its own replica's process groups, so the donor's is of no use.
             snapshot.encode(own_state(), note)
         if (example := examples.get(sharding[0])) is None:
             raise ValueError(f"the donor has a tensor that is sharded like none here: {sharding[0]}")
-        meta = TensorMeta(torch.Size(sharding[1]), sharding[2], part.dtype)
-        spec = DTensorSpec(example.device_mesh, example.placements, meta)
+        spec = torch_private.spec_like(example, torch.Size(sharding[1]), sharding[2], part.dtype)
         return DTensor(part, spec, requires_grad=False)  # Unlike from_local, this never moves the part.
 
     state = snapshot.decode(description, resolve)

@@ -180,8 +180,10 @@ def _exhaust_memory(output: Tensor) -> None:
 def _abort_collectives(output: Tensor) -> None:
     import torch.distributed as dist
 
+    from viceroy._base import torch_private
+
     if output.is_cuda:
-        dist.distributed_c10d._abort_process_group()
+        torch_private.abort_process_group()
         return
     with contextlib.suppress(RuntimeError):  # Gloo closes all its connections when a wait times out.
         work = dist.irecv(output.new_empty(1), (dist.get_rank() + 1) % dist.get_world_size(), tag=1)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import random
 import time
 from typing import TYPE_CHECKING, Any
@@ -67,12 +68,10 @@ def flip_the_next_sum() -> None:
 
 def err_from_now_on() -> None:
     """Every gradient that this process computes is a little too large."""
-    import torch
+    from viceroy._base import torch_private
 
-    backward = torch.autograd._engine_run_backward
-
-    def wrongly(tensors: Any, gradients: Any, *arguments: Any, **options: Any) -> Any:
+    def wrongly(backward: Any, tensors: Any, gradients: Any, *arguments: Any, **options: Any) -> Any:
         scaled = tuple(each if each is None else each * CHIP_ERROR for each in gradients)
         return backward(tensors, scaled, *arguments, **options)
 
-    torch.autograd._engine_run_backward = wrongly  # type: ignore[assignment]
+    torch_private.wrap_backward(lambda backward: functools.partial(wrongly, backward))
