@@ -3,19 +3,19 @@
 import sys
 
 from viceroy._core import QueueFull, Slice
-from viceroy.config import ChannelTransport
+from viceroy.compat.ids import ProcId, Uid
+from viceroy.compat.settings import ChannelTransport
 
 from . import config
 from ._actor import Actor, concurrent_endpoint, endpoint
 from ._channel import Channel, Port, PortReceiver
 from ._context import Context, context, current_actor_name, current_rank, current_size, this_host, this_proc
 from ._controllers import get_or_spawn_controller
-from ._debugging import debug_controller
+from ._debug.hook import debug_controller
 from ._endpoint import Accumulator, Endpoint, as_endpoint, cancel, send
 from ._errors import ActorError, CallCancelled, MeshFailure, SupervisionError
 from ._future import Future, returns_future
 from ._hosts import HostMesh
-from ._ids import ProcId, Uid
 from ._launch import BootstrapCommand, default_bootstrap_cmd
 from ._mesh import ActorMesh, select
 from ._pickling import Pickler

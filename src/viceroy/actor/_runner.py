@@ -146,7 +146,7 @@ class Runner:
     ) -> None:
         """Sends the error to whoever waits for it. If nobody does, the actor fails."""
         if self.debugged:
-            from ._breakpoint import post_mortem
+            from ._debug.pdb_session import post_mortem
 
             post_mortem(self, message, error)
         what = f"{self._title(handler)}()"

@@ -72,7 +72,7 @@ def start_root(
     inherited: Surroundings | None,
 ) -> Root:
     from ._context import Context, Creator, Instance
-    from ._debugging import breakpoint_hook
+    from ._debug.hook import breakpoint_hook
     from ._root import Root
 
     global _root, _inherited

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, NoReturn
 
 from viceroy import _core, config
 from viceroy._core import Access, HostCommand
-from viceroy.config import ChannelTransport
+from viceroy.compat.settings import ChannelTransport
 
 from . import _runtime
 from ._context import context

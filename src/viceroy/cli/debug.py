@@ -1,4 +1,4 @@
-"""`viceroy debug`: a terminal for the program's debug controller (actor/_console.py)."""
+"""`viceroy debug`: a terminal for the program's debug controller (actor/_debug/console.py)."""
 
 import contextlib
 import json

@@ -18,7 +18,7 @@ _RUNTIME = re.compile(
     r"|.*/viceroy/(spmd|ft/_state/saver|orchestrator/trainer|script/workload)\.py$"
     r"|.*/python3[.\d]*/(asyncio/|concurrent/|(threading|selectors|queue|socket)\.py$)"
 )
-_DEBUGGER = re.compile(r"/viceroy/actor/_breakpoint\.py$|/python3[.\d]*/bdb\.py$")
+_DEBUGGER = re.compile(r"/viceroy/actor/_debug/pdb_session\.py$|/python3[.\d]*/bdb\.py$")
 _WAITS_FOR_PEERS = re.compile(
     r"/viceroy/(ft/|storage/|_base/tensors)|/torch/distributed/|/torch/nn/parallel/"
 )

@@ -1,13 +1,7 @@
 """Jobs: named meshes of hosts from a scheduler, which outlive the client. See docs/jobs.md."""
 
 from viceroy.actor import hosts_from_config
-
-from ._contexts import load_current_job, set_current_job
-from ._exec import exec_command, shell
-from ._forward import PortForwarder
-from ._local import LocalJob, ProcessJob
-from ._login import LoginJob, ProcessState, SSHJob
-from ._service_ids import (
+from viceroy.compat.service_ids import (
     SERVICE_PROC_IDS_ENV,
     SERVICE_PROC_RANK_ENV,
     deserialize_service_proc_ids,
@@ -17,6 +11,12 @@ from ._service_ids import (
     service_proc_addr,
     service_proc_addrs,
 )
+
+from ._contexts import load_current_job, set_current_job
+from ._exec import exec_command, shell
+from ._forward import PortForwarder
+from ._local import LocalJob, ProcessJob
+from ._login import LoginJob, ProcessState, SSHJob
 from ._sync import Workspace
 from ._trait import (
     DEFAULT_JOB_PATH,

@@ -15,13 +15,13 @@ from typing import Any
 from viceroy import _core
 from viceroy._core import Message
 
-from . import _async_runner, _main_thread, _runner, _trace
-from ._context import context
-from ._debugger import DebugSessionInfo
-from ._debugging import debug_controller
-from ._errors import ActorError, SupervisionError, format_error
-from ._future import Future
-from ._probe import HANDLERS, call_in, frames_under
+from .. import _async_runner, _main_thread, _runner, _trace
+from .._context import context
+from .._errors import ActorError, SupervisionError, format_error
+from .._future import Future
+from .._probe import HANDLERS, call_in, frames_under
+from .controller import DebugSessionInfo
+from .hook import debug_controller
 
 _RUNNERS = (_runner.__name__, _async_runner.__name__, _main_thread.__name__, _trace.__name__)
 

@@ -15,12 +15,12 @@ from typing import TYPE_CHECKING
 
 from viceroy._base import local_sockets
 
-from . import _runtime
-from ._actor import Actor, concurrent_endpoint, endpoint
-from ._errors import SupervisionError
+from .. import _runtime
+from .._actor import Actor, concurrent_endpoint, endpoint
+from .._errors import SupervisionError
 
 if TYPE_CHECKING:
-    from ._procs import ProcMesh
+    from .._procs import ProcMesh
 
 Key = tuple[str, int]  # A proc and its thread.
 
@@ -77,7 +77,7 @@ def _listen() -> tuple[list[socket.socket], str]:
 
 class DebugController(Actor):
     def __init__(self) -> None:
-        from ._console import serve
+        from .console import serve
 
         self._sessions: dict[Key, Session] = {}
         self._watchers: dict[Key, asyncio.Task[None]] = {}
@@ -87,7 +87,7 @@ class DebugController(Actor):
 
     @endpoint
     async def list(self, print_output: bool = True) -> builtins.list[DebugSessionInfo]:
-        from ._console import table
+        from .console import table
 
         if print_output:
             print(table(self.waiting()), end="")

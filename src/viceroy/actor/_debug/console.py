@@ -13,7 +13,7 @@ from collections.abc import Callable
 
 from viceroy._base import local_sockets
 
-from ._debugger import DebugController, DebugSessionInfo, Session
+from .controller import DebugController, DebugSessionInfo, Session
 
 _HELP = """\
 list                            The actors that sit at a breakpoint

@@ -7,16 +7,16 @@ import sys
 import threading
 from typing import TYPE_CHECKING, Any
 
-from . import _runtime
-from ._controllers import get_or_spawn_controller
+from .. import _runtime
+from .._controllers import get_or_spawn_controller
 
 if TYPE_CHECKING:
-    from ._debugger import DebugController
+    from .controller import DebugController
 
 
 def debug_controller() -> DebugController:
     """The program's one debug server. The first request, or the first breakpoint, starts it."""
-    from ._debugger import DebugController
+    from .controller import DebugController
 
     found = get_or_spawn_controller("debug_controller", DebugController)
     found.wait()
@@ -24,7 +24,7 @@ def debug_controller() -> DebugController:
 
 
 def breakpoint_hook(*arguments: Any, **options: Any) -> Any:
-    from ._runner import runners
+    from .._runner import runners
 
     if os.environ.get("PYTHONBREAKPOINT"):  # It was set after the runtime had started.
         return sys.__breakpointhook__(*arguments, **options)
@@ -32,6 +32,6 @@ def breakpoint_hook(*arguments: Any, **options: Any) -> Any:
         import pdb  # The client's own code has a terminal.
 
         return pdb.Pdb().set_trace(sys._getframe(1))
-    from ._breakpoint import stop_at
+    from .pdb_session import stop_at
 
     return stop_at(sys._getframe(1), options.get("header"))

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
+import os
 import re
 
-from ._context import new_id
+
+def _random_value() -> int:
+    return int.from_bytes(os.urandom(8)) >> 1 or 1
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -17,11 +20,11 @@ class Uid:
 
     @staticmethod
     def anonymous() -> Uid:
-        return Uid(new_id(), None)
+        return Uid(_random_value(), None)
 
     @staticmethod
     def instance(label: str | None = None) -> Uid:
-        return Uid(new_id(), label)
+        return Uid(_random_value(), label)
 
     @staticmethod
     def instance_from_value(value: int, label: str | None) -> Uid:

@@ -4,7 +4,7 @@ import json
 import os
 from collections.abc import Sequence
 
-from viceroy.actor import ProcId, Uid
+from viceroy.compat.ids import ProcId, Uid
 
 SERVICE_PROC_IDS_ENV = "MONARCH_SERVICE_PROC_IDS"
 SERVICE_PROC_RANK_ENV = "MONARCH_SERVICE_PROC_RANK"

@@ -1,0 +1,1 @@
+"""The debugger. Only `hook` is loaded before a program uses it."""
