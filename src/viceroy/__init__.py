@@ -1,6 +1,22 @@
 """Viceroy: a single-controller runtime for distributed PyTorch."""
 
+import sys
+
+from viceroy._base import extensions
+
+TYPE_CHECKING = False  # A host agent imports this package, and should not pay for `typing`.
+if TYPE_CHECKING:
+    from importlib.machinery import ModuleSpec
+
 __version__ = "0.1.0"
+
+# What the higher layers add to the actor API.
+extensions.register("ProcMesh.activate", "viceroy.tensor:activate")
+extensions.register("ProcMesh.rank_tensor", "viceroy.tensor:rank_tensor")
+extensions.register("ProcMesh.process_group", "viceroy.tensor:RemoteProcessGroup")
+extensions.register("Endpoint.rref", "viceroy.tensor._endpoints:rref")
+extensions.register("HostMesh.sync_workspace", "viceroy.job._sync:sync_workspace")
+extensions.register("serve_inspection", "viceroy.inspection:serve")
 
 _CONFIG = ("configure", "configured", "get_global_config", "get_runtime_config", "clear_runtime_config")
 _TENSOR = """
@@ -28,3 +44,18 @@ def __getattr__(name: str) -> object:
         raise AttributeError(f"Viceroy does not have `{name}`; docs/monarch.md lists what is left out")
     module, attribute = _HOMES[name]
     return getattr(import_module(f"viceroy.{module}"), attribute)
+
+
+class _MonarchsPrivatePaths:
+    """Finds `viceroy._src` and the like, for a Monarch program whose imports now say `viceroy`."""
+
+    @staticmethod
+    def find_spec(fullname: str, path: object, target: object = None) -> "ModuleSpec | None":
+        if not fullname.startswith("viceroy."):
+            return None
+        from viceroy.compat import find_private_module
+
+        return find_private_module(fullname)
+
+
+sys.meta_path.append(_MonarchsPrivatePaths)  # Last, so it is asked only for a module that has no file.

@@ -11,6 +11,8 @@ from viceroy._base.vendors import DEVICE_VARIABLES, VENDORS
 
 __all__ = ["count", "my_device", "platform", "use_only_my_device"]
 
+_place_on_host = 0  # This proc's index among those of its mesh on this host.
+
 
 def platform() -> str:
     """Is "cuda", "rocm" or "none". `GPU_PLATFORM` overrides it. It opens no device."""
@@ -50,8 +52,10 @@ def grant(variables: Mapping[str, str], vendor: str) -> dict[str, str]:
     return given | dict.fromkeys(pickers, inner)
 
 
-def mend_grant() -> None:
-    """Every proc starts with this. It must come before the first use of a GPU."""
+def enter_proc(place_on_host: int) -> None:
+    """Every proc starts with this, before its first use of a GPU. It mends the variables that grant them."""
+    global _place_on_host
+    _place_on_host = place_on_host
     if sum(name in os.environ for name in DEVICE_VARIABLES) > 1:
         os.environ.update(grant(os.environ, platform()))
 
@@ -79,18 +83,11 @@ def count() -> int:
         return 0
 
 
-def _place_on_host() -> int:
-    from viceroy.actor import this_proc
-
-    proc = this_proc()
-    return proc._shape.ndslice.offset % proc._per_host
-
-
 def my_device() -> int:
     """This proc's own GPU, for `torch.cuda.set_device`. A mesh's procs share only if they must."""
     if (devices := count()) == 0:
         raise RuntimeError("this process has no GPU; `viceroy doctor` says why")
-    return _place_on_host() % devices
+    return _place_on_host % devices
 
 
 def use_only_my_device() -> None:
@@ -100,7 +97,7 @@ def use_only_my_device() -> None:
         granted = [str(ordinal) for ordinal in range(_count_elsewhere())]
     if not granted:
         raise RuntimeError("this process has no GPU; `viceroy doctor` says why")
-    mine = granted[_place_on_host() % len(granted)]
+    mine = granted[_place_on_host % len(granted)]
     os.environ.update(dict.fromkeys(VENDORS[platform()].pickers, mine))
 
 

@@ -452,17 +452,17 @@ def test_a_client_under_nohup_that_ends_at_once_does_end(run):
     result = run(
         """
         import os, signal
-        from viceroy.actor import _runtime, this_proc
+        from viceroy.actor import _client, this_proc
 
         signal.signal(signal.SIGHUP, signal.SIG_IGN)
-        start = _runtime.start_agent
+        start = _client.start_agent
 
         def start_slowly(*arguments):
             pid, link = start(*arguments)
             os.kill(pid, signal.SIGSTOP)  # Until the client, as it ends, lets it go on.
             return pid, link
 
-        _runtime.start_agent = start_slowly
+        _client.start_agent = start_slowly
         this_proc()
         """
     )

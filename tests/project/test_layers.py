@@ -16,20 +16,21 @@ CORE = [
     "rank",
 ]
 PYTHON = [
-    "__init__ _core",
-    "_base compat config",
-    "gpu storage _rust_bindings _src tools",
+    "_core",
+    "_base compat",
+    "__init__",
+    "config gpu storage",
     "actor ft",
-    "inspection rdma spmd tensor actor_mesh proc_mesh",
-    "job builtins utils",
+    "inspection rdma spmd tensor",
+    "job builtins",
     "settings",
     "runlog orchestrator launch script train",
     "dashboard doctor",
     "titan cli",
     "__main__",
 ]
-# Monarch's API puts these on the actor API's own objects. Each is imported only when it is called.
-LATE = {("actor", "tensor"), ("actor", "job"), ("actor", "inspection"), ("gpu", "actor")}
+# Only for the types of `ProcMesh.activate` and its like.
+LATE = {("actor", "tensor")}
 # These were one folder, and still import each other.
 TRAINING = {"runlog", "orchestrator", "launch", "script", "train"}
 

@@ -9,9 +9,10 @@ from viceroy.compat.settings import ChannelTransport
 from . import config
 from ._actor import Actor, concurrent_endpoint, endpoint
 from ._channel import Channel, Port, PortReceiver
+from ._client import shutdown_context
 from ._context import Context, context, current_actor_name, current_rank, current_size, this_host, this_proc
-from ._controllers import get_or_spawn_controller
-from ._debug.hook import debug_controller
+from ._context import Instance as Instance
+from ._controllers import debug_controller, get_or_spawn_controller
 from ._endpoint import Accumulator, Endpoint, as_endpoint, cancel, send
 from ._errors import ActorError, CallCancelled, MeshFailure, SupervisionError
 from ._future import Future, returns_future
@@ -21,7 +22,6 @@ from ._mesh import ActorMesh, select
 from ._pickling import Pickler
 from ._procs import ProcMesh
 from ._recovery import Restart, replace, supervise
-from ._runtime import shutdown_context
 from ._shape import Extent, Point, Shape
 from ._telemetry import get_meter, span, traced
 from ._values import ValueMesh

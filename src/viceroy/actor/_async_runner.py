@@ -12,6 +12,7 @@ from typing import Any
 from viceroy import _core, config
 from viceroy._core import ANY, URGENT, Kind, Message
 
+from ._frames import handles_message
 from ._future import until_ready
 from ._ownership import failure_of
 from ._runner import End, Handler, Runner
@@ -134,6 +135,7 @@ class AsyncRunner(Runner):
                 if not (await handled if inspect.isawaitable(handled) else handled):
                     raise self._escalate(failure)
 
+    @handles_message
     async def _handle(self, message: Message, handler: Handler) -> None:
         port, started, key, task = None, False, message.port, asyncio.current_task()
         assert task is not None

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 from viceroy._core import Kind, Queue, Route
 
+from . import _runtime
 from ._errors import printable
 from ._pickling import NOTHING
 from ._shape import Point
@@ -94,6 +95,7 @@ class Context:
 
 
 current: contextvars.ContextVar[Context | None] = contextvars.ContextVar("viceroy.context", default=None)
+os.register_at_fork(after_in_child=lambda: current.set(None))
 
 
 def context() -> Context:
@@ -124,6 +126,3 @@ def this_proc() -> ProcMesh:
 def this_host() -> HostMesh:
     """The caller's own host, as a mesh of one."""
     return this_proc().host_mesh
-
-
-from . import _runtime  # noqa: E402  (it builds on everything above)

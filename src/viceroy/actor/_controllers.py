@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from . import _runtime
 from ._actor import Actor, endpoint
 from ._context import context, this_proc
 from ._errors import MeshFailure
 from ._future import Future
+
+if TYPE_CHECKING:
+    from ._debug.controller import DebugController
 
 T = TypeVar("T")
 
@@ -36,3 +39,12 @@ def get_or_spawn_controller(name: str, Class: type[T], *args: Any, **kwargs: Any
     context()
     assert _runtime.controllers is not None
     return _runtime.controllers.get.call_one(name, Class, args, kwargs)
+
+
+def debug_controller() -> DebugController:
+    """The program's one debug server. The first request, or the first breakpoint, starts it."""
+    from ._debug.controller import DebugController
+
+    found = get_or_spawn_controller("debug_controller", DebugController)
+    found.wait()
+    return found.get()

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any, Generic, Literal, NoReturn, ParamSpec, Protocol, TypeVar
 
 from viceroy import config
+from viceroy._base import extensions
 from viceroy._core import Call, Cause, Kind, Message, Packed, Route
 
 from . import _trace
@@ -103,7 +104,7 @@ class Endpoint(Generic[P, R]):
 
     def rref(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
         """Calls every member in order with the tensor operations, and gives distributed tensors."""
-        from viceroy.tensor._endpoints import rref
+        rref = extensions.load("Endpoint.rref")
 
         def call(finish: Callable[[Any], Any], args: Any, kwargs: Any) -> Future[ValueMesh[Any]]:
             packed = self._prepare(self._all, None, args, kwargs, Finishing(finish))

@@ -7,6 +7,7 @@ import contextvars
 import functools
 import itertools
 import math
+import os
 import sys
 import threading
 import time
@@ -48,6 +49,7 @@ class _Waker:
 
 
 _wakers: weakref.WeakKeyDictionary[asyncio.AbstractEventLoop, _Waker] = weakref.WeakKeyDictionary()
+os.register_at_fork(after_in_child=_wakers.clear)
 
 
 async def until_ready(waitable: Waitable, want: int) -> None:

@@ -13,6 +13,7 @@ from typing import Any, Self
 import cloudpickle
 
 from viceroy import _core, compat, config
+from viceroy._base import extensions
 from viceroy._core import HostCommand, Kind, Message
 
 from . import _binding, _runtime, _trace
@@ -229,12 +230,10 @@ class HostMesh(Shaped):
 
     async def sync_workspace(self, workspace: Any, conda: bool = False, auto_reload: bool = False) -> None:
         """Copies what has changed in the workspace's folders to `$WORKSPACE_DIR` on each host."""
-        from viceroy.job._sync import sync_workspace
-
         self._check_owner("sync")
         if conda or auto_reload:
             raise NotImplementedError("Viceroy's sync_workspace does not have conda or auto_reload")
-        await sync_workspace(self, workspace)
+        await extensions.load("HostMesh.sync_workspace")(self, workspace)
 
     @property
     def stream_logs(self) -> bool:

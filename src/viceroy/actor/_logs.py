@@ -8,12 +8,15 @@ import sys
 import threading
 import time
 import warnings
+from typing import TYPE_CHECKING
 
 from viceroy._core import ANY, HostCommand, Kind, Queue
 
 from ._actor import Actor, endpoint
 from ._future import Future, Joined
-from ._procs import ProcMesh
+
+if TYPE_CHECKING:
+    from ._procs import ProcMesh
 
 
 class _Levels(Actor):

@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 from viceroy._core import Message
 
 from . import _runtime
+from ._frames import call_in, frames_under, handles_message
 from ._runner import runners
 
 if TYPE_CHECKING:
@@ -48,6 +49,7 @@ def serve(root: Callable[[], None]) -> None:
         del task
 
 
+@handles_message
 def carry_out(
     function: Callable[[], Any], outcome: Future[Any], caller: int, message: Message | None
 ) -> None:
@@ -74,8 +76,6 @@ def on_main_thread(function: Callable[P, R]) -> Callable[P, R]:
         if _runtime.is_client() or threading.current_thread() is threading.main_thread():
             return function(*args, **kwargs)
         from concurrent.futures import Future
-
-        from ._probe import call_in, frames_under
 
         outcome = Future[R]()
         call = functools.partial(contextvars.copy_context().run, function, *args, **kwargs)

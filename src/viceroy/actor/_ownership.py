@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -70,6 +71,7 @@ class Owned:
 releasing = threading.RLock()  # So that no rank is replaced in a mesh that is being stopped.
 by_id: dict[int, Owned] = {}
 released: dict[int, Callable[[list[int], _core.Cause], MeshFailure]] = {}
+os.register_at_fork(after_in_child=by_id.clear)  # A forked child owns none of them.
 
 
 def failure_of(directive: _core.Directive) -> MeshFailure:

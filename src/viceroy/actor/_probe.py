@@ -10,30 +10,18 @@ import marshal
 import sys
 import threading
 import time
-import traceback
 from types import FrameType
 from typing import Any
 
 from viceroy._base import activity
-from viceroy._core import Kind, Message
+from viceroy._core import Message
 
-from . import _main_thread, _trace
-from ._async_runner import AsyncRunner
-from ._runner import Runner, SyncRunner, runners
+from . import _trace
+from ._frames import call_in, frames_under
+from ._runner import Runner, runners
 
-HANDLERS = (SyncRunner._handle.__code__, AsyncRunner._handle.__code__, _main_thread.carry_out.__code__)
 _MOST_FRAMES = 100
 _MOST_CALLS = 32  # Of one actor's suspended ones.
-
-
-def frames_under(frame: FrameType | None) -> list[FrameType]:
-    """The outermost first."""
-    return [each for each, _ in traceback.walk_stack(frame)][::-1] if frame else []
-
-
-def call_in(frames: list[FrameType]) -> Message | None:
-    messages = (frame.f_locals.get("message") for frame in frames if frame.f_code in HANDLERS)
-    return next((message for message in messages if message and message.kind is Kind.CALL), None)
 
 
 def _suspended(runner: Runner) -> list[tuple[Message, list[FrameType]]]:

@@ -58,7 +58,7 @@ def _run_proc(assignment: _core.Assignment, server: _core.Launch | None) -> None
     problem: Exception | None = None
     try:
         _enter(assignment.launch, server)
-        gpu.mend_grant()
+        gpu.enter_proc(assignment.rank % setup.procs._per_host)
         if setup.as_monarch:
             compat.stand_in_for_monarch()
         if setup.bind:
@@ -67,7 +67,7 @@ def _run_proc(assignment: _core.Assignment, server: _core.Launch | None) -> None
         problem = error
     _core.start_node(assignment.host, assignment.mesh, assignment.rank, 3, True)
     path = f"<proc {setup.procs._name}[{assignment.rank}]>"
-    root = _runtime.start_root(setup.procs, assignment.rank, path, _die, setup.surroundings)
+    root = _root.start_root(setup.procs, assignment.rank, path, _die, setup.surroundings)
     _trace.sink = setup.trace
     imports = [] if server else assignment.launch.preload
 

@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from viceroy import _core, config
+from viceroy._base import extensions
 from viceroy._core import Cause, HostCommand, Kind, Message, ProcList, Route
 
 from . import _mesh
@@ -127,15 +128,13 @@ class ProcMesh(Shaped):
 
     def activate(self) -> AbstractContextManager[None]:
         """Within this, torch makes tensors that have a shard on each of these procs."""
-        from viceroy.tensor import activate
-
-        return activate(self)
+        block: AbstractContextManager[None] = extensions.load("ProcMesh.activate")(self)
+        return block
 
     def rank_tensor(self, dim: str | Sequence[str]) -> Tensor:
         """A distributed scalar: each proc's index along these dimensions."""
-        from viceroy.tensor import rank_tensor
-
-        return rank_tensor(self, dim)
+        ranks: Tensor = extensions.load("ProcMesh.rank_tensor")(self, dim)
+        return ranks
 
     def rank_tensors(self) -> dict[str, Tensor]:
         """`rank_tensor` of each dimension."""
@@ -143,9 +142,8 @@ class ProcMesh(Shaped):
 
     def process_group(self, dims: str | Sequence[str] = ()) -> RemoteProcessGroup:
         """An argument for a remote function, where it is a torch process group over these dimensions."""
-        from viceroy.tensor import RemoteProcessGroup
-
-        return RemoteProcessGroup(dims, self)
+        group: RemoteProcessGroup = extensions.load("ProcMesh.process_group")(dims, self)
+        return group
 
     def to_table(self) -> str:
         """Each proc as `host.index`, in a row for each position in all dimensions but the last."""

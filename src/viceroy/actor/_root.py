@@ -2,22 +2,30 @@
 
 from __future__ import annotations
 
+import logging
 import marshal
+import os
+import sys
 import threading
 import time
 from collections.abc import Callable
+from typing import Any
 
 from viceroy import _core
 from viceroy._core import Cause, Kind, Message, Queue, Route
 
+from . import _runtime, config
 from ._channel import UndeliverableMessageEnvelope
-from ._context import Context, current
+from ._context import Context, Creator, Instance, current
+from ._debug.hook import breakpoint_hook
 from ._errors import ActorError, MeshFailure, format_error, printable
+from ._launch import Surroundings
 from ._ownership import failure_of, stop_owned
 from ._pickling import NOTHING, pack
 from ._procs import ProcMesh
 from ._recovery import restart
 from ._runner import Runner, SyncRunner
+from ._shape import Point
 
 
 class Root:
@@ -101,6 +109,38 @@ class Root:
                 thread.join(max(deadline - time.monotonic(), 0))
         next(stopping)._block(grace + 1)
         _core.flush_node(2.0)
+
+
+def start_root(
+    procs: ProcMesh,
+    rank: int,
+    path: str,
+    on_fault: Callable[[MeshFailure], None],
+    inherited: Surroundings | None,
+) -> Root:
+    """Makes the root of this process, which is the proc of that rank. A client inherits nothing."""
+    point = Point(rank, procs.extent)
+    identity = Creator(point, procs._only(rank), procs, "root", "", None, path)
+    _runtime.inherited = inherited
+    root = _runtime.root = Root(Context(Instance(identity, Queue.of_actor(0)), point), on_fault)
+    _prefix_log_records(root)
+    if sys.breakpointhook is sys.__breakpointhook__ and not os.environ.get("PYTHONBREAKPOINT"):
+        sys.breakpointhook = breakpoint_hook
+    return root
+
+
+def _prefix_log_records(root: Root) -> None:
+    make_record = logging.getLogRecordFactory()
+
+    def make_prefixed(*args: Any, **kwargs: Any) -> logging.LogRecord:
+        record = make_record(*args, **kwargs)
+        is_current = root is _runtime.root  # A forked child has another root, or none.
+        if config.prefix_python_logs_with_actor and is_current and isinstance(record.msg, str) and record.msg:
+            prefix = f"[actor={(current.get() or root.context).actor_instance}] "
+            record.msg = (prefix.replace("%", "%%") if record.args else prefix) + record.msg
+        return record
+
+    logging.setLogRecordFactory(make_prefixed)
 
 
 def _kind_of_runner(is_async: bool) -> type[Runner]:

@@ -7,6 +7,7 @@ import contextlib
 import dataclasses
 import inspect
 import marshal
+import os
 import threading
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
@@ -19,6 +20,7 @@ from ._actor import EndpointProperty
 from ._channel import Port, UndeliverableMessageEnvelope
 from ._context import Context, Creator, Instance, actor_path, current
 from ._errors import ActorError, MeshFailure, format_error, printable
+from ._frames import handles_message
 from ._future import Future
 from ._ownership import failure_of, stop_owned
 from ._pickling import pack
@@ -30,6 +32,7 @@ if TYPE_CHECKING:
 
 _CALL = Kind.CALL
 runners: dict[int, Runner] = {}  # By thread.
+os.register_at_fork(after_in_child=runners.clear)
 
 
 class End(BaseException):
@@ -61,6 +64,7 @@ class Runner:
 
     paused = False  # At a breakpoint.
     debugged: collections.deque[float] | None = None  # When each call that has met one was taken up.
+    post_mortem: Callable[[Message, BaseException], None] | None = None  # The first breakpoint sets it.
 
     def __init__(self, request: Message, mailbox: Queue, proc: ProcMesh) -> None:
         self._request: Message | None = request
@@ -145,10 +149,8 @@ class Runner:
         self, message: Message, port: Port[Any] | None, handler: Handler, error: BaseException, started: bool
     ) -> None:
         """Sends the error to whoever waits for it. If nobody does, the actor fails."""
-        if self.debugged:
-            from ._debug.pdb_session import post_mortem
-
-            post_mortem(self, message, error)
+        if self.post_mortem:
+            self.post_mortem(message, error)
         what = f"{self._title(handler)}()"
         answerable = (isinstance(error, Exception) or handler.concurrent) and not (
             started and handler.takes_port
@@ -237,6 +239,7 @@ class SyncRunner(Runner):
             self._loop.close()
         self._leave(end.cause)
 
+    @handles_message
     def _handle(self, message: Message) -> None:
         if message.kind is not _CALL:
             return self._supervise(message) if message.kind is Kind.DIRECTIVE else self._control(message)

@@ -4,19 +4,31 @@ from __future__ import annotations
 
 import contextlib
 import inspect
+import os
 import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from viceroy._core import Message, QueueFull
+from viceroy._core import Kind, Message, QueueFull, Route
 
 from ._channel import Port
 from ._context import context
 from ._future import running_loop
+from ._ownership import by_id
+from ._pickling import NOTHING
 
-sink: Port[Any] | None = None  # To look at this is all that a call pays otherwise.
+sink: Port[Any] | None = None  # The recorder's port. While there is none, a call pays only for this check.
+_START_SECONDS = 30.0
+
+
+def _forget_after_fork() -> None:
+    global sink
+    sink = None
+
+
+os.register_at_fork(after_in_child=_forget_after_fork)
 
 
 class Slice(NamedTuple):
@@ -66,8 +78,16 @@ def around(function: Callable[..., Any], name: str, call: Message) -> Callable[.
     return awaited if inspect.iscoroutinefunction(function) else plain
 
 
+def await_own_procs() -> None:
+    """Waits for the procs that this process has spawned. One that is not up yet would not hear of a trace."""
+    meshes = [owned for owned in list(by_id.values()) if owned.mesh == owned.procs]
+    pings = [Route(owned.members, Kind.CALL).call(NOTHING, True, _START_SECONDS) for owned in meshes]
+    for ping, owned in zip(pings, meshes, strict=True):
+        ping.wait(len(owned.proc_ranks), None)
+
+
 def switch(to: list[Any] | None) -> bool:
-    """Returns whether it has sent a last word, None, to the sink that it had."""
+    """Starts sending to that port, or stops. Returns whether it has sent None to the old sink, as the end."""
     global sink
     before, sink = sink, None
     if to:

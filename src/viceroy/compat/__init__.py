@@ -36,18 +36,23 @@ _PRIVATE = {
 }
 
 
-def add_private_modules(package: str) -> None:
-    for path, source in _PRIVATE.items():
-        if not f"viceroy.{path}".startswith(f"{package}."):
-            continue
-        module = sys.modules[package]
-        for part in path.split(".")[1:]:
-            name = f"{module.__name__}.{part}"
-            child = sys.modules.setdefault(name, types.ModuleType(name))
-            child.__path__ = []
-            setattr(module, part, child)
-            module = child
-        vars(module)["__getattr__"] = lambda name, source=source: _look_up(source, name)
+class _PrivateLoader:
+    """Makes one of those modules, or an empty package above it."""
+
+    def create_module(self, spec: object) -> None:
+        return None
+
+    def exec_module(self, module: types.ModuleType) -> None:
+        if source := _PRIVATE.get(module.__name__.removeprefix("viceroy.")):
+            vars(module)["__getattr__"] = lambda name: _look_up(source, name)
+
+
+def find_private_module(fullname: str) -> importlib.machinery.ModuleSpec | None:
+    """The spec of `viceroy._src.actor.future` or the like. None if Monarch's programs have no such path."""
+    if not any(f"viceroy.{path}.".startswith(f"{fullname}.") for path in _PRIVATE):
+        return None
+    loader: Any = _PrivateLoader()
+    return importlib.machinery.ModuleSpec(fullname, loader, is_package=True)
 
 
 def _look_up(source: str, name: str) -> Any:

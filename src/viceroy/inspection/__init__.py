@@ -33,7 +33,9 @@ def serve(folder: str | Path) -> None:
 
 def trace(path: str | Path) -> contextlib.AbstractContextManager[object]:
     """Records the calls and spans of every proc, for the length of a block, in a file for Perfetto."""
-    from ._recorder import await_own_procs, recording
+    from viceroy.actor._trace import await_own_procs
+
+    from ._recorder import recording
 
     await_own_procs()
     return recording(Path(path))

@@ -7,31 +7,20 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from viceroy._core import Kind, Route
 from viceroy.actor import Channel, PortReceiver
-from viceroy.actor._ownership import by_id
-from viceroy.actor._pickling import NOTHING
 from viceroy.actor._trace import Slice
 
 from . import _perfetto
 from ._survey import all_addresses, survey
 
 _MOST_SLICES = 250_000
-_START_SECONDS, _LAST_WORD_SECONDS = 30.0, 10.0
+_LAST_WORD_SECONDS = 10.0
 
 
 def _switch(to: list[Any] | None) -> int:
     """Returns how many procs have sent a last word."""
     hosts = survey(all_addresses(), f"trace {json.dumps(to)}").get()
     return sum(bool(proc.answer and proc.answer["closed"]) for host in hosts for proc in host.procs)
-
-
-def await_own_procs() -> None:
-    """One that has been spawned, but is not up yet, would not hear of the trace."""
-    meshes = [owned for owned in list(by_id.values()) if owned.mesh == owned.procs]
-    pings = [Route(owned.members, Kind.CALL).call(NOTHING, True, _START_SECONDS) for owned in meshes]
-    for ping, owned in zip(pings, meshes, strict=True):
-        ping.wait(len(owned.proc_ranks), None)
 
 
 class _Recorder:

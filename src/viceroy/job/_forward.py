@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import secrets
 import socket
 import struct
 from collections.abc import Callable, Coroutine
 from typing import Any
 
 from viceroy.actor import Actor, Point, ProcMesh, concurrent_endpoint, current_rank, endpoint
-from viceroy.actor._context import new_id
 
 _CHUNK = 1 << 20
 
@@ -95,7 +95,7 @@ class _Entrance(Actor):
                 self._start(self._carry((await asyncio.get_running_loop().sock_accept(listener))[0]))
 
     async def _carry(self, link: socket.socket) -> None:
-        id, cleanly = new_id(), False
+        id, cleanly = secrets.randbits(63), False
 
         async def far(data: bytes | None, opening: bool = False) -> bytes:
             answer: bytes | None = await self._exit.do.call_one(id, data, opening)

@@ -17,7 +17,7 @@ from viceroy.actor import Future, _runtime
 from ._local import HOST, Local
 
 if TYPE_CHECKING:
-    from viceroy.actor._context import Instance
+    from viceroy.actor import Instance
     from viceroy.actor._future import Wait
 
     from ._buffer import RDMABuffer

@@ -1,10 +1,6 @@
 """Ordinary PyTorch in one program, run on every proc of a mesh. docs/tensors.md is the manual."""
 
-from . import _collectives as _collectives
-from . import _dispatch as _dispatch
-from . import _endpoints as _endpoints
-from . import _fetch as _fetch
-from . import _sharding as _sharding
+from . import _borrows, _collectives, _dispatch, _endpoints, _fetch, _operations, _sharding
 from ._borrows import Borrow
 from ._collectives import rank_tensor, reduce, reduce_, slice_mesh, to_mesh
 from ._failures import RemoteException
@@ -15,6 +11,15 @@ from ._replay import replayed
 from ._scope import Stream, activate, coalescing, get_active_mesh, get_active_stream, no_mesh
 from ._sharding import shard, shard_module
 from ._tensor import OpaqueRef, Tensor
+
+_operations.dispatch = _dispatch.dispatch
+_operations.reduce_one = _collectives.reduce_one
+_operations.send = _collectives.send
+_operations.slice_mesh = slice_mesh
+_operations.reshard = _sharding.reshard
+_operations.common_value = _fetch.common_value
+_operations.send_with_call = _endpoints.send_with_call
+_operations.borrow = _borrows.borrow
 
 __all__ = [
     "Borrow",

@@ -277,10 +277,3 @@ _SPECIAL: dict[Any, Any] = {
     aten.lift_fresh.default: _lift,
     torch_private.ITEM_OPERATOR: _item,
 }
-
-
-class Mode(torch_private.UncompiledDispatchMode):
-    """Catches the operators that have no distributed input, such as factories."""
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return dispatch(func, args, kwargs)

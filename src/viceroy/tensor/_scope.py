@@ -6,13 +6,14 @@ import contextlib
 import os
 import threading
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from viceroy._base import torch_private
 from viceroy.actor import ProcMesh
 
+from . import _operations
 from ._engine import Mesh, flush_all, holds, mesh_of
 
 if TYPE_CHECKING:
@@ -42,9 +43,7 @@ class Stream:
 
     def borrow(self, t: Tensor, mutable: bool = False) -> tuple[Tensor, Borrow]:
         """An alias of `t` for use on this stream, until the borrow is dropped."""
-        from ._borrows import borrow
-
-        return borrow(t, self, mutable)
+        return _operations.borrow(t, self, mutable)
 
     def __repr__(self) -> str:
         return f"Stream({self.name!r})"
@@ -70,16 +69,21 @@ def misuse(text: str) -> TypeError:
     return TypeError(text)
 
 
+class _Mode(torch_private.UncompiledDispatchMode):
+    """Catches the operators that have no distributed input, such as factories."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return _operations.dispatch(func, args, kwargs)
+
+
 @contextlib.contextmanager
 def _intercepting() -> Iterator[None]:
-    from ._dispatch import Mode
-
     lifted = torch_private.only_lifts_cpu_tensors()
     # Otherwise `torch.tensor(..., device="cuda")` would use a GPU here, and autograd other threads.
     torch_private.set_only_lift_cpu_tensors(True)
     scope.intercepting = True
     try:
-        with torch.autograd.set_multithreading_enabled(False), Mode():
+        with torch.autograd.set_multithreading_enabled(False), _Mode():
             yield
     finally:
         scope.intercepting = False

@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-import viceroy.tensor as api
 from viceroy._base import torch_private
 from viceroy.actor import ProcMesh
 
+from . import _operations
 from ._engine import Place, new_id
 from ._meta import Meta, Opaque
 from ._scope import Stream, misuse, on_mesh, scope
@@ -88,7 +88,7 @@ class Tensor(torch.Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        return api._dispatch.dispatch(func, args, kwargs)
+        return _operations.dispatch(func, args, kwargs)
 
     @property
     def mesh(self) -> ProcMesh:
@@ -118,7 +118,7 @@ class Tensor(torch.Tensor):
         out: Tensor | None = None,
     ) -> Tensor:
         """Combines the tensors of the procs that differ in `dims`, or with `()` of all."""
-        return api._collectives.reduce_one(self, dims, reduction, scatter, mesh, out)
+        return _operations.reduce_one(self, dims, reduction, scatter, mesh, out)
 
     def reduce_(
         self,
@@ -127,23 +127,23 @@ class Tensor(torch.Tensor):
         scatter: bool = False,
         mesh: ProcMesh | None = None,
     ) -> Tensor:
-        return api._collectives.reduce_one(self, dims, reduction, scatter, mesh, self)
+        return _operations.reduce_one(self, dims, reduction, scatter, mesh, self)
 
     def to_mesh(self, mesh: ProcMesh, stream: Stream | None = None) -> Tensor:
         """A copy on other procs of the same spawn, outside autograd."""
-        return api._collectives.send(self, {}, mesh, stream)
+        return _operations.send(self, {}, mesh, stream)
 
     def slice_mesh(self, **dims: Any) -> Slicing[Tensor]:
         """Picks the procs that a following `to_mesh` sends from."""
-        return api.slice_mesh(self, **dims)
+        return _operations.slice_mesh(self, **dims)
 
     def reshard(self, **axes: int | None) -> Tensor:
         """The same sharded tensor, split along these dimensions of the mesh and copied along the others."""
-        return api._sharding.reshard(self, axes)
+        return _operations.reshard(self, axes)
 
     def full_tensor(self) -> Tensor:
         """The whole of a sharded tensor, on every proc."""
-        return api._sharding.reshard(self, None)
+        return _operations.reshard(self, None)
 
     @property
     def data(self) -> torch.Tensor:
@@ -161,10 +161,10 @@ class Tensor(torch.Tensor):
             super().backward(*args, **kwargs)
 
     def tolist(self) -> Any:
-        return api._fetch.common_value(self).tolist()
+        return _operations.common_value(self).tolist()
 
     def numpy(self, *, force: bool = False) -> Any:
-        return api._fetch.common_value(self).numpy()
+        return _operations.common_value(self).numpy()
 
     def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
         if not self.is_leaf:
@@ -180,7 +180,7 @@ class Tensor(torch.Tensor):
         )
 
     def __reduce_for__(self, procs: ProcMesh) -> Any:
-        return api._endpoints.send_with_call(self, procs)
+        return _operations.send_with_call(self, procs)
 
     def __repr__(self) -> str:  # type: ignore[override]
         if isinstance(self._ref, _Dropped):
@@ -231,7 +231,7 @@ class OpaqueRef(Opaque):
         self._value = value
 
     def __reduce_for__(self, procs: ProcMesh) -> Any:
-        return api._endpoints.send_with_call(self, procs) if hasattr(self, "_ref") else NotImplemented
+        return _operations.send_with_call(self, procs) if hasattr(self, "_ref") else NotImplemented
 
 
 Handle = Tensor | OpaqueRef

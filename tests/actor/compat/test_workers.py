@@ -82,11 +82,3 @@ def test_the_transport_is_chosen_once_and_early(program):
         shutdown_context().get(60), shutdown_context().get(60)
         """
     assert program(text) == ["RuntimeError", "2", "RuntimeError"]
-
-
-def test_deprecated_modules_still_import(program):
-    text = """
-        import monarch.actor_mesh, monarch.proc_mesh
-        print(monarch.actor_mesh.Actor is Actor, monarch.proc_mesh.ProcMesh is ProcMesh)
-        """
-    assert program(text) == ["True", "True"]

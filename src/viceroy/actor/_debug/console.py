@@ -10,10 +10,12 @@ import re
 import socket
 import sys
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 from viceroy._base import local_sockets
 
-from .controller import DebugController, DebugSessionInfo, Session
+if TYPE_CHECKING:
+    from .controller import DebugController, DebugSessionInfo, Session
 
 _HELP = """\
 list                            The actors that sit at a breakpoint

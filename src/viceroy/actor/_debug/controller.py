@@ -18,6 +18,7 @@ from viceroy._base import local_sockets
 from .. import _runtime
 from .._actor import Actor, concurrent_endpoint, endpoint
 from .._errors import SupervisionError
+from .console import serve, table
 
 if TYPE_CHECKING:
     from .._procs import ProcMesh
@@ -77,8 +78,6 @@ def _listen() -> tuple[list[socket.socket], str]:
 
 class DebugController(Actor):
     def __init__(self) -> None:
-        from .console import serve
-
         self._sessions: dict[Key, Session] = {}
         self._watchers: dict[Key, asyncio.Task[None]] = {}
         self._changed = asyncio.Event()
@@ -87,8 +86,6 @@ class DebugController(Actor):
 
     @endpoint
     async def list(self, print_output: bool = True) -> builtins.list[DebugSessionInfo]:
-        from .console import table
-
         if print_output:
             print(table(self.waiting()), end="")
         return [session.info for session in self.waiting()]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import bdb
 import collections
+import functools
 import io
 import pdb
 import socket
@@ -17,11 +18,11 @@ from viceroy._core import Message
 
 from .. import _async_runner, _main_thread, _runner, _trace
 from .._context import context
+from .._controllers import debug_controller
 from .._errors import ActorError, SupervisionError, format_error
+from .._frames import HANDLERS, call_in, frames_under
 from .._future import Future
-from .._probe import HANDLERS, call_in, frames_under
 from .controller import DebugSessionInfo
-from .hook import debug_controller
 
 _RUNNERS = (_runner.__name__, _async_runner.__name__, _main_thread.__name__, _trace.__name__)
 
@@ -116,14 +117,15 @@ def stop_at(frame: FrameType, header: str | None) -> None:
     if (call := call_in(frames)) and (runner := _runner.runners.get(threading.get_ident())):
         runner.debugged = runner.debugged or collections.deque(maxlen=1024)
         runner.debugged.append(call.popped)
+        runner.post_mortem = functools.partial(_post_mortem, runner)
     session = _Session(frames)
     if header is not None:
         session.message(header)
     session.set_trace(frame)
 
 
-def post_mortem(runner: _runner.Runner, call: Message, error: BaseException) -> None:
-    """Of a call that has raised, if it had met a breakpoint."""
+def _post_mortem(runner: _runner.Runner, call: Message, error: BaseException) -> None:
+    """Opens the debugger on a call that has raised, if that call had met a breakpoint."""
     if call.popped not in (runner.debugged or ()) or not isinstance(error, Exception):
         return
     if not isinstance(error, bdb.BdbQuit):
