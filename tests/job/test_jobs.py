@@ -1,12 +1,12 @@
 """Jobs on this machine, driven as a user does: by scripts and commands in a folder of their own."""
 
+import json
 import os
 import pickle
 import socket
 import subprocess
 import sys
 import textwrap
-from pathlib import Path
 
 import pytest
 from cluster import AWKWARD, PRELUDE
@@ -54,7 +54,7 @@ def test_a_job_outlives_its_client_and_is_never_replaced_without_a_word(script, 
     assert (first.stdout, first.stderr) == (again.stdout, "")
     saved = tmp_path / ".monarch/job_state.pkl"
     assert saved.stat().st_mode & 0o777 == 0o600
-    assert pickle.loads(saved.read_bytes()).apply_id == first.stdout.split()[0]
+    assert json.loads(saved.read_bytes())["job"]["fields"]["_apply_id"] == first.stdout.split()[0]
     with all_end(map(int, first.stdout.split()[1:])):
         other = script(text % 1, "--as-monarch")
     assert "releasing the job" in other.stderr
@@ -71,7 +71,7 @@ def test_saved_state_is_refused_if_foreign_newer_or_open_to_others(tmp_path):
     good = path.read_bytes()
     for contents, cause in [
         (pickle.dumps(1), "not a job"),
-        (good.replace(b"job 1", b"job 2"), "format 2"),
+        (good.replace(b'"format": 2', b'"format": 3'), "format 3"),
         (good[:-9], "cannot be read"),
     ]:
         path.write_bytes(contents)
@@ -301,10 +301,3 @@ def test_impossible_descriptions_are_refused():
     ]:
         with pytest.raises(ValueError, match=r"name is|need image_spec|only for pods|not both"):
             KubernetesJob("lab").add_mesh(name, 1, **options)
-
-
-@pytest.mark.parametrize(
-    ("name", "detail"), [("slurm", "--partition=batch"), ("ssh", "-- beta"), ("kubernetes", "my/image")]
-)
-def test_a_stored_job_file_opens(name, detail):
-    assert detail in job.job_loads((Path(__file__).parent / f"stored/{name}.job").read_bytes()).dry_run()

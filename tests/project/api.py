@@ -6,6 +6,11 @@ import inspect
 from viceroy import cli
 
 MODULES = "actor config ft gpu inspection job job.kubernetes rdma spmd tensor"
+# The manual shows only these members of the base classes that are not exported.
+SHOWN_OF_BASE = {
+    "WorkerJob": ["dedicate", "dry_run"],
+    "ProcessGroup": ["errored", "register"],
+}
 
 
 def parameters(function):
@@ -22,15 +27,26 @@ def parameters(function):
     return str(inspect.Signature(shown)).replace("Ellipsis", "...")
 
 
+def members(cls, exported):
+    """Those that the manual shows. One that comes from an exported class is listed only with that class."""
+    found = {}
+    for base in reversed(cls.__mro__):
+        own = dict.fromkeys(inspect.get_annotations(base)) | vars(base)
+        if base is cls or (base.__module__.startswith("viceroy") and base not in exported):
+            shown = own if base is cls else SHOWN_OF_BASE.get(base.__name__, own)
+            found |= {name: own[name] for name in shown}
+        else:
+            found = {name: part for name, part in found.items() if name not in own}
+    return found
+
+
 def names():
-    for short in MODULES.split():
-        module = importlib.import_module(f"viceroy.{short}")
+    modules = {short: importlib.import_module(f"viceroy.{short}") for short in MODULES.split()}
+    exported = [getattr(module, name) for module in modules.values() for name in module.__all__]
+    for short, module in modules.items():
         for name in module.__all__:
             value = getattr(module, name)
-            ours = {}
-            for base in reversed(value.__mro__) if inspect.isclass(value) else ():
-                if base.__module__.startswith("viceroy"):
-                    ours |= dict.fromkeys(inspect.get_annotations(base)) | vars(base)
+            ours = members(value, exported) if inspect.isclass(value) else {}
             yield f"{short}.{name}{parameters(value)}"
             for member, part in ours.items():
                 function = getattr(part, "__func__", part)

@@ -70,8 +70,8 @@ def cached_files():
     ("name", "clean"), [("a.txt", TEXT), ("a.jsonl", JSONL), ("A.JSONL", JSONL), ("a", JSONL)], ids=range(4)
 )
 def test_a_file_as_people_save_it_gives_the_clean_tokens(name, clean):
-    encodings = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-be"]
-    forms = [clean.encode(encoding) for encoding in encodings]
+    encodings = ["utf-8", "utf-16-le", "utf-16-be", "utf-32-le", "utf-32-be"]
+    forms = [clean, *(f"\ufeff{clean}".encode(encoding) for encoding in encodings)]
     forms += [clean.replace("\n", "\r\n"), clean.replace("\n", "\r"), clean[:-1], f"\n \n{clean}\n\t\n"]
     for index, form in enumerate(forms):
         assert text_of(save(f"{index}/{name}", form)) == TEXT
@@ -143,6 +143,12 @@ BAD_FILES = {
     "cut.txt.gz": (gzip.compress(TEXT.encode())[:-12], "cut short"),
     "cut.txt.zst": (zstd(TEXT)[:-5], "cut short"),
     "damaged.zst": (b"\x28\xb5\x2f\xfd" + b"\xff" * 20, "damaged"),
+    "unmarked.txt": ("one\ntwo".encode("utf-16-le"), "line 1: .*UTF-16 or UTF-32 with no byte-order mark"),
+    "unmarked.jsonl": (JSONL.encode("utf-32-be"), "UTF-16 or UTF-32 with no byte-order mark"),
+    "gzip.txt": (gzip.compress(TEXT.encode()), "compressed with gzip; end its name in .gz"),
+    "zstd.jsonl": (zstd(JSONL), "compressed with zstd; end its name in .zst"),
+    "twice.txt.gz": (gzip.compress(gzip.compress(TEXT.encode())), "once unpacked, is compressed with gzip"),
+    "plain.txt.gz": (TEXT.encode(), "Not a gzipped file"),
     "a.xz": (b"\xfd7zXZ\0", "compressed with xz"),
     "table.csv": (b"id,text\n1,one\n", "is a table"),
     "broken.jsonl": (b'{"text": "one"}\n\n{"text": "tw\n', "line 3: broken JSON"),

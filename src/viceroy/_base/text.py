@@ -8,16 +8,19 @@ from collections.abc import Iterable, Iterator
 
 from viceroy._base.usage import UsageError
 
-# UTF-32's little-endian mark begins with UTF-16's, so it is tried first.
-_WIDE = ("utf-32-le", "utf-32-be", "utf-16-le", "utf-16-be")
-_CONTROL = re.compile(r"[\x00-\x08\x0e-\x19\x1c-\x1f]")
+# UTF-32's little-endian mark begins with UTF-16's, so it comes first.
+_MARKS = {"\ufeff".encode(name): name for name in ("utf-32-le", "utf-32-be", "utf-16-le", "utf-16-be")}
+_NUL = "a NUL byte, so this is binary data, or UTF-16 or UTF-32 with no byte-order mark; save text as UTF-8"
 
 
 def decode(chunks: Iterable[bytes], name: str) -> Iterator[str]:
-    """The text of a UTF-8, UTF-16 or UTF-32 file, in pieces, with plain newlines and no byte-order marks."""
+    """A file's text, in pieces, with plain newlines and no byte-order marks.
+
+    It is UTF-8, unless it begins with the mark of UTF-16 or UTF-32.
+    """
     chunks = iter(chunks)
     head = next(chunks, b"")
-    encoding = _encoding(head[:4096])
+    encoding = next((each for mark, each in _MARKS.items() if head.startswith(mark)), "utf-8")
     decoder = io.IncrementalNewlineDecoder(codecs.getincrementaldecoder(encoding)(), translate=True)
     line = 1
     for chunk in itertools.chain([head], chunks, [b""]):
@@ -27,27 +30,14 @@ def decode(chunks: Iterable[bytes], name: str) -> Iterator[str]:
             before = error.object[: error.start].decode(encoding, "replace")
             line += len(re.findall(r"\r\n?|\n", before))
             if encoding == "utf-8" and b"\0" in chunk:
-                raise UsageError(f"{name} is binary data, not text.") from None
+                raise UsageError(f"{name} has {_NUL}.") from None
             cause = f"byte 0x{error.object[error.start]:02x} is not valid {encoding.upper()}"
             raise UsageError(f"{name}, line {line}: {cause}; save the file as UTF-8.") from None
         if (nul := text.find("\0")) >= 0:
             line += text.count("\n", 0, nul)
-            raise UsageError(f"{name}, line {line}: a NUL byte, so this is binary data or damaged text.")
+            raise UsageError(f"{name}, line {line}: {_NUL}.")
         line += text.count("\n")
         yield text.replace("\ufeff", "")  # Files joined with `cat` have marks in the middle too.
-
-
-def _encoding(head: bytes) -> str:
-    for encoding in _WIDE:
-        if head.startswith("\ufeff".encode(encoding)):
-            return encoding
-    if b"\0" in head:
-        # Without a mark, only text that is mostly ASCII shows its width and byte order beyond doubt.
-        for encoding in _WIDE:
-            text = head.decode(encoding, "replace")
-            if 2 * len(text.encode("ascii", "ignore")) > len(text) and not _CONTROL.search(text):
-                return encoding
-    return "utf-8"
 
 
 def check_utf8(name: str, path: object) -> None:

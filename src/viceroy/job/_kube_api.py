@@ -20,6 +20,7 @@ from typing import Any, NamedTuple
 from viceroy._base import linux
 from viceroy._base.extras import install_command
 
+from ._file_format import stored
 from ._workers import tcp
 
 _SECONDS = 30
@@ -37,12 +38,14 @@ def _package() -> Any:
     return kubernetes
 
 
+@stored("Origin")
 class _Origin(NamedTuple):
     files: str
     context: str
     server: str
 
 
+@stored("KubeConfig")
 @dataclass(frozen=True)
 class KubeConfig:
     """By default the pod's own service account, and outside a pod the user's kubeconfig."""

@@ -14,6 +14,7 @@ from typing import Any
 from viceroy import _core
 from viceroy.actor import this_host
 
+from ._file_format import stored
 from ._login import LoginJob, ProcessState
 from ._system import set_free
 from ._trait import BATCH, JobState, JobTrait
@@ -23,6 +24,7 @@ lent: tuple[WorkerJob, list[Worker]] | None = None
 """The hosts of `viceroy run --launcher`, which these jobs then hand out in place of this machine."""
 
 
+@stored("ProcessJob")
 class ProcessJob(LoginJob):
     """Each host is a worker on a Unix socket, which only this user can reach."""
 
@@ -66,6 +68,7 @@ class ProcessJob(LoginJob):
         return f"the local workers {', '.join(self._names())}"
 
 
+@stored("LocalJob")
 class LocalJob(JobTrait):
     """Every mesh is `this_host()`."""
 
@@ -107,4 +110,4 @@ class LocalJob(JobTrait):
         pass
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"process": None}
+        return {name: value for name, value in vars(self).items() if name != "process"}

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import urlsplit
 
+from ._file_format import stored
 from ._system import Log, Process, end
 from ._workers import START_SECONDS, Start, Worker, WorkerJob, beside_worker, changing, tcp
 
@@ -19,6 +20,7 @@ _SSH_OPTIONS = ["-T", "-oBatchMode=yes", "-oConnectTimeout=30", "-oServerAliveIn
 _RETRY_SECONDS = 5.0
 
 
+@stored("ProcessState")
 @dataclass(frozen=True)
 class ProcessState:
     pid: int
@@ -26,6 +28,7 @@ class ProcessState:
     log: Log | None = None
 
 
+@stored("LoginJob")
 class LoginJob(WorkerJob):
     def __init__(self) -> None:
         super().__init__({})
@@ -127,6 +130,7 @@ class LoginJob(WorkerJob):
         self._started = {}
 
 
+@stored("Tunnel")
 class Tunnel:
     """An `ssh -L` to one worker. It lasts as long as the job."""
 
@@ -141,6 +145,7 @@ class Tunnel:
         )
 
 
+@stored("SSHJob")
 class SSHJob(LoginJob):
     """With `out_of_cluster`, all traffic goes through ssh to the first host."""
 

@@ -15,6 +15,7 @@ from typing import Any
 from viceroy.actor import HostMesh, Point, SupervisionError, returns_future
 
 from . import _sync
+from ._file_format import stored
 
 _GATHER_SECONDS = 2.0
 _LAST_COPY_SECONDS = 600.0
@@ -30,6 +31,7 @@ def _chosen(hosts: dict[str, HostMesh], names: Sequence[str] | None) -> list[str
     return list(hosts if names is None else names)
 
 
+@stored("RemoteMount")
 class RemoteMount:
     def __init__(
         self,
@@ -57,6 +59,7 @@ class RemoteMount:
         pass
 
 
+@stored("GatherMount")
 class GatherMount:
     def __init__(
         self, remote: str | os.PathLike[str], local: str | os.PathLike[str], meshes: Sequence[str] | None
@@ -64,8 +67,8 @@ class GatherMount:
         self._remote, self._local, self._meshes = os.fspath(remote), Path(local).absolute(), meshes
         self._running: tuple[threading.Thread, threading.Event] | None = None
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return GatherMount, (self._remote, self._local, self._meshes)
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_running": None}
 
     def attach(self, hosts: dict[str, HostMesh]) -> None:
         self.detach()

@@ -7,6 +7,8 @@ import re
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
+from ._file_format import stored
+
 _QUOTED = r""""(?:\\.|[^"\\])*"|'[^']*'"""
 _OPTION = re.compile(rf"(--[\w-]+|-\w)(=|\s+(?![\s-])|)((?:{_QUOTED})(?!\S)|(?:(?!\s+-).)*)\s*")
 _SHORT = {"-c": "cpus-per-task", "-F": "nodefile", "-G": "gpus", "-N": "nodes", "-n": "ntasks"}
@@ -29,6 +31,7 @@ def one_word(text: str) -> str:
     return text if re.fullmatch(_QUOTED, text) else _quote(text)
 
 
+@stored("Option")
 class Option(NamedTuple):
     name: str
     value: str

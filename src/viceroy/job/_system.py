@@ -19,6 +19,8 @@ from typing import Any
 
 from viceroy._base import linux
 
+from ._file_format import stored
+
 MARK = "viceroy-worker "  # Starts a line of JSON for the client, among a worker's other output.
 _NEWS = re.compile(rb"%b(\{.*\})|^srun: error: (.*: tasks? .*)" % MARK.encode())
 _LONGEST_LINE = 1 << 16
@@ -42,6 +44,7 @@ def _birth(pid: int) -> str | None:
     return None if fields[0] == "Z" else fields[19] + Path("/proc/sys/kernel/random/boot_id").read_text()
 
 
+@stored("Process")
 @dataclass(frozen=True)
 class Process:
     pid: int
@@ -113,6 +116,7 @@ def end(processes: Iterable[Process], grace: float = 1.0) -> None:
             time.sleep(0.01)
 
 
+@stored("Log")
 class Log:
     """A file of workers' output, read as it grows."""
 
@@ -122,8 +126,11 @@ class Log:
         self._news: list[dict[str, Any]] = []
         self._lock = threading.Lock()
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Log, (self.path,)
+    def __getstate__(self) -> dict[str, Any]:
+        return {"path": self.path}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(vars(Log(state["path"])))  # It reads the file again from the start.
 
     def news(self, key: str) -> list[dict[str, Any]]:
         """The announcements with this key, since the job last began."""

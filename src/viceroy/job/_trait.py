@@ -7,8 +7,6 @@ import contextlib
 import fcntl
 import functools
 import os
-import pickle
-import re
 import shutil
 import sys
 import tempfile
@@ -19,12 +17,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NoReturn, Self
 
-import cloudpickle
-
 from viceroy import inspection
 from viceroy.actor import HostMesh
 from viceroy.inspection._dashboard import Dashboard
 
+from . import _file_format
 from ._mounts import GatherMount, RemoteMount
 
 DEFAULT_JOB_PATH = ".monarch/job_state.pkl"
@@ -33,9 +30,6 @@ BATCH_STATE = "VICEROY_BATCH_STATE"
 FilePath = str | os.PathLike[str]
 
 _ADMIN_PORT = 1729
-_FORMAT = 1
-# As pickle reads it, this pushes a string and pops it again, so the file is still a plain pickle.
-_HEADER = b"Vviceroy job %d\n0"
 
 
 def say(text: str) -> None:
@@ -198,11 +192,7 @@ class JobTrait(ABC):
 
     def dumps(self) -> bytes:
         """The job as bytes, for `job_loads`. They hold its credentials."""
-        # By name if it can be, so that a script's own class is the same class in its next run.
-        try:
-            return _HEADER % _FORMAT + pickle.dumps(self)
-        except (pickle.PicklingError, AttributeError):
-            return _HEADER % _FORMAT + bytes(cloudpickle.dumps(self))
+        return _file_format.dumps(self)
 
     def dump(self, filename: FilePath) -> None:
         """The file holds the job's credentials."""
@@ -276,16 +266,9 @@ def _locked(folder: Path) -> Iterator[None]:
 
 
 def job_loads(data: bytes) -> JobTrait:
-    """Reads what `dumps` gave. It is a pickle, and so can run code."""
-    header = re.match(rb"Vviceroy job (\d+)\n0", data)
-    if header is None:
+    """Reads what `dumps` gave, in this release or an earlier one. Use only bytes that you trust."""
+    if not isinstance(job := _file_format.loads(data), JobTrait):
         raise ValueError("it is not a job that Viceroy saved")
-    if int(header[1]) != _FORMAT:
-        raise ValueError(f"it has format {int(header[1])}, and this Viceroy reads format {_FORMAT}")
-    try:
-        job: JobTrait = pickle.loads(data[header.end() :])
-    except Exception as error:
-        raise ValueError(f"it cannot be read: {error}") from error
     return job
 
 
@@ -293,7 +276,7 @@ def job_load(filename: FilePath = DEFAULT_JOB_PATH) -> JobTrait:
     """Reads a saved job, unless another user could have written the file."""
     with open(filename, "rb") as file:
         status = os.fstat(file.fileno())
-        if status.st_uid != os.geteuid() or status.st_mode & 0o022:  # Unpickling runs code.
+        if status.st_uid != os.geteuid() or status.st_mode & 0o022:  # A job names commands to run.
             raise PermissionError(f"{filename} is not loaded, because another user could have written it")
         try:
             return job_loads(file.read())

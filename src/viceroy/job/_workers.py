@@ -18,6 +18,7 @@ from typing import Any, NamedTuple
 from viceroy.actor import HostMesh, attach_to_workers, make_credentials
 from viceroy.actor._workers import TRUST_ALL
 
+from ._file_format import stored
 from ._trait import JobState, JobTrait
 
 SETTINGS_FORMAT = 1
@@ -32,6 +33,7 @@ def tcp(host: str, port: int | str) -> str:
     return f"tcp://[{host}]:{port}" if ":" in host else f"tcp://{host}:{port}"
 
 
+@stored("Worker")
 @dataclass(frozen=True)
 class Worker:
     address: str
@@ -39,6 +41,7 @@ class Worker:
     key: Any = None  # What its job needs to replace it.
 
 
+@stored("Start")
 @dataclass(frozen=True)
 class Start:
     """How a worker is started on its machine."""
@@ -75,6 +78,7 @@ class Start:
         ]
 
 
+@stored("Companion")
 class Companion(NamedTuple):
     """A Python process beside each worker. When it exits, so does the worker."""
 
@@ -101,6 +105,7 @@ def beside_worker() -> bool:
     return COMPANION in os.environ
 
 
+@stored("WorkerJob")
 class WorkerJob(JobTrait):
     """Each allocation has credentials of its own, which reach the workers on a pipe or in a private file."""
 

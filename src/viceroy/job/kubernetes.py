@@ -13,6 +13,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from ._file_format import stored
 from ._kube_api import Api, ApiError, KubeConfig, forward, pinned, plain, server
 from ._trait import JobTrait, say
 from ._workers import Start, Worker, WorkerJob, beside_worker, changing, tcp
@@ -45,6 +46,7 @@ class ImageSpec:
     """For each pod, such as {"amd.com/gpu": 8, "rdma/hca": 1}."""
 
 
+@stored("Mesh")
 @dataclass(frozen=True)
 class _Mesh:
     port: int
@@ -79,6 +81,7 @@ def _overdue(pod: Json) -> bool:
     return bool(due and datetime.datetime.fromisoformat(due).timestamp() + 5 < time.time())
 
 
+@stored("KubernetesJob")
 class KubernetesJob(WorkerJob):
     """A client outside the cluster reaches the pods through the API server's port forwarding.
 

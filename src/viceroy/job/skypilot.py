@@ -17,6 +17,7 @@ from typing import Any
 
 from viceroy._base.extras import install_command
 
+from ._file_format import stored
 from ._trait import say, write_private
 from ._workers import START_SECONDS, Start, Worker, WorkerJob, beside_worker, changing, tcp
 
@@ -41,6 +42,7 @@ def _sky() -> Iterator[Any]:
         raise RuntimeError(f"SkyPilot: {error}") from error
 
 
+@stored("SkyPilotJob")
 class SkyPilotJob(WorkerJob):
     """`resources` is a `sky.Resources`, or the mapping that a task's YAML has under that key.
 

@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from . import _sbatch, _slurm
+from ._file_format import stored
 from ._slurm import FINAL, QUERY_SECONDS, Entry, Status
 from ._system import MARK, Log, Process, end
 from ._trait import BATCH, BATCH_STATE, say, write_private
@@ -23,6 +24,7 @@ _STEP_SECONDS = 30.0  # For another worker on a node that is still the job's.
 _APART_SECONDS = 20.0  # For a replacement on a node that the job does not have yet.
 
 
+@stored("Allocation")
 @dataclass
 class _Allocation(Entry):
     """Workers in one of SLURM's jobs."""
@@ -47,6 +49,7 @@ def _ours_last(allocations: Sequence[_Allocation]) -> list[_Allocation]:
     return sorted(allocations, key=lambda each: each.holds_this_process)
 
 
+@stored("SlurmJob")
 class SlurmJob(WorkerJob):
     """One worker on each node. Inside an allocation that has enough nodes, it uses those.
 

@@ -26,19 +26,23 @@ else:
 CHUNK_BYTES = 1 << 20
 _HEAD_CHARACTERS = 1 << 22  # Enough to see a few records.
 
-_ZSTD = (b"\x28\xb5\x2f\xfd", b"\x50\x2a\x4d\x18")  # pzstd begins with a frame that is to be skipped.
 _COMPRESSED = re.compile(r"\.(gz|gzip|zst|zstd)$")
+_WINDOW = zstd.DecompressionParameter.window_log_max  # By default it is too small for `zstd --long`.
 _JSON = (".jsonl", ".ndjson", ".json", ".jsonlines")
 _TABLES = {".parquet": "Parquet", ".pq": "Parquet", ".arrow": "Arrow", ".feather": "Arrow"}
 _TABLE_MAGIC = {b"PAR1\x15": "Parquet", b"ARROW1\0": "Arrow", b"\xff\xff\xff\xff": "Arrow"}
 _PIECE = re.compile(r"[._-]?(part[._-]?)?(\d+|a[a-z]+)$")  # What `split` adds to a name.
-_FOREIGN = {
-    b"\xfd7zXZ\0": "compressed with xz",
-    b"BZh91AY&SY": "compressed with bzip2",
-    b"PK\x03\x04": "a zip archive or an office document",
-    b"%PDF-": "a PDF",
-    b"{\\rtf": "a rich-text document",
-    b"version https://git-lfs": "a Git LFS pointer whose content has not been fetched",
+_ADVICE = "give text, JSON Lines or Parquet, plain, gzip or zstd"
+# How files that cannot be read begin, and what to tell the user.
+_REFUSED = {
+    b"\x1f\x8b": "compressed with gzip; end its name in .gz, or unpack it",
+    b"\x28\xb5\x2f\xfd": "compressed with zstd; end its name in .zst, or unpack it",
+    b"\xfd7zXZ\0": f"compressed with xz; {_ADVICE}",
+    b"BZh91AY&SY": f"compressed with bzip2; {_ADVICE}",
+    b"PK\x03\x04": f"a zip archive or an office document; {_ADVICE}",
+    b"%PDF-": f"a PDF; {_ADVICE}",
+    b"{\\rtf": f"a rich-text document; {_ADVICE}",
+    b"version https://git-lfs": "a Git LFS pointer; fetch its content with `git lfs pull`",
 }
 
 
@@ -65,7 +69,7 @@ def convert(path: str, field: str, writer: Writer, scratch: Path, progress: Call
     if suffix in (".csv", ".tsv"):
         raise UsageError(f"{path} is a table; convert it to JSON Lines or Parquet, or rename it to .txt.")
     with open(path, "rb") as raw:
-        kind, read = _unpacked(raw)
+        kind, read = _unpacked(path, raw)
 
         def chunks() -> Iterator[bytes]:
             try:
@@ -81,11 +85,9 @@ def convert(path: str, field: str, writer: Writer, scratch: Path, progress: Call
         rest = chunks()
         head = next(rest, b"")
         whole = itertools.chain([head], rest)
-        for magic, foreign in _FOREIGN.items():
+        for magic, what in _REFUSED.items():
             if head.startswith(magic):
-                raise UsageError(
-                    f"{path} is {foreign}; give text, JSON Lines or Parquet, plain, gzip or zstd."
-                )
+                raise UsageError(f"{path}{', once unpacked,' if kind else ''} is {what}.")
         table = next((name for magic, name in _TABLE_MAGIC.items() if head.startswith(magic)), "")
         if not head or not (table := table or _TABLES.get(suffix, "")):
             _add_text(decode(whole, path), path, suffix, field, writer)
@@ -97,14 +99,12 @@ def convert(path: str, field: str, writer: Writer, scratch: Path, progress: Call
             _add_table(table, raw, path, field, writer, lambda: progress(raw.tell()))
 
 
-def _unpacked(raw: io.BufferedReader) -> tuple[str, Callable[[int], bytes]]:
-    """The kind of compression, if any, and a function that reads through it."""
-    head = raw.peek(4)[:4]
-    if head.startswith(b"\x1f\x8b"):
+def _unpacked(path: str, raw: io.BufferedReader) -> tuple[str, Callable[[int], bytes]]:
+    """The kind of compression that the file's name says, if any, and a function that reads through it."""
+    if path.lower().endswith((".gz", ".gzip")):
         return "gzip", gzip.GzipFile(fileobj=raw).read
-    if head in _ZSTD:
-        window = zstd.DecompressionParameter.window_log_max  # By default it is too small for `zstd --long`.
-        return "zstd", zstd.ZstdFile(raw, options={window: window.bounds()[1]}).read
+    if path.lower().endswith((".zst", ".zstd")):
+        return "zstd", zstd.ZstdFile(raw, options={_WINDOW: _WINDOW.bounds()[1]}).read
     return "", raw.read
 
 
