@@ -147,7 +147,7 @@ void bind_participant(nb::module_& module) {
       .def(
           "loading", [](Self& self, bool begins) { self.participant->loading(begins); }, "begins"_a)
       .def("mismatch", [](Self& self) { return self.participant->mismatch(); })
-      .def("advance", [](Self& self) { self.participant->advance(); })
+      .def("advance", [](Self& self) { self.participant->report_progress(); })
       .def(
           "close",
           [](Self& self, bool leave) {

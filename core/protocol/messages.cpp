@@ -12,6 +12,16 @@ std::uint64_t chain_of(std::uint64_t previous, Record record) {
   return hash;
 }
 
+std::size_t View::index_of(ReplicaId replica) const {
+  return std::ranges::find(peers, replica, &Peer::replica) - peers.begin();
+}
+
+bool View::has_all_of(const View& other) const {
+  return std::ranges::all_of(other.peers, [&](const Peer& peer) {
+    return std::ranges::find(peers, peer.address, &Peer::address) != peers.end();
+  });
+}
+
 std::uint64_t hash_of(const Digests& digests) {
   return memory::checksum(digests.data(), digests.size() * sizeof digests[0]);
 }

@@ -105,6 +105,12 @@ struct View {
   std::uint64_t epoch = 0;
   std::vector<Peer> peers;
   VICEROY_FIELDS(epoch, peers)
+
+  // The number of peers if that replica is not among them.
+  std::size_t index_of(ReplicaId replica) const;
+  bool has(ReplicaId replica) const { return index_of(replica) < peers.size(); }
+  // Whether every member of the other view is here too, with the same processes.
+  bool has_all_of(const View& other) const;
 };
 
 // ---- To the lighthouse. The Join binds its link to one job, incarnation and rank.

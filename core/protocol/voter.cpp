@@ -133,6 +133,11 @@ std::optional<Audit> Voter::take_audit() {
   return audit->commit_id == applied_.commit_id ? audit : std::nullopt;
 }
 
+std::optional<std::uint64_t> Voter::take_fallback_query() {
+  if (fallback_query_ == 0 || std::exchange(answered_query_, fallback_query_) == fallback_query_) return {};
+  return fallback_query_;
+}
+
 bool Voter::admitted() const {
   const Round& round = rounds_.front();
   return round.entry < round.admitted_until || (behind() ? round.works : admitted_);

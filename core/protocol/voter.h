@@ -76,6 +76,8 @@ class Voter {
   // Yields each request once, when its commit has been applied.
   std::optional<Save> take_save();
   std::optional<Audit> take_audit();
+  // Yields the serial of each FallbackQuery once, so that the rank answers it once.
+  std::optional<std::uint64_t> take_fallback_query();
 
   const std::optional<Welcome>& welcome() const { return welcome_; }
   const std::optional<Released>& release() const { return release_; }
@@ -140,6 +142,7 @@ class Voter {
   std::uint64_t heal_ = 0;
   std::uint64_t newest_attempt_ = 0;
   std::uint64_t fallback_query_ = 0;
+  std::uint64_t answered_query_ = 0;
   StepAborted aborted_;
   std::optional<CommitId> reported_;
   Record announced_;

@@ -86,11 +86,10 @@ std::optional<Follower::Action> Follower::advance(Lock& lock, void* stream, Time
   if (!voter_.idle()) return {};
   if (holds) report_ready();
   // From its answer on it changes nothing, so that the answer stays true.
-  if (const std::uint64_t fallback_query = voter_.fallback_query();
-      fallback_query != 0 && std::exchange(fallback_query_, fallback_query) != fallback_query) {
+  if (const auto query = voter_.take_fallback_query()) {
     healer_->pause();
     if (fallback_ && !backup_ && !has_digest(lock, stream, fallback_->digest)) fallback_.reset();
-    parts_.client.send(Fallback{fallback_query, fallback_ ? std::optional(fallback_->record) : std::nullopt});
+    parts_.client.send(Fallback{*query, fallback_ ? std::optional(fallback_->record) : std::nullopt});
   }
   if (holds || voter_.fallback_query() != 0) return {};
   if (!voter_.heal_paused()) return copy(lock, stream, deadline);
@@ -218,13 +217,9 @@ bool Follower::worth_fetching() const {
 
 // A later commit has overwritten the result, and a peer that was put out may never answer.
 bool Follower::fetch_is_hopeless() const {
-  const auto& now = voter_.view()->peers;
-  const auto absent = [&](const Peer& peer) {
-    return std::ranges::find(now, peer.address, &Peer::address) == now.end();
-  };
   return voter_.dismissal() || voter_.release() || voter_.behind() || voter_.fallback_query() != 0 ||
          voter_.heal_paused() || fetched_ == false ||
-         (!fetched_ && std::ranges::any_of(replay_->plan.view->peers, absent));
+         (!fetched_ && !voter_.view()->has_all_of(*replay_->plan.view));
 }
 
 // The update needs the gradient, and the state is whole after it only with the donors' next snapshot.
@@ -295,8 +290,7 @@ void Follower::agree(Lock& lock, Readiness all) {
   all.fetched ? healer_->updated_in_part() : healer_->missed_update();
   // It may copy everything in each round, and lose it again before the lighthouse has heard.
   if (was_whole_ && !all.fetched) measure_pace();
-  const auto& peers = voter_.view()->peers;
-  if (std::ranges::find(peers, parts_.self, &Peer::replica) != peers.end()) parts_.client.send(Missed{});
+  if (voter_.view()->has(parts_.self)) parts_.client.send(Missed{});
 }
 
 }  // namespace viceroy::ft

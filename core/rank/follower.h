@@ -99,7 +99,6 @@ class Follower {
   const bool cold_;
   std::uint64_t heal_;
   std::uint64_t welcome_epoch_;
-  std::uint64_t fallback_query_ = 0;  // The last that it has answered.
   std::unique_ptr<Healer> healer_;
   std::uint64_t earlier_progress_ = 0;
   std::uint64_t interruptions_ = 0;

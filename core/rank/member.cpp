@@ -15,29 +15,18 @@ constexpr Duration kTurn = 15s;
 }  // namespace
 
 Member::Member(std::unique_ptr<memory::Transport> transport, MemberOptions options, void* stream)
-    : platform_(*options.seat.platform),
+    : RankCore(options.seat, std::move(transport), options.buckets, std::move(options.pieces),
+               !options.seat.join.names.empty()),
       spec_(options.seat.join.spec),
-      self_(options.seat.join.replica),
       initialised_(options.initialised),
       scripted_(!options.seat.join.names.empty()),
       heal_rate_(options.heal_rate),
-      backup_(options.backup),
-      transport_(std::move(transport)),
-      state_(*transport_, std::move(options.pieces), options.buckets.device, scripted_),
-      reducer_(
-          *transport_, self_, options.buckets, [this](const auto& outcome) { on_reduced(outcome); },
-          platform_),
-      client_(std::move(options.seat), *transport_) {
-  client_.start(initialised_ ? std::optional(hash_of(digests(stream))) : std::nullopt,
-                {[this] { react(); }, [this] { return make_heartbeat(); }});
+      backup_(options.backup) {
+  start(initialised_ ? std::optional(hash_of(digests(stream))) : std::nullopt);
 }
 
 void Member::close(bool leave) {
-  if (std::exchange(closed_, true)) return;
-  client_.close(leave);
-  reducer_.close();
-  transport_->close();
-  follower_.reset();
+  if (stop(leave)) follower_.reset();
 }
 
 Record Member::applied() {
@@ -51,17 +40,11 @@ std::optional<Record> Member::held() {
   return holds ? std::optional(voter_.applied()) : std::nullopt;
 }
 
-void Member::report_progress() {
-  const Lock lock = client_.lock();
-  ++progress_;
-}
-
 // With no lighthouse, nobody may be left to ask for a checkpoint. The members then write one in turn, and
 // each finds out first whether another has.
 std::optional<Save> Member::save_due() {
   if (const auto save = voter_.take_save()) return save;
-  const auto& peers = voter_.view()->peers;
-  const auto place = std::ranges::find(peers, self_, &Peer::replica) - peers.begin();
+  const auto place = static_cast<int>(voter_.view()->index_of(self_));
   const CommitId& commit_id = voter_.applied().commit_id;
   if (client_.unanswered() < kSaveAloneAfter + place * kTurn || platform_.now() < next_save_alone_ ||
       voter_.welcome()->staging_dir.empty() || voter_.applied().initial() || !voter_.idle())
@@ -71,15 +54,13 @@ std::optional<Save> Member::save_due() {
 }
 
 Heartbeat Member::make_heartbeat() {
-  Heartbeat heartbeat{reducer_.all_released() ? voter_.work_done_in() : 0, progress_ + reducer_.progress()};
+  Heartbeat heartbeat{reducer_.all_released() ? voter_.work_done_in() : 0};
   heartbeat.outside = outside_;
   if (follower_) follower_->report(heartbeat);
   return heartbeat;
 }
 
 void Member::on_reduced(const Reducer::Outcome& outcome) {
-  const Lock lock = client_.lock();
-  if (!outcome.error.empty()) return client_.exclude("its all-reduce failed: " + outcome.error);
   if (follower_ && follower_->on_reduced(outcome)) return;
   if (outcome.status == Status::kStale) return;  // A newer attempt is on its way.
   voter_.reduced(outcome.attempt, outcome.status == Status::kOk ? std::nullopt : std::optional(outcome.peer),
@@ -131,9 +112,8 @@ void Member::react() {
 
 Member::Action Member::next(void* stream, Time deadline) {
   if (working_since_) busy_ += platform_.now() - *std::exchange(working_since_, {});
-  if (!closed_) reducer_.serve_followers(stream);
-  Lock lock = client_.lock();
-  if (closed_) throw Excluded("this rank has left the job");
+  if (!stopped_) reducer_.serve_followers(stream);
+  Lock lock = lock_if_running();
   while (platform_.now() < deadline) {
     if (voter_.admitted()) {
       stop_following(lock);

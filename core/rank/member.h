@@ -3,6 +3,7 @@
 #pragma once
 
 #include "rank/follower.h"
+#include "rank/rank_core.h"
 
 namespace viceroy::ft {
 
@@ -33,14 +34,14 @@ struct MemberOptions {
   bool backup = false;
 };
 
-class Member {
+class Member final : public RankCore {
  public:
   // The first alternative means that the deadline has passed.
   using Action = std::variant<std::monostate, Batch, FinishWork, Discard, Apply, Load, Restore, Offer, Save,
                               Resize, TakeFingerprint, Audit, Finished>;
 
   Member(std::unique_ptr<memory::Transport> transport, MemberOptions options, void* stream);
-  ~Member() { close(false); }  // NOLINT(bugprone-exception-escape): only leaving can throw.
+  ~Member() override { close(false); }  // NOLINT(bugprone-exception-escape): only leaving can throw.
 
   // `stream` is the one on which the caller updates its state. Throws Excluded.
   Action next(void* stream, Time deadline);
@@ -58,9 +59,6 @@ class Member {
   void set_outside(bool outside);
   Digests digests(void* stream) { return state_.digests(stream); }
 
-  memory::Span send_buffer() const { return reducer_.send_buffer(); }
-  // The caller may change it between an Apply and its next call.
-  memory::Span result() const { return reducer_.result(); }
   void release(std::size_t bucket, void* stream) { reducer_.release(bucket, stream); }  // From any thread.
   void fingerprint(std::uint64_t serial, void* stream);
   // Once all of the send buffer is there. Returns whether it is within range. Otherwise `finish_work` calls
@@ -76,23 +74,21 @@ class Member {
   Record applied();
   // The commit whose state it holds as a member, if it is one. From any thread, like the next.
   std::optional<Record> held();
-  // It is slow for a good reason, such as a checkpoint, and must not be taken to have stalled.
-  void report_progress();
   State& state() { return state_; }
-  LighthouseClient& client() { return client_; }
 
   // Afterwards no peer reads the caller's memory and no thread writes it. Unless `leave`, it counts as a
   // fault.
   void close(bool leave);
 
  private:
-  void on_reduced(const Reducer::Outcome& outcome);
-  void react();
+  void react() override;
+  Heartbeat make_heartbeat() override;
+  void on_reduced(const Reducer::Outcome& outcome) override;
+
   memory::Sketch sketch_send_buffer(void* stream);
   std::optional<std::uint32_t> find_change(const Digests& now, bool touched);
   bool send_buffer_fits() const { return spec_.sync_every || voter_.added() == added_; }
   void run_reducer();
-  Heartbeat make_heartbeat();
   std::optional<Finished> ending();
   std::optional<Save> save_due();
   std::optional<Action> follow(Lock& lock, void* stream, Time deadline);
@@ -100,25 +96,19 @@ class Member {
   std::optional<Action> take_work(Lock& lock);
   Action apply(Lock& lock, Apply apply);
 
-  Platform& platform_;
   const JobSpec spec_;
-  const ReplicaId self_;
   const bool initialised_;
   const bool scripted_;
   const double heal_rate_;
   const bool backup_;
-  const std::unique_ptr<memory::Transport> transport_;
-  State state_;
 
   // The client's lock guards these.
   std::unique_ptr<Follower> follower_;  // Whenever it is not admitted.
   bool was_member_ = false;
   std::uint64_t heal_ = 0;
   std::optional<CommitId> offered_;
-  std::uint64_t progress_ = 0;
   bool has_last_step_ = false;
   Time next_save_alone_;
-  bool closed_ = false;
   bool outside_ = false;
   Ranges added_;
   bool resizing_ = false;
@@ -131,10 +121,6 @@ class Member {
   std::vector<Fingerprint> fingerprints_;
   std::optional<Time> working_since_;
   std::chrono::duration<double> busy_{};
-
-  Reducer reducer_;
-  LighthouseClient client_;
-  Voter& voter_ = client_.voter();
 };
 
 }  // namespace viceroy::ft

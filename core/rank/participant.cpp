@@ -42,31 +42,11 @@ JobSpec Participant::spec(std::uint32_t min_replicas) {
 }
 
 Participant::Participant(ParticipantOptions options)
-    : platform_(*options.seat.platform),
-      self_(options.seat.join.replica),
+    : RankCore(std::move(options.seat), options.make_transport(), options.buckets),
       fresh_quorums_(options.fresh_quorums),
       device_(options.buckets.device),
-      make_transport_(std::move(options.make_transport)),
-      transport_(make_transport_()),
-      descriptions_(*transport_, {}, device_),
-      reducer_(
-          *transport_, self_, options.buckets, [this](const auto& outcome) { on_reduced(outcome); },
-          platform_),
-      client_(std::move(options.seat), *transport_) {
-  client_.start(options.digest, {[this] { react(); }, [this] { return make_heartbeat(); }});
-}
-
-void Participant::close(bool leave) {
-  if (const Lock lock = client_.lock(); std::exchange(closed_, true)) return;
-  client_.close(leave);
-  reducer_.close();
-  transport_->close();
-}
-
-Lock Participant::enter() {
-  Lock lock = client_.lock();
-  if (closed_) throw Excluded("this rank has left the job");
-  return lock;
+      make_transport_(std::move(options.make_transport)) {
+  start(options.digest);
 }
 
 Heartbeat Participant::make_heartbeat() {
@@ -74,15 +54,10 @@ Heartbeat Participant::make_heartbeat() {
   const auto plan = voter_.reducible();
   Heartbeat heartbeat = heal_progress_;
   heartbeat.work_done_in = (blocked_ || reducing_) && plan ? plan->attempt : 0;
-  heartbeat.progress = progress_ + reducer_.progress();
+  heartbeat.progress = 0;  // `progress_` counts the heal's reads already.
   heartbeat.lag = asks_ ? Lag::kScript : Lag::kNone;
   heartbeat.loading = loading_;
   return heartbeat;
-}
-
-void Participant::advance() {
-  const Lock lock = client_.lock();
-  ++progress_;
 }
 
 void Participant::loading(bool begins) {
@@ -152,14 +127,10 @@ bool Participant::reduction_is_obsolete() {
     const auto plan = voter_.reducible();
     return step_.end || step_.aborted || !plan || plan->attempt != reducing_->attempt >> kSumBits;
   }
-  const auto& present = voter_.view()->peers;
-  const auto absent = [&](const Peer& peer) {
-    return std::ranges::find(present, peer.address, &Peer::address) == present.end();
-  };
   const auto now = platform_.now();
-  if (!member_lost_at_ && (voter_.dismissal() || std::ranges::any_of(reducing_->view->peers, absent)))
+  if (!member_lost_at_ && (voter_.dismissal() || !voter_.view()->has_all_of(*reducing_->view)))
     member_lost_at_ = now;
-  return closed_ || !last_plan_ || (member_lost_at_ && now - *member_lost_at_ > kMemberLossGrace);
+  return stopped_ || !last_plan_ || (member_lost_at_ && now - *member_lost_at_ > kMemberLossGrace);
 }
 
 std::optional<JobOver> Participant::over() const {
@@ -171,10 +142,9 @@ std::optional<JobOver> Participant::over() const {
 
 // A view outlasts the step for which its healers came.
 Quorum Participant::quorum_of(const Plan& plan, bool first_of_epoch) const {
-  const auto& peers = plan.view->peers;
   Quorum quorum{plan.attempt};
-  for (const Peer& peer : peers) quorum.healed.push_back(peer.heals_on_entry && first_of_epoch);
-  quorum.self = std::ranges::find(peers, self_, &Peer::replica) - peers.begin();
+  for (const Peer& peer : plan.view->peers) quorum.healed.push_back(peer.heals_on_entry && first_of_epoch);
+  quorum.self = plan.view->index_of(self_);
   return quorum;
 }
 
@@ -196,13 +166,6 @@ void Participant::report_ready() {
     ready->bytes = std::exchange(healed_, {}).bytes;
     client_.send(*ready);
   }
-}
-
-// From its answer on it receives nothing, so that the answer stays true.
-void Participant::answer_fallback_query() {
-  if (voter_.fallback_query() != 0 &&
-      std::exchange(fallback_query_, voter_.fallback_query()) != voter_.fallback_query())
-    client_.send(Fallback{fallback_query_, fallback_});
 }
 
 std::uint64_t Participant::next_number(std::uint64_t attempt) {
@@ -228,7 +191,7 @@ Answer Participant::settle(Lock& lock, Answer answer) {
 
 std::variant<Pending, Quorum, ExportState, Receive, JobOver> Participant::open(bool shrink,
                                                                                Deadline deadline) {
-  Lock lock = enter();
+  Lock lock = lock_if_running();
   while (platform_.now() < deadline) {
     const auto plan = step_.end ? std::nullopt : voter_.reducible();
     if (const auto end = step_.end ? std::nullopt : over()) return settle(lock, *end);
@@ -249,10 +212,9 @@ std::variant<Pending, Quorum, ExportState, Receive, JobOver> Participant::open(b
     if (export_due() && !(shrink && round > 0)) return ExportState{received_};
     if (std::exchange(asks_, holds_ == false) != asks_) client_.send_heartbeat();
     if (holds_ == true) report_ready();
-    answer_fallback_query();
-    const auto& peers = voter_.view()->peers;
-    if (asks_ && voter_.fallback_query() == 0 &&
-        std::ranges::find(peers, self_, &Peer::replica) != peers.end()) {
+    // The rank receives no state while the query is in force, or its answer would cease to be true.
+    if (const auto query = voter_.take_fallback_query()) client_.send(Fallback{*query, fallback_});
+    if (asks_ && voter_.fallback_query() == 0 && voter_.view()->has(self_)) {
       if (auto receive = heal(lock, deadline)) return std::move(*receive);
     } else {
       client_.wait(lock, deadline);
@@ -307,7 +269,7 @@ std::unique_ptr<Healer> Participant::make_healer(const std::vector<memory::Span>
 
 void Participant::receive(const std::vector<memory::Span>& tensors, Destination room, void* stream) {
   if (!heal_ || !heal_->described) throw std::logic_error("no donor has described its state");
-  descriptions_.wait_for(stream);
+  state_.wait_for(stream);
   if (room == Destination::kOwn) fallback_.reset();
   heal_->healer =
       make_healer(tensors, room == Destination::kFresh ? Healer::Start::kBlank : Healer::Start::kAnyPiece);
@@ -316,7 +278,7 @@ void Participant::receive(const std::vector<memory::Span>& tensors, Destination 
 void Participant::export_state(std::string_view description, const std::vector<memory::Span>& tensors,
                                void* stream) {
   state_export_.reset();
-  if (const Lock lock = enter(); export_due()) {
+  if (const Lock lock = lock_if_running(); export_due()) {
     exported_in_ = voter_.view()->epoch;
   } else {
     return;
@@ -324,11 +286,11 @@ void Participant::export_state(std::string_view description, const std::vector<m
   state_export_ = std::make_unique<StateExport>(make_transport_(), pieces_of(tensors), device_);
   state_export_->state.offer(exported_in_, "", stream);
   const Label label{self_, state_export_->transport->address(), std::string(description)};
-  descriptions_.offer(exported_in_, wire::encode(label), stream);
+  state_.offer(exported_in_, wire::encode(label), stream);
 }
 
 std::variant<Pending, Decision, ExportState, JobOver> Participant::decide(Deadline deadline) {
-  Lock lock = enter();
+  Lock lock = lock_if_running();
   if (!step_.open) throw std::logic_error("no step is open");
   step_.deciding = true;
   react();
@@ -354,7 +316,7 @@ std::variant<Pending, Decision, ExportState, JobOver> Participant::decide(Deadli
 }
 
 std::variant<Pending, std::optional<Quorum>> Participant::quorum(Deadline deadline) {
-  Lock lock = enter();
+  Lock lock = lock_if_running();
   if (!step_.open) return last_plan_ ? std::optional(last_quorum_) : std::nullopt;
   for (;;) {
     // Its state can be offered only between steps.
@@ -376,7 +338,7 @@ std::variant<Pending, std::optional<Quorum>> Participant::quorum(Deadline deadli
 
 void Participant::reduce(std::uint64_t attempt, memory::Dtype dtype, std::size_t size, std::string call,
                          void* stream) {
-  Lock lock = enter();
+  Lock lock = lock_if_running();
   if (size == 0 || size > send_buffer().size || size % size_of(dtype) != 0)
     throw std::invalid_argument("a sum must be of whole elements, and fit into the buffer");
   const auto plan = step_.open ? voter_.reducible() : last_plan_;
@@ -398,8 +360,6 @@ void Participant::reduce(std::uint64_t attempt, memory::Dtype dtype, std::size_t
 }
 
 void Participant::on_reduced(const Reducer::Outcome& outcome) {
-  const Lock lock = client_.lock();
-  if (!outcome.error.empty()) return client_.exclude("its all-reduce failed: " + outcome.error);
   if (!reducing_ || reduced_ || reducing_->attempt != outcome.attempt) return;
   reduced_ = outcome.status == Status::kOk;
   // Stale bytes mean that a newer attempt is on its way.

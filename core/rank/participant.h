@@ -8,9 +8,8 @@
 // Every call that waits takes a deadline, and may be repeated after it. All throw Excluded.
 #pragma once
 
-#include "collective/reducer.h"
 #include "heal/healer.h"
-#include "rank/lighthouse_client.h"
+#include "rank/rank_core.h"
 
 namespace viceroy::ft {
 
@@ -60,13 +59,13 @@ struct ParticipantOptions {
   std::function<std::unique_ptr<memory::Transport>()> make_transport;
 };
 
-class Participant {
+class Participant final : public RankCore {
  public:
   using Deadline = memory::Clock::time_point;
   static JobSpec spec(std::uint32_t min_replicas);
 
   explicit Participant(ParticipantOptions options);
-  ~Participant() { close(false); }  // NOLINT(bugprone-exception-escape): only leaving can throw.
+  ~Participant() override { close(false); }  // NOLINT(bugprone-exception-escape): only leaving can throw.
 
   // With `shrink`, no healer enters in this step.
   std::variant<Pending, Quorum, ExportState, Receive, JobOver> open(bool shrink, Deadline deadline);
@@ -78,8 +77,6 @@ class Participant {
 
   // The attempt to sum in, or between steps the last commit's. Nothing if there will be none.
   std::variant<Pending, std::optional<Quorum>> quorum(Deadline deadline);
-  memory::Span send_buffer() const { return reducer_.send_buffer(); }
-  memory::Span result() const { return reducer_.result(); }  // Peers read it too, so it must not be changed.
   // Starts to add up the first bytes of the members' sums, once `stream` has written them. Unless all
   // describe their `call` alike, the step is discarded.
   void reduce(std::uint64_t attempt, memory::Dtype dtype, std::size_t size, std::string call, void* stream);
@@ -89,13 +86,11 @@ class Participant {
   // The rest is for any thread. The step is to be discarded if it is not committed in this attempt.
   void bind(std::uint64_t attempt);
   void abort_step();
-  // Shows that the caller is at work.
-  void advance();
   // While the caller loads a state, the others wait for it as long as for any step.
   void loading(bool begins);
   // How the members' calls have differed since the last `open`, if they have.
   std::string mismatch();
-  void close(bool leave);
+  void close(bool leave) { stop(leave); }
 
  private:
   struct Step {
@@ -123,18 +118,17 @@ class Participant {
     std::uint64_t bytes = 0;  // Those that have been counted.
   };
 
-  Lock enter();
-  void react();
+  void react() override;
+  Heartbeat make_heartbeat() override;
+  void on_reduced(const Reducer::Outcome& outcome) override;
+
   void catch_up();
-  void on_reduced(const Reducer::Outcome& outcome);
-  Heartbeat make_heartbeat();
   std::optional<JobOver> over() const;
   Quorum quorum_of(const Plan& plan, bool first_of_epoch) const;
   bool healers_present() const;
   bool export_due() const;
   bool reduction_is_obsolete();
   void report_ready();
-  void answer_fallback_query();
   std::uint64_t next_number(std::uint64_t attempt);
   std::optional<Receive> heal(Lock& lock, Deadline deadline);
   std::unique_ptr<Healer> make_healer(const std::vector<memory::Span>& tensors, Healer::Start start);
@@ -142,13 +136,9 @@ class Participant {
   Answer settle(Lock& lock, Answer answer);
   Pending pending(bool excused);
 
-  Platform& platform_;
-  const ReplicaId self_;
   const bool fresh_quorums_;
   const int device_;
   const std::function<std::unique_ptr<memory::Transport>()> make_transport_;
-  const std::unique_ptr<memory::Transport> transport_;
-  State descriptions_;
 
   // For the thread that opens and decides.
   std::unique_ptr<StateExport> state_export_;
@@ -156,8 +146,7 @@ class Participant {
   std::uint64_t exported_in_ = 0;  // An epoch.
   std::uint64_t seen_round_ = 0;
   std::uint64_t shrunk_in_ = 0;
-  std::uint64_t fallback_query_ = 0;  // The last that it has answered.
-  std::optional<Record> fallback_;    // The last commit that the caller has applied or loaded.
+  std::optional<Record> fallback_;  // The last commit that the caller has applied or loaded.
 
   // The client's lock guards these.
   Step step_;
@@ -178,12 +167,6 @@ class Participant {
   bool asks_ = false;
   bool blocked_ = false;
   bool loading_ = false;
-  std::uint64_t progress_ = 0;
-  bool closed_ = false;
-
-  Reducer reducer_;
-  LighthouseClient client_;
-  Voter& voter_ = client_.voter();
 };
 
 }  // namespace viceroy::ft
