@@ -313,6 +313,8 @@ std::optional<std::string> Healer::read_snapshot(const Source& source, Time dead
 }
 
 void Healer::read_state(const Source& source, Time deadline) {
+  // The snapshot says which tensors the state has. Without it, slices could be read under the wrong keys.
+  VICEROY_CHECK(has_snapshot(source.state_version));
   aim(source);
   const Time now = platform_.now();
   poll(std::min({deadline, post_header_reads(now), post_slices(now)}));

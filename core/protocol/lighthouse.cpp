@@ -7,6 +7,24 @@
 #include "base/overloaded.h"
 
 namespace viceroy::ft {
+namespace {
+
+// A successor counts samples with the ranges that a rank sends it. Ranges that run backwards or overflow
+// would corrupt the work pool, and then fail the checks in `commit` that are meant for the lighthouse's own
+// bugs.
+bool within_range(const RejoinState& rejoin, std::uint64_t micro_batch) {
+  constexpr std::uint64_t kMostSamples = std::uint64_t{1} << 62;
+  const auto valid_samples = [](const Range& range) {
+    return range.first < range.end && range.end <= kMostSamples;
+  };
+  const auto valid_work = [&](const Range& range) {
+    return range.first == range.end || (range.first < range.end && range.end <= kMostSamples / micro_batch);
+  };
+  return std::ranges::all_of(rejoin.last.ledger, valid_samples) &&
+         std::ranges::all_of(rejoin.work, valid_work);
+}
+
+}  // namespace
 
 bool Lighthouse::Replica::ready_at(const CommitId& commit_id) const {
   return std::ranges::all_of(ranks, [&](const auto& entry) {
@@ -56,6 +74,7 @@ Lighthouse::Lighthouse(LighthouseOptions options, Time now)
 // Every call ends here.
 Effects Lighthouse::take_effects() {
   while (std::exchange(unsettled_, false)) phase_ == Phase::kRebuilding ? rebuild() : advance();
+  VICEROY_CHECK(logged_ <= committed().round);
   // Its ranks move to the successor one by one, and it must not dismiss those that are still here.
   if (superseded_) effects_.clear();
   return std::exchange(effects_, {});
@@ -176,6 +195,8 @@ std::optional<std::string> Lighthouse::refusal_reason(const Join& join) const {
   if (join.job != options_.job) return "this lighthouse serves another job";
   if (join.rank >= join.ranks) return "its rank is out of range";
   if (!join.spec.steps || !join.spec.micro_batches || !join.spec.micro_batch) return "it has no work to do";
+  if (join.rejoin && !within_range(*join.rejoin, join.spec.micro_batch))
+    return "the samples in its history are out of range";
   if (join.spec.external_loop && (options_.must_save || !origin_.empty()))
     return "a script with a Manager saves and loads its own checkpoints, so the job cannot";
   if (const auto fence = lowest_incarnation_.find(join.replica);
@@ -338,6 +359,8 @@ void Lighthouse::invite(Replica& replica) {
 }
 
 void Lighthouse::admit(Replica& replica) {
+  // A replica gets work only when all its ranks hold the last commit.
+  VICEROY_CHECK(replica.ready_at(committed()));
   replica.membership = Membership::kAdmitted;
   replica.has_held = true;
   reliability_.try_emplace(replica.id, committed().step);
@@ -383,8 +406,8 @@ void Lighthouse::shrink() {
   }
 }
 
-// No attempt is running.
 void Lighthouse::release_resigned() {
+  VICEROY_CHECK(!running_);
   for (auto& [id, replica] : replicas_) {
     if (!replica.resigns || !replica.follows()) continue;
     left_when_done_ |= finished() && replica.admitted();
@@ -424,6 +447,8 @@ void Lighthouse::remove(Replica& replica, const Dismissed& notice) {
 }
 
 void Lighthouse::announce() {
+  // An attempt has one membership from its start to its commit.
+  VICEROY_CHECK(!running_);
   ++epoch_;
   epoch_outdated_ = false;
   query_began_.reset();

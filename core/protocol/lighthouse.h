@@ -251,6 +251,7 @@ class Lighthouse {
   void distrust(Replica& replica, SuspendReason kind, const std::string& reason);
   bool grow_send_buffers(const Ranges& wanted);
   void update_paces();
+  void check_commit_invariants() const;
   void commit();
 
   // States that differ, in lighthouse_audits.cpp.

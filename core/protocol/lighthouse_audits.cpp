@@ -81,6 +81,7 @@ void Lighthouse::doubt(Replica& healer, const Doubt& doubt) {
 
 // No attempt is running. True while answers are due.
 bool Lighthouse::audits() {
+  VICEROY_CHECK(!running_);
   const bool last = spec_ && !spec_->external_loop && error_.empty() && (finished() || needs_last_save());
   if (!audit_ && last && verified_ != committed()) audit_ = {next_serial(), now_};
   if (!audit_) return false;

@@ -140,6 +140,8 @@ void Lighthouse::go_back_to_replica(Record record) {
 }
 
 Restored Lighthouse::go_back(Restored origin) {
+  // An attempt on top of the abandoned steps must not be able to commit afterwards.
+  VICEROY_CHECK(!running_);
   Record& record = origin.record;
   // A later epoch than any of the abandoned steps, so that no successor prefers those.
   const std::uint64_t next_term = ((record.epoch >> kTermShift) + 1) << kTermShift;

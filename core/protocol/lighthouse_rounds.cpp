@@ -250,7 +250,27 @@ void Lighthouse::update_paces() {
   }
 }
 
+// `vote` and `advance` are meant to ensure all of this whatever the ranks send, so a failure is a bug of
+// ours. The job survives the abort, since a successor takes over, but it might not survive a wrong commit.
+void Lighthouse::check_commit_invariants() const {
+  // A step is committed at most once, and only by a lighthouse that cannot have a committing successor.
+  VICEROY_CHECK(running_ && !finished() && may_commit());
+  // The record names the epoch's members, so the ranks must have been told who those are.
+  VICEROY_CHECK(!epoch_outdated_);
+  for (const auto& [id, replica] : replicas_) {
+    // Samples in the hands of a replica that is not a member would be neither committed nor assigned again.
+    VICEROY_CHECK(replica.in_epoch() ? replica.admitted() : replica.batches.empty());
+    if (!replica.in_epoch()) continue;
+    // Every rank has voted for this very attempt, from a state that was intact.
+    for (const auto& [index, rank] : replica.ranks) {
+      VICEROY_CHECK(rank.vote.epoch == epoch_ && rank.vote.attempt == attempt_);
+      VICEROY_CHECK(!rank.vote.unreachable && !rank.vote.contribution.changed);
+    }
+  }
+}
+
 void Lighthouse::commit() {
+  check_commit_invariants();
   update_paces();
   close_checks();
   const std::uint64_t steps = skipping_ && spec_->external_loop ? 0 : steps_in_round();
@@ -298,6 +318,8 @@ void Lighthouse::commit() {
   std::erase_if(suspects_, [&](const auto& suspect) { return overlap(suspect.second, batches); });
   for (const auto& [first, end] : merged(std::move(batches)))
     record.samples.push_back({first * spec_->micro_batch, end * spec_->micro_batch});
+  // Each sample is committed once.
+  VICEROY_CHECK(!overlap(merged(last_.ledger), record.samples));
   record.ledger = merged(joined(last_.ledger, record.samples));
   record.loss /= static_cast<double>(std::max<std::uint64_t>(record.tokens - unscored, 1));
   record.commit_id.chain = chain_of(committed().chain, record);

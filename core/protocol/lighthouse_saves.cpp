@@ -86,6 +86,7 @@ void Lighthouse::fail_last_save() {
 
 // No attempt is running. True while the holders must stay, so that another can write if one dies.
 bool Lighthouse::awaits_last_save() {
+  VICEROY_CHECK(!running_);
   if (!needs_last_save()) return false;
   if (std::ranges::none_of(replicas_, [](const auto& entry) { return entry.second.admitted(); })) {
     // One that holds the last commit from outside the epoch is about to be admitted.

@@ -72,6 +72,10 @@ void Voter::receive(const FromLighthouse& message) {
 // A second one comes only after the answer to a FallbackQuery, so the thread that trains has no work in hand.
 void Voter::on_welcome(const Welcome& welcome) {
   if (welcome_ && welcome.last.epoch <= welcome_->last.epoch) return;
+  if (behind()) {
+    dismissal_ = {"it was sent back to an earlier step before it had applied the later ones"};
+    return;
+  }
   welcome_ = welcome;
   announced_ = applied_ = welcome.last;
   unlogged_.assign(welcome.unlogged.begin(), welcome.unlogged.end());
@@ -86,7 +90,8 @@ void Voter::on_commit(Commit commit) {
   if (record.commit_id.round <= announced_.commit_id.round) return;
   for (const Peer& peer : view_->peers) record.replicas.push_back(peer.replica);
   Round& open = rounds_.back();
-  if (chain_of(announced_.commit_id.chain, record) != record.commit_id.chain) {
+  if (!welcome_ || record.commit_id.round != announced_.commit_id.round + 1 ||
+      chain_of(announced_.commit_id.chain, record) != record.commit_id.chain) {
     dismissal_ = {"the commit of step " + std::to_string(record.commit_id.step) +
                   " does not follow from its state"};
   } else if (admitted_ && (open.voted != record.attempt || open.unreachable)) {
@@ -169,6 +174,8 @@ Voter::Work Voter::next() {
   if (round.works && !round.contribution) return FinishWork{};
   if (!round.commit) return {};
   const Commit& commit = *round.commit;
+  // The rank applies each commit once and in order. `on_commit` and `on_welcome` refuse anything else.
+  VICEROY_CHECK(commit.record.commit_id.round == applied_.commit_id.round + 1);
   Apply apply{commit.record,          std::move(*round.plan), !round.works,
               commit.writer == self_, commit.followed,        applied_.attempt};
   applied_ = commit.record;

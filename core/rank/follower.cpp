@@ -127,6 +127,8 @@ void Follower::verify(Lock& lock, void* stream) {
 }
 
 void Follower::report_ready() {
+  // No state enters the epoch unless it has matched the digests of its commit.
+  VICEROY_CHECK(verified_ == voter_.applied().attempt);
   lag_at_commit_ = Lag::kNone;
   if (lag_ != Lag::kLate) set_lag(Lag::kNone);
   if (auto ready = voter_.ready()) {
@@ -188,7 +190,10 @@ std::optional<Follower::Action> Follower::go_back(Lock& lock, void* stream) {
     healer_->doubt();
     return std::monostate();
   }
-  VICEROY_CHECK(fallback && fallback->record.commit_id == voter_.applied().commit_id);
+  if (!fallback || fallback->record.commit_id != voter_.applied().commit_id) {
+    parts_.client.exclude("it was sent back to a step whose state it does not hold");
+    return std::monostate();
+  }
   start_healer(Healer::Start::kWhole);
   fallback_ = loaded_ = {voter_.applied(), fallback->snapshot, fallback->digest};
   lock.unlock();

@@ -247,7 +247,8 @@ void Simulation::kill(Incarnation& incarnation) {
 void Simulation::exited(Trainer& trainer, const std::string& cause) {
   if (std::exchange(trainer.process.dead, true)) return;
   trace("exit", trainer.incarnation.replica, trainer.incarnation.number, trainer.rank, cause);
-  for (const char* complaint : {"does not follow from its state", "without its vote", "all-reduce failed"}) {
+  for (const char* complaint :
+       {"does not follow from its state", "without its vote", "was sent back", "all-reduce failed"}) {
     if (cause.find(complaint) != std::string::npos) throw Violation("a member found fault: " + cause);
   }
   const auto dead = [](const Trainer& each) { return each.process.dead; };
