@@ -314,6 +314,7 @@ void Lighthouse::welcome(Replica& replica, bool holds_state) {
                         .saves_last = options_.saves_last,
                         .replicas = wanted_});
   if (!epoch_outdated_) send_view({&replica});
+  if (!holds_state) probe_paths_of(replica);
 }
 
 void Lighthouse::on_heartbeat(Replica& replica, Rank& rank, const Heartbeat& heartbeat) {

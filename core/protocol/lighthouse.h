@@ -154,6 +154,8 @@ class Lighthouse {
     std::set<std::uint32_t> probing;            // Ranks.
     std::map<ReplicaId, std::uint64_t> probed;  // With their incarnations.
     std::map<ReplicaId, std::string> probe_failures;
+    // The probes that began with its heal: who makes each one, and its serial.
+    std::map<ReplicaId, std::uint64_t> entry_probes;
 
     bool follows() const { return membership >= Membership::kHealing; }
     bool in_epoch() const { return membership >= Membership::kInvited; }
@@ -324,6 +326,8 @@ class Lighthouse {
   void blame_read(Replica& reader, ReplicaId owner);
   bool tests_paths();
   void probe(Replica& replica, const std::set<ReplicaId>& peers);
+  void probe_paths_of(Replica& healer);
+  bool paths_untested(const Replica& healer) const;
   void probe_in_background();
   void on_probed(Replica& replica, const Rank& rank, const Probed& probed);
   void update_path(ReplicaId reader, ReplicaId owner, const std::string* failure);

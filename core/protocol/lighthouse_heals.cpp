@@ -54,7 +54,9 @@ void Lighthouse::consider_waiting_for(Replica& replica) {
   if (lag == Lag::kNone && has_vacancy()) {
     for (const auto& [index, rank] : replica.ranks) lag = std::max(lag, rank.heartbeat.lag_at_commit);
   }
-  if (lag == Lag::kNone || spec_->external_loop || replica.cut_off || silent(replica)) return;
+  if (lag == Lag::kNone || spec_->external_loop || replica.cut_off || silent(replica) ||
+      paths_untested(replica))
+    return;
   if (heal_paused(replica)) return stand_by(replica, cause_of(lag));
   if (lag == Lag::kLate && !has_vacancy()) return stand_by(replica, "");
   // One that has hung is not waited for again until it has moved.

@@ -81,6 +81,38 @@ void Lighthouse::probe(Replica& replica, const std::set<ReplicaId>& peers) {
   }
 }
 
+// Tests the paths between a new healer and the members in both directions, while it heals. Otherwise a path
+// that drops packets one way would stall the members twice:
+// 1. The healer copies the state from the members that it can read, but never gets a whole gradient. So the
+//    members pause for its heal.
+// 2. It enters the epoch, and the first attempt hangs until a read times out, and then until the probes do.
+// The members of a Participant pause for every heal, so nothing could be tested in the background there.
+void Lighthouse::probe_paths_of(Replica& healer) {
+  healer.entry_probes.clear();
+  if (spec_->external_loop || finished() || path_test_) return;
+  std::set<ReplicaId> members;
+  for (auto& [id, member] : replicas_) {
+    if (!member.admitted()) continue;
+    members.insert(id);
+    if (!member.probing.empty()) continue;  // A new probe would cancel the one that is under way.
+    probe(member, {healer.id});
+    healer.entry_probes[id] = member.probe;
+  }
+  if (members.empty()) return;
+  probe(healer, members);
+  healer.entry_probes[healer.id] = healer.probe;
+}
+
+// Until those probes have ended, the healer is neither waited for nor invited. Each ends within a read's
+// timeout, unless the replica that makes it falls silent.
+bool Lighthouse::paths_untested(const Replica& healer) const {
+  return !finished() && std::ranges::any_of(healer.entry_probes, [&](const auto& entry) {
+    const auto prober = replicas_.find(entry.first);
+    return prober != replicas_.end() && prober->second.probe == entry.second &&
+           !prober->second.probing.empty() && prober->second.follows() && !silent(prober->second);
+  });
+}
+
 // Those at the ends of broken paths, and healers whose reads have failed.
 void Lighthouse::probe_in_background() {
   if (path_test_) return;  // It ends when no member is probing, which might then never be.

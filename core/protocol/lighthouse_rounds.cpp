@@ -104,7 +104,7 @@ std::vector<Lighthouse::Replica*> Lighthouse::fill_epoch() {
   for (auto& [id, replica] : replicas_) {
     if (open && replica.membership == Membership::kHealing && !silent(replica) && !replica.cut_off) {
       const bool ready = replica.ready_at(committed());
-      const bool needed = count < wanted_ || finished() || admitted == 0;
+      const bool needed = (count < wanted_ && !paths_untested(replica)) || finished() || admitted == 0;
       const bool asks = replica.asks(committed()) && admitted > 0 && shrunk_round_ != committed().round + 1;
       if (needed && (ready || asks)) {
         invite(replica);
@@ -340,10 +340,11 @@ void Lighthouse::commit() {
       Send{std::move(followers),
            Commit{std::move(record), logged_, save ? std::optional(oldest->id) : std::nullopt, followed}});
   for (Replica* candidate : candidates) {
-    if (members++ < wanted_) {
-      invite(*candidate);
-    } else {
+    if (members >= wanted_) {
       stand_by(*candidate, "");
+    } else if (!paths_untested(*candidate)) {
+      invite(*candidate);
+      ++members;
     }
   }
   for (Replica* healer : healers) consider_waiting_for(*healer);

@@ -10,7 +10,10 @@ namespace {
 using namespace std::chrono_literals;
 
 constexpr auto kHeartbeatEvery = 100ms;
-constexpr auto kPollProbeEvery = 20ms;
+// A healer enters the epoch only after its probes, so they are polled often at first. One that is still
+// unanswered after some milliseconds is on a long or broken path, where a few more do not matter.
+constexpr Duration kFirstProbePause = 1ms;
+constexpr Duration kLongestProbePause = 20ms;
 constexpr std::chrono::milliseconds kLeastPatience = 1min;
 
 }  // namespace
@@ -65,7 +68,7 @@ void LighthouseClient::on_frame(std::string_view frame) {
       reply && reply->pause_heal == voter_.heal_paused())
     return;
   if (const auto* probe = std::get_if<Probe>(&message)) {
-    if (!prober_.busy()) uplink_->after({}, [this] { poll_probe(); });
+    if (!prober_.busy()) uplink_->after({}, [this] { poll_probe({}); });
     return prober_.start(*probe, voter_.read_timeout());
   }
   voter_.receive(message);
@@ -96,10 +99,11 @@ void LighthouseClient::follow_redirection() {
   connect();
 }
 
-void LighthouseClient::poll_probe() {
+void LighthouseClient::poll_probe(Duration last_pause) {
   const Lock lock(mutex_);
   if (const auto outcome = prober_.poll()) send(*outcome);
-  if (prober_.busy()) uplink_->after(kPollProbeEvery, [this] { poll_probe(); });
+  const Duration pause = std::clamp(last_pause * 5 / 4, kFirstProbePause, kLongestProbePause);
+  if (prober_.busy()) uplink_->after(pause, [this, pause] { poll_probe(pause); });
 }
 
 void LighthouseClient::send_heartbeat() {

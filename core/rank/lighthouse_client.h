@@ -59,7 +59,7 @@ class LighthouseClient {
   void on_frame(std::string_view frame);
   void on_close(const std::string& reason);
   void tick();
-  void poll_probe();
+  void poll_probe(Duration last_pause);
   void follow_redirection();
 
   ClientOptions options_;

@@ -161,7 +161,29 @@ std::function<void(Simulation&)> cut_off(const std::vector<Pair>& paths, Cut kin
   };
 }
 
+// Replica 1 restarts behind a path that drops the reads of one side.
+std::function<void(Simulation&)> restart_behind_a_cut(ReplicaId reader, ReplicaId owner) {
+  return [=](Simulation& run) {
+    warm_up(run);
+    run.kill(run.incarnation(1));
+    run.cut(reader, owner, Cut::kDrop);
+    for (const Time end = run.scheduler.now() + 15s; run.scheduler.now() < end;)
+      run.await_commit(run.scenario.replicas - 1, 2 * run.step_time(), "a healer behind a cut stalls nobody");
+    require(run.all<HealWait>().empty(), "nobody waits for a healer that cannot take part");
+    require(run.all<PathBroken>().size() == 1, "the log names the path");
+    run.network.cuts.clear();
+    await_all(run, 6s, "a replica returns when its path does");
+  };
+}
+
 void add_paths(Named& all) {
+  for (const std::uint32_t replicas : {2, 3}) {
+    const std::string prefix = "path/a-restart-among-" + std::to_string(replicas);
+    all.emplace_back(prefix + "/it-cannot-read",
+                     Scenario{.replicas = replicas, .script = restart_behind_a_cut(1, 0)});
+    all.emplace_back(prefix + "/it-cannot-be-read",
+                     Scenario{.replicas = replicas, .script = restart_behind_a_cut(0, 1)});
+  }
   const std::pair<const char*, Cut> kinds[] = {{"dropped-packets", Cut::kDrop},
                                                {"resets", Cut::kReset},
                                                {"a-black-hole-for-large-packets", Cut::kLargePackets}};
