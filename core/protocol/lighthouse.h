@@ -189,17 +189,27 @@ class Lighthouse {
     Time began;
     std::optional<Duration> first_answer;
   };
-  // Micro-batches that are computed more than once in this round.
+  // Micro-batches that are computed more than once in this round, and what each computation gave.
   struct Check {
     struct Result {
       ReplicaId replica;
-      std::uint64_t serial;  // Of its fingerprint.
-      std::vector<memory::Sketch> sketches;
+      std::uint64_t serial;                  // Of the Fingerprint that brings the sketches.
+      std::vector<memory::Sketch> sketches;  // One for each rank. Empty until the replica has voted.
     };
+    // The results, divided by whether they agree with the two that are closest to each other.
+    struct Sides {
+      double closest = 0;  // The distance between those two.
+      std::vector<const Result*> right;
+      std::vector<const Result*> wrong;
+      bool wrong_repeats = false;  // Two of the wrong ones agree with each other too.
+    };
+
+    Sides divide(bool exact, double tolerance) const;
+
     Ranges batches;
     std::vector<Result> results;
-    bool stands_out = false;
-    int orders = 0;
+    bool outlier = false;  // It checks the first result, whose norm is unusual. Otherwise it is a sample.
+    int retries = 0;
   };
   // It outlasts a restart, which is on the same device.
   struct Reliability {
@@ -270,15 +280,21 @@ class Lighthouse {
   void distrust_all(const std::string& difference);
 
   // Wrong gradients, in lighthouse_checks.cpp.
-  bool recomputes() const;
+  bool gradients_repeat() const;
   void assign_checks(const std::vector<Replica*>& all);
   void add_check(Check& check, Replica& replica);
+  Replica* fresh_checker(const Check& check);
   void compute_again(Check& check);
   bool gradients_hold();
   void look_for_outlier();
   void evaluate_checks();
+  void abandon(const Check& check);
   bool evaluate(const Check& check);
+  bool evaluate_by_norm(const Check& check);
+  static bool break_tie(const Check& check, Check::Sides& sides);
   bool may_get_third(const Check& check);
+  void stop_for_empty_check();
+  void apply_outcome(const Check& check, const Check::Sides& sides);
   void blame_result(const Check::Result& result, const Check::Result& right);
   bool sums_hold();
   void miscomputed(Replica& replica, std::uint32_t rank, const std::string& reason);

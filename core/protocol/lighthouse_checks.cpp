@@ -9,24 +9,26 @@
 namespace viceroy::ft {
 namespace {
 
-constexpr double kStandsOut = 3;      // Times the largest that is usual.
-constexpr double kUsualFades = 0.95;  // With each commit.
-constexpr double kClearlyApart = 4;   // Times the distance between results that agree.
-constexpr double kFarAbove = 100;     // Times another norm, beyond what noise explains.
+constexpr double kOutlierFactor = 3;  // A gradient is an outlier above this many times the usual norm.
+constexpr double kDecay = 0.95;      // The usual norm and a raised tolerance shrink by this as they are used.
+constexpr double kClearlyApart = 4;  // A wrong result is this many times as far off as those that agree.
+constexpr double kFarAbove = 100;    // No noise in a computation explains this ratio between two norms.
 constexpr double kMostTolerance = 0.5;
-constexpr int kMostOrders = 6;
-constexpr std::uint64_t kForgiveAfter = 10'000;  // Rounds.
+constexpr int kMostRetries = 6;
+constexpr std::uint64_t kForgiveAfter = 10'000;  // Rounds after which a replica's one error is forgotten.
 
 }  // namespace
 
-bool Lighthouse::recomputes() const { return spec_->check_every && tolerance_ <= kMostTolerance; }
+// False once computations of one micro-batch have differed so much that comparing them shows nothing, as with
+// a loss that draws unseeded random numbers. Only their norms are compared then, and only for outliers.
+bool Lighthouse::gradients_repeat() const { return tolerance_ <= kMostTolerance; }
 
 // In a ring, so that every member has one more micro-batch, and none waits for another.
 void Lighthouse::assign_checks(const std::vector<Replica*>& all) {
   std::vector<Replica*> members;
   std::ranges::copy_if(all, std::back_inserter(members), &Replica::admitted);
   const bool due = unchecked_ >= spec_->check_every || std::ranges::any_of(members, &Replica::suspect);
-  if (!recomputes() || !due || members.size() < 2) return;
+  if (!spec_->check_every || !gradients_repeat() || !due || members.size() < 2) return;
   unchecked_ = 0;
   const std::size_t shift = 1 + committed().round % (members.size() - 1);
   for (std::size_t index = 0; index < members.size(); ++index) {
@@ -50,17 +52,23 @@ void Lighthouse::add_check(Check& check, Replica& replica) {
   check.results.push_back({replica.id, serial});
 }
 
-// By a replica that has not computed it yet, or else by each that has.
-void Lighthouse::compute_again(Check& check) {
-  std::vector<Replica*> fresh, others;
+// A member that has not computed these micro-batches yet, if there is one.
+Lighthouse::Replica* Lighthouse::fresh_checker(const Check& check) {
   for (auto& [id, replica] : replicas_) {
-    const bool has = std::ranges::count(check.results, id, &Check::Result::replica) > 0;
-    if (replica.admitted()) (has ? others : fresh).push_back(&replica);
+    if (replica.admitted() && std::ranges::count(check.results, id, &Check::Result::replica) == 0)
+      return &replica;
   }
-  fresh.resize(std::min<std::size_t>(fresh.size(), 1));
-  for (Replica* replica : fresh.empty() ? others : fresh) {
-    discard(*replica);
-    add_check(check, *replica);
+  return nullptr;
+}
+
+// If every member has a result already, all compute it again, which shows whose result repeats. A checker
+// needs an empty send buffer, so it loses its own work of this round.
+void Lighthouse::compute_again(Check& check) {
+  const Replica* const fresh = fresh_checker(check);
+  for (auto& [id, replica] : replicas_) {
+    if (fresh ? &replica != fresh : !replica.admitted()) continue;
+    discard(replica);
+    add_check(check, replica);
   }
 }
 
@@ -80,7 +88,7 @@ bool Lighthouse::gradients_hold() {
                   [&](const Check::Result& result) { return result.sketches.size() != ranks_; });
   }
   // Those who have computed an outlier again have had to do their own work again too.
-  if (std::ranges::any_of(checks_, &Check::stands_out)) evaluate_checks();
+  if (std::ranges::any_of(checks_, &Check::outlier)) evaluate_checks();
   if (running_) look_for_outlier();
   if (running_) evaluate_checks();
   return running_;
@@ -89,13 +97,30 @@ bool Lighthouse::gradients_hold() {
 void Lighthouse::evaluate_checks() {
   for (Check& check : std::exchange(checks_, {})) {
     if (!error_.empty() || evaluate(check)) continue;
-    if (++check.orders > kMostOrders) {
-      if (check.stands_out) confirmed_norm_ = std::max(confirmed_norm_, norm_of(check.results[0].sketches));
-      continue;
+    if (++check.retries > kMostRetries) {
+      abandon(check);
+    } else {
+      compute_again(check);
+      checks_.push_back(std::move(check));
     }
-    compute_again(check);
-    checks_.push_back(std::move(check));
   }
+}
+
+// Each replica that was asked to check these micro-batches has left the epoch before its vote. Asking for
+// ever would let one replica that keeps crashing hold up the job, so the step goes on and the log says so.
+void Lighthouse::abandon(const Check& check) {
+  const Check::Result& first = check.results.front();
+  const std::uint64_t step = committed().step + 1;
+  effects_.emplace_back(
+      InDoubt{step, step,
+              "a gradient of replica " + std::to_string(first.replica) +
+                  (check.outlier ? " was unusually large" : " differed from a second computation") +
+                  ", and every replica that was to check it was lost first"});
+  // A flipped bit does not happen twice, so the first replica does its work afresh. If the data is the cause,
+  // the new gradient is as large again, and must not start another check.
+  if (check.outlier) confirmed_norm_ = std::max(confirmed_norm_, norm_of(first.sketches));
+  if (const auto found = replicas_.find(first.replica); found != replicas_.end() && found->second.admitted())
+    discard(found->second);
 }
 
 // The norm of a sum of k gradients is from the root of k to k times that of one.
@@ -111,109 +136,142 @@ void Lighthouse::look_for_outlier() {
   const auto overflows = [](const auto& entry) {
     return !std::ranges::all_of(entry.first->inputs(), &memory::Sketch::finite);
   };
-  if (!recomputes() || norms.empty() || std::ranges::any_of(norms, overflows)) return;
+  if (!spec_->check_every || norms.empty() || std::ranges::any_of(norms, overflows)) return;
   std::ranges::sort(norms, {}, most);
   // A moderate spike in all of them needs no second look.
   const double calmest = norms.size() > 1 ? most(norms.front()) : 0;
   const double usual = usual_norm_ > 0 ? std::clamp(calmest, usual_norm_, kFarAbove * usual_norm_) : calmest;
   if (std::isfinite(norms.back().second)) largest_norm_ = most(norms.back());
+  // Norms alone can convict only a gradient that is far above the others, so no smaller one is computed
+  // again.
+  const double factor = gradients_repeat() ? kOutlierFactor : kFarAbove;
   for (const auto& entry : norms) {
-    if (usual == 0 || entry.second <= kStandsOut * usual * count(entry) ||
-        entry.second <= 2 * confirmed_norm_)
+    if (usual == 0 || entry.second <= factor * usual * count(entry) || entry.second <= 2 * confirmed_norm_)
       continue;
     Replica& replica = *entry.first;
     checks_.push_back({.batches = merged(replica.batches),
                        .results = {{replica.id, 0, replica.inputs()}},
-                       .stands_out = true});
+                       .outlier = true});
   }
 }
 
-// False if it takes another computation.
-bool Lighthouse::evaluate(const Check& check) {
-  const auto& results = check.results;
-  if (results.size() < 2) return !check.stands_out;
-  const bool exact = spec_->tolerance == 0;
-  const double tolerance = std::max(tolerance_, spec_->tolerance);
-  const auto apart = [&](const Check::Result* one, const Check::Result* other) {
+Lighthouse::Check::Sides Lighthouse::Check::divide(bool exact, double tolerance) const {
+  const auto apart = [&](const Result* one, const Result* other) {
     return distance(one->sketches, other->sketches, exact);
   };
-  const Check::Result *one = results.data(), *other = &results[1];
-  for (const auto* first = results.data(); first != &results.back(); ++first) {
-    for (const auto* second = first + 1; second <= &results.back(); ++second) {
+  const Result *one = results.data(), *other = &results[1];
+  for (const Result* first = results.data(); first != &results.back(); ++first) {
+    for (const Result* second = first + 1; second <= &results.back(); ++second) {
       if (apart(first, second) < apart(one, other)) one = first, other = second;
     }
   }
-  const double closest = apart(one, other);
-  if (closest > tolerance && results.size() == 2) return false;
-  if (closest > tolerance) {  // No two agree, so the computation itself does not repeat.
-    tolerance_ = kClearlyApart * closest;
-    if (!recomputes()) effects_.emplace_back(Unchecked{committed().step + 1});
-    if (!check.stands_out) return true;
-    const auto norm = [](const Check::Result& result) { return norm_of(result.sketches); };
-    const Check::Result& largest = *std::ranges::max_element(results.begin() + 1, results.end(), {}, norm);
-    if (norm(results[0]) > kFarAbove * norm(largest)) {
-      blame_result(results[0], largest);
-    } else {
-      confirmed_norm_ = std::max(confirmed_norm_, norm(results[0]));
-    }
-    return true;
+  Sides sides{apart(one, other)};
+  const double allowed = std::max(tolerance, kClearlyApart * sides.closest);
+  for (const Result& result : results) {
+    const bool far = std::min(apart(&result, one), apart(&result, other)) > allowed;
+    (far ? sides.wrong : sides.right).push_back(&result);
   }
-  tolerance_ *= kUsualFades;
+  sides.wrong_repeats = sides.wrong.size() > 1 && apart(sides.wrong[0], sides.wrong[1]) <= tolerance;
+  return sides;
+}
 
-  std::vector<const Check::Result*> right, wrong;
-  for (const Check::Result& result : results) {
-    const bool far =
-        std::min(apart(&result, one), apart(&result, other)) > std::max(tolerance, kClearlyApart * closest);
-    (far ? wrong : right).push_back(&result);
+// Acts on the check's results. Returns false if they settle nothing yet, so that another computation is
+// needed.
+bool Lighthouse::evaluate(const Check& check) {
+  if (check.results.size() < 2) return !check.outlier;  // A sample whose checker was lost is dropped.
+  if (!gradients_repeat()) return evaluate_by_norm(check);
+  const double tolerance = std::max(tolerance_, spec_->tolerance);
+  Check::Sides sides = check.divide(spec_->tolerance == 0, tolerance);
+  if (sides.closest > tolerance) {
+    if (check.results.size() == 2) return false;
+    // No two of three or more agree. The computation itself does not repeat that closely, so nobody is at
+    // fault.
+    tolerance_ = kClearlyApart * sides.closest;
+    if (!gradients_repeat()) effects_.emplace_back(Unchecked{committed().step + 1});
+    return evaluate_by_norm(check);
   }
-  const std::string step = std::to_string(committed().step + 1);
-  if (!wrong.empty() && norm_of(right[0]->sketches) == 0) {
-    stop_with("In step " + step +
-              ", a micro-batch gave no gradient when it was computed again as a check. Run its forward and "
-              "backward passes also where batch.counts is false.");
-    return true;
+  tolerance_ *= kDecay;
+  if (!sides.wrong.empty() && norm_of(sides.right[0]->sketches) == 0) {
+    stop_for_empty_check();
+  } else if (!sides.wrong_repeats || break_tie(check, sides)) {
+    apply_outcome(check, sides);
+  } else if (may_get_third(check)) {
+    return false;
+  } else {
+    stop_with("Replicas " + std::to_string(sides.right[0]->replica) + " and " +
+              std::to_string(sides.wrong[0]->replica) +
+              " compute different gradients from the same samples of step " +
+              std::to_string(committed().step + 1) +
+              ", and each repeats its own. Either the loss depends on the replica, or one of their devices "
+              "computes wrongly. With a third replica, that one is found and set aside.");
   }
-  const auto replicas_in = [](const std::vector<const Check::Result*>& some) {
-    std::set<ReplicaId> ids;
-    for (const Check::Result* result : some) ids.insert(result->replica);
-    return ids.size();
-  };
-  const bool repeats = wrong.size() > 1 && apart(wrong[0], wrong[1]) <= tolerance;
-  if (repeats && replicas_in(wrong) > replicas_in(right)) {
-    std::swap(right, wrong);
-  } else if (repeats && replicas_in(wrong) == replicas_in(right)) {
-    // Two replicas each repeat their own result. Only one that is far above the usual is to blame.
-    const double ratio = norm_of(right[0]->sketches) / norm_of(wrong[0]->sketches);
-    if (!check.stands_out || (ratio < kStandsOut && ratio > 1 / kStandsOut)) {
-      if (may_get_third(check)) return false;
-      stop_with("Replicas " + std::to_string(right[0]->replica) + " and " +
-                std::to_string(wrong[0]->replica) +
-                " compute different gradients from the same samples of step " + step +
-                ", and each repeats its own. Either the loss depends on the replica, or one of their devices "
-                "computes wrongly. With a third replica, that one is found and set aside.");
-      return true;
-    }
-    if (ratio > 1) std::swap(right, wrong);
-  }
-  if (check.stands_out) confirmed_norm_ = std::max(confirmed_norm_, norm_of(right[0]->sketches));
-  for (const Check::Result* result : right) {
-    const auto is_own = [&](const Check::Result* each) { return each->replica == result->replica; };
-    if (std::ranges::all_of(right, is_own) || std::ranges::any_of(wrong, is_own)) continue;
-    passed_.insert(result->replica);
-  }
-  for (const Check::Result* result : wrong) blame_result(*result, *right[0]);
   return true;
 }
 
-// One that is being restarted is waited for.
-bool Lighthouse::may_get_third(const Check& check) {
-  if (check.orders >= kMostOrders) return false;
-  for (const auto& [id, replica] : replicas_) {
-    if (replica.in_epoch() && std::ranges::count(check.results, id, &Check::Result::replica) == 0)
-      return true;
+// The same for results that are too noisy to compare by their distance. An outlier is wrong if two other
+// computations are far smaller, and the data is its cause if one other is about as large.
+bool Lighthouse::evaluate_by_norm(const Check& check) {
+  if (!check.outlier) return true;
+  const Check::Result& outlier = check.results.front();
+  const double norm = norm_of(outlier.sketches);
+  std::vector<const Check::Result*> smaller;
+  for (const Check::Result& result : check.results) {
+    if (norm > kFarAbove * norm_of(result.sketches)) smaller.push_back(&result);
   }
+  if (smaller.size() >= 2) {
+    norm_of(smaller[0]->sketches) == 0 ? stop_for_empty_check() : blame_result(outlier, *smaller[0]);
+    return true;
+  }
+  if (check.results.size() - smaller.size() < 2) return false;
+  confirmed_norm_ = std::max(confirmed_norm_, norm);
+  return true;
+}
+
+// Both sides repeat their own result, so being the closest pair proves nothing. The side with more replicas
+// is right. With as many on each, an outlier is wrong if the other side is much smaller. Returns false
+// otherwise.
+bool Lighthouse::break_tie(const Check& check, Check::Sides& sides) {
+  const auto replicas_in = [](const std::vector<const Check::Result*>& side) {
+    std::set<ReplicaId> ids;
+    for (const Check::Result* result : side) ids.insert(result->replica);
+    return ids.size();
+  };
+  bool swapped = replicas_in(sides.wrong) > replicas_in(sides.right);
+  if (replicas_in(sides.wrong) == replicas_in(sides.right)) {
+    const double ratio = norm_of(sides.right[0]->sketches) / norm_of(sides.wrong[0]->sketches);
+    if (!check.outlier || (ratio < kOutlierFactor && ratio > 1 / kOutlierFactor)) return false;
+    swapped = ratio > 1;
+  }
+  if (swapped) std::swap(sides.right, sides.wrong);
+  return true;
+}
+
+// Whether another replica can settle a tie. If the job should have a third and that one is being restarted,
+// the lighthouse waits for it, since the only other way out is to stop the job.
+bool Lighthouse::may_get_third(const Check& check) {
+  if (check.retries >= kMostRetries) return false;
+  if (fresh_checker(check)) return true;
   if (!third_due_ && wanted_ > 2) third_due_ = now_ + options_.step_timeout;
   return wanted_ > 2 && now_ < third_due_;
+}
+
+// A loop that skips the micro-batches that do not count gives zeros for each check. Those would agree with
+// each other, and get the blame put on the one replica whose gradient is right.
+void Lighthouse::stop_for_empty_check() {
+  stop_with("In step " + std::to_string(committed().step + 1) +
+            ", a micro-batch gave no gradient when it was computed again as a check. Run its forward and "
+            "backward passes also where batch.counts is false.");
+}
+
+// A replica passes only if another has confirmed its result, and none of its own results was wrong.
+void Lighthouse::apply_outcome(const Check& check, const Check::Sides& sides) {
+  if (check.outlier) confirmed_norm_ = std::max(confirmed_norm_, norm_of(sides.right[0]->sketches));
+  for (const Check::Result* result : sides.right) {
+    const auto is_own = [&](const Check::Result* each) { return each->replica == result->replica; };
+    if (std::ranges::all_of(sides.right, is_own) || std::ranges::any_of(sides.wrong, is_own)) continue;
+    passed_.insert(result->replica);
+  }
+  for (const Check::Result* result : sides.wrong) blame_result(*result, *sides.right[0]);
 }
 
 void Lighthouse::blame_result(const Check::Result& result, const Check::Result& right) {
@@ -306,7 +364,7 @@ void Lighthouse::close_checks() {
     reliability_[id].passed_at = committed().step;
   }
   unchecked_ += most;
-  usual_norm_ = std::max(usual_norm_ * kUsualFades,
+  usual_norm_ = std::max(usual_norm_ * kDecay,
                          std::min(largest_norm_, usual_norm_ > 0 ? 2 * usual_norm_ : largest_norm_));
   forget_checks();
 }
@@ -318,19 +376,6 @@ void Lighthouse::forget_checks() {
   left_out_of_sum_.reset();
   confirmed_norm_ = largest_norm_ = 0;
   wrong_sums_ = 0;
-}
-
-Effects Lighthouse::roll_back(std::optional<Restored> checkpoint, Time now) {
-  now_ = now;
-  unsettled_ = true;
-  if (!std::exchange(rollback_due_, {}) || !checkpoint) return take_effects();
-  const std::string reason = "the job goes back to step " + std::to_string(checkpoint->record.commit_id.step);
-  for (auto next = replicas_.begin(); next != replicas_.end();) {
-    if (Replica& replica = next++->second; replica.follows()) evict(replica, reason, true);
-  }
-  query_began_.reset();
-  phase_ = Phase::kLost;
-  return restore(std::move(checkpoint), now);
 }
 
 }  // namespace viceroy::ft

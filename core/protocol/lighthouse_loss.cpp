@@ -116,6 +116,19 @@ Effects Lighthouse::restore(std::optional<Restored> checkpoint, Time now) {
   return take_effects();
 }
 
+Effects Lighthouse::roll_back(std::optional<Restored> checkpoint, Time now) {
+  now_ = now;
+  unsettled_ = true;
+  if (!std::exchange(rollback_due_, {}) || !checkpoint) return take_effects();
+  const std::string reason = "the job goes back to step " + std::to_string(checkpoint->record.commit_id.step);
+  for (auto next = replicas_.begin(); next != replicas_.end();) {
+    if (Replica& replica = next++->second; replica.follows()) evict(replica, reason, true);
+  }
+  query_began_.reset();
+  phase_ = Phase::kLost;
+  return restore(std::move(checkpoint), now);
+}
+
 // Followers that have answered need no restart: they are welcomed again, and those that hold less heal.
 void Lighthouse::go_back_to_replica(Record record) {
   record.replicas.clear();

@@ -2,7 +2,10 @@
 
 #include <gtest/gtest.h>
 
+#include <cmath>
 #include <random>
+
+#include "protocol/voter.h"
 
 namespace viceroy::ft {
 namespace {
@@ -28,6 +31,9 @@ class LighthouseTest : public testing::Test {
       Join join = request(id, rank);
       join.digest = digest;
       say(id, rank, join);
+    }
+    for (const auto& [each, incarnation] : incarnations) {
+      if (const Probe probe = last<Probe>(each); probe.serial != 0) both_say(each, Probed{probe.serial});
     }
     if (last<Welcome>(id).holds_state) both_say(id, Ready{last<Welcome>(id).last.commit_id});
   }
@@ -585,6 +591,153 @@ TEST_F(LighthouseTest, EpochsCarryTheTermAndLeavingIsNoFailure) {
   vote({0});
   EXPECT_EQ(all<Record>().at(0).epoch >> kTermShift, 2U);
   EXPECT_TRUE(all<Evicted>().empty());
+}
+
+TEST_F(LighthouseTest, AMalformedHistoryIsRefused) {
+  begin();
+  const std::vector<RejoinState> cases{{.last = {.ledger = {{8, 4}}}},
+                                       {.last = {.ledger = {{0, UINT64_MAX}}}},
+                                       {.work = {{8, 4}}},
+                                       {.work = {{0, UINT64_MAX / 2}}}};
+  for (const RejoinState& rejoin : cases) {
+    Join join = request(5, 0);
+    join.rejoin = rejoin;
+    inboxes.erase(link(5, 0));
+    say(5, 0, join);
+    EXPECT_NE(last<Dismissed>(5).reason.find("out of range"), std::string::npos);
+  }
+  vote({0, 1, 2});
+  EXPECT_EQ(committed().step, 1U);
+}
+
+TEST(Voter, LeavesTheJobWhenTheLighthouseBreaksTheProtocol) {
+  const auto commit_of = [](std::uint64_t round) {
+    Record record{.commit_id = {round, round}};
+    record.commit_id.chain = chain_of(0, record);
+    return Commit{record};
+  };
+  const auto leaves_after = [](const std::vector<FromLighthouse>& messages) {
+    Voter voter(0, {.steps = 9});
+    for (const FromLighthouse& message : messages) voter.receive(message);
+    return voter.dismissal().has_value();
+  };
+  EXPECT_FALSE(leaves_after({Welcome{}, commit_of(1)}));
+  EXPECT_TRUE(leaves_after({commit_of(1)}));
+  EXPECT_TRUE(leaves_after({Welcome{}, commit_of(2)}));
+  EXPECT_TRUE(leaves_after({Welcome{}, commit_of(1), Welcome{.last = {.epoch = 1}}}));
+}
+
+// Members work through their lists as trainers do, and vote with sketches of what they have computed.
+class GradientCheckTest : public LighthouseTest {
+ protected:
+  void start(std::uint32_t replicas, std::uint32_t check_every) {
+    spec.check_every = check_every;
+    spec.tolerance = 0.03;
+    begin({.replicas = replicas});
+    for (int step = 0; step < 2; ++step) run_step();
+  }
+
+  void run_attempt() {
+    std::uint64_t newest = 0;
+    for (const auto& [id, incarnation] : incarnations) newest = std::max(newest, last<Attempt>(id).attempt);
+    std::map<ReplicaId, Vote> votes;
+    for (const auto& [id, incarnation] : incarnations) {
+      const Attempt attempt = last<Attempt>(id);
+      if (attempt.attempt == newest) votes[id] = {attempt.epoch, newest, {}, work_through(id, attempt)};
+    }
+    for (const auto& [id, cast] : votes) both_say(id, cast);
+  }
+
+  void run_step() {
+    const std::size_t before = all<Record>().size();
+    for (int tries = 0; tries < 10 && all<Record>().size() == before; ++tries) run_attempt();
+    ASSERT_EQ(all<Record>().size(), before + 1);
+  }
+
+  bool repeats = true;  // Otherwise each computation points in another direction.
+  std::function<double(ReplicaId)> norm = [](ReplicaId) { return 1; };
+  double voted_norm(ReplicaId id) { return std::sqrt(progress_.at(link(id, 0)).done.input.squares); }
+
+ private:
+  struct Progress {
+    std::uint64_t round = 0;
+    std::size_t entry = 0;
+    Contribution done;
+  };
+
+  Contribution work_through(ReplicaId id, const Attempt& attempt) {
+    Progress& progress = progress_[link(id, 0)];
+    if (progress.round != attempt.round) progress = {attempt.round};
+    for (Contribution& done = progress.done; progress.entry < attempt.work.size(); ++progress.entry) {
+      const Range entry = attempt.work[progress.entry];
+      if (entry == kDiscard) {
+        done.input = {};
+      } else if (entry.first == entry.end) {
+        done.fingerprints.push_back({entry.first, done.input});
+      }
+      for (std::uint64_t batch = entry.first; batch < entry.end; ++batch) {
+        const double value = norm(id);
+        const std::uint64_t direction = repeats ? batch : ++computations_;
+        memory::Sketch gradient{.squares = value * value,
+                                .checksum = std::bit_cast<std::uint64_t>(value) + direction,
+                                .largest = std::bit_cast<std::uint32_t>(static_cast<float>(value))};
+        gradient.lanes[direction % gradient.lanes.size()] = value;
+        done.input.add(gradient);
+      }
+    }
+    return progress.done;
+  }
+
+  std::map<LinkId, Progress> progress_;
+  std::uint64_t computations_ = 0;
+};
+
+class GradientsThatDoNotRepeat : public GradientCheckTest, public testing::WithParamInterface<std::uint32_t> {
+ protected:
+  void SetUp() override {
+    repeats = false;
+    start(GetParam(), 2);
+    ASSERT_EQ(all<Unchecked>().size(), 1U);
+  }
+};
+INSTANTIATE_TEST_SUITE_P(Replicas, GradientsThatDoNotRepeat, testing::Values(2U, 3U));
+
+TEST_P(GradientsThatDoNotRepeat, AreStillComputedAgainWhenOneIsHuge) {
+  norm = [](ReplicaId id) { return id == 1 ? 1e30 : 1; };
+  run_step();
+  EXPECT_EQ(std::ranges::count(all<Record>().back().replicas, 1U), 0);
+  ASSERT_EQ(all<ReplicaSuspended>().size(), 1U);
+  EXPECT_EQ(all<ReplicaSuspended>()[0].replica, 1U);
+  EXPECT_EQ(all<ReplicaSuspended>()[0].kind, SuspendReason::kMiscomputed);
+}
+
+TEST_P(GradientsThatDoNotRepeat, CommitWhenTheDataMakesThemHuge) {
+  norm = [](ReplicaId) { return 1e9; };
+  run_step();
+  EXPECT_EQ(all<Record>().back().replicas.size(), GetParam());
+  EXPECT_TRUE(all<ReplicaSuspended>().empty());
+  EXPECT_EQ(all<Unchecked>().size(), 1U);
+}
+
+TEST_F(GradientCheckTest, AnOutlierWhoseCheckersKeepDyingIsLoggedAndComputedAfresh) {
+  start(3, 1000);
+  norm = [flipped = false](ReplicaId id) mutable {
+    return id == 0 && !std::exchange(flipped, true) ? 1e30 : 1;
+  };
+  run_attempt();
+  for (const ReplicaId checker : {1, 2, 1, 2, 1, 2}) {
+    EXPECT_TRUE(all<InDoubt>().empty());
+    kill(checker);
+    join(checker, incarnations[checker] + 1);
+    both_say(checker, Ready{committed()});
+    run_attempt();
+  }
+  ASSERT_EQ(all<InDoubt>().size(), 1U);
+  EXPECT_EQ(all<InDoubt>()[0].first, 3U);
+  EXPECT_FALSE(all<InDoubt>()[0].awaits_rollback);
+  run_step();
+  EXPECT_EQ(committed().step, 3U);
+  EXPECT_LT(voted_norm(0), 10);
 }
 
 }  // namespace
