@@ -162,11 +162,12 @@ void Lighthouse::vote(Replica& replica, Rank& rank, const Vote& vote) {
   if (!vote.contribution.finite && !accept_not_finite(replica)) return;
   rank.vote = vote;
   if (--votes_missing_ > 0) return;
-  if (!may_commit()) {
-    running_ = false;
-  } else if (spec_->external_loop || (states_agree() && (skipping_ || (sums_hold() && gradients_hold())))) {
-    commit();
-  }
+  const bool passed = may_commit() && (spec_->external_loop ||
+                                       (states_agree() && (skipping_ || (sums_hold() && gradients_hold()))));
+  // The checks may have evicted a replica outside the epoch, from which a successor could go on. So the
+  // lighthouse must ask again whether it may commit.
+  if (passed && may_commit()) return commit();
+  running_ = false;
 }
 
 // The replica is blamed first. If its micro-batches fail on another too, they are, and the round is skipped.
