@@ -45,7 +45,7 @@ void Node::end_member(Call& call, std::uint32_t index, const Cause& cause) {
 
 void Node::announce(const Supervisor::Directives& directives) {
   for (const Directive& directive : directives) {
-    // Restarts are the root's work, so that they do not wait for an owner that is busy.
+    // The root actor does the restarts, so that they do not wait for an owner that is busy.
     const auto found = mailboxes_.find(directive.restart_after ? 0 : directive.owner);
     if (found == mailboxes_.end()) continue;
     found->second->urgent.push_back({{Kind::directive}, self_, wire::encode(directive)});
@@ -54,7 +54,8 @@ void Node::announce(const Supervisor::Directives& directives) {
 }
 
 void Node::on_gone(const ProcRef& proc, const Cause& cause, bool undelivered) {
-  // The agent's notice can overtake the proc's last replies.
+  // The agent's notice can overtake the proc's last replies, so those are read first. Otherwise a call that
+  // was answered would fail.
   std::unique_lock lock(mutex_);
   const auto found = peers_.find(proc.id);
   const auto links = found == peers_.end() ? std::vector<std::shared_ptr<net::Link>>() : found->second->links;

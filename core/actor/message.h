@@ -25,8 +25,8 @@ enum class Kind : std::uint8_t {
   // About an actor; the payload is a Cause.
   ended,      // To its owner and all who ever called it.
   refused,    // To the sender of a message that came too late.
-  fast_slot,  // About the link itself; the payload is a Fast slot::Key.
-  credit,     // It has taken `port` bytes from its mailbox.
+  fast_slot,  // About the link itself; the payload is a FastSlot::Key.
+  credit,     // The sender has taken `port` bytes from its mailbox.
   // From the runtime to a local actor, ahead of its messages.
   directive,
   orphaned,
@@ -38,7 +38,7 @@ struct Header {
   bool bulk = false;
   std::uint32_t rank = 0;
   MeshId actor = 0;   // The receiver, or the subject.
-  MeshId sender = 0;  // Hears of it if a one-way message cannot be delivered.
+  MeshId sender = 0;  // The actor that is told if a one-way message cannot be delivered.
   PortId port = 0;
   std::string selector;  // Which endpoint, and the shape of the view that was called.
   VICEROY_FIELDS(kind, bulk, rank, actor, sender, port, selector)
@@ -65,7 +65,8 @@ struct Payload {
 // Another proc, or this one. Guarded by the node's mutex.
 struct Peer {
   ProcRef ref;
-  // On this host only. Messages leave by the first; there are two if both ends connected at once.
+  // Direct links, which only a proc on this host has. Messages leave by the first; there are two if both ends
+  // connected at once.
   std::vector<std::shared_ptr<net::Link>> links;
   bool gone = false;
   // Bytes by mailbox, where 0 also stands for all channels: sent but not yet taken, and taken but not yet

@@ -54,8 +54,8 @@ const Node::PeerPtr& Node::peer(const ProcRef& ref) {
   return peer;
 }
 
-// A broken link says nothing: the agent will, and it knows why. Only if both ends live on, as after a
-// malformed frame, is that wait cut short.
+// A broken link does not count as the peer's end, since the agent will report that, with its cause. The timer
+// is for the case that both ends live on, as after a malformed frame.
 void Node::add_link(const PeerPtr& peer, Fd socket) {
   net::Link* link = peer->links.emplace_back(net::Link::adopt(loop_, std::move(socket), host::kLimits)).get();
   const auto on_close = [this, weak = std::weak_ptr(peer)](const std::string& reason) {

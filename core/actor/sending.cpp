@@ -81,7 +81,7 @@ void Node::tell(const PeerPtr& peer, Header header, std::string_view bytes) {
 const ProcRef* Node::over_limit(const Cast& cast) {
   if (!is_counted(cast.header)) return nullptr;
   for (const ProcRef& proc : *cast.procs) {
-    // Up to a batch may have been taken without a word.
+    // The receiver credits only whole batches, so it may have taken up to one batch without saying so.
     const std::size_t unread = peer(proc)->unread[cast.header.actor];
     if (unread >= kCreditBatch && unread >= cast.queue_limit) return &proc;
   }

@@ -38,7 +38,7 @@ class Supervisor {
   using Time = net::Clock::time_point;
   using Directives = std::vector<Directive>;
 
-  // The id of a proc mesh is that in its members' ids.
+  // A proc mesh is known by its id being the one in its members' ids.
   void adopt(MeshId owner, MeshId mesh, const std::vector<ProcRef>& members);
   void set_policy(MeshId mesh, Policy policy);
   void revive(MeshId mesh, const Ranks& ranks);
@@ -48,7 +48,7 @@ class Supervisor {
   void forget(MeshId mesh);
 
   Directives actor_ended(MeshId mesh, const ProcId& proc, const Cause& cause, Time now);
-  // An agent stands for every proc on its host.
+  // If `proc` is a host's agent, every proc on that host has ended.
   Directives proc_ended(const ProcRef& proc, const Cause& cause, Time now);
 
   bool owns(MeshId mesh) const { return meshes_.contains(mesh); }

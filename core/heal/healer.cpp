@@ -67,10 +67,11 @@ void Healer::replace(const std::vector<Piece>& before, const std::vector<Piece>&
     const auto end = std::find_if(next, old.end(), [&](const Slice& slice) { return slice.piece != index; });
     const std::span slices(std::exchange(next, end), end);
     const bool same = pieces[index].tensors == before[index].tensors;
-    // Tensors that the caller's own update has made are as good as the rest of their piece.
+    // Tensors that the caller's own update has made are as current as the rest of their piece.
     Stage stage = blank ? Stage::kMissing : whole ? Stage::kVerified : Stage::kCopied;
     for (Slice& slice : slices) {
-      // Local pieces are read with no regard to the version, so perhaps under keys that had passed to others.
+      // Local pieces are read whatever the state's version. If the keys have shifted, the donor may have done
+      // so first, and these slices may hold another tensor's bytes.
       if (slice.local() && !local_donor_.empty() && (blank || key != old_key))
         set_stage(slice, Stage::kMissing);
       stage = std::min(stage, slice.stage);
@@ -98,7 +99,7 @@ void Healer::cut(const std::vector<Piece>& pieces, std::size_t index, memory::Ke
   if (piece.tensors.empty()) return;
   const memory::Span largest = std::ranges::max(piece.tensors, {}, &memory::Span::size);
   window_bytes_ = std::max(window_bytes_, kChunksInFlight * largest_chunk(largest.device));
-  // A slice that a commit cuts off is lost, so it is small beside the whole.
+  // A slice is lost if a commit comes while it is being read, so it is kept small beside the whole state.
   const std::size_t wanted =
       std::bit_ceil(std::max(total_bytes_ / 256, std::min<std::size_t>(best_read_bytes_, 64 << 10)));
   const std::size_t chunk_bytes = std::min(wanted, largest_chunk(largest.device));
@@ -194,7 +195,7 @@ void Healer::aim(const Source& source) {
   }
 }
 
-// First what all replicas share, then the local pieces, and at last the check of all that was copied.
+// Queues first what all replicas share, then the local pieces, and at last the check of all that was copied.
 void Healer::fill_queue() {
   const auto take = [this](const auto& wanted) {
     for (Slice& slice : slices_) {
@@ -349,7 +350,8 @@ bool Healer::complete(const PendingRead& pending, const memory::Completion& comp
     if (stale && pending.slice && pending.slice->local()) return false;
     if (completion.status == Status::kFailed) unreachable_.insert(donor.peer.replica);
     donor.offers = false;
-    // A donor that is past this version stays so. The commit that it applied is on its way here.
+    // A donor that has gone past this version never offers it again. The healer is about to hear of that
+    // commit.
     donor.next_header_read = stale ? Time::max() : platform_.now() + kRetryAfter;
     return true;
   }

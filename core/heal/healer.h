@@ -19,14 +19,15 @@ namespace viceroy::ft {
 
 class Healer {
  public:
-  // What the caller's memory holds at first. Whatever may be right is checked before it is copied.
+  // What the caller's memory holds at first. Whatever may be right is compared by checksum before it is
+  // copied.
   enum class Start : std::uint8_t { kBlank, kFrozenPieces, kAnyPiece, kWhole };
   struct Source {
-    std::uint64_t state_version;  // Of the state, as its donors offer it.
+    std::uint64_t state_version;  // The version under which the donors offer the state.
     const View& view;
     Duration timeout;  // For each read.
-    // No commit has shown that the view's newcomers agree with the rest. Healers that copied from them could
-    // pass a wrong state back and forth for ever.
+    // Set while no commit has shown that the view's newcomers agree with the rest. They are then no donors,
+    // or two healers could pass a wrong state back and forth for ever.
     bool shun_newcomers = false;
   };
 
@@ -48,16 +49,18 @@ class Healer {
 
   // The state has other tensors now. With `blank`, some that are new hold nothing yet.
   void replace(const std::vector<Piece>& before, const std::vector<Piece>& pieces, bool blank);
-  // The caller has updated a state that was not whole, on this rank or another.
+  // The caller has applied an update while the state was not whole, on this rank or a sibling. The optimizer
+  // may have mixed missing parts into copied ones, so all must be checked again.
   void updated_in_part();
+  // The donors have applied an update that the caller has not, so each trained slice is probably out of date.
   void missed_update();
-  // Any of it may be wrong.
+  // Any part of the state may be wrong, so all must be checked against a donor.
   void doubt();
 
-  // Of the slices that are taken to be current: their bytes, and the time that it took to get them.
+  // The bytes of the slices that are taken to be current, and the time that it took to get them.
   std::uint64_t bytes_held() const { return bytes_held_; }
   Duration time_gained() const { return time_gained_; }
-  Duration longest_pause() const;  // Between two slices, at the limited rate.
+  Duration longest_pause() const;  // The longest that the limited rate may make it wait between two slices.
   // How often a donor's inner step has voided the reads of local pieces.
   std::uint64_t interruptions() const { return interruptions_; }
   // Whether a slice has differed from the donors' checksums however often it was copied.
@@ -97,14 +100,15 @@ class Healer {
     bool needs_copy() const { return stage == Stage::kMissing; }
     bool needs_check() const { return !needs_copy() || local(); }
   };
-  // A peer is used once it has offered this version. One that is healing itself never does.
+  // The healer reads from a peer only once that has offered this version. A peer that is itself healing never
+  // does.
   struct Donor {
     Peer peer;
     SnapshotHeader header{};
     bool offers = false;
     bool near = false;  // Its GPU's memory is mapped here.
     std::size_t reads = 0;
-    std::size_t bytes = 0;  // Both are in flight.
+    std::size_t bytes = 0;  // These two count what is in flight.
     Time next_header_read;
   };
   struct PendingRead {
@@ -133,7 +137,7 @@ class Healer {
   const double rate_;
   const std::size_t best_read_bytes_;
   std::vector<Slice> slices_;
-  std::size_t window_bytes_ = 0;  // In flight from one donor.
+  std::size_t window_bytes_ = 0;  // The most that may be in flight from one donor.
   std::size_t largest_slice_ = 0;
   std::size_t verified_ = 0;
   std::atomic<std::uint64_t> total_bytes_ = 0;
@@ -161,7 +165,7 @@ class Healer {
   std::deque<Slice*> queue_;
   std::map<std::uint64_t, PendingRead> pending_reads_;
   memory::Version local_version_ = 0;
-  bool awaiting_ = false;  // The snapshot or the local slot version.
+  bool awaiting_ = false;  // It waits for the snapshot, or for the version of the local pieces' slot.
   std::optional<Time> gaining_since_;
   std::uint64_t serial_ = 0;
 

@@ -45,15 +45,15 @@ class State {
   ~State() { processors_[device_].drain(); }  // NOLINT(bugprone-exception-escape): the processor exists.
 
   const std::vector<Piece>& pieces() const { return pieces_; }
-  // While it is withdrawn. Tensors that are no longer among them must stay valid until nothing else shares
-  // what this returns.
+  // Call it only while the state is withdrawn. Tensors that are no longer among the pieces must stay valid
+  // until nothing else shares what this returns, since a peer may still be reading them.
   std::vector<std::shared_ptr<const void>> replace(std::vector<Piece> pieces);
   Digests digests(void* stream);  // Local pieces have zeros.
   void wait_for(void* stream);
 
   // Once `stream` has done its work, the state is of that version, and may be read. Versions only rise.
   void offer(std::uint64_t state_version, std::string_view snapshot, void* stream, std::uint64_t digest = 0);
-  // Before the update that leads to that version.
+  // Call it before the update that leads to that version, so that no read of a half-updated state counts.
   void withdraw(std::uint64_t state_version);
   // The same pair for local pieces.
   void offer_local(void* stream);

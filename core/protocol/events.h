@@ -10,32 +10,35 @@ namespace viceroy::ft {
 using Time = std::chrono::steady_clock::time_point;
 using Duration = std::chrono::steady_clock::duration;
 
+// A replica has joined without the state, and begins to copy it.
 struct Healing {
   ReplicaId replica;
 };
+// A healer has been admitted.
 struct Healed {
   ReplicaId replica;
   std::uint64_t step;
   std::vector<ReplicaId> donors;
   std::uint64_t bytes;
   Duration took;
-  Duration waited;  // By the others.
+  Duration waited;  // How long the members paused for it.
 };
 struct HealProgress {
   ReplicaId replica;
-  std::uint64_t bytes = 0;  // That it holds, of the `total`.
+  std::uint64_t bytes = 0;  // How much of the `total` it holds.
   std::uint64_t total = 0;
 };
-// The others wait for its heal.
+// The members pause until that replica has healed.
 struct HealWait {
   ReplicaId replica;
   std::uint64_t step;
   std::string reason;
 };
-// It is not needed yet.
+// The job has enough members, so that replica is kept as a spare.
 struct Standby {
   ReplicaId replica;
-  std::string behind;  // Why it does not follow the commits, if it does not. It heals when it is needed.
+  // Empty if it follows the commits. Otherwise why it cannot; it then heals when it is needed.
+  std::string behind;
 };
 struct PathBroken {
   ReplicaId reader;
@@ -46,7 +49,7 @@ struct PathMended {
   ReplicaId one;
   ReplicaId other;
 };
-// Participants have made unlike calls, and the step is discarded.
+// Participants have made different calls, and the step is discarded.
 struct Disagreed {
   std::uint64_t step;
   std::string reason;
@@ -56,7 +59,7 @@ struct Diverged {
   std::uint64_t step;
   std::string reason;
 };
-// It commits nothing until its owner shows that it has not been replaced.
+// The lighthouse commits nothing until its owner shows that it has not been replaced.
 struct Fenced {
   std::uint64_t step;
 };
@@ -68,13 +71,13 @@ enum class SuspendReason : std::uint8_t {
   kUnreachable,
   kMiscomputed
 };
-// It is out of the epoch, and may come back without a restart.
+// A replica has been left out of the epoch, and may come back without a restart.
 struct ReplicaSuspended {
   ReplicaId replica;
   SuspendReason kind;
   std::string reason;
 };
-// Its device computes wrongly, and it has been evicted.
+// A replica's device has computed wrongly twice. The replica has been evicted, and needs another host.
 struct SetAside {
   ReplicaId replica;
   std::uint64_t incarnation;
@@ -88,12 +91,12 @@ struct InDoubt {
   std::string reason;
   bool awaits_rollback = false;  // Training pauses until the owner has called `roll_back`.
 };
-// The step is computed again.
+// The all-reduce, or a replica that is alone, has erred. The step is computed again.
 struct WrongSum {
   std::uint64_t step;
   std::string reason;
 };
-// No two computations of a micro-batch agree, so none will be repeated any more.
+// No two computations of a micro-batch agree, so from now on only a huge gradient is computed twice.
 struct Unchecked {
   std::uint64_t step;
 };
@@ -101,25 +104,30 @@ struct Straggling {
   ReplicaId replica;
   double slowdown;  // One when it has recovered.
 };
+// A replica has been removed for a fault. It can come back only as a new incarnation.
 struct Evicted {
   ReplicaId replica;
   std::uint64_t incarnation;
   std::string reason;
   bool alive;  // Its processes may still run.
 };
+// A replica has left by choice.
 struct Left {
   ReplicaId replica;
   std::uint64_t incarnation;
 };
+// Training pauses for lack of replicas.
 struct Waiting {
   std::size_t replicas;
   std::size_t needed;
 };
+// A successor has learned the job from the members, and these have kept their work.
 struct Rebuilt {
   std::uint32_t term;
   std::uint64_t step;
   std::vector<ReplicaId> replicas;
 };
+// The job has gone back to an earlier commit, or has started from a checkpoint.
 struct Restored {
   Record record;  // Its `replicas` are those that hold the state, so none for a checkpoint.
   std::string checkpoint;
@@ -128,10 +136,10 @@ struct Restored {
 // No replica holds the last commit.
 struct Lost {
   std::uint64_t step;
-  std::optional<std::uint64_t> fallback;  // The newest step that one does hold.
+  std::optional<std::uint64_t> fallback;  // The newest step that some replica does hold.
   bool savable = false;                   // The job has steps that belong in its checkpoints.
 };
-// Marks the place among the events of a call of `published`.
+// Shows where a call of `published` falls among the events, so that the owner can log its outcome in order.
 struct Published {};
 
 using Event =

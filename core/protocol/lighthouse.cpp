@@ -1,4 +1,4 @@
-// Who is in the job.
+// Membership: how replicas join, are admitted, are suspended and are removed.
 #include "protocol/lighthouse.h"
 
 #include <set>
@@ -32,7 +32,7 @@ bool Lighthouse::Replica::ready_at(const CommitId& commit_id) const {
   });
 }
 
-// Some of its ranks may have the state from an earlier try.
+// Ranks that already have the state from an earlier try do not ask again, and must not keep the others out.
 bool Lighthouse::Replica::asks(const CommitId& commit_id) const {
   return lag() == Lag::kScript && std::ranges::all_of(ranks, [&](const auto& entry) {
            const Rank& rank = entry.second;
@@ -71,11 +71,12 @@ Lighthouse::Lighthouse(LighthouseOptions options, Time now)
       logged_(committed().round),
       epoch_(std::uint64_t{options_.term} << kTermShift) {}
 
-// Every call ends here.
+// Every public call ends here, so that an attempt starts as soon as one can.
 Effects Lighthouse::take_effects() {
   while (std::exchange(unsettled_, false)) phase_ == Phase::kRebuilding ? rebuild() : advance();
   VICEROY_CHECK(logged_ <= committed().round);
-  // Its ranks move to the successor one by one, and it must not dismiss those that are still here.
+  // A replaced lighthouse goes mute. Ranks move to the successor one by one, and when the first one's link
+  // closes, this one would otherwise dismiss the siblings that have yet to move.
   if (superseded_) effects_.clear();
   return std::exchange(effects_, {});
 }
@@ -126,7 +127,8 @@ Effects Lighthouse::receive(LinkId link, const ToLighthouse& message, Time now) 
                  },
                  [&](const Leave&) {
                    const bool released = replica.membership == Membership::kReleased;
-                   // Its first rank may still have a checkpoint to report.
+                   // Rank 0 may still have a checkpoint to report, so the replica stays until that one
+                   // leaves.
                    if (released && rank.join.rank != 0) return void(links_.erase(link));
                    const bool done = finished() || spec_->external_loop;
                    // When the last holder leaves by choice, as in an early stop, nothing is to be restored.
@@ -168,7 +170,7 @@ Effects Lighthouse::declare_dead(ReplicaId replica, std::uint64_t incarnation, T
 
 Effects Lighthouse::logged(std::uint64_t round, std::uint64_t epoch, Time now) {
   now_ = now;
-  if (epoch < rollback_point_.epoch) return {};  // That round was abandoned.
+  if (epoch < rollback_point_.epoch) return {};  // The job has since gone back, and that round was abandoned.
   logged_ = std::clamp(round, logged_, committed().round);
   while (!unlogged_.empty() && unlogged_.front().commit_id.round <= logged_) unlogged_.pop_front();
   unsettled_ = true;
@@ -232,7 +234,10 @@ void Lighthouse::join(LinkId link, const Join& join) {
     return;
   }
   if (join.spec.start > current_start()) {
-    if (is_in_loop(join)) {  // It connects again at once. By then the others have left too, or have gone on.
+    // The joiner has left the present job, but others still train on it. It is turned away without a
+    // dismissal, and so connects again at once. By then the others have left too, or have committed a step
+    // without it.
+    if (is_in_loop(join)) {
       effects_.emplace_back(Send{{link}, HeartbeatReply{}});
       effects_.emplace_back(Close{link});
       return;
@@ -242,9 +247,12 @@ void Lighthouse::join(LinkId link, const Join& join) {
   if (const auto old = replicas_.find(join.replica);
       old != replicas_.end() && old->second.incarnation < join.incarnation) {
     evict(old->second, "a newer incarnation joined", false);
-    effects_ = take_effects();  // The job may be lost with it.
+    // The old incarnation may have been the last holder. That must be found before the new one is welcomed.
+    effects_ = take_effects();
   }
-  if (!join.rejoin) missing_.erase(join.replica);  // Its supervisor has ended the earlier one.
+  // A supervisor starts a new incarnation only when the old one has ended, so no successor can go on from
+  // that.
+  if (!join.rejoin) missing_.erase(join.replica);
   spec_ = join.spec;
   ranks_ = join.ranks;
   layouts_[join.rank] = join.layout;
@@ -264,7 +272,8 @@ void Lighthouse::greet_all() {
   unsettled_ = true;
 }
 
-// The first replica's initial state starts the chain. Any that was made the same needs no heal.
+// Welcomes a replica once all its ranks have joined. The first one's initial state starts the chain, and a
+// later one with the same digest needs no heal.
 void Lighthouse::greet(Replica& replica) {
   if (replica.membership != Membership::kJoining || replica.ranks.size() < ranks_) return;
   unsettled_ = true;
@@ -302,7 +311,8 @@ void Lighthouse::welcome(Replica& replica, bool holds_state) {
   const auto in_ms = [](Duration time) {
     return static_cast<std::uint64_t>(time / std::chrono::milliseconds(1));
   };
-  // A frozen replica is left out for its silence well before its peers' reads give up on it.
+  // The timeout for reads is well above that for absence. So a frozen replica is suspended for its silence
+  // before its peers' reads fail, which would look like a broken path.
   tell(replica, Welcome{.last = last_,
                         .unlogged = {unlogged_.begin(), unlogged_.end()},
                         .holds_state = holds_state,
@@ -378,7 +388,8 @@ void Lighthouse::admit(Replica& replica) {
   effects_.emplace_back(std::move(healed));
 }
 
-// Returns its work to the pool, and ends the attempt. Only an admitted replica has heard of its work.
+// Returns the replica's work to the pool, and ends the attempt. Only an admitted replica has been told of its
+// work, so only that one needs a kDiscard.
 void Lighthouse::discard(Replica& replica) {
   if (replica.admitted()) replica.discarded = joined(joined(replica.discarded, replica.batches), {kDiscard});
   if (!replica.batches.empty()) pool_->give_back(std::exchange(replica.batches, {}));
@@ -389,7 +400,7 @@ void Lighthouse::discard(Replica& replica) {
 void Lighthouse::suspend(Replica& replica) {
   discard(replica);
   end_wait(replica);
-  path_test_.reset();  // The read may have failed for the same reason.
+  path_test_.reset();  // The failed read that began the test may have had the same cause.
   if (replica.admitted()) {
     tell(replica, Suspended{committed().round + 1, replica.discarded});
     for (auto& [index, rank] : replica.ranks) rank.ready.reset();
@@ -430,7 +441,8 @@ void Lighthouse::remove(Replica& replica, const Dismissed& notice) {
   if (replica.in_epoch()) {
     discard(replica);
     epoch_outdated_ = true;
-    for (auto& [id, other] : replicas_) other.read_failures = 0;  // They may have been this one's fault.
+    // The failures may have been the fault of the replica that is removed.
+    for (auto& [id, other] : replicas_) other.read_failures = 0;
     path_test_.reset();
   }
   abandon_save(replica);
@@ -447,6 +459,7 @@ void Lighthouse::remove(Replica& replica, const Dismissed& notice) {
   unsettled_ = true;
 }
 
+// Starts a new epoch with the present members.
 void Lighthouse::announce() {
   // An attempt has one membership from its start to its commit.
   VICEROY_CHECK(!running_);

@@ -1,5 +1,10 @@
-// The one authority on membership, on who computes what, and on what is committed. It does no I/O: each
-// call takes an event and the time, and returns what to do. Time affects progress, never safety.
+// The one authority on membership, on who computes what, and on what is committed. It does no I/O: each call
+// takes an event and the time, and returns what to do. Time affects progress, never safety.
+//
+// Its owner is the program that runs it, logs its events and publishes checkpoints. A replica joins, heals,
+// is invited into the epoch and is admitted. A suspended replica keeps its processes and follows the commits
+// until it can be admitted again; an evicted one must be restarted. A follower is any replica that is sent
+// the commits, and a holder is one that has the state of the last commit.
 #pragma once
 
 #include <deque>
@@ -19,23 +24,26 @@ using LinkId = std::uint64_t;
 struct LighthouseOptions {
   std::string job;
   std::uint32_t term = 0;
-  std::uint32_t replicas = 1;  // How many are given work. At the start it waits `start_grace` for them.
+  // How many replicas are given work. At the start the lighthouse waits `start_grace` for that many.
+  std::uint32_t replicas = 1;
   std::uint32_t min_replicas = 1;
   Duration start_grace = std::chrono::seconds(20);
-  Duration absence_timeout = std::chrono::seconds(1);   // Of silence, before a replica is left out.
-  Duration silence_timeout = std::chrono::seconds(10);  // And before it is evicted.
-  Duration step_timeout = std::chrono::minutes(10);     // Without progress, in a step or in a heal.
-  std::uint64_t max_unlogged = 1 << 16;                 // Training pauses at this many records.
+  Duration absence_timeout = std::chrono::seconds(1);   // Silence for this long suspends a replica.
+  Duration silence_timeout = std::chrono::seconds(10);  // Silence for this long evicts it.
+  // The longest that a step or a heal may go without progress.
+  Duration step_timeout = std::chrono::minutes(10);
+  std::uint64_t max_unlogged = 1 << 16;  // Training pauses at this many records.
   std::string staging_dir;  // Where checkpoints are written. If it is set, a lost job waits for `restore`.
-  std::uint64_t checkpoint_every = 0;  // Steps. The owner may also ask for one at any time.
+  std::uint64_t checkpoint_every = 0;  // In steps. The owner may also ask for one at any time.
   bool saves_last = false;             // The last step has a checkpoint too.
   bool must_save = false;              // A script that saves its own checkpoints is refused.
   // Set if the job may have had a lighthouse before: the last record that was logged.
   std::optional<Record> successor;
-  // Zero if a successor needs this one's address, and so its death. Otherwise how long `renew` lets it
-  // commit.
+  // How long each `renew` lets this lighthouse commit. Zero if it needs no lease, because a successor listens
+  // at the same address and so cannot start while this one lives.
   Duration lease{};
-  Duration predecessor_lease{};  // What may be left of that of an earlier one, which is not known to be dead.
+  // How long an earlier lighthouse that is not known to be dead may still commit.
+  Duration predecessor_lease{};
 };
 
 struct Send {
@@ -57,39 +65,42 @@ class Lighthouse {
   // Call it several times in each `absence_timeout`.
   Effects tick(Time now);
 
-  // These come from its owner. A death also fences an incarnation that has not joined yet.
+  // The owner makes the calls from here on. This one also keeps out an incarnation that has not joined yet.
   Effects declare_dead(ReplicaId replica, std::uint64_t incarnation, Time now);
+  // The log has all records up to that one, so the members need not keep them any longer.
   Effects logged(std::uint64_t round, std::uint64_t epoch, Time now);
   Effects scale(std::uint32_t replicas, Time now);
-  // At the next commit. With no replica named, all go, and no more are taken.
+  // Releases the replica at the next commit. With none named, the job stops: all go, and no more are taken.
   Effects release(std::optional<ReplicaId> replica, Time now);
-  // Before anyone joins, or after Lost. The job goes on from the checkpoint or from the replicas' fallback,
-  // whichever is newer. With neither, it is over.
+  // Call it before anyone joins, or after Lost. The job goes on from the checkpoint or from the replicas'
+  // fallback, whichever is newer. With neither, it is over.
   Effects restore(std::optional<Restored> checkpoint, Time now);
   // The answer to an InDoubt that awaits it. With no checkpoint the job goes on as it is.
   Effects roll_back(std::optional<Restored> checkpoint, Time now);
-  // Of the next commit.
+  // Asks for a checkpoint of the next commit.
   Effects request_checkpoint(Time now);
   // The answer to each Saved.
   Effects published(std::uint64_t round, bool whole, Time now);
-  // No successor had been started at the time `as_of`. With `heard`, whoever would start one has also heard
-  // all events up to then.
+  // Renews the commit lease: no successor had been started at the time `as_of`. With `heard`, whoever would
+  // start one has also heard all events up to then.
   Effects renew(Time as_of, bool heard, Time now);
 
  private:
   enum class Membership : std::uint8_t {
-    kJoining,   // It has been told nothing yet.
-    kReleased,  // It has been told all.
+    kJoining,   // It has not been welcomed yet.
+    kReleased,  // It has been told to end, and is sent no more commits.
     kHealing,   // Follows the commits from outside the epoch.
     kInvited,   // In the epoch. Its work is held back until it has applied the last commit.
     kAdmitted,
   };
   enum class Phase : std::uint8_t {
+    // A successor waits for the ranks of the earlier lighthouse to tell it about the job.
     kRebuilding,
     kNoInitialState,  // No initial state has been chosen.
+    // The job has a state, and waits for enough replicas to start.
     kGathering,
     kTraining,
-    kLost,  // Its owner may have a checkpoint.
+    kLost,  // No replica holds the last commit, and the owner is looking for a checkpoint.
     kOver,
   };
   struct Rank {
@@ -110,49 +121,57 @@ class Lighthouse {
     Time joined;
     Time since;     // The start of its heal.
     Time advanced;  // Its last progress.
-    // When a rank was last at a breakpoint or outside its loop. That can get it left out, but not evicted.
+    // When one of its ranks was last at a breakpoint or outside its loop. Holding up a step in that way gets
+    // the replica suspended, but never evicted.
     Time excused;
+    // The number of the last HealAgain that it was sent.
     std::uint64_t heal = 0;
-    std::optional<CommitId>
-        kept;  // A state that it holds without a donor's help, and may have yet to report.
+    // A state that it holds without a donor's help. The job is not lost while that is the last commit, even
+    // if the replica has yet to report it.
+    std::optional<CommitId> kept;
+    // It had the state when it was welcomed, so its admission is not logged as a heal.
     bool initial_holder = false;
     bool newcomer = false;
     bool cold = false;
     bool heals_on_entry = false;
-    bool has_held = false;        // It may have a fallback.
-    std::optional<bool> standby;  // As last reported: whether it follows the commits.
+    bool has_held = false;        // It has held some committed state, so it may have a fallback.
+    std::optional<bool> standby;  // What the last Standby event said: whether it follows the commits.
     bool resigns = false;
     int read_failures = 0;  // Failed reads in this round, by it or from it.
-    int stalls = 0;         // Of late. Each doubles the time that it is waited for.
-    int bad_results = 0;    // Of late: sums that were not finite, and states that were not the others'.
+    int stalls = 0;         // Recent stalls. Each doubles the time that it is waited for.
+    int bad_results = 0;    // Recent gradients or states that were wrong.
     Pace pace;
-    Ranges discarded;  // The start of its work in this round, up to the last kDiscard.
+    Ranges discarded;  // Its list of work in this round, up to the last kDiscard.
     Ranges batches;
     std::optional<CommitId> writing;
     bool may_finish = false;
-    std::optional<Saved> saved;  // Held back until the state in it has been voted on.
+    std::optional<Saved> saved;  // Kept from the owner until a vote or an audit has verified the state in it.
+    // Its checkpoints of earlier rounds than this are in doubt.
     std::uint64_t trusted_from = 0;
+    // The last round whose state a vote or an audit has verified on this replica.
     std::uint64_t voted_on = 0;
+    // The serials of the last FallbackQuery and Audit that it was sent.
     std::uint64_t fallback_query = 0;
     std::uint64_t audit = 0;
-    int doubts = 0;               // As a healer, since the last commit.
+    int doubts = 0;               // The audits that it has caused as a healer since the last commit.
     bool suspect = false;         // It has computed wrongly, and has passed no check since.
     std::uint64_t blamed_in = 0;  // An attempt.
 
     std::optional<Time> awaited_since;
-    Duration waited{};  // By the others, for this heal.
-    Time next_wait;     // As a spare, it is not waited for before.
+    Duration waited{};  // How long the members have paused for this heal.
+    Time next_wait;     // While it is a spare, the members do not pause for it before this time.
     Time stalled_at;
     Time reported;
     std::uint64_t reported_bytes = 0;
 
     bool cut_off = false;  // It is left out for a broken path.
     Time last_silent;
-    std::set<ReplicaId> suspected;  // By its heal.
+    std::set<ReplicaId> suspected;  // Peers that its heal could not read. The paths to them are to be probed.
+    // The serial of its last Probe, which the next four describe.
     std::uint64_t probe = 0;
     Time probe_began;
-    std::set<std::uint32_t> probing;            // Ranks.
-    std::map<ReplicaId, std::uint64_t> probed;  // With their incarnations.
+    std::set<std::uint32_t> probing;            // Its ranks that have yet to answer.
+    std::map<ReplicaId, std::uint64_t> probed;  // The peers, with their incarnations.
     std::map<ReplicaId, std::string> probe_failures;
     // The probes that began with its heal: who makes each one, and its serial.
     std::map<ReplicaId, std::uint64_t> entry_probes;
@@ -161,15 +180,15 @@ class Lighthouse {
     bool in_epoch() const { return membership >= Membership::kInvited; }
     bool admitted() const { return membership == Membership::kAdmitted; }
     bool ready_at(const CommitId& commit_id) const;
-    bool asks(const CommitId& commit_id) const;  // For a pausing heal.
+    bool asks(const CommitId& commit_id) const;  // Whether it is a Participant that asks to enter and heal.
     Lag lag() const;
     Time heard() const;
     std::vector<LinkId> links() const;
-    std::vector<memory::Sketch> inputs() const;  // As its ranks have voted.
+    std::vector<memory::Sketch> inputs() const;  // The sketches of its send buffers, from its ranks' votes.
   };
 
   struct Path {
-    std::set<ReplicaId> failing;  // Its ends that have yet to read over it again.
+    std::set<ReplicaId> failing;  // The ends of the path that have yet to read over it again.
     Time trusted_from;
     std::optional<Time> mended;
     int doublings = 0;
@@ -211,18 +230,20 @@ class Lighthouse {
     bool outlier = false;  // It checks the first result, whose norm is unusual. Otherwise it is a sample.
     int retries = 0;
   };
-  // It outlasts a restart, which is on the same device.
+  // What is known of a replica's device. It outlasts a restart, since the new incarnation has the same one.
   struct Reliability {
     std::uint64_t passed_at = 0;  // The step before its last passed check, or before its first work.
     std::optional<std::uint64_t> erred_in;  // A round.
   };
 
+  // The checkpoint at a stop or after the last step, which the holders stay for.
   struct LastSave {
     CommitId commit_id;
     std::optional<ReplicaId> writer;
-    std::optional<ReplicaId> audited;  // The last for which it has asked for another audit.
+    // The last would-be writer for which the lighthouse has begun another audit.
+    std::optional<ReplicaId> audited;
     bool publishing = false;
-    Time due;  // Of the present try, or of the next.
+    Time due;  // When the present try began, or when the next may.
     int failures = 0;
     std::set<ReplicaId> failed;
     bool settled = false;  // It is whole, or has been given up.
@@ -370,7 +391,7 @@ class Lighthouse {
   bool take_back(Replica& replica);
   void resume(Replica& replica, bool member);
 
-  // The term is in it, so that no other lighthouse uses the same.
+  // A serial holds the term, so that no rank takes a successor's request for one that it has answered.
   std::uint64_t next_serial() { return (epoch_ >> kTermShift << kTermShift) + ++serials_; }
   const CommitId& committed() const { return last_.commit_id; }
   bool finished() const { return spec_ && committed().step >= spec_->steps; }
@@ -390,7 +411,7 @@ class Lighthouse {
   std::map<ReplicaId, Replica> replicas_;
   std::unordered_map<LinkId, std::pair<Replica*, Rank*>> links_;
   std::map<ReplicaId, std::uint64_t> lowest_incarnation_;
-  // Incarnations that are done with the job of that start, and may join a later one.
+  // For each replica, an incarnation that is done with a job and may join a later one, and that job's start.
   std::map<ReplicaId, std::pair<std::uint64_t, std::uint64_t>> done_with_;
 
   Phase phase_;
@@ -398,47 +419,55 @@ class Lighthouse {
   std::uint32_t wanted_;
   bool stopping_ = false;
   bool superseded_ = false;
-  bool left_when_done_ = false;  // Someone had the result and left in peace, so nothing can be lost.
+  // A replica had the job's result and left by choice, so nothing counts as lost.
+  bool left_when_done_ = false;
   bool waiting_ = false;
   bool unsettled_ = false;  // Something has changed that may let an attempt start.
   Time last_tick_;
+  // The last commit.
   Record last_;
   Record rollback_point_;
   std::string origin_;  // A checkpoint of the last commit.
+  // The last round that the owner has logged, and the records since.
   std::uint64_t logged_ = 0;
   std::deque<Record> unlogged_;
   std::optional<Pool> pool_;
   std::vector<std::pair<ReplicaId, Ranges>> suspects_;  // Uncommitted work whose sum was not finite.
 
   Ranges added_;
-  std::string error_;  // For which the job stops.
+  std::string error_;  // Set when the job stops because of an error.
 
   std::optional<OpenAudit> audit_;
+  // The last commit whose state an audit has compared.
   std::optional<CommitId> verified_;
-  std::set<std::pair<std::uint32_t, std::size_t>> repaired_;  // By the last audit: ranks and their digests.
-  std::uint64_t repaired_in_ = 0;                             // A round,
-  std::uint64_t repaired_attempt_ = 0;                        // and the version of its state.
-  std::optional<std::uint64_t> spread_in_;                    // The version in which most tensors differed.
+  // The places that the last audit had repaired, as ranks and indices of digests, and the round and state
+  // version in which it did.
+  std::set<std::pair<std::uint32_t, std::size_t>> repaired_;
+  std::uint64_t repaired_in_ = 0;
+  std::uint64_t repaired_attempt_ = 0;
+  std::optional<std::uint64_t> spread_in_;  // The state version in which most tensors differed.
 
   std::map<ReplicaId, Reliability> reliability_;
   std::uint64_t unchecked_ = 0;  // The most micro-batches that any member has computed since the last checks.
   double tolerance_ = 0;         // Raised above the spec's where computations have been seen to differ.
-  double usual_norm_ = 0;        // Of one micro-batch's gradient, at most, in recent steps.
+  double usual_norm_ = 0;        // The largest norm that one micro-batch's gradient has had in recent steps.
+  // No attempt starts before this time, unless the owner calls `roll_back`.
   std::optional<Time> rollback_due_;
   // These are of the present round.
   std::vector<Check> checks_;
   std::set<ReplicaId> passed_;
-  std::optional<Time> third_due_;  // Two replicas disagree, and until then wait for another.
+  std::optional<Time> third_due_;  // Two replicas disagree, and the lighthouse waits until then for a third.
   double largest_norm_ = 0;
-  double confirmed_norm_ = 0;  // Of a sum that stood out, and proved to be right.
+  double confirmed_norm_ = 0;  // The norm of an outlier that proved to be right.
   std::size_t wrong_sums_ = 0;
-  std::optional<std::pair<ReplicaId, std::uint32_t>> left_out_of_sum_;  // With the rank whose sum was wrong.
+  // The replica that is left out to see whether it spoils the sum, and the rank whose sum was wrong.
+  std::optional<std::pair<ReplicaId, std::uint32_t>> left_out_of_sum_;
 
   std::uint64_t epoch_;
   bool epoch_outdated_ = false;
   std::uint64_t attempt_ = 0;
-  std::uint64_t highest_attempt_ = 0;  // That any member has heard of.
-  bool running_ = false;               // That attempt may still commit.
+  std::uint64_t highest_attempt_ = 0;  // The highest that any member has heard of.
+  bool running_ = false;               // `attempt_` may still commit.
   bool skipping_ = false;
   std::uint64_t shrunk_round_ = 0;
   Time round_began_;
@@ -461,7 +490,8 @@ class Lighthouse {
   std::optional<LastSave> last_save_;
   std::uint64_t serials_ = 0;
 
-  // Since when each has been unaccounted for. A successor could go on from any of them.
+  // Replicas that may hold the state and are out of touch, with the time since when. A successor could go on
+  // from any of them.
   std::map<ReplicaId, Time> missing_;
   Time owner_heard_;
   Time leased_until_;

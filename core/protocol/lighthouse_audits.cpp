@@ -1,6 +1,6 @@
-// States that differ. A fault of the hardware is repaired from the others, if it is clear whose it is. A
-// script that treats its replicas unalike would only do so again, and no replica's state is then the right
-// one.
+// What happens when the replicas' states differ. A fault of the hardware is repaired from the others, if it
+// is clear which replica has it. If the script updates its replicas differently, the job stops: the script
+// would do so again, and no replica's state is the right one.
 #include <numeric>
 #include <utility>
 
@@ -23,7 +23,7 @@ void Lighthouse::blame_change(Replica& replica, std::uint32_t piece) {
                name_of(piece));
 }
 
-// No state is saved, since none is known to be right.
+// Stops the job without a checkpoint, since no replica's state is known to be right.
 void Lighthouse::stop_with(const std::string& error) {
   error_ = error;
   effects_.emplace_back(Diverged{committed().step, error});
@@ -35,7 +35,8 @@ void Lighthouse::stop_with(const std::string& error) {
   }
 }
 
-// The votes have only a hash of the digests.
+// A vote has only one hash of the rank's digests. If the hashes differ, an audit fetches the digests to see
+// where.
 bool Lighthouse::states_agree() {
   const Replica* first = nullptr;
   for (const auto& [id, replica] : replicas_) {
@@ -57,10 +58,12 @@ void Lighthouse::begin_audit() {
   unsettled_ = true;
 }
 
-// A healer's copy is not what its donors had after their update. A running attempt's votes will show why.
+// A healer's copy does not match the digests that its donors took after their update, so a donor's state may
+// have changed since. If an attempt is running, its votes will show whose. Otherwise the lighthouse begins an
+// audit.
 void Lighthouse::doubt(Replica& healer, const Doubt& doubt) {
   if (!healer.follows() || healer.admitted()) return;
-  if (healer.in_epoch()) suspend(healer);  // The attempt would wait for it.
+  if (healer.in_epoch()) suspend(healer);  // The attempt would wait for a heal that cannot end.
   if (healer.kept == doubt.commit_id) {
     healer.kept.reset();
     healer.has_held = false;
@@ -71,7 +74,7 @@ void Lighthouse::doubt(Replica& healer, const Doubt& doubt) {
     return;
   }
   if (doubt.commit_id != committed() || running_ || audit_) return;
-  // Their scripts have gone on, and may have changed it.
+  // The donors' scripts have left their loops, and are free to change the state.
   if (std::ranges::any_of(replicas_, [](const auto& entry) { return entry.second.may_finish; }))
     return remove(healer,
                   ending("the state of step " + std::to_string(committed().step) + " has been changed"));
@@ -79,7 +82,8 @@ void Lighthouse::doubt(Replica& healer, const Doubt& doubt) {
   evict(healer, "its copy never matched the digests from its donors' last update", true);
 }
 
-// No attempt is running. True while answers are due.
+// Runs any audit that is due. Returns true while it is open or has just been acted on, so that no attempt
+// starts.
 bool Lighthouse::audits() {
   VICEROY_CHECK(!running_);
   const bool last = spec_ && !spec_->external_loop && error_.empty() && (finished() || needs_last_save());
@@ -98,14 +102,16 @@ bool Lighthouse::audits() {
       awaited |= !silent(replica) || !stand_in_for(replica);
     }
   }
-  // One that hangs in its update must not hold up the others' end for long.
+  // Once one replica has answered, the others get only a little longer. One that hangs in its last update
+  // would otherwise hold up the end of the job for a whole step timeout.
   if (!answered.empty() && !audit_->first_answer) audit_->first_answer = now_ - audit_->began;
   const Duration patience =
       answered.empty() ? options_.step_timeout : 2 * *audit_->first_answer + options_.silence_timeout;
   if (awaited && now_ - audit_->began < patience) return true;
   audit_.reset();
   if (answered.empty()) {
-    if (awaited) verified_ = committed();  // Whatever comes next has its own limit.
+    // Nobody has answered in time. Do not ask again; the save that follows has its own timeout.
+    if (awaited) verified_ = committed();
     return false;
   }
   compare_states(answered);
@@ -113,8 +119,9 @@ bool Lighthouse::audits() {
   return true;
 }
 
-// Returns the name of a tensor that differs throughout, or in the very place that was last repaired. A wrong
-// clipping norm changes most tensors, so that is put down to the hardware once, if there is a majority.
+// Returns the name of a tensor that the script has made differ: one that differs throughout, or in the very
+// place that was last repaired. One flipped bit in a clipping norm also changes most tensors throughout, so
+// the first such case is put down to the hardware, if a majority agrees on the state.
 std::optional<std::string> Lighthouse::changed_by_script(std::uint32_t rank, const Digests& some,
                                                          const Digests& others, bool outvoted) {
   const std::size_t count = names_.size() * kDigestsPerPiece;
@@ -140,8 +147,9 @@ std::optional<std::string> Lighthouse::changed_by_script(std::uint32_t rank, con
   return {};
 }
 
-// One whose state has changed since its own update is to blame. Among the rest a majority decides. A newcomer
-// may have copied the fault, so it counts only where there are no others.
+// A replica whose state has changed since its own update is to blame. Among the rest a majority decides. A
+// newcomer may have copied the fault from its donor, and would double that donor's weight, so it counts only
+// if all are newcomers.
 void Lighthouse::compare_states(const std::vector<Replica*>& answered) {
   struct Group {
     std::vector<Digests> digests;
@@ -203,7 +211,8 @@ void Lighthouse::compare_states(const std::vector<Replica*>& answered) {
   }
 }
 
-// The job is then lost, and goes back to its last checkpoint.
+// With no majority, no replica's state can be trusted. The job then has no holder, and goes back to its last
+// checkpoint.
 void Lighthouse::distrust_all(const std::string& difference) {
   const std::string reason = difference + ", and nothing shows which is right";
   if (!can_save()) return stop_with(reason + ". There is no checkpoint to go back to.");

@@ -1,5 +1,5 @@
-// Gradients that are computed wrongly. Some micro-batches are computed on a second replica too, and so is any
-// sum that stands out. The all-reduce's result is compared with what went into it.
+// Finds gradients that were computed wrongly. A second replica computes a sample of the micro-batches, and
+// any replica's share whose norm is an outlier. The all-reduce's result is compared with what went into it.
 #include <cmath>
 #include <utility>
 
@@ -23,7 +23,8 @@ constexpr std::uint64_t kForgiveAfter = 10'000;  // Rounds after which a replica
 // a loss that draws unseeded random numbers. Only their norms are compared then, and only for outliers.
 bool Lighthouse::gradients_repeat() const { return tolerance_ <= kMostTolerance; }
 
-// In a ring, so that every member has one more micro-batch, and none waits for another.
+// Has each member check the first micro-batch of another, in a ring. So all have one more micro-batch, and
+// none waits for another.
 void Lighthouse::assign_checks(const std::vector<Replica*>& all) {
   std::vector<Replica*> members;
   std::ranges::copy_if(all, std::back_inserter(members), &Replica::admitted);
@@ -45,7 +46,8 @@ void Lighthouse::assign_checks(const std::vector<Replica*>& all) {
   }
 }
 
-// It comes before the replica's own work, none of which it may have heard of.
+// Puts the check ahead of the replica's own work. So the replica must not have been told of any work since
+// its last kDiscard.
 void Lighthouse::add_check(Check& check, Replica& replica) {
   const std::uint64_t serial = next_serial();
   replica.discarded = joined(joined(replica.discarded, check.batches), {fingerprint_mark(serial), kDiscard});
@@ -72,7 +74,7 @@ void Lighthouse::compute_again(Check& check) {
   }
 }
 
-// All votes are in. False if the attempt has been ended.
+// Runs when all votes are in. Returns false if a check has ended the attempt.
 bool Lighthouse::gradients_hold() {
   for (Check& check : checks_) {
     for (Check::Result& result : check.results) {
@@ -87,7 +89,8 @@ bool Lighthouse::gradients_hold() {
     std::erase_if(check.results,
                   [&](const Check::Result& result) { return result.sketches.size() != ranks_; });
   }
-  // Those who have computed an outlier again have had to do their own work again too.
+  // Open outliers are settled first. Their checkers have had to do their own work again, so there are new
+  // gradients to look at.
   if (std::ranges::any_of(checks_, &Check::outlier)) evaluate_checks();
   if (running_) look_for_outlier();
   if (running_) evaluate_checks();
@@ -123,7 +126,9 @@ void Lighthouse::abandon(const Check& check) {
     discard(found->second);
 }
 
-// The norm of a sum of k gradients is from the root of k to k times that of one.
+// Starts a check of each member whose gradient is unusually large. The norm of a sum of k gradients is
+// between the root of k and k times that of one, so the first bound is used to learn what is usual, and the
+// second to suspect a replica.
 void Lighthouse::look_for_outlier() {
   std::vector<std::pair<Replica*, double>> norms;
   for (auto& [id, replica] : replicas_) {
@@ -138,7 +143,7 @@ void Lighthouse::look_for_outlier() {
   };
   if (!spec_->check_every || norms.empty() || std::ranges::any_of(norms, overflows)) return;
   std::ranges::sort(norms, {}, most);
-  // A moderate spike in all of them needs no second look.
+  // A moderate spike in all replicas at once comes from the model, so the calmest one raises the bar.
   const double calmest = norms.size() > 1 ? most(norms.front()) : 0;
   const double usual = usual_norm_ > 0 ? std::clamp(calmest, usual_norm_, kFarAbove * usual_norm_) : calmest;
   if (std::isfinite(norms.back().second)) largest_norm_ = most(norms.back());
@@ -286,7 +291,9 @@ void Lighthouse::blame_result(const Check::Result& result, const Check::Result& 
   }
 }
 
-// Each chunk is added up once, so an error there would reach all replicas alike.
+// Compares the all-reduce's result with its inputs, and returns false if that ends the attempt. Each chunk is
+// added up on one replica only, so an error there would reach all alike, and no comparison of their states
+// would show it. After a second wrong sum the members are left out in turn, until the sum is right.
 bool Lighthouse::sums_hold() {
   std::vector<Replica*> members;
   for (auto& [id, replica] : replicas_) {
@@ -313,7 +320,8 @@ bool Lighthouse::sums_hold() {
     return running_;
   }
   effects_.emplace_back(WrongSum{committed().step + 1, reason});
-  for (Replica* member : members) discard(*member);  // A sum may have changed where it lay.
+  // A bit may have flipped in a send buffer, so all are filled again.
+  for (Replica* member : members) discard(*member);
   if (++wrong_sums_ == 1) return false;
   if (wrong_sums_ > 2 * wanted_ + 2) {
     stop_with("The all-reduce of step " + std::to_string(committed().step + 1) +
@@ -328,7 +336,8 @@ bool Lighthouse::sums_hold() {
   return false;
 }
 
-// A heal does not mend a chip, so the second time it is set aside.
+// Blames a replica for a wrong computation. The first time it is healed. A heal does not mend a chip, so the
+// second time it is set aside, and the steps since its last passed check are in doubt.
 void Lighthouse::miscomputed(Replica& replica, std::uint32_t rank, const std::string& reason) {
   passed_.erase(replica.id);
   if (std::exchange(replica.blamed_in, attempt_) == attempt_) return;
@@ -338,7 +347,8 @@ void Lighthouse::miscomputed(Replica& replica, std::uint32_t rank, const std::st
     replica.suspect = true;
     if (!replica.admitted() || stand_in_for(replica))
       return distrust(replica, SuspendReason::kMiscomputed, reason);
-    // It has the only state, in which no fault has been found.
+    // The replica is the only holder, so it cannot heal, and its state has shown no fault. It computes the
+    // step again.
     effects_.emplace_back(
         WrongSum{committed().step + 1, "replica " + std::to_string(replica.id) + " has erred: " + reason});
     return discard(replica);
@@ -354,7 +364,7 @@ void Lighthouse::miscomputed(Replica& replica, std::uint32_t rank, const std::st
   evict(replica, "it computes wrongly", false);
 }
 
-// At a commit.
+// Runs at each commit, and keeps what the round's checks have shown.
 void Lighthouse::close_checks() {
   std::uint64_t most = 0;
   for (auto& [id, replica] : replicas_) {

@@ -41,14 +41,15 @@ bool Lighthouse::has_vacancy() const {
   return finished() || std::ranges::count_if(replicas_, in_epoch) < wanted_;
 }
 
-// Its reads would gain nothing, and would take the members' bandwidth.
+// Whether the healer is to stop reading, because it is cut off or is a spare that cannot keep up. Its reads
+// would gain nothing, and would take the members' bandwidth.
 bool Lighthouse::heal_paused(const Replica& replica) const {
   if (replica.membership != Membership::kHealing) return false;
   return replica.cut_off || (now_ < replica.next_wait && replica.lag() > Lag::kLate &&
                              !replica.ready_at(committed()) && !has_vacancy());
 }
 
-// At a commit, for a follower that did not hold the state before it.
+// Runs at a commit for each healer that cannot enter, and decides whether the members pause for it.
 void Lighthouse::consider_waiting_for(Replica& replica) {
   Lag lag = replica.lag();
   if (lag == Lag::kNone && has_vacancy()) {
@@ -59,7 +60,7 @@ void Lighthouse::consider_waiting_for(Replica& replica) {
     return;
   if (heal_paused(replica)) return stand_by(replica, cause_of(lag));
   if (lag == Lag::kLate && !has_vacancy()) return stand_by(replica, "");
-  // One that has hung is not waited for again until it has moved.
+  // A healer that stalled the last wait is not waited for again until it has made progress.
   if (!finished() && replica.advanced >= replica.stalled_at) begin_wait(replica, lag);
 }
 
@@ -80,6 +81,7 @@ void Lighthouse::end_wait(Replica& replica) {
   replica.next_wait = now_ + std::max(kLeastTraining, kTrainingPerWait * waited);
 }
 
+// Ends the waits that are over or in vain. Returns whether any is left.
 bool Lighthouse::waits_for_heals() {
   bool waits = false;
   for (auto& [id, replica] : replicas_) {

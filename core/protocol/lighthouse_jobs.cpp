@@ -22,7 +22,8 @@ bool Lighthouse::is_in_loop(const Join& join) const {
   });
 }
 
-// A replica has the last job's result, and wants the next. Any that lack it will find it in a checkpoint.
+// A replica has the last job's result, and wants to begin the next. The lighthouse dismisses all, and any
+// that lacks that result will load it from a checkpoint.
 void Lighthouse::begin_job(const JobSpec& spec) {
   while (!replicas_.empty())
     remove(replicas_.begin()->second,
@@ -32,7 +33,8 @@ void Lighthouse::begin_job(const JobSpec& spec) {
   if (phase_ != Phase::kRebuilding) awaits_first_state();
 }
 
-// True if the last record is of an earlier job than the replicas'.
+// If the last record is of an earlier job than the one that the replicas have joined, the lighthouse needs an
+// initial state from one of them. Returns whether that is so.
 bool Lighthouse::awaits_first_state() {
   if (!spec_ || spec_->start <= last_.start) return false;
   phase_ = Phase::kNoInitialState;
@@ -61,7 +63,7 @@ void Lighthouse::start_chain(std::uint64_t digest) {
   for (auto& [id, reliability] : reliability_) reliability.passed_at = committed().step;
 }
 
-// For a replica that is still there when nobody holds the state any more.
+// The notice for a replica that is still there when nobody holds the state any more.
 Dismissed Lighthouse::ending(std::string reason) const {
   const bool done = finished() || left_when_done_;
   return {std::move(reason), done || stopping_,

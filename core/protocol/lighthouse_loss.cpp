@@ -1,12 +1,12 @@
-// When nobody holds the last commit. The job goes back to the newest state that a live replica or a
-// checkpoint has, and never in silence.
+// What happens when no replica holds the last commit. The job goes back to the newest state that a live
+// replica or a checkpoint has, and the log always says so.
 #include <utility>
 
 #include "protocol/lighthouse.h"
 
 namespace viceroy::ft {
 
-// The commit that all its ranks have named in answer to the fallback query.
+// The commit that all of the replica's ranks have named in their Fallback, if they agree on one.
 const Record* Lighthouse::fallback_of(const Replica& replica) const {
   const auto& first = replica.ranks.begin()->second.fallback.record;
   const auto agrees = [&](const auto& entry) {
@@ -38,7 +38,8 @@ void Lighthouse::ask_for_fallbacks() {
   const auto may_hold = [](const auto& entry) { return entry.second.follows() && entry.second.has_held; };
   if (!at_stake || std::ranges::none_of(replicas_, may_hold)) return give_up();
   if (!query_began_) {
-    fallback_query_ = ++epoch_;  // No earlier lighthouse has used that number.
+    // A rank answers each serial once, so this must be a number that no earlier lighthouse has used.
+    fallback_query_ = ++epoch_;
     epoch_outdated_ = true;
     query_began_ = now_;
   }
@@ -53,7 +54,7 @@ void Lighthouse::ask_for_fallbacks() {
     };
     unanswered |= replica.has_held && !answered(replica) && std::ranges::none_of(replica.ranks, has_none);
   }
-  // One that is frozen is given longer if the job would be lost without it.
+  // A frozen replica is given longer to answer if the job would be lost without it.
   const Duration patience =
       checkpointed_ || newest_fallback() ? options_.silence_timeout : options_.step_timeout;
   if (!unanswered || now_ - *query_began_ > patience) give_up();
@@ -101,7 +102,7 @@ Effects Lighthouse::restore(std::optional<Restored> checkpoint, Time now) {
     return take_effects();
   }
   if (!checkpoint && query_began_)
-    effects_.emplace_back(Lost{committed().step});  // That replica has died too.
+    effects_.emplace_back(Lost{committed().step});  // The replica with the fallback has died meanwhile.
   if (!checkpoint) phase_ = Phase::kOver;
   if (query_began_) dismiss_followers();
   if (checkpoint) {
@@ -147,7 +148,9 @@ void Lighthouse::go_back_to_replica(Record record) {
   for (auto& [id, replica] : replicas_) {
     if (replica.follows()) welcome(replica, std::ranges::count(record.replicas, id) > 0);
   }
-  // Only now: a successor can report what the replicas were told, but cannot tell them what was reported.
+  // The replicas are told before the owner. If the lighthouse dies in between, its successor learns of the
+  // rollback from them and logs it. In the other order the log would have a rollback that no replica knows
+  // of.
   effects_.emplace_back(restored);
   greet_all();
 }
@@ -156,7 +159,8 @@ Restored Lighthouse::go_back(Restored origin) {
   // An attempt on top of the abandoned steps must not be able to commit afterwards.
   VICEROY_CHECK(!running_);
   Record& record = origin.record;
-  // A later epoch than any of the abandoned steps, so that no successor prefers those.
+  // A successor follows the history with the latest epoch. So this one gets a later epoch than any abandoned
+  // step, or a replica that still has those steps could bring them back.
   const std::uint64_t next_term = ((record.epoch >> kTermShift) + 1) << kTermShift;
   record.epoch = epoch_ = record.epoch > epoch_ ? next_term : epoch_ + 1;
   record.attempt = highest_attempt_ = std::max(highest_attempt_, record.attempt) + 1;

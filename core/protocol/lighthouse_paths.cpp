@@ -9,7 +9,8 @@ namespace {
 
 using namespace std::chrono_literals;
 
-// A death fails reads too, and word of it comes sooner than this.
+// How long after a failed read the probes begin. A death fails reads too, and the lighthouse hears of it
+// sooner than this, which makes the probes needless.
 constexpr auto kPathTestAfter = 50ms;
 constexpr auto kProbeEvery = 1s;
 // A path that breaks again within this time is trusted later each time, so that its tries cost little.
@@ -19,7 +20,8 @@ constexpr int kMostReadFailures = 3;
 
 }  // namespace
 
-// Either end of a failed read may be at fault, or the path between them.
+// A member has voted against the attempt. Either end of its failed read may be at fault, or the path between
+// them, so the lighthouse tests the paths before it blames anyone.
 void Lighthouse::blame_read(Replica& reader, ReplicaId owner) {
   running_ = false;
   unsettled_ = true;
@@ -30,7 +32,7 @@ void Lighthouse::blame_read(Replica& reader, ReplicaId owner) {
   }
 }
 
-// Whether the members are still probing each other, which no attempt should disturb.
+// Advances the test of the paths. Returns true while it goes on, since another attempt would only fail again.
 bool Lighthouse::tests_paths() {
   if (!path_test_) return false;
   if (now_ < path_test_->due) return true;
@@ -50,7 +52,8 @@ bool Lighthouse::tests_paths() {
            entry.second.broken();
   };
   if (std::ranges::any_of(paths_, among_members) || !members.contains(path_test.owner)) return false;
-  // The paths are whole. A replica that is at fault shows up in every failure.
+  // All paths work, so one of the two ends is at fault. Both are counted, since the faulty one shows up in
+  // every failure.
   Replica& reader = replicas_.at(path_test.reader);
   ++reader.read_failures;
   if (Replica& owner = replicas_.at(path_test.owner); ++owner.read_failures >= kMostReadFailures) {
@@ -113,9 +116,11 @@ bool Lighthouse::paths_untested(const Replica& healer) const {
   });
 }
 
-// Those at the ends of broken paths, and healers whose reads have failed.
+// Has the ends of each broken path probe each other, and has healers probe the peers that they could not
+// read.
 void Lighthouse::probe_in_background() {
-  if (path_test_) return;  // It ends when no member is probing, which might then never be.
+  // The test ends when no member is probing. If new probes kept starting, that might never be.
+  if (path_test_) return;
   std::map<ReplicaId, std::set<ReplicaId>> partners;
   for (const auto& [pair, path] : paths_) {
     if (!path.broken()) continue;
@@ -138,7 +143,7 @@ void Lighthouse::on_probed(Replica& replica, const Rank& rank, const Probed& pro
   unsettled_ = true;
   for (const auto& [id, incarnation] : replica.probed) {
     const auto peer = replicas_.find(id);
-    // One that is frozen fails every probe, and that says nothing of the path.
+    // A peer that has died or was frozen fails every probe, which says nothing of the path.
     if (peer == replicas_.end() || peer->second.incarnation != incarnation || !peer->second.follows() ||
         peer->second.last_silent >= replica.probe_began) {
       continue;
@@ -172,7 +177,8 @@ void Lighthouse::forget_paths_of(ReplicaId id) {
                 [&](const auto& entry) { return entry.first.first == id || entry.first.second == id; });
 }
 
-// As few as can be, and rather followers than members. One that holds the state stays.
+// Leaves out as few replicas as cover all broken paths, and rather healers than members. At least one holder
+// stays, or the job would be lost to a fault of the network.
 void Lighthouse::leave_out_for_paths() {
   if (paths_.empty() && !any_cut_off_) return;
   std::vector<Pair> pairs;

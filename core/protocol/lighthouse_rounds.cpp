@@ -9,8 +9,8 @@ namespace {
 
 constexpr int kMostBadResults = 3;
 constexpr std::uint64_t kForgiveEvery = 64;  // Rounds.
-// It has had to apply the last commit after the others, and its caches are cold. A GPU that has yet to load
-// its kernels is taken to be a whole share late.
+// By how many micro-batches' time a newcomer starts late: it applies the last commit after the others, and
+// its caches are cold. If its GPU has yet to load the kernels, it is taken to be a whole share late.
 constexpr double kNewcomerIsLate = 0.5;
 
 }  // namespace
@@ -36,9 +36,10 @@ void Lighthouse::advance() {
   suspend_surplus();
   const bool waits = waits_for_heals();
   const std::vector<Replica*> members = fill_epoch();
-  // An invited replica still needs a donor for the last of its heal.
+  // Invited replicas do not count as holders, since each still needs a donor for the end of its heal.
   if (std::ranges::none_of(members, &Replica::admitted)) {
-    // One that was released may have finished, and would not leave before its run does.
+    // A released replica that has finished stays until the run ends. So a job that is stopping must not wait
+    // for it.
     const auto holds = [&](const auto& entry) {
       return entry.second.kept == committed() && (!stopping_ || entry.second.follows());
     };
@@ -88,8 +89,8 @@ void Lighthouse::suspend_surplus() {
   }
 }
 
-// Those who hold the last commit enter with any new attempt, unless they would make the others wait a whole
-// round.
+// Brings healers that hold the last commit into the epoch, and returns the members. In DiLoCo none enters
+// once a round has begun, unless members are lacking, since the others would wait a whole round for it.
 std::vector<Lighthouse::Replica*> Lighthouse::fill_epoch() {
   std::size_t count = 0, admitted = 0;
   bool assigned = false;
@@ -154,6 +155,8 @@ void Lighthouse::send_attempt(const Replica& replica) {
 }
 
 void Lighthouse::vote(Replica& replica, Rank& rank, const Vote& vote) {
+  // A vote for an earlier attempt is for a sum over other members or other micro-batches, so it must not
+  // count.
   if (!running_ || vote.epoch != epoch_ || vote.attempt != attempt_) return;
   if (!replica.admitted() || rank.vote.attempt == attempt_) return;
   if (vote.unreachable) return blame_read(replica, *vote.unreachable);
@@ -170,7 +173,9 @@ void Lighthouse::vote(Replica& replica, Rank& rank, const Vote& vote) {
   running_ = false;
 }
 
-// The replica is blamed first. If its micro-batches fail on another too, they are, and the round is skipped.
+// Returns whether the vote counts. A gradient that is not finite may come from the replica or from the data.
+// The lighthouse first blames the replica, and gives its micro-batches to another. If they fail there too,
+// the data is the cause, and the round is committed as skipped.
 bool Lighthouse::accept_not_finite(Replica& replica) {
   if (spec_->external_loop) return abort_step();
   Replica* const stand_in = stand_in_for(replica);
@@ -198,6 +203,7 @@ void Lighthouse::disagree(const Mismatch& mismatch) {
   abort_step(mismatch.cause);
 }
 
+// Has a Participants' round committed as skipped. Returns true, since the vote that asked for that counts.
 bool Lighthouse::abort_step(const std::string& mismatch) {
   if (std::exchange(skipping_, true) && mismatch.empty()) return true;
   for (const auto& [id, replica] : replicas_) {
@@ -206,6 +212,7 @@ bool Lighthouse::abort_step(const std::string& mismatch) {
   return true;
 }
 
+// Suspends a replica whose state or gradient was wrong, and has it heal.
 void Lighthouse::distrust(Replica& replica, SuspendReason kind, const std::string& reason) {
   if (++replica.bad_results >= kMostBadResults)
     return evict(replica, reason + ", its third such fault of late", true);
@@ -213,11 +220,13 @@ void Lighthouse::distrust(Replica& replica, SuspendReason kind, const std::strin
   replica.trusted_from = committed().round + 1;
   pass_on_saved(replica);
   heal_again(replica);
-  if (finished())
-    replica.awaited_since = now_;  // The others' scripts would go on, and might change the state.
+  // After the last step the members must wait for this heal. Their scripts would otherwise go on, and might
+  // change the state that it needs.
+  if (finished()) replica.awaited_since = now_;
 }
 
-// Every member does its work again, into a send buffer that has room for them.
+// Returns whether any of these tensors is new. If so, every member does its work again, into a send buffer
+// that has room for them.
 bool Lighthouse::grow_send_buffers(const Ranges& wanted) {
   Ranges all = merged(joined(added_, wanted));
   if (all == added_) return false;
@@ -225,7 +234,7 @@ bool Lighthouse::grow_send_buffers(const Ranges& wanted) {
   for (auto& [id, replica] : replicas_) {
     if (replica.in_epoch()) discard(replica);
   }
-  epoch_outdated_ = true;  // The send buffers will lie elsewhere.
+  epoch_outdated_ = true;  // The buffers will move, and readers look a buffer up afresh only in a new epoch.
   return true;
 }
 

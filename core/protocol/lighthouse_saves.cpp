@@ -30,14 +30,16 @@ Effects Lighthouse::published(std::uint64_t round, bool whole, Time now) {
   return take_effects();
 }
 
-// Whether a checkpoint is to be written of the commit that comes next, which has that step.
+// Whether the commit that is being made, which ends that step, is to have a checkpoint.
 bool Lighthouse::checkpoint_due(std::uint64_t step) {
   if (!can_save() || (options_.saves_last && step >= spec_->steps)) return false;
   const std::uint64_t every = options_.checkpoint_every;
   return std::exchange(checkpoint_wanted_, false) || (every && step / every > committed().step / every);
 }
 
-// Only a live link can publish, and only a state that a vote or an audit has verified.
+// Tells the owner of a written checkpoint, once a vote or an audit has verified the writer's state. A bit may
+// have flipped before the state was copied, and a checkpoint with that in it would bring it back after every
+// restore.
 void Lighthouse::pass_on_saved(Replica& replica) {
   if (!replica.saved) return;
   Saved& saved = *replica.saved;
@@ -53,7 +55,7 @@ void Lighthouse::pass_on_saved(Replica& replica) {
   effects_.emplace_back(*std::exchange(replica.saved, {}));
 }
 
-// The replica is being removed.
+// The replica is being removed, so the owner must hear that its checkpoint will not come.
 void Lighthouse::abandon_save(Replica& replica) {
   if (last_save_ && last_save_->writer == replica.id && !last_save_->publishing) last_save_->writer.reset();
   if (replica.writing && replica.writing->round <= committed().round)
@@ -61,11 +63,12 @@ void Lighthouse::abandon_save(Replica& replica) {
         Saved{*replica.writing, "", "replica " + std::to_string(replica.id) + " was lost as it wrote"});
 }
 
-// The job ends, or all who hold the last commit want to leave.
+// A last checkpoint is needed when the job ends, or when all holders want to leave.
 bool Lighthouse::needs_last_save() const {
   if (!can_save() || last_.initial() || !origin_.empty() || !error_.empty()) return false;
   if (last_save_ && last_save_->commit_id == committed() && last_save_->settled) return false;
-  // A script's replica that has missed the end may find no other left to heal from.
+  // A replica that has missed the last step of a script's job may find no donor left, and then needs the
+  // checkpoint.
   const bool missed = !names_.empty() && last_.replicas.size() < wanted_;
   if (finished() && (options_.saves_last || missed)) return true;
   const auto stays = [](const auto& entry) { return entry.second.admitted() && !entry.second.resigns; };
@@ -84,12 +87,13 @@ void Lighthouse::fail_last_save() {
   if (++save.failures >= kLastSaveTries) settle_last_save();
 }
 
-// No attempt is running. True while the holders must stay, so that another can write if one dies.
+// Advances the last checkpoint. Returns true while the holders must stay, so that another can write if the
+// writer dies.
 bool Lighthouse::awaits_last_save() {
   VICEROY_CHECK(!running_);
   if (!needs_last_save()) return false;
   if (std::ranges::none_of(replicas_, [](const auto& entry) { return entry.second.admitted(); })) {
-    // One that holds the last commit from outside the epoch is about to be admitted.
+    // A holder outside the epoch is about to be admitted, and can then write.
     return std::ranges::any_of(replicas_, [&](const auto& entry) {
       const Replica& each = entry.second;
       return each.follows() && !silent(each) && !each.cut_off &&
@@ -120,7 +124,7 @@ bool Lighthouse::awaits_last_save() {
   for (auto& [id, replica] : replicas_) {
     if (replica.admitted() && (!best || rank_of(replica) < rank_of(*best))) best = &replica;
   }
-  // It has come since the audit, or was slow to answer.
+  // The writer's state is not verified: it has entered since the audit, or was too slow to answer.
   if (best->voted_on < committed().round && std::exchange(save.audited, best->id) != best->id) {
     begin_audit();
     return true;
@@ -142,7 +146,8 @@ void Lighthouse::let_finish() {
   for (auto& [id, replica] : replicas_) {
     if (!replica.admitted() || std::exchange(replica.may_finish, true)) continue;
     tell(replica, MayFinish{});
-    last_save_ = {.commit_id = committed(), .settled = true};  // It would not hear a later request.
+    // The replica leaves its loop now, and would not hear a later request to save.
+    last_save_ = {.commit_id = committed(), .settled = true};
   }
 }
 

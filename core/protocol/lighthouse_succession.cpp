@@ -17,9 +17,12 @@ Effects Lighthouse::renew(Time as_of, bool heard, Time now) {
 }
 
 // A successor goes on from one of this lighthouse's replicas, from a checkpoint, or from the start if it
-// knows of no commit. Where none of these can be, there is no successor. Otherwise the lease must hold, and a
-// successor waits for it to run out. The lease alone would let both sides of a partition commit the same step
-// in turn, so this one goes on without a replica only once its owner has heard of that.
+// knows of no commit. Where none of these is possible, this lighthouse needs no lease. Otherwise it commits
+// only under its lease, which a successor waits out. The lease alone is not enough:
+// 1. A partition cuts this lighthouse and replica A off from the owner and replica B.
+// 2. This lighthouse suspends B, and commits step n with A while its lease lasts.
+// 3. When the lease has run out, a successor goes on from B, and commits another step n.
+// So a lighthouse goes on without a replica only once its owner has heard of that loss.
 bool Lighthouse::may_commit() const {
   if (options_.lease == Duration()) return true;
   if (std::ranges::any_of(missing_, [&](const auto& entry) { return entry.second > owner_heard_; }))
@@ -34,7 +37,7 @@ bool Lighthouse::fenced() {
     fenced_since_.reset();
     return false;
   }
-  // The owner's answer usually takes a moment, which is no news.
+  // The owner usually answers within a moment, so only a longer wait is logged, and only once.
   if (now_ - fenced_since_.emplace(fenced_since_.value_or(now_)) > options_.absence_timeout) {
     effects_.emplace_back(Fenced{committed().step});
     fenced_since_ = Time::max();
@@ -42,7 +45,8 @@ bool Lighthouse::fenced() {
   return true;
 }
 
-// An incarnation of zero may stand for any that has held the state.
+// Whether that member of the old epoch is known to have ended. A peer with no address comes from the log,
+// which does not name incarnations, so a death that the owner has declared may be that of an earlier one.
 bool Lighthouse::gone(const Peer& peer) const {
   if (const auto found = replicas_.find(peer.replica); found != replicas_.end()) {
     const Replica& replica = found->second;
@@ -53,7 +57,7 @@ bool Lighthouse::gone(const Peer& peer) const {
   return !peer.address.empty() && fence != lowest_incarnation_.end() && fence->second > peer.incarnation;
 }
 
-// Whether all its ranks have that record, or lack only that one.
+// Whether each of the replica's ranks has that record, or lacks only that one.
 bool Lighthouse::continues(const Replica& replica, const Record& last) const {
   return replica.ranks.size() == ranks_ && std::ranges::all_of(replica.ranks, [&](const auto& entry) {
            const auto& rejoin = entry.second.join.rejoin;
@@ -64,9 +68,11 @@ bool Lighthouse::continues(const Replica& replica, const Record& last) const {
          });
 }
 
+// Takes over the job, once enough ranks have joined to be sure of its last commit.
 void Lighthouse::rebuild() {
   if (now_ - began_ < options_.predecessor_lease) return;
-  // The latest epoch has the last word: a longer history from an earlier one was abandoned.
+  // The history with the latest epoch wins, and not the longest one. A rollback starts a later epoch, so a
+  // longer history from an earlier epoch was abandoned.
   const auto recency = [](const RejoinState& rejoin) {
     return std::pair(std::max(rejoin.view.epoch, rejoin.last.epoch), rejoin.last.commit_id.round);
   };
@@ -99,12 +105,14 @@ void Lighthouse::rebuild() {
   }
   const Duration waited = now_ - phase_began_;
   const bool grace_over = waited > options_.absence_timeout;
-  // With no record to go by, the first to come back may be stale and all that it knows of.
+  // With no logged record to name the members, the first rank to come back may have an old view, in which it
+  // seems to be the only member. So the others are given time to show up.
   if (!grace_over && (last_.epoch == 0 || view->peers.empty())) return;
   if (std::ranges::any_of(replicas_, holds)) {
     if (!absent.empty() && !(grace_over && members.size() > absent.size())) {
       if (waited <= options_.silence_timeout) return;
-      // Their supervisors will kill them, and say so.
+      // The absent members may be all that hold a later commit. Their supervisors will kill them and declare
+      // them dead, and only then is it safe to go on without them.
       for (const Peer& peer : absent)
         effects_.emplace_back(
             Evicted{peer.replica, peer.incarnation, "it did not find the new lighthouse", true});
@@ -117,11 +125,11 @@ void Lighthouse::rebuild() {
 
   for (const Peer& peer : absent) miss(peer.replica);
   rollback_point_ = newest->rollback_point;
-  bool went_back = rollback_point_.epoch > last_.epoch;  // And that is not logged.
+  bool went_back = rollback_point_.epoch > last_.epoch;  // The job went back, and the log does not say so.
   if (went_back)
     logged_ = rollback_point_.replicas.empty() ? rollback_point_.commit_id.round
                                                : std::min(logged_, rollback_point_.commit_id.round);
-  // Whoever has a record has all before it that may not be logged.
+  // A rank that has a record also has all earlier ones that may not be logged.
   std::map<std::uint64_t, Record> records;
   for (const auto& [id, replica] : replicas_) {
     for (const auto& [index, rank] : replica.ranks) {
@@ -165,11 +173,13 @@ void Lighthouse::rebuild() {
     if (replica->admitted()) rebuilt.replicas.push_back(replica->id);
   }
   if (known) effects_.emplace_back(std::move(rebuilt));
-  advance();  // The job may be lost, and newcomers must not be welcomed to it.
+  // First find out whether the job is lost, so that no replica is welcomed to a state that nobody holds.
+  advance();
   greet_all();
 }
 
-// Brings its ranks to the last commit, or else evicts it.
+// Sends the last commit to those of the replica's ranks that lack it. Evicts the replica, and returns false,
+// if it has another history.
 bool Lighthouse::take_back(Replica& replica) {
   const auto later_term = [&](const auto& entry) { return entry.second.join.rejoin->view.epoch > epoch_; };
   if (phase_ == Phase::kNoInitialState || !continues(replica, last_) ||
@@ -190,7 +200,7 @@ bool Lighthouse::take_back(Replica& replica) {
   return true;
 }
 
-// A member goes on with the work that it has, unless another has some of it too.
+// A member goes on with the work that it has, unless another replica has claimed some of it first.
 void Lighthouse::resume(Replica& replica, bool member) {
   Ranges work;
   bool holds = true, doubt = false, same_layout = true;
@@ -221,10 +231,12 @@ void Lighthouse::resume(Replica& replica, bool member) {
   }
   replica.advanced = now_;
   replica.membership = member && holds ? Membership::kAdmitted : Membership::kHealing;
-  // A rank that has begun the work may be in a collective, where it can donate nothing until the rest follow.
+  // The old lighthouse may have died when only some ranks had their work. Those wait in a collective for the
+  // others, and can serve no healer meanwhile, so all get the longest list at once.
   if (replica.admitted()) return tell(replica, Attempt{.round = committed().round + 1, .work = work});
   if (holds) replica.kept = committed();
-  // In this order: the next successor takes whoever has an epoch's view to know whether it is a member.
+  // The suspension must come before the view. If this lighthouse died in between, the replica would have the
+  // new epoch's view and still say that it is admitted, and the next successor would take it for a member.
   tell(replica, Suspended{committed().round + 1, replica.discarded});
   if (!epoch_outdated_) send_view({&replica});
   if (doubt) heal_again(replica);

@@ -1,4 +1,5 @@
-// Silence and stalls. Leaving a replica out costs little and comes early; evicting it comes late.
+// Silence and stalls. Suspending a replica costs little, so that comes early. Evicting it costs a restart, so
+// that comes late.
 #include <utility>
 
 #include "protocol/lighthouse.h"
@@ -28,7 +29,8 @@ Effects Lighthouse::tick(Time now) {
       for (auto& [index, rank] : replica.ranks) forgive(rank.heard);
     }
   }
-  if (running_ && (!first_work_done_ || spec_->external_loop)) {  // Participants wait only now and then.
+  // A Participant counts as done only while it waits in an all-reduce, so the mark may be taken back.
+  if (running_ && (!first_work_done_ || spec_->external_loop)) {
     const bool any =
         std::ranges::any_of(replicas_, [&](const auto& entry) { return has_done_work(entry.second); });
     first_work_done_ = any ? std::optional(first_work_done_.value_or(now)) : std::nullopt;
@@ -46,7 +48,7 @@ bool Lighthouse::has_done_work(const Replica& replica) const {
          });
 }
 
-// Another that could go on without it, if there is one.
+// Another member with which the job could go on without this replica, if there is one.
 Lighthouse::Replica* Lighthouse::stand_in_for(const Replica& replica) {
   for (auto& [id, other] : replicas_) {
     if (id != replica.id && other.admitted() && !silent(other)) return &other;
@@ -67,7 +69,8 @@ void Lighthouse::watch(Replica& replica) {
       return evict(replica, "it was silent for " + in_seconds(silence), true);
   }
   const bool parked = phase_ == Phase::kRebuilding || phase_ == Phase::kLost;
-  // Ranks that were in the job find a new lighthouse at once, unless they have left it.
+  // Ranks that were in the job find a new lighthouse at once. If some of this replica's have not, they were
+  // released by the old one, and will never come.
   const bool returns =
       replica.membership == Membership::kJoining && replica.ranks.begin()->second.join.rejoin;
   if (returns && !parked && now_ - std::max(replica.joined, phase_began_) > options_.silence_timeout)
@@ -83,7 +86,8 @@ void Lighthouse::watch(Replica& replica) {
   if (!replica.in_epoch()) return;
 
   if (silent(replica)) {
-    if (finished() || !stand_in_for(replica)) return;  // After the end it holds up nobody.
+    // After the last step it holds up nobody, and the last holder must stay.
+    if (finished() || !stand_in_for(replica)) return;
     effects_.emplace_back(
         ReplicaSuspended{replica.id, SuspendReason::kSilent, "it was silent for " + in_seconds(silence)});
     return suspend(replica);
@@ -91,7 +95,8 @@ void Lighthouse::watch(Replica& replica) {
   if (!running_ || !first_work_done_ || has_done_work(replica)) return;
   const Duration patience =
       2 * std::max(options_.absence_timeout, *first_work_done_ - round_began_) * (1 << replica.stalls);
-  // Participants lose a step by going on without it, and would only have to wait for it again.
+  // Participants lose a step when a member is suspended. If they are then too few, they would also have to
+  // wait for that very replica.
   const auto needed = [&] {
     const auto admitted = [](const auto& entry) { return entry.second.admitted(); };
     return spec_->external_loop && std::ranges::count_if(replicas_, admitted) <= min_replicas();
@@ -107,7 +112,8 @@ void Lighthouse::watch(Replica& replica) {
   }
 }
 
-// Blames those with work undone, or else those yet to vote.
+// The step has made no progress for `step_timeout`. Evicts the members that have work undone, or else those
+// that have yet to vote.
 void Lighthouse::evict_laggards() {
   std::vector<Replica*> computing, reducing;
   for (auto& [id, replica] : replicas_) {
@@ -115,7 +121,7 @@ void Lighthouse::evict_laggards() {
     if (replica.in_epoch() && !std::ranges::all_of(replica.ranks, voted))
       (has_done_work(replica) ? reducing : computing).push_back(&replica);
   }
-  // When all have done their work and cannot reach each other, one is enough to go on from.
+  // If all have done their work and none can finish the all-reduce, one is kept, so that the state survives.
   if (computing.empty() && reducing.size() > 1) reducing.erase(reducing.begin());
   for (Replica* replica : computing.empty() ? reducing : computing)
     evict(*replica, "it held up a step for " + in_seconds(options_.step_timeout), true);

@@ -1,4 +1,5 @@
-// Where a rank keeps things in its registered memory. All ranks of one index agree on it.
+// The keys and slots under which a rank offers its memory. Peers read by these numbers, so all must agree on
+// them.
 #pragma once
 
 #include "memory/transport.h"
@@ -24,7 +25,8 @@ inline constexpr memory::Slot kFirstSendSlot = 16;
 inline constexpr memory::Slot kFirstResultSlot = kFirstSendSlot + kMaxBuckets;
 static_assert(kFirstResultSlot + kMaxBuckets <= memory::kSlots);
 
-// The slot version that vouches for the bytes of an attempt, a state or an update with this number.
+// The even version that a slot holds while its bytes are those of the attempt, state or update with this
+// number.
 constexpr memory::Version slot_version(std::uint64_t number) { return 2 * (number + 1); }
 
 }  // namespace viceroy::ft

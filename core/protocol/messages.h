@@ -1,7 +1,8 @@
-// What the lighthouse and the ranks of the replicas tell each other, over one ordered link for each rank.
+// The messages between the lighthouse and the ranks of the replicas. Each rank has one ordered link.
 //
-// A round ends in one commit: it is one step, or in DiLoCo the steps up to a sync. An epoch is one
-// membership, and its number is never used twice. An attempt is one try at a round's all-reduce.
+// A round is the work between two commits: one step, or in DiLoCo the steps up to a sync. An epoch is one set
+// of members, and its number is never used twice. An attempt is one try at a round's all-reduce. A member is
+// a replica in the current epoch. A healer is one that copies the state from members, which are its donors.
 #pragma once
 
 #include <algorithm>
@@ -20,6 +21,7 @@ using ReplicaId = std::uint32_t;
 
 inline constexpr int kTermShift = 32;  // An epoch's high bits hold the lighthouse's term.
 
+// The numbers from `first` up to, but not including, `end`.
 struct Range {
   std::uint64_t first = 0;
   std::uint64_t end = 0;
@@ -28,33 +30,36 @@ struct Range {
 };
 using Ranges = std::vector<Range>;
 
-// A replica's work in a round is a list of micro-batches that only grows, so its ranks, which share
-// collectives, do the same things in the same order whenever they hear of them. This entry voids all that
-// comes before it.
+// A replica's work in a round is a list of micro-batches that only grows. Its ranks share collectives, and
+// would deadlock if they did different things because one heard of a change later than another. So the
+// lighthouse takes work back by appending this entry, which tells each rank to throw away what came before.
 inline constexpr Range kDiscard{};
-// Any other entry with no micro-batch asks for a Fingerprint of the send buffer so far.
+// Any other empty entry tells the rank to take a Fingerprint of its send buffer as it stands.
 constexpr Range fingerprint_mark(std::uint64_t serial) { return {serial, serial}; }
 
 // The work of a whole job. Micro-batch k holds the `micro_batch` samples from position k * micro_batch on.
 struct JobSpec {
   std::uint64_t steps = 0;
-  std::uint32_t micro_batches = 0;  // In one step.
+  std::uint32_t micro_batches = 0;  // How many make up one step.
   std::uint32_t micro_batch = 0;
-  std::uint32_t sync_every = 0;  // Steps in a round. If it is not zero, nobody takes over another's work.
-  // One in so many of a replica's micro-batches is computed on another too. With zero, none is ever repeated.
+  // DiLoCo's steps in a round, or zero. In DiLoCo no replica takes over the work of one that has failed.
+  std::uint32_t sync_every = 0;
+  // A second replica computes one in this many of each replica's micro-batches too. Zero turns off all checks
+  // that compute a micro-batch twice.
   std::uint32_t check_every = 0;
-  // The members are Participants. Healers cannot follow commits, so they enter the epoch when they ask, and
-  // the others wait for them. Any member may have a round skipped, and the job ends when they leave.
+  // The ranks are Participants, whose script drives the loop. Its updates cannot be replayed, so a healer
+  // enters the epoch as soon as it asks, and the members wait for it. Any member may abort a step, and the
+  // job ends when all have left.
   bool external_loop = false;
-  std::uint32_t min_replicas = 0;  // Replicas. It raises the lighthouse's own minimum.
-  // A script's later job counts its steps on from the last of the one before. So does `steps`.
+  std::uint32_t min_replicas = 0;  // It applies if it is above the lighthouse's own minimum.
+  // The step at which the script's previous job ended. Steps count on from there, and `steps` includes them.
   std::uint64_t start = 0;
   double tolerance = 0;  // The distance by which two computations of a gradient may differ.
   VICEROY_FIELDS(steps, micro_batches, micro_batch, sync_every, check_every, external_loop, min_replicas,
                  start, tolerance)
   bool operator==(const JobSpec&) const = default;
 
-  // Whether the job ends with the round that follows such a commit.
+  // Whether the round that follows the commit of that step is the job's last.
   bool ends_after(std::uint64_t step) const { return steps - step <= std::max(sync_every, 1U); }
 };
 
@@ -67,40 +72,46 @@ struct CommitId {
   bool operator==(const CommitId&) const = default;
 };
 
+// One commit, as the event log has it.
 struct Record {
-  CommitId commit_id;  // After this commit.
+  CommitId commit_id;  // The state after this commit.
   std::uint64_t epoch = 0;
-  std::uint64_t attempt = 0;  // It rises even when the job goes back, so it is also the version of the state.
+  // Attempt numbers rise even when the job goes back, so this also serves as the version of the state.
+  std::uint64_t attempt = 0;
   std::vector<ReplicaId> replicas;
   Ranges samples;
   Ranges ledger;    // The samples of this commit and all before it.
   double loss = 0;  // Mean over the tokens.
   std::uint64_t tokens = 0;
-  double weight = 0;        // DiLoCo: the divisor of the summed change.
-  bool skipped = false;     // Its samples gave two replicas no finite gradient, and change nothing.
-  std::uint64_t start = 0;  // Its JobSpec's.
-  Ranges
-      added;  // What the send buffer has gained room for since the job began, in the members' own numbering.
+  double weight = 0;  // DiLoCo: the divisor of the summed change.
+  // The round changes no weights: a Participant aborted it, or its samples gave two replicas no finite
+  // gradient.
+  bool skipped = false;
+  std::uint64_t start = 0;  // As in the JobSpec.
+  // The tensors that the send buffer has gained room for since the job began, as the members number them.
+  Ranges added;
   VICEROY_FIELDS(commit_id, epoch, attempt, replicas, samples, ledger, loss, tokens, weight, skipped, start,
                  added)
 
-  // It stands for the state that its job began with.
+  // Whether this is no real commit, and stands for the state that the job began with.
   bool initial() const { return commit_id.round == 0 || (start > 0 && commit_id.step == start); }
 };
 
-// Hashes the record onto the chain before it.
+// Hashes the record together with the previous commit's chain. So a chain identifies a whole history.
 std::uint64_t chain_of(std::uint64_t previous, Record record);
 
+// A member, as one rank of another replica sees it.
 struct Peer {
   ReplicaId replica = 0;
-  std::string address;  // Of the rank that matches the receiver's.
+  std::string address;  // Where the memory of its rank with the receiver's index can be read.
   std::uint64_t incarnation = 0;
-  bool healing = false;         // When the view was made.
+  bool healing = false;         // It had yet to be admitted when the view was made.
   bool heals_on_entry = false;  // It gets its state in the round in which the view was made.
   bool newcomer = false;        // It has had no part in a commit since it entered.
   VICEROY_FIELDS(replica, address, incarnation, healing, heals_on_entry, newcomer)
 };
 
+// The members of an epoch.
 struct View {
   std::uint64_t epoch = 0;
   std::vector<Peer> peers;
@@ -115,7 +126,8 @@ struct View {
 
 // ---- To the lighthouse. The Join binds its link to one job, incarnation and rank.
 
-// All that a rank has been told by an earlier lighthouse.
+// All that a rank has been told by an earlier lighthouse. A successor stores nothing, and learns the job from
+// this.
 struct RejoinState {
   Record last;
   std::vector<Record> unlogged;
@@ -125,10 +137,10 @@ struct RejoinState {
   bool admitted = false;
   bool holds_state = false;
   std::uint64_t heal = 0;
-  bool has_held = false;  // Some state, which nobody has doubted since.
+  bool has_held = false;  // It has held some committed state, which nobody has doubted since.
   Record rollback_point;
   bool may_finish = false;
-  Ranges added;  // To the send buffer that holds its work.
+  Ranges added;  // As in the Record, for the send buffer that holds its work.
   VICEROY_FIELDS(last, unlogged, view, attempt, work, admitted, holds_state, heal, has_held, rollback_point,
                  may_finish, added)
 };
@@ -139,19 +151,20 @@ struct Join {
   std::uint64_t incarnation = 0;
   std::uint32_t rank = 0;
   std::uint32_t ranks = 1;
-  std::string address;  // Of its memory.
+  std::string address;  // Where peers can read its memory.
   JobSpec spec;
   std::uint64_t layout = 0;             // A hash of names, shapes, types, sharding and settings.
-  std::optional<std::uint64_t> digest;  // Of its initial state, if it made one.
+  std::optional<std::uint64_t> digest;  // The digest of its initial state, if it made one.
   std::optional<RejoinState> rejoin;
-  std::vector<std::string> names;  // Of its pieces, if a user's script can change them.
+  // The names of the state's pieces. Empty unless a user's script can change them.
+  std::vector<std::string> names;
   VICEROY_FIELDS(job, replica, incarnation, rank, ranks, address, spec, layout, digest, rejoin, names)
 };
 
 // Why a healer asks the others to wait.
 enum class Lag : std::uint8_t {
   kNone,
-  kLate,       // It holds each state, but perhaps only once the others have left it.
+  kLate,       // It has each step's state, but may get it only after the members have gone on to the next.
   kState,      // It copies too little between two updates.
   kGradients,  // It cannot read each gradient in time.
   kScript,     // It cannot replay updates at all.
@@ -178,9 +191,11 @@ inline constexpr std::size_t kQuarters = 4;
 inline constexpr std::size_t kDigestsPerPiece = kQuarters + 1;
 
 std::uint64_t hash_of(const Digests& digests);
-// The first such piece. A flipped bit changes one place of a tensor, and a script's operation all of it.
+// The first piece whose first tensor differs in nearly every quarter. That points to a script's operation,
+// which changes all of a tensor, and not to a flipped bit, which changes one place.
 std::optional<std::size_t> differing_throughout(const Digests& some, const Digests& others);
 
+// The sketch of a send buffer at a mark in the list of work, by which two computations are compared.
 struct Fingerprint {
   std::uint64_t serial = 0;
   memory::Sketch sketch;
@@ -192,25 +207,30 @@ struct Contribution {
   double loss_sum = 0;
   std::uint64_t tokens = 0;
   double weight = 0;
-  bool finite = true;  // And small enough that no sum of such can overflow.
+  bool finite = true;  // The gradient is finite, and so small that no sum of such gradients can overflow.
   double busy_seconds = 0;
   std::uint64_t digest = 0;              // The hash of the digests of the state that it trained from.
   std::optional<std::uint32_t> changed;  // A piece that is not as it was after the rank's own update.
   std::uint64_t unscored = 0;            // Tokens that have no part in `loss_sum`.
-  Ranges wanted;  // The send buffer lacks room for these, so the round must be done again.
+  // Tensors that the send buffer lacks room for. If there are any, the round must be done again.
+  Ranges wanted;
+  // The sketch of the whole send buffer.
   memory::Sketch input;
   double rounding = 0;                    // As `adds_up` takes it.
-  std::vector<Fingerprint> fingerprints;  // All of this round.
+  std::vector<Fingerprint> fingerprints;  // All that it has taken in this round.
   VICEROY_FIELDS(loss_sum, tokens, weight, finite, busy_seconds, digest, changed, unscored, wanted, input,
                  rounding, fingerprints)
 };
 
+// A rank's word that it has finished an attempt, or that it could not.
 struct Vote {
   std::uint64_t epoch = 0;
   std::uint64_t attempt = 0;
-  std::optional<ReplicaId> unreachable;  // Set in a vote against. A rank that blames nobody names itself.
+  // Set in a vote against: the replica that could not be read. A rank that blames no peer names its own
+  // replica.
+  std::optional<ReplicaId> unreachable;
   Contribution contribution;
-  std::optional<memory::Sketch> result;  // Of the all-reduce.
+  std::optional<memory::Sketch> result;  // The sketch of the all-reduce's result.
   VICEROY_FIELDS(epoch, attempt, unreachable, contribution, result)
 };
 
@@ -221,7 +241,7 @@ struct Audited {
   std::optional<std::uint32_t> changed;  // As in a Contribution.
   VICEROY_FIELDS(serial, digests, changed)
 };
-// What a healer has copied of that state does not match its donors' digests.
+// A healer's copy of that state does not match the digests that its donors took after their update.
 struct Doubt {
   CommitId commit_id;
   VICEROY_FIELDS(commit_id)
@@ -246,9 +266,9 @@ struct Saved {
   VICEROY_FIELDS(commit_id, staged_path, error, cost)
 };
 
-// It was invited into the epoch, and could not apply the last commit.
+// The rank's replica was invited into the epoch, but the rank could not apply the last commit.
 struct Missed {};
-// A healing rank's read has failed.
+// A healing rank could not read from that peer. The lighthouse then has the path probed.
 struct Unreachable {
   ReplicaId peer = 0;
   VICEROY_FIELDS(peer)
@@ -264,24 +284,25 @@ struct Probed {
   std::vector<Failure> failures;
   VICEROY_FIELDS(serial, failures)
 };
-// The answer to a FallbackQuery: the newest commit whose state it can go back to.
+// The answer to a FallbackQuery: the newest commit whose state the rank can go back to.
 struct Fallback {
   std::uint64_t serial = 0;
   std::optional<Record> record;
   VICEROY_FIELDS(serial, record)
 };
-// Two Participants have made unlike calls.
+// Two Participants have made different calls at the same point of a step.
 struct Mismatch {
   std::uint64_t attempt = 0;
   std::string cause;
   VICEROY_FIELDS(attempt, cause)
 };
-// It asks to be released at the next commit.
+// The rank asks that its replica be released at the next commit.
 struct Resign {};
+// The rank is closing its link on purpose, which is no fault.
 struct Leave {};
-// The rank has been sent to a successor.
+// The rank has been redirected to a successor, so this lighthouse has been replaced.
 struct Superseded {};
-// No pausing heal is to hold up this round.
+// A Participant asks that no healer enter in this round, since the members would have to wait for it.
 struct Shrink {
   std::uint64_t round = 0;
   VICEROY_FIELDS(round)
@@ -297,20 +318,22 @@ using ToLighthouse = std::variant<Join, Heartbeat, Vote, Ready, Saved, Missed, R
 struct Welcome {
   Record last;
   std::vector<Record> unlogged;
-  bool holds_state = false;  // It does already, or will once it has loaded `checkpoint`.
+  // The replica needs no heal: it has the state, or will once it has loaded `checkpoint`.
+  bool holds_state = false;
   std::string checkpoint;
   std::string staging_dir;  // The folder for new checkpoints.
+  // How long the rank goes on looking for a lighthouse when none answers.
   std::uint64_t patience_ms = 0;
   std::uint64_t read_timeout_ms = 0;
-  Record rollback_point;  // The one that the job last went back to, which may not be logged yet.
+  Record rollback_point;  // The commit that the job last went back to. The log may not have that yet.
   bool saves_last = false;
-  std::uint32_t replicas = 0;  // How many are given work.
+  std::uint32_t replicas = 0;  // How many replicas are given work.
   VICEROY_FIELDS(last, unlogged, holds_state, checkpoint, staging_dir, patience_ms, read_timeout_ms,
                  rollback_point, saves_last, replicas)
 };
 
 struct HeartbeatReply {
-  bool pause_heal = false;  // A healer is to read nothing for now.
+  bool pause_heal = false;  // The rank is to read nothing for its heal until a later reply says otherwise.
   VICEROY_FIELDS(pause_heal)
 };
 
@@ -327,23 +350,25 @@ struct FallbackQuery {
   VICEROY_FIELDS(serial)
 };
 
-// Trust nothing that it holds until it has been checked against a donor.
+// The replica's state is in doubt, so the rank must check all of it against a donor. `heal` counts these
+// orders, so that the lighthouse can ignore a Ready from before this one.
 struct HealAgain {
   std::uint64_t heal = 0;
   VICEROY_FIELDS(heal)
 };
 
-// All its ranks hold the state: it may donate, and will be given work.
+// All ranks of the replica hold the state. It is now a donor, and will be given work.
 struct Admitted {};
 
-// It is out of the epoch, and follows the commits like any healer.
+// The replica is out of the epoch, and follows the commits like any healer.
 struct Suspended {
   std::uint64_t round = 0;
   Ranges work;  // Ends with kDiscard.
   VICEROY_FIELDS(round, work)
 };
 
-// With the number zero it only brings the work that another rank of the replica has heard of.
+// Starts an attempt, and gives the replica's whole list of work in this round. A successor sends one with
+// `attempt` zero, only to give all ranks the longest list that any of them had from the old lighthouse.
 struct Attempt {
   std::uint64_t epoch = 0;
   std::uint64_t round = 0;
@@ -353,31 +378,31 @@ struct Attempt {
   VICEROY_FIELDS(epoch, round, attempt, work, added)
 };
 
-// A Participant has voted to skip the round, and will take no part in more of its send buffers.
+// A Participant has voted to skip the round, so the others must not wait for it in any further all-reduce.
 struct StepAborted {
   std::uint64_t attempt = 0;
-  std::string mismatch;  // If that is why.
+  std::string mismatch;  // How the calls differed, if that is the cause.
   VICEROY_FIELDS(attempt, mismatch)
 };
 
 struct Commit {
   Record record;                    // Without `replicas`, which are those of the epoch.
   std::uint64_t logged = 0;         // The last round whose record is safe elsewhere.
-  std::optional<ReplicaId> writer;  // Of a checkpoint.
+  std::optional<ReplicaId> writer;  // The replica that is to write a checkpoint of this commit.
   bool followed = false;            // A replica outside the epoch may read the result.
   VICEROY_FIELDS(record, logged, writer, followed)
 };
 
-// It may go in peace, once it has done what it was told before.
+// The rank is to end without an error, once it has done what it was told before.
 struct Released {
-  std::string error;  // If that is why the job stops.
+  std::string error;  // Set if the job stops because of an error.
   VICEROY_FIELDS(error)
 };
 
 // Write a checkpoint of this commit, which the job waits for.
 struct Save {
   CommitId commit_id;
-  std::uint64_t serial = 0;  // Zero if a rank has decided it alone.
+  std::uint64_t serial = 0;  // Zero if a rank that hears from no lighthouse has decided it alone.
   VICEROY_FIELDS(commit_id, serial)
 };
 // Take the digests of that commit's state again, and send them.
@@ -386,9 +411,11 @@ struct Audit {
   std::uint64_t serial = 0;
   VICEROY_FIELDS(commit_id, serial)
 };
-// The last state has been compared, and its checkpoint is whole, given up or not wanted.
+// The members may leave their loops: their last states have been compared, and the last checkpoint is whole,
+// given up or not wanted.
 struct MayFinish {};
 
+// The rank is out of the job. Unless `job_done`, that is a fault, and the replica is to be restarted.
 struct Dismissed {
   std::string reason;
   bool job_done = false;

@@ -49,7 +49,9 @@ void Voter::receive(const FromLighthouse& message) {
                      open.work = attempt.work;
                    if (attempt.epoch != view_->epoch || attempt.attempt <= newest_attempt_) return;
                    newest_attempt_ = attempt.attempt;
-                   if (!spec_.external_loop) open.contribution.reset();  // For a fresh digest.
+                   // The rank must finish again, so that each vote has a digest that was taken in its own
+                   // attempt.
+                   if (!spec_.external_loop) open.contribution.reset();
                    open.works = true;
                    open.work = attempt.work;
                    open.added = attempt.added;
@@ -69,7 +71,8 @@ void Voter::receive(const FromLighthouse& message) {
              message);
 }
 
-// A second one comes only after the answer to a FallbackQuery, so the thread that trains has no work in hand.
+// A second Welcome comes only after the rank has answered a FallbackQuery, so the thread that trains has no
+// work in hand.
 void Voter::on_welcome(const Welcome& welcome) {
   if (welcome_ && welcome.last.epoch <= welcome_->last.epoch) return;
   if (behind()) {
@@ -187,7 +190,8 @@ void Voter::finish_work(const Contribution& contribution) { rounds_.front().cont
 
 std::optional<Plan> Voter::reducible() const {
   const Round& round = rounds_.front();
-  // Where nobody takes over another's work, the send buffer may leave before the round's last micro-batches.
+  // In DiLoCo a replica is never given more work in a round, so the all-reduce may start before its last
+  // micro-batches.
   const bool settled = spec_.sync_every ? !round.discard_due() : round.all_taken();
   return !dismissal_ && !round.commit && settled ? round.plan : std::nullopt;
 }

@@ -1,5 +1,5 @@
-// One rank's side of the protocol, without I/O. The lighthouse may be several rounds ahead of the thread
-// that trains, so what it says is queued, and every rank of a replica is given the same work in the same
+// One rank's side of the protocol, without I/O. The lighthouse may be several rounds ahead of the thread that
+// trains, so the Voter queues its messages. Every rank of a replica thus gets the same work in the same
 // order.
 #pragma once
 
@@ -22,7 +22,8 @@ struct Plan {
 // Compute this micro-batch, and add its gradient to the send buffer.
 struct Batch {
   std::uint64_t id;
-  std::uint64_t index;  // Of `count`, which are all that the send buffer is known to need.
+  // Its place among the `count` micro-batches that the send buffer is so far known to need.
+  std::uint64_t index;
   std::uint64_t count;
   bool counts;  // False if its gradient is known to be discarded, as that of a second computation is.
 };
@@ -34,7 +35,7 @@ struct TakeFingerprint {
 struct FinishWork {};
 // Empty the send buffer, and undo what else the round's work has changed.
 struct Discard {};
-// How a rank stands before the update of a round in which it had no part.
+// What a rank has before the update of a round in which it had no part.
 struct Readiness {
   bool whole = false;    // It holds all of the state before that round.
   bool fetched = false;  // It has the round's result.
@@ -58,20 +59,22 @@ class Voter {
   Voter(ReplicaId self, const JobSpec& spec) : self_(self), spec_(spec) {}
 
   void receive(const FromLighthouse& message);
-  // For the Join on a new link. From then on nothing may be received from the old one.
+  // What to put into the Join on a new link. Nothing from the old link may be received afterwards, or the new
+  // lighthouse would not know of it.
   std::optional<RejoinState> rejoin_state() const;
 
+  // The next thing for the thread that trains to do. The first alternative means that there is nothing.
   Work next();
   void finish_work(const Contribution& contribution);
   // The attempt whose micro-batches are exactly those in the send buffer, or on their way there.
   std::optional<Plan> reducible() const;
   void reduced(std::uint64_t attempt, std::optional<ReplicaId> unreachable,
                const std::optional<memory::Sketch>& result = {});
-  // Yields each vote once.
+  // Yields the vote once the attempt's work and its all-reduce are both done, and only once.
   std::optional<Vote> vote();
-  // The rank holds the applied state. Yields a report of that, unless the lighthouse has it.
+  // Call it when the rank holds the applied state. Yields a report of that, unless the lighthouse has one.
   std::optional<Ready> ready();
-  // Its state has proved wrong, so a successor must not count on it.
+  // The rank's state has proved wrong, so its RejoinState must not claim it any longer.
   void disown() { holds_state_ = false; }
   // Yields each request once, when its commit has been applied.
   std::optional<Save> take_save();
@@ -83,7 +86,8 @@ class Voter {
   const std::optional<Released>& release() const { return release_; }
   const std::optional<Dismissed>& dismissal() const { return dismissal_; }
   const std::shared_ptr<const View>& view() const { return view_; }
-  // As the thread that trains must see it: a suspension counts from its Discard on.
+  // Whether the replica is a member, as the thread that trains must see it. A suspension counts only from its
+  // Discard on, so that all ranks stop working at the same point.
   bool admitted() const;
   bool may_finish() const { return may_finish_ || (admitted() && dismissal_); }
   std::uint64_t heal() const { return heal_; }
@@ -96,8 +100,10 @@ class Voter {
   const Record& applied() const { return applied_; }
   // What the send buffer must have room for, before any more work is taken or any plan is run.
   const Ranges& added() const { return rounds_.front().added; }
+  // Whether a commit is waiting to be applied.
   bool behind() const { return rounds_.size() > 1; }
   bool idle() const { return !behind() && rounds_.front().all_taken(); }
+  // The running attempt if the rank has finished its work for it, and otherwise zero.
   std::uint64_t work_done_in() const;
 
  private:
@@ -133,7 +139,7 @@ class Voter {
   std::optional<Dismissed> dismissal_;
   std::shared_ptr<const View> view_ = std::make_shared<View>();
   bool admitted_ = false;
-  bool holds_state_ = false;  // That of the last record, with no help from a donor.
+  bool holds_state_ = false;  // It has the last record's state, or gets it with no help from a donor.
   bool has_held_ = false;
   bool heal_paused_ = false;
   bool may_finish_ = false;

@@ -14,7 +14,7 @@ constexpr std::size_t kCheapBackup = std::size_t{1} << 30;
 
 bool HealPace::falls_behind(Time now, Duration gained, Duration pause) {
   const Duration gain = gained - std::exchange(gained_, gained);
-  // The first round is only part of one, and goes on making connections.
+  // The first round does not count: the heal began in the middle of it, and had to make its connections.
   const auto before = std::exchange(measured_, now);
   if (!before) {
     slack_ += 2 * pause;
@@ -62,7 +62,8 @@ void Follower::measure_pace() {
     set_lag(missed_ ? Lag::kGradients : Lag::kState);
 }
 
-// A lag that is reported only after a commit costs another round, which on a slow link is long.
+// Has the heartbeats say now whether the heal would be behind at a commit. If the lighthouse heard that only
+// after the commit, the members would pause one round later, and on a slow link a round is long.
 void Follower::foresee_pace(Lag cause) {
   const bool behind = !was_whole_ && pace_.would_fall_behind(parts_.platform.now(), healer_->time_gained(),
                                                              healer_->longest_pause());
@@ -85,7 +86,7 @@ std::optional<Follower::Action> Follower::advance(Lock& lock, void* stream, Time
   }
   if (!voter_.idle()) return {};
   if (holds) report_ready();
-  // From its answer on it changes nothing, so that the answer stays true.
+  // The rank changes no tensor while the query is in force, or its answer would cease to be true.
   if (const auto query = voter_.take_fallback_query()) {
     healer_->pause();
     if (fallback_ && !backup_ && !has_digest(lock, stream, fallback_->digest)) fallback_.reset();
@@ -115,7 +116,8 @@ bool Follower::has_digest(Lock& lock, void* stream, std::uint64_t digest) {
   return has;
 }
 
-// A donor's memory may have changed since its update, and each slice would still match it.
+// Compares the whole copy with the digests that the donor took right after its update. If a bit has flipped
+// in the donor since, every slice would still match that donor's checksums.
 void Follower::verify(Lock& lock, void* stream) {
   if (has_digest(lock, stream, loaded_->digest)) {
     verified_ = voter_.applied().attempt;
@@ -147,7 +149,7 @@ Healer::Source Follower::source_in(const View& view) const {
 Follower::Action Follower::copy(Lock& lock, void* stream, Time deadline) {
   const auto view = voter_.view();
   const Healer::Source source = source_in(*view);
-  // A donor that has given its snapshot is alive, so only then is the old state given up.
+  // The fallback is given up only once a donor has given its snapshot, and so has shown that it is alive.
   const bool has_snapshot = healer_->has_snapshot(source.state_version);
   if (has_snapshot) protect_fallback(lock);
   tried_ = true;
@@ -166,7 +168,7 @@ Follower::Action Follower::copy(Lock& lock, void* stream, Time deadline) {
   return {};
 }
 
-// The tensors are about to change.
+// The tensors are about to change, so the fallback must be copied aside or given up.
 void Follower::protect_fallback(Lock& lock) {
   if (!fallback_ || backup_) return;
   const auto others = std::ranges::count_if(voter_.view()->peers,
@@ -213,14 +215,16 @@ void Follower::replay(Apply apply) {
   replay_ = std::move(apply);
 }
 
-// While the others wait, a gradient is worth only the bytes that it keeps current.
+// If the members are going to pause for this heal anyway, a gradient is worth fetching only if it keeps more
+// bytes current than it has itself.
 bool Follower::worth_fetching() const {
   const bool awaited = lag_ > Lag::kLate && parts_.heal_rate == 0;
   return replay_->readiness.whole ||
          healer_->bytes_held() > (awaited ? parts_.reducer.send_buffer().size : 0);
 }
 
-// A later commit has overwritten the result, and a peer that was put out may never answer.
+// Whether to give up on the gradient. A later commit has overwritten it if the rank is behind, and a member
+// that has been suspended or evicted may never answer.
 bool Follower::fetch_is_hopeless() const {
   return voter_.dismissal() || voter_.release() || voter_.behind() || voter_.fallback_query() != 0 ||
          voter_.heal_paused() || fetched_ == false ||
@@ -293,7 +297,8 @@ void Follower::agree(Lock& lock, Readiness all) {
   if (lag_ == Lag::kLate) set_lag(Lag::kNone);
   if (all.fetched) protect_fallback(lock);
   all.fetched ? healer_->updated_in_part() : healer_->missed_update();
-  // It may copy everything in each round, and lose it again before the lighthouse has heard.
+  // A healer may copy the whole state in each round and still miss each gradient, so that it is never ready
+  // at a commit. That must count as falling behind, or the heal would never end.
   if (was_whole_ && !all.fetched) measure_pace();
   if (voter_.view()->has(parts_.self)) parts_.client.send(Missed{});
 }

@@ -1,5 +1,5 @@
-// A Member's life outside the epoch: it heals, replays the others' commits, and says when it cannot keep up.
-// It also knows the newest state that it could go back to, should all newer ones be lost.
+// What a Member does outside the epoch: it heals, replays the others' commits, and says when it cannot keep
+// up. It also knows the newest state that it could go back to, should all newer ones be lost.
 //
 // Every call needs the client's lock.
 #pragma once
@@ -49,29 +49,30 @@ class Follower {
   // The first alternative means that it has more to do at once.
   using Action = std::variant<std::monostate, Apply, Load>;
 
-  // `heal` is the last HealAgain that was heeded. One that has offered the applied state gives its `digest`.
+  // `heal` is the number of the last HealAgain that the rank has acted on. A rank that has offered the
+  // applied state as a member gives that state's `digest`.
   Follower(const Parts& parts, Healer::Start start, std::uint64_t heal, std::optional<std::uint64_t> digest);
 
-  // Nothing if it has no work now. It lets go of the lock while it reads.
+  // Does some of the heal, and lets go of the lock while it reads. Returns nothing if there is nothing to do.
   std::optional<Action> advance(Lock& lock, void* stream, Time deadline);
   // Takes a commit in which this replica had no part. `advance` returns it, with or without its gradient.
   void replay(Apply apply);
   bool replays() const { return replay_.has_value(); }
   void agree(Lock& lock, Readiness all);
 
-  // After a Load. `before` are the pieces that the state had until then.
+  // The state has other tensors after a Load. `before` are the pieces that it had until then.
   void replaced(const std::vector<Piece>& before, bool blank);
   // The caller has changed its tensors, although it was to leave them as they are.
   void invalidate_state();
 
-  // False if the outcome is not of its own read.
+  // Returns false if the outcome is not that of the Follower's own read of a gradient.
   bool on_reduced(const Reducer::Outcome& outcome);
   void wake() { healer_->wake(); }
   void report(Heartbeat& heartbeat) const;
   std::uint64_t heal() const { return heal_; }
 
  private:
-  // A committed state, but for its tensors.
+  // All of a committed state except its tensors.
   struct RestorePoint {
     Record record;
     std::string snapshot;
@@ -105,8 +106,9 @@ class Follower {
   std::optional<std::uint64_t> drained_;   // The version whose update the GPU has finished.
   std::optional<std::uint64_t> verified_;  // The version whose digests have been seen to be right.
   HealPace pace_;
-  bool tried_ = false;      // To read anything, since the last commit.
-  bool was_whole_ = false;  // On this rank, before the last commit.
+  bool tried_ = false;      // It has tried to read since the last commit.
+  bool was_whole_ = false;  // This rank held the whole state before the last commit.
+  // Its last try to fetch a gradient failed.
   bool missed_ = false;
   Lag lag_ = Lag::kNone;
   Lag lag_at_commit_ = Lag::kNone;

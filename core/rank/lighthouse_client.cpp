@@ -42,7 +42,7 @@ void LighthouseClient::start(std::optional<std::uint64_t> digest, Handlers handl
 void LighthouseClient::connect() {
   const Lock lock(mutex_);
   linked_ = true;
-  prober_.stop();  // It was another lighthouse's.
+  prober_.stop();  // The new lighthouse has not asked for that probe.
   uplink_->connect(options_.lighthouse, {[this](std::string_view frame) { on_frame(frame); },
                                          [this](const std::string& reason) { on_close(reason); }});
   Join join = options_.join;
@@ -76,7 +76,7 @@ void LighthouseClient::on_frame(std::string_view frame) {
   notify();
 }
 
-// A successor listens at the same address, which it can only once the old one is gone, or redirects.
+// The rank dials the same address again. A successor either listens there, or has the rank redirected.
 void LighthouseClient::on_close(const std::string& reason) {
   const Lock lock(mutex_);
   linked_ = false;

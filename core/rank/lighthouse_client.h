@@ -1,5 +1,5 @@
-// A rank's line to the lighthouse: its Voter, its heartbeats, its probes, and its search for the next
-// lighthouse.
+// A rank's connection to the lighthouse. It runs the Voter, sends heartbeats, makes probes, and finds the
+// successor when the lighthouse is replaced.
 #pragma once
 
 #include <atomic>
@@ -36,9 +36,9 @@ class LighthouseClient {
   void start(std::optional<std::uint64_t> digest, Handlers handlers);
 
   Lock lock() { return Lock(mutex_); }
-  // These need the lock.
+  // The caller must hold the lock for the calls from here to `throw_excluded`.
   Voter& voter() { return voter_; }
-  // Until a `notify` or a message from the lighthouse. False once the deadline has passed.
+  // Waits for a `notify` or a message from the lighthouse. Returns false once the deadline has passed.
   bool wait(Lock& lock, Time deadline);
   void notify() { changed_->notify_all(); }
   void send(const ToLighthouse& message);
@@ -46,10 +46,11 @@ class LighthouseClient {
   Duration unanswered() const;
   void send_heartbeat();
   void vote_if_due();
+  // Puts the rank out of the job, as a dismissal by the lighthouse would.
   void exclude(std::string reason);
   [[noreturn]] void throw_excluded() const;
 
-  // These take it.
+  // These take the lock themselves.
   void resign();
   void saved(const Saved& saved);
   void close(bool leave);

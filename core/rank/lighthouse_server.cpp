@@ -78,7 +78,8 @@ void LighthouseServer::perform(Effects effects) {
                },
                effect);
   }
-  if (news) has_events_.notify_all();  // Only now, so that the members hear first.
+  // The owner is woken last, so that its work does not delay the members' messages.
+  if (news) has_events_.notify_all();
 }
 
 }  // namespace viceroy::ft

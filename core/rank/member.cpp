@@ -40,8 +40,8 @@ std::optional<Record> Member::held() {
   return holds ? std::optional(voter_.applied()) : std::nullopt;
 }
 
-// With no lighthouse, nobody may be left to ask for a checkpoint. The members then write one in turn, and
-// each finds out first whether another has.
+// If no lighthouse answers, nobody may be left to ask for a checkpoint. The members then take turns to write
+// one in the order of their view, and each caller first looks whether another has.
 std::optional<Save> Member::save_due() {
   if (const auto save = voter_.take_save()) return save;
   const auto place = static_cast<int>(voter_.view()->index_of(self_));
@@ -104,7 +104,8 @@ void Member::set_outside(bool outside) {
 void Member::react() {
   if (!follower_ || !follower_->replays()) run_reducer();
   if (follower_) follower_->wake();
-  // The caller asks no more, and a new lighthouse must still learn that latecomers can heal from here.
+  // After the last step the caller no longer calls `next`. A successor must still hear that this rank holds
+  // the state, or late replicas would find no donor.
   if (!has_last_step_ || voter_.heal() != heal_) return;
   while (!voter_.idle()) voter_.next();
   if (const auto ready = voter_.ready()) client_.send(*ready);
@@ -121,7 +122,8 @@ Member::Action Member::next(void* stream, Time deadline) {
       if (const auto audit = voter_.take_audit()) return *audit;
       if (const auto save = save_due()) return *save;
     }
-    // Its siblings may be waiting to agree on a commit that it has taken.
+    // A rank that has begun to replay a commit must not end before it has returned that Apply, since its
+    // siblings wait for it in a collective to agree on the replay.
     if (const auto finished = follower_ && follower_->replays() ? std::nullopt : ending()) return *finished;
     auto action = voter_.welcome() && !voter_.admitted() ? follow(lock, stream, deadline) : std::nullopt;
     if (!action) action = take_work(lock);
@@ -142,7 +144,8 @@ std::optional<Finished> Member::ending() {
     return Finished{true, false};
   }
   if (voter_.release() && voter_.idle()) return Finished{false, true, voter_.release()->error};
-  // A commit that came before the end is still good: a sibling's leaving must not cost the last update.
+  // Commits that came before the dismissal are applied first. A sibling that has finished and left would
+  // otherwise cost this rank the last update.
   const auto& dismissal = voter_.dismissal();
   if (!dismissal || (voter_.admitted() && voter_.behind())) return {};
   if (!dismissal->job_done) client_.throw_excluded();
@@ -181,7 +184,7 @@ void Member::stop_following(Lock& lock) {
   spent->report(last);
   progress_ += last.progress;
   heal_ = spent->heal();
-  lock.unlock();  // Unmapping can be slow.
+  lock.unlock();  // Unmapping the donors' memory can be slow, and heartbeats need the lock.
   spent.reset();
   lock.lock();
 }
@@ -193,7 +196,7 @@ std::optional<Member::Action> Member::take_work(Lock& lock) {
     run_reducer();
     return Resize{voter_.added()};
   }
-  // In this order, or the old send buffer would be published under the new attempt.
+  // The buffer is reopened first, or its old contents would be published under the new attempt.
   const auto reopen = [&] {
     reducer_.reopen();
     run_reducer();
@@ -285,7 +288,8 @@ void Member::answer(const Audit& audit, void* stream, bool touched) {
   client_.send(Audited{audit.serial, now, find_change(now, touched)});
 }
 
-// One that was only left out keeps its digests, so that a change meanwhile is found.
+// A replica that was only suspended keeps the digests from its update. New ones would hide a bit that has
+// flipped meanwhile.
 void Member::offer(std::string_view snapshot, void* stream) {
   offered_ = voter_.applied().commit_id;
   const std::pair current(voter_.applied().attempt, heal_);

@@ -1,5 +1,6 @@
-// One rank's part in a job: joins a LighthouseClient to a Reducer and, while it is out of the epoch, a
-// Follower. The thread that trains asks `next` what to do; everything else happens on native threads.
+// One rank's part in a job whose loop Viceroy drives. The thread that trains asks `next` what to do, and
+// everything else happens on native threads. While the replica is out of the epoch, a Follower heals the
+// rank.
 #pragma once
 
 #include "rank/follower.h"
@@ -18,9 +19,10 @@ struct Resize {
   Ranges added;
 };
 struct Finished {
-  bool holds_state;  // Of the last step. False if it came too late to copy that, or was released before it.
+  // It has the state of the last step. False if it came too late to copy that, or was released before it.
+  bool holds_state;
   bool released;
-  std::string error;                       // For which it was released.
+  std::string error;                       // Set if it was released because of an error.
   std::optional<std::uint64_t> last_step;  // As in Dismissed.
 };
 
@@ -43,17 +45,18 @@ class Member final : public RankCore {
   Member(std::unique_ptr<memory::Transport> transport, MemberOptions options, void* stream);
   ~Member() override { close(false); }  // NOLINT(bugprone-exception-escape): only leaving can throw.
 
-  // `stream` is the one on which the caller updates its state. Throws Excluded.
+  // `stream` is the one on which the caller updates its state. After an Apply, the caller may change
+  // `result()` until its next call. Throws Excluded.
   Action next(void* stream, Time deadline);
-  // After an Apply that is a replay, with what holds on all the replica's ranks. Unless all have fetched the
-  // gradient, the caller must leave its tensors as they are.
+  // Call it after an Apply that is a replay, with what holds on all of the replica's ranks. Unless all have
+  // fetched the gradient, the caller must leave its tensors as they are.
   void agree(Readiness all);
-  // These two return what the transport's `retract` does. The second comes before an `offer`, or after a Load
-  // or a Restore. It takes as many pieces as there were. With `blank`, some new tensors hold nothing yet.
+  // These two return what the transport's `retract` does. Call `replace` before an `offer`, or after a Load
+  // or a Restore, with as many pieces as there were. With `blank`, some new tensors hold nothing yet.
   std::vector<std::shared_ptr<const void>> resize(Ranges added, std::vector<std::size_t> buckets,
                                                   std::size_t tail);
   std::vector<std::shared_ptr<const void>> replace(std::vector<Piece> pieces, bool blank);
-  // The caller has changed its tensors in a step that it was to pass over.
+  // The caller has changed its tensors in a step whose update it was told to pass over.
   void invalidate_state();
   // Whether the caller is outside its loop, and so is not hung however long it stays there.
   void set_outside(bool outside);
@@ -61,18 +64,20 @@ class Member final : public RankCore {
 
   void release(std::size_t bucket, void* stream) { reducer_.release(bucket, stream); }  // From any thread.
   void fingerprint(std::uint64_t serial, void* stream);
-  // Once all of the send buffer is there. Returns whether it is within range. Otherwise `finish_work` calls
-  // it.
+  // Sketches the complete send buffer, and returns whether its numbers are within range. `finish_work` calls
+  // it if the caller has not.
   bool sketch(void* stream);
-  // The time, the digest and the sketches are filled in. With `touched`, the caller knows that its script has
-  // changed the state since the offer, which is then no fault.
+  // Fills in the contribution's time, digest and sketches, and votes when the all-reduce is done. With
+  // `touched`, the caller knows that its script has changed the state since the offer, which is then no
+  // fault.
   void finish_work(Contribution contribution, void* stream, bool touched = false);
   void answer(const Audit& audit, void* stream, bool touched = false);
   // Whether the state is still the one that was offered.
   bool intact(void* stream) { return hash_of(digests(stream)) == offered_digest_; }
+  // Lets healers read the state of the applied commit.
   void offer(std::string_view snapshot, void* stream);
   Record applied();
-  // The commit whose state it holds as a member, if it is one. From any thread, like the next.
+  // The commit whose state the rank holds, if its replica is a member. Any thread may call it.
   std::optional<Record> held();
   State& state() { return state_; }
 
@@ -103,7 +108,7 @@ class Member final : public RankCore {
   const bool backup_;
 
   // The client's lock guards these.
-  std::unique_ptr<Follower> follower_;  // Whenever it is not admitted.
+  std::unique_ptr<Follower> follower_;  // Set whenever the replica is not admitted.
   bool was_member_ = false;
   std::uint64_t heal_ = 0;
   std::optional<CommitId> offered_;
@@ -114,10 +119,13 @@ class Member final : public RankCore {
   bool resizing_ = false;
 
   // For the thread that trains.
-  std::optional<std::pair<std::uint64_t, std::uint64_t>> digested_;  // The version and the heal.
+  // The state version and the heal for which `expected_` was taken.
+  std::optional<std::pair<std::uint64_t, std::uint64_t>> digested_;
   std::uint64_t offered_digest_ = 0;
-  Digests expected_;                      // Those that were offered, or that the script has left since.
-  std::optional<memory::Sketch> sketch_;  // It stays through a new attempt, so that a change meanwhile shows.
+  Digests expected_;  // The digests that were offered, or that the script has left since.
+  // Kept through a new attempt, so that the check of the sum finds a bit that has flipped in the buffer
+  // since.
+  std::optional<memory::Sketch> sketch_;
   std::vector<Fingerprint> fingerprints_;
   std::optional<Time> working_since_;
   std::chrono::duration<double> busy_{};

@@ -12,7 +12,8 @@ using Status = memory::Completion::Status;
 
 constexpr int kSumBits = Prefix::kNumberBits;
 constexpr const char* kNoMoreSums = "should_commit";
-// A replica leaves the job with its first rank, whose siblings may be just about to finish a sum.
+// A replica is out of the job as soon as one of its ranks leaves, while the others may be about to finish a
+// sum between steps. Their peers give them this long.
 constexpr auto kMemberLossGrace = 1s;
 
 // What a donor publishes, for healers to find its tensors.
@@ -50,7 +51,8 @@ Participant::Participant(ParticipantOptions options)
 }
 
 Heartbeat Participant::make_heartbeat() {
-  if (asks_ && !(heal_ && heal_->described)) ++progress_;  // The caller bounds that wait.
+  // Waiting for a donor must not count as a hang, since the caller has its own timeout for that.
+  if (asks_ && !(heal_ && heal_->described)) ++progress_;
   const auto plan = voter_.reducible();
   Heartbeat heartbeat = heal_progress_;
   heartbeat.work_done_in = (blocked_ || reducing_) && plan ? plan->attempt : 0;
@@ -72,7 +74,7 @@ std::string Participant::mismatch() {
   return mismatch_;
 }
 
-// Passes over the rounds in which it had no part.
+// Takes what the Voter has queued, and passes over the rounds in which the rank had no part.
 void Participant::catch_up() {
   if (const auto& welcome = voter_.welcome(); welcome && (!holds_ || welcome->last.epoch != welcome_epoch_)) {
     welcome_epoch_ = welcome->last.epoch;
@@ -104,11 +106,12 @@ void Participant::react() {
     if (aborted && !voter_.aborted().mismatch.empty()) mismatch_ = voter_.aborted().mismatch;
     step_.aborted |=
         !voter_.admitted() || aborted || (step_.bound && (!plan || plan->attempt != step_.bound));
-    // A peer that makes one sum more would otherwise wait for it until its timeout.
+    // The rank tells its peers that no sum follows. One that makes a further sum would otherwise wait until
+    // its timeout.
     if (plan && step_.deciding && !step_.aborted &&
         std::exchange(step_.closed_in, plan->attempt) != plan->attempt)
       reducer_.publish_call(next_number(plan->attempt), kNoMoreSums);
-    // A spoiled step is voted on at once: peers may be waiting for sums that will never come.
+    // An aborted step is voted on at once, since peers may be waiting for sums that will never come.
     if (plan && (step_.aborted || step_.deciding)) {
       voter_.finish_work({.finite = !step_.aborted});
       voter_.reduced(plan->attempt, {});
@@ -140,7 +143,7 @@ std::optional<JobOver> Participant::over() const {
   return JobOver{false};
 }
 
-// A view outlasts the step for which its healers came.
+// `heals_on_entry` stays set for the whole epoch, so it counts only in the epoch's first step.
 Quorum Participant::quorum_of(const Plan& plan, bool first_of_epoch) const {
   Quorum quorum{plan.attempt};
   for (const Peer& peer : plan.view->peers) quorum.healed.push_back(peer.heals_on_entry && first_of_epoch);
@@ -177,7 +180,7 @@ Pending Participant::pending(bool excused) {
   return {std::exchange(seen_round_, round) != round, excused};
 }
 
-// The caller is about to change its state.
+// Returns an answer after which the caller may change its state, so any heal or state export ends first.
 template <class Answer>
 Answer Participant::settle(Lock& lock, Answer answer) {
   asks_ = blocked_ = false;
@@ -224,7 +227,8 @@ std::variant<Pending, Quorum, ExportState, Receive, JobOver> Participant::open(b
                  (healers_present() && (holds_ == true || (heal_ && heal_->described))));
 }
 
-// Donors offer under the number of the epoch, so each new one starts with a new description.
+// Donors offer their state under the number of the epoch, so in each new epoch the heal starts with a new
+// description.
 std::optional<Receive> Participant::heal(Lock& lock, Deadline deadline) {
   const View& view = *voter_.view();
   if (!heal_ || heal_->epoch != view.epoch)
@@ -319,7 +323,7 @@ std::variant<Pending, std::optional<Quorum>> Participant::quorum(Deadline deadli
   Lock lock = lock_if_running();
   if (!step_.open) return last_plan_ ? std::optional(last_quorum_) : std::nullopt;
   for (;;) {
-    // Its state can be offered only between steps.
+    // A healer needs this rank's state, which can be exported only between steps. So the step is given up.
     step_.aborted |= healers_present() || voter_.dismissal() || voter_.release();
     if (step_.aborted || step_.end) {
       blocked_ = false;
@@ -352,7 +356,8 @@ void Participant::reduce(std::uint64_t attempt, memory::Dtype dtype, std::size_t
     reduced_ = false;
     return;
   }
-  // A skipped round leaves the step as it was, and may leave a collective library in mid-call.
+  // Attempts that committed no step may have left NCCL or Gloo in mid-call. All members count those alike, as
+  // the attempt's number less the step's, and make a new communicator when the count rises.
   const std::uint64_t step = voter_.applied().commit_id.step - !step_.open;
   reducer_.run(reducing_, Prefix{dtype, size, attempt - step, call_});
   lock.unlock();

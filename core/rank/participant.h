@@ -18,7 +18,7 @@ struct Pending {
   bool moved = false;    // A round has ended since the last call.
   bool excused = false;  // A heal or an attempt is under way.
 };
-// Those who take part in an attempt.
+// The members that take part in an attempt.
 struct Quorum {
   std::uint64_t attempt = 0;
   std::vector<bool> healed;  // For each member: it got its state in this step.
@@ -27,9 +27,9 @@ struct Quorum {
 };
 // Call `export_state`.
 struct ExportState {
-  bool received = false;  // With the state that it has received, which `open` has yet to report.
+  bool received = false;  // Export the state that the rank has received, which `open` has yet to report.
 };
-// What the tensors that are to receive a state hold before. Whatever may be right is not copied again.
+// What the tensors that are to receive a state hold now. Whatever may be right is not copied again.
 enum class Destination : std::uint8_t {
   kFresh,
   kUsed,  // An earlier try has filled some of them.
@@ -51,10 +51,10 @@ struct JobOver {
 struct ParticipantOptions {
   ClientOptions seat;
   std::uint64_t digest = 0;  // Replicas that start with the same one need no heal.
-  // Wait for an attempt that is still running. Otherwise any of the round will do, on which a replica's
-  // ranks agree whenever they ask.
+  // Whether `open` waits for an attempt that is still running. Otherwise any attempt of the round will do, so
+  // that a replica's ranks get the same answer whenever they ask.
   bool fresh_quorums = false;
-  Buckets buckets;  // One, through which all tensors pass.
+  Buckets buckets;  // There is one bucket, through which all tensors pass in turn.
   // Tensors cannot be withdrawn from a transport, so each state export has one of its own.
   std::function<std::unique_ptr<memory::Transport>()> make_transport;
 };
@@ -75,15 +75,19 @@ class Participant final : public RankCore {
   // Each call of `open` may write to them, until it returns something other than Pending.
   void receive(const std::vector<memory::Span>& tensors, Destination room, void* stream);
 
-  // The attempt to sum in, or between steps the last commit's. Nothing if there will be none.
+  // The members of the running attempt, or between steps those of the last commit. Nothing if the step will
+  // have no attempt.
   std::variant<Pending, std::optional<Quorum>> quorum(Deadline deadline);
-  // Starts to add up the first bytes of the members' sums, once `stream` has written them. Unless all
-  // describe their `call` alike, the step is discarded.
+  // Starts to add up the first bytes of the members' send buffers, once `stream` has written them. Unless all
+  // describe their `call` alike, the step is discarded. Peers read `result()` too, so the caller must not
+  // change it.
   void reduce(std::uint64_t attempt, memory::Dtype dtype, std::size_t size, std::string call, void* stream);
-  // False if the attempt has ended. Otherwise the step is bound to it.
+  // Waits for that sum. Returns false if the attempt has ended. Otherwise the step is now bound to that
+  // attempt.
   std::variant<Pending, bool> reduced(Deadline deadline);
 
-  // The rest is for any thread. The step is to be discarded if it is not committed in this attempt.
+  // Any thread may call the rest. After `bind`, the step is discarded unless it is committed in that attempt,
+  // since the caller has used a sum over that attempt's members.
   void bind(std::uint64_t attempt);
   void abort_step();
   // While the caller loads a state, the others wait for it as long as for any step.
@@ -150,21 +154,25 @@ class Participant final : public RankCore {
 
   // The client's lock guards these.
   Step step_;
-  std::optional<bool> holds_;  // The state of the applied head. Unknown before the Welcome.
+  // Whether the rank has the state of the applied commit. Unknown before the Welcome.
+  std::optional<bool> holds_;
   std::uint64_t welcome_epoch_ = 0;
   bool received_ = false;  // That state is in the tensors of `receive`.
   Ready healed_;
   Heartbeat heal_progress_;
-  std::optional<Plan> last_plan_;  // Of the last step, if that was committed and all has gone well since.
+  // The plan of the last step, if that was committed and all has gone well since. Sums between steps use it.
+  std::optional<Plan> last_plan_;
   Quorum last_quorum_;
-  std::optional<Deadline> member_lost_at_;  // Since then, one of that plan has been out of the job.
-  std::optional<Plan> reducing_;            // Its attempt is that of one sum.
+  std::optional<Deadline> member_lost_at_;  // Since then, a member of that plan has been out of the job.
+  std::optional<Plan> reducing_;            // The sum under way. Its `attempt` is the sum's own number.
   std::string call_;
   std::string mismatch_;
   std::optional<bool> reduced_;
   std::uint64_t last_sum_ = 0;
   std::uint64_t failed_attempt_ = 0;
+  // The rank lacks the state, and asks to enter and heal.
   bool asks_ = false;
+  // The caller waits for an attempt to start.
   bool blocked_ = false;
   bool loading_ = false;
 };

@@ -138,7 +138,7 @@ void Simulation::perform(LighthouseProcess& lighthouse, const Effects& effects) 
     if (newest && effects.size() > 1 && inject(kLighthouse, 100)) return kill_lighthouse();
     if (const auto* send = std::get_if<Send>(&effect)) {
       if (const auto* view = std::get_if<View>(&send->message)) history.on_view(*view);
-      // The last holders have left in peace.
+      // The last holders have left by choice.
       if (const auto* notice = std::get_if<Dismissed>(&send->message); notice && !stopping_)
         over_ |= notice->job_done && notice->reason.starts_with("no replica holds");
       if (std::holds_alternative<Attempt>(send->message)) lighthouse.attempt_began = scheduler.now();

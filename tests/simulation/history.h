@@ -1,4 +1,5 @@
-// The simulation's judge: what the commits, the log and the state behind them must look like.
+// The simulation's oracle: it checks the commits, the log and the state behind them against what they must
+// be.
 #pragma once
 
 #include <map>
@@ -10,7 +11,7 @@ namespace viceroy::simulation {
 
 // What a rank has put into a round.
 struct Part {
-  Model model;  // That it was made with.
+  Model model;  // The state that it was computed from.
   Words sum;
   bool poisoned = false;
   bool flipped = false;

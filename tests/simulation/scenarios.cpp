@@ -98,15 +98,14 @@ void add_heals(Named& all) {
 
 void a_slow_spare(Simulation& run) {
   warm_up(run);
-  run.await<Standby>(2min, "a spare that cannot keep up rests",
+  run.await<Standby>(2min, "a spare that cannot keep up pauses",
                      [](const Standby& e) { return !e.behind.empty(); });
   const std::size_t before = run.all<Record>().size();
   run.run_for(20 * run.step_time());
-  require(run.all<Record>().size() >= before + 19, "a resting spare costs the others nothing");
+  require(run.all<Record>().size() >= before + 19, "a paused spare costs the others nothing");
   run.incarnation(0).replaced = true;
   run.kill(run.incarnation(0));
-  await_all(run, 2 * run.scenario.state_time + 4 * run.step_time(),
-            "a resting spare heals when it is needed");
+  await_all(run, 2 * run.scenario.state_time + 4 * run.step_time(), "a paused spare heals when it is needed");
 }
 
 void a_healer_that_freezes(Simulation& run) {
@@ -209,7 +208,7 @@ void probes_that_end_apart(Simulation& run) {
   run.cut(1, 0, Cut::kDrop);
   run.run_for(4s);
   run.pause(1, 500ms);
-  run.await_commit(2, 5s, "a survey ends, though its probes do not end together");
+  run.await_commit(2, 5s, "a test of the paths ends, though its probes do not end together");
 }
 
 // ---- Going back.
@@ -337,7 +336,7 @@ void two_lighthouses_ask_for_fallbacks(Simulation& run) {
   run.kill(run.incarnation(0));
   run.network.cuts.clear();
   die_before_telling<Welcome>(run, 1, 0);
-  run.await_commit(2, 5s, "the successor's recall is answered too");
+  run.await_commit(2, 5s, "the successor's query is answered too");
 }
 
 void no_manager(Simulation& run) {
@@ -483,7 +482,7 @@ Named named_scenarios() {
         .min_replicas = 2,
         .state_time = 200ms,
         .script = one_rank_has_healed_when_left_out}},
-      {"succession/two-lighthouses-recall", {.script = two_lighthouses_ask_for_fallbacks}},
+      {"succession/two-lighthouses-ask-for-fallbacks", {.script = two_lighthouses_ask_for_fallbacks}},
       {"partition/no-manager", {.remote_lighthouse = true, .script = no_manager}},
       {"partition/no-manager-and-checkpoints",
        {.checkpoints = true, .remote_lighthouse = true, .script = no_manager}},

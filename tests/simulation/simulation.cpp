@@ -171,7 +171,7 @@ bool Simulation::inject(Fault fault, std::uint32_t one_in) {
   return injected;
 }
 
-// Between two of its loop's actions, and at each tick.
+// Runs between two actions of the trainer's loop, and at each tick.
 void Simulation::inject_process_faults(Trainer& trainer) {
   if (inject(kCrash, 250)) kill(trainer.incarnation);
   if (inject(kPause, 200))
@@ -257,7 +257,8 @@ void Simulation::exited(Trainer& trainer, const std::string& cause) {
                  [this, &trainer] { kill(trainer.incarnation); });
 }
 
-// The manager gives up on it, and starts another elsewhere. It runs on until its host can be reached.
+// The manager gives up on the incarnation, and starts another elsewhere. The old one runs on until its host
+// can be reached.
 void Simulation::fence(Incarnation& incarnation) {
   if (incarnation.replaced || stopping_) return;
   start(incarnation.replica, ++last_host_, lighthouses_.back().address);
