@@ -438,7 +438,7 @@ def test_what_is_left_out_is_named(alone):
     manager.start_quorum()
     for name, attempt in {
         "ProcessGroupXCCL": lambda: ft.ProcessGroupXCCL,
-        "Keeper": lambda: ft.coordination.LighthouseClient,
+        "LighthouseClient": lambda: ft.coordination.LighthouseClient,
         "configure": lambda: ft.ProcessGroupNCCL().configure("host:1", "0", 0, 1),
         "broadcast": lambda: ft.ManagedProcessGroup(manager).broadcast([torch.ones(1)]),
         "send_checkpoint": lambda: Mine().send_checkpoint([1], 0, {}, timedelta(1)),
