@@ -45,6 +45,7 @@ GUARDS = [
     ("a fallback is backed up", "rank/follower", "if (backup) parts_.state.restore(*backup, stream);", ""),
     ("a new tensor is copied", "heal/healer", "blank ? Stage::kMissing : whole", "blank ? Stage::kVerified : whole"),
     ("work is void when the sum grows", "protocol/lighthouse_rounds", "if (replica.in_epoch()) discard(replica);", "running_ = false, unsettled_ = true;"),
+    ("a healer's paths are probed first", "protocol/lighthouse", "if (!holds_state) probe_paths_of(replica);", ""),
     ("a lighthouse commits only under its lease", "protocol/lighthouse_succession", "if (options_.lease == Duration()) return true;", "return true;"),
 ]  # fmt: skip
 
