@@ -121,7 +121,7 @@ Vendor load() {
             *offset = 0;
             return api.cuMemGetHandleForAddressRange(fd, at, size, kRangeAsDmaBuf, 0);
           },
-      .stream_create = api.cuStreamCreate,
+      .stream_create = api.cuStreamCreateWithPriority,
       .stream_destroy = api.cuStreamDestroy_v2,
       .stream_synchronize = api.cuStreamSynchronize,
       .stream_query = api.cuStreamQuery,

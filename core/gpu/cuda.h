@@ -27,7 +27,7 @@
   X(Status, cuIpcGetMemHandle, IpcHandle*, void*)                                                        \
   X(Status, cuIpcOpenMemHandle_v2, void**, IpcHandle, unsigned)                                          \
   X(Status, cuIpcCloseMemHandle, void*)                                                                  \
-  X(Status, cuStreamCreate, void**, unsigned)                                                            \
+  X(Status, cuStreamCreateWithPriority, void**, unsigned, int)                                           \
   X(Status, cuStreamDestroy_v2, void*)                                                                   \
   X(Status, cuStreamSynchronize, void*)                                                                  \
   X(Status, cuStreamQuery, void*)                                                                        \

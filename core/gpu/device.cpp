@@ -15,7 +15,7 @@
 namespace viceroy::gpu {
 namespace {
 
-// The last holder may be one of the program's threads.
+// The deleter may run on one of the program's threads, so it puts that thread's device back.
 Resource own(int device, void* handle, Status (*release)(void*)) {
   return {handle, [device, release](void* owned) {
             const KeptChoice kept;
@@ -23,9 +23,19 @@ Resource own(int device, void* handle, Status (*release)(void*)) {
           }};
 }
 
+// The reducer has two, and the state, the descriptions and an exported state have one each.
+constexpr std::size_t kTrainerFences = 5;
+
 struct SpareStreams {
   std::mutex mutex;
-  std::map<int, std::vector<void*>> by_device;
+  std::map<std::pair<int, int>, std::vector<void*>> idle;  // By device and priority.
+
+  std::vector<void*>& at_least(std::size_t count, int device, int priority) {
+    std::vector<void*>& streams = idle[{device, priority}];
+    for (void* stream = nullptr; streams.size() < count; streams.push_back(stream))
+      check(on(device).stream_create(&stream, kStreamNonBlocking, priority), "create a stream");
+    return streams;
+  }
 };
 
 SpareStreams& spare_streams() {
@@ -33,14 +43,8 @@ SpareStreams& spare_streams() {
   return *spare;
 }
 
-void* create_stream(int device) {
-  void* stream = nullptr;
-  check(on(device).stream_create(&stream, kStreamNonBlocking), "create a stream");
-  return stream;
-}
-
 // A stream that still has work would hold up its next user, so only an idle one is kept.
-void release_stream(int device, void* stream) {
+void release_stream(int device, int priority, void* stream) {
   const KeptChoice kept;
   if (vendor().use_device(device) != 0) return;
   if (vendor().stream_query(stream) != 0) {
@@ -49,7 +53,16 @@ void release_stream(int device, void* stream) {
   }
   SpareStreams& spare = spare_streams();
   const std::lock_guard lock(spare.mutex);
-  spare.by_device[device].push_back(stream);
+  spare.idle[{device, priority}].push_back(stream);
+}
+
+Resource take_stream(int device, int priority) {
+  SpareStreams& spare = spare_streams();
+  const std::lock_guard lock(spare.mutex);
+  std::vector<void*>& idle = spare.at_least(1, device, priority);
+  void* stream = idle.back();
+  idle.pop_back();
+  return {stream, [device, priority](void* used) { release_stream(device, priority, used); }};
 }
 
 std::filesystem::path cache_folder() {
@@ -115,21 +128,27 @@ Resource allocate_pinned(int device, std::size_t size) {
   return own(device, pointer, vendor().free_pinned);
 }
 
-Resource make_stream(int device) {
-  SpareStreams& spare = spare_streams();
-  const std::lock_guard lock(spare.mutex);
-  std::vector<void*>& idle = spare.by_device[device];
-  if (idle.empty()) idle.push_back(create_stream(device));
-  void* stream = idle.back();
-  idle.pop_back();
-  return {stream, [device](void* used) { release_stream(device, used); }};
-}
+Resource make_stream(int device) { return take_stream(device, kPriorityHigh); }
 
 void reserve_streams(int device, std::size_t count) {
   SpareStreams& spare = spare_streams();
   const std::lock_guard lock(spare.mutex);
-  for (std::vector<void*>& idle = spare.by_device[device]; idle.size() < count;)
-    idle.push_back(create_stream(device));
+  spare.at_least(count, device, kPriorityHigh);
+  spare.at_least(kTrainerFences, device, kPriorityLow);
+}
+
+std::optional<IpcExport> export_ipc(int device, void* data, std::size_t size) {
+  const Vendor& gpu = on(device);
+  if (void* segment = nullptr; gpu.segment_at(&segment, data) == 0 && segment) {
+    gpu.segment_release(segment);
+    return {};
+  }
+  void* base = nullptr;
+  std::size_t allocated = 0;
+  if (gpu.allocation_of(&base, &allocated, data) != 0) return {};
+  IpcExport found{.offset = static_cast<std::size_t>(static_cast<char*>(data) - static_cast<char*>(base))};
+  if (found.offset + size > allocated || gpu.ipc_export(&found.handle, base) != 0) return {};
+  return found;
 }
 
 Resource open_ipc(int device, const IpcHandle& handle) {
@@ -157,10 +176,12 @@ void call_in_stream(int device, void* stream, std::function<void()> function) {
   std::ignore = pending.release();
 }
 
-Fence::Fence(int device) : device_(device), side_stream_(make_stream(device)) {}
-
 void Fence::after(void* stream, std::function<void()> function) {
   const Vendor& gpu = on(device_);
+  const std::lock_guard lock(mutex_);
+  // A waiting stream blocks its hardware queue on HIP. At low priority it shares one with neither our copies
+  // nor the program's kernels.
+  if (!side_stream_) side_stream_ = take_stream(device_, kPriorityLow);
   void* event = nullptr;
   check(gpu.event_create(&event, kEventNoTiming), "create an event");
   const Resource owner = own(device_, event, gpu.event_destroy);
@@ -170,7 +191,10 @@ void Fence::after(void* stream, std::function<void()> function) {
 }
 
 void Fence::drain() noexcept {  // NOLINT(bugprone-exception-escape): the vendor is loaded by now.
-  if (vendor().use_device(device_) == 0) vendor().stream_synchronize(side_stream_.get());
+  std::unique_lock lock(mutex_);
+  void* const stream = side_stream_.get();
+  lock.unlock();
+  if (stream && vendor().use_device(device_) == 0) vendor().stream_synchronize(stream);
 }
 
 }  // namespace viceroy::gpu

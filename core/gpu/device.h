@@ -3,6 +3,8 @@
 
 #include <functional>
 #include <memory>
+#include <mutex>
+#include <optional>
 
 #include "gpu/vendor.h"
 
@@ -34,11 +36,21 @@ using Resource = std::shared_ptr<void>;
 Resource allocate(int device, std::size_t size);
 // Host memory that any device can copy to and from by itself.
 Resource allocate_pinned(int device, std::size_t size);
+// HIP runs all streams of one priority on four hardware queues, in each of which work waits its turn. These
+// streams have high priority, so that a copy does not wait behind the program's kernels or a stuck
+// collective.
 Resource make_stream(int device);
-// A new stream takes device memory. After this, `make_stream` needs none until `count` more are in use.
+// A new stream takes device memory. After this, `count` more streams and a trainer's fences need none.
 void reserve_streams(int device, std::size_t count);
 
-// Maps another process's allocation, which stays allocated while it is mapped. Null if the driver refuses.
+struct IpcExport {
+  IpcHandle handle{};
+  std::size_t offset = 0;  // Of the bytes that were asked about, in their allocation.
+};
+// Nothing if the bytes are not within one ordinary allocation, or if the driver refuses.
+std::optional<IpcExport> export_ipc(int device, void* data, std::size_t size);
+// Maps another process's allocation. Null if the driver refuses. This call and the result's destruction may
+// both block for long: see background.h.
 Resource open_ipc(int device, const IpcHandle& handle);
 
 // Returns the kernel `name` of `source`, a string that lives for ever. Images are cached on disk, so that
@@ -51,7 +63,7 @@ void call_in_stream(int device, void* stream, std::function<void()> function);
 // Calls functions once a stream has done its present work, without holding that stream up.
 class Fence {
  public:
-  explicit Fence(int device);
+  explicit Fence(int device) : device_(device) {}
   ~Fence() { drain(); }
 
   // `function` runs on a thread of the driver's, and must not use the GPU.
@@ -61,7 +73,8 @@ class Fence {
 
  private:
   int device_;
-  Resource side_stream_;
+  std::mutex mutex_;
+  Resource side_stream_;  // From the first `after` on. Most processors never wait for a stream.
 };
 
 }  // namespace viceroy::gpu

@@ -145,7 +145,7 @@ Vendor load() {
       .unmap = call<&Api::hipMemUnmap>,
       .allow = call<&Api::hipMemSetAccess>,
       .export_dmabuf = export_dmabuf,
-      .stream_create = call<&Api::hipStreamCreateWithFlags>,
+      .stream_create = call<&Api::hipStreamCreateWithPriority>,
       .stream_destroy = call<&Api::hipStreamDestroy>,
       .stream_synchronize = call<&Api::hipStreamSynchronize>,
       .stream_query = call<&Api::hipStreamQuery>,

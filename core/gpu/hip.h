@@ -27,7 +27,7 @@
   X(Status, hipIpcGetMemHandle, IpcHandle*, void*)                                                    \
   X(Status, hipIpcOpenMemHandle, void**, IpcHandle, unsigned)                                         \
   X(Status, hipIpcCloseMemHandle, void*)                                                              \
-  X(Status, hipStreamCreateWithFlags, void**, unsigned)                                               \
+  X(Status, hipStreamCreateWithPriority, void**, unsigned, int)                                       \
   X(Status, hipStreamDestroy, void*)                                                                  \
   X(Status, hipStreamSynchronize, void*)                                                              \
   X(Status, hipStreamQuery, void*)                                                                    \

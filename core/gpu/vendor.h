@@ -17,6 +17,8 @@ struct IpcHandle {
 inline constexpr Status kNotReady = 600;
 inline constexpr Status kNotSupported = 801;
 inline constexpr unsigned kStreamNonBlocking = 1;
+inline constexpr int kPriorityHigh = -1;  // Both clamp a stream's priority to the range that they have.
+inline constexpr int kPriorityLow = 1;
 inline constexpr unsigned kEventNoTiming = 2;
 inline constexpr unsigned kPinnedPortable = 1;
 inline constexpr unsigned kIpcLazyPeerAccess = 1;
@@ -73,7 +75,7 @@ struct Vendor {
   // Of whole pages. They start at `offset` in the file.
   Status (*export_dmabuf)(int* fd, std::uint64_t* offset, void* at, std::size_t size);
 
-  Status (*stream_create)(void** stream, unsigned flags);
+  Status (*stream_create)(void** stream, unsigned flags, int priority);
   Status (*stream_destroy)(void* stream);
   Status (*stream_synchronize)(void* stream);
   Status (*stream_query)(void* stream);  // Success if it is idle, and kNotReady if it is busy.

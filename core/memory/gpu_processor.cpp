@@ -178,9 +178,9 @@ constexpr unsigned kThreads = 256;  // The kernels above rely on it.
 constexpr std::size_t kMostBlocks = 2048;
 constexpr std::size_t kChecksumsAtOnce = 1024;
 
-// Two for each processor that a trainer can have: the state's, the healer's, the reducer's two, those of two
+// One for each processor that a trainer can have: the state's, the healer's, the reducer's two, those of two
 // owners' threads, and those of the two routes of three readers.
-constexpr std::size_t kTrainerStreams = 24;
+constexpr std::size_t kTrainerStreams = 12;
 
 // Where checksums and sketches are added up. A process has one for each device from its first kernel on, and
 // spare streams, so that a thread which starts to heal or to serve a healer needs no memory on a full card.

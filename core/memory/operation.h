@@ -19,8 +19,9 @@ enum class Verb : std::uint8_t {
   kLocate,  // The rest pass between the two sides of a path.
   kOffer,
   kAccept,
-  kStage,    // Copies from the region to a bounce buffer.
-  kUnstage,  // And back.
+  kStage,     // Copies from the region to a bounce buffer.
+  kUnstage,   // And back.
+  kUnmapped,  // A reader on the host no longer maps the GPU memory that it located.
 };
 
 constexpr bool is_atomic(Verb verb) { return verb == Verb::kFetchAdd || verb == Verb::kCompareSwap; }

@@ -63,7 +63,7 @@ void Registry::close() {
     for (const auto& listener : listeners_) listener->close();
     std::unique_lock lock(mutex_);
     const auto regions = std::exchange(regions_, {});
-    lock.unlock();  // An export's end takes it.
+    lock.unlock();  // Destroying an exported region takes the lock.
   });
 }
 
@@ -131,8 +131,7 @@ Export Registry::export_region(Span span, bool writable, std::shared_ptr<void> k
   const Export handle{free_keys_.back(), version(free_keys_.back()) + 2};
   free_keys_.pop_back();
   lock.unlock();
-  auto end = [this, handle, keep = std::move(keep)](void* /*data*/) mutable {
-    keep.reset();
+  auto end = [this, handle](void* /*data*/) {
     {
       // Under the lock, so that whoever sees the version finds the key free, and the reverse.
       const std::lock_guard ending(mutex_);
@@ -141,7 +140,9 @@ Export Registry::export_region(Span span, bool writable, std::shared_ptr<void> k
     }
     for (const auto& listener : listeners_) listener->published();
   };
-  enter(handle.key, {.keep_alive = {span.data, std::move(end)}, .span = span, .writable = writable}, true);
+  enter(handle.key,
+        {.keep_alive = {span.data, end}, .allocation = std::move(keep), .span = span, .writable = writable},
+        true);
   publish(handle.key, 1, handle.version);
   return handle;
 }
@@ -178,7 +179,7 @@ Registry::Grant Registry::grant(const Request& request) {
   const auto found = regions_.find(request.key);
   auto region = found == regions_.end() ? nullptr : found->second;
   lock.unlock();
-  // Only now: while the region is held, its key cannot pass to another.
+  // The version is checked after the region is held, because only then can its key not pass to another.
   if (version(request.slot) != request.version) return {Status::kStale};
   if (!region || request.offset > region->span.size || request.size > region->span.size - request.offset ||
       request.reach > region->span.size || (changes(request.verb) && !region->writable)) {

@@ -7,7 +7,6 @@
 #include <optional>
 
 #include "base/fd.h"
-#include "gpu/vendor.h"
 #include "memory/operation.h"
 #include "memory/processor.h"
 
@@ -17,18 +16,16 @@ class Registration;
 
 namespace viceroy::memory {
 
-// The start of the owner's one anonymous file, its arena, which readers on its host map.
+// It lies at the start of the arena: the owner's one anonymous file, which readers on its host map.
 struct Directory {
   struct Entry {
-    enum class Kind : std::uint32_t { kNone, kArena, kProcess, kIpc, kSegments };
+    enum class Kind : std::uint32_t { kNone, kArena, kProcess, kGpu };
     std::atomic<Kind> kind;             // Written last.
     std::atomic<std::uint64_t> serial;  // Keys are used again, and serials are not.
     bool writable;
-    bool on_gpu;
     std::uint64_t size;
     std::uint64_t address;
-    std::uint64_t offset;  // In the arena, or from the handle's base.
-    gpu::IpcHandle handle;
+    std::uint64_t offset;  // In the arena.
   };
 
   // Read along with a process's memory, to prove that its pid has not passed to another.
@@ -38,10 +35,10 @@ struct Directory {
   Entry entries[kKeys];
 };
 
-// Whoever works on a region holds it, and exported memory goes back to its exporter when the last lets go.
+// Each thread that works on a region holds it. An export ends when the last of them lets go.
 struct Region {
-  std::shared_ptr<void> keep_alive;  // First, so that it goes last.
-  std::shared_ptr<void> allocation;
+  std::shared_ptr<void> keep_alive;  // Ends an export. It is first, so that it is destroyed last.
+  std::shared_ptr<void> allocation;  // Keeps the memory allocated. Null for exposed memory.
   Span span;
   bool writable = false;
   std::optional<std::uint64_t> arena_offset;
@@ -51,7 +48,7 @@ struct Region {
   bool atomics_use_card() const;
 };
 
-// A way in for peers.
+// Admits the peers of one transport, and serves them on a thread of its own.
 class Listener {
  public:
   virtual ~Listener() = default;
@@ -83,7 +80,8 @@ class Registry {
   Span allocate(Key key, std::size_t size, int device, bool sparse);
   void expose(Key key, Span span);
   std::shared_ptr<const Region> retract(Key key);
-  // Takes any free key, so it does not mix with the three above. `keep` is held until the export has ended.
+  // Takes any free key, so it does not mix with the three above. `keep` is held until the export has ended,
+  // and for GPU memory until no live peer maps it.
   Export export_region(Span span, bool writable, std::shared_ptr<void> keep);
   void withdraw(Export handle);
   std::size_t export_count();
@@ -94,7 +92,7 @@ class Registry {
   Version version(Slot slot) const { return directory_->versions[slot]; }
   verbs::Registration* registered_versions() const { return registered_versions_.get(); }
 
-  // The arguments may be a peer's.
+  // These check the request, which comes from a peer.
   struct Grant {
     Completion::Status status = Completion::Status::kFailed;
     std::shared_ptr<const Region> region;

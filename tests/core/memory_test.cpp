@@ -1,3 +1,5 @@
+#include <dlfcn.h>
+#include <fcntl.h>
 #include <gtest/gtest.h>
 #include <sys/wait.h>
 
@@ -8,6 +10,7 @@
 
 #include "gpu.h"
 #include "memory/processor.h"
+#include "memory/shm/protocol.h"
 #include "net/socket.h"
 #include "transports.h"
 #include "unreliable.h"
@@ -216,6 +219,37 @@ TEST_P(Reads, ReachAndLeaveAGpu) {
       run({.owner = owner->address(), .version = 2, .kind = Read::Kind::kChecksum, .key = 3, .into = second})
           .value,
       checksum(source.data(), size));
+}
+
+void* stand_in_symbol(const char* name) {
+  void* symbol = nullptr;
+  if (has_gpu()) symbol = ::dlsym(::dlopen(gpu::vendor().library.c_str(), RTLD_NOW | RTLD_NOLOAD), name);
+  return symbol;
+}
+
+TEST(GpuMemory, StaysAllocatedWhileAPeerMapsItAfterItsOwnerHasClosed) {
+  const auto allocations = reinterpret_cast<int (*)()>(stand_in_symbol("fake_hip_allocations"));
+  if (!allocations) GTEST_SKIP() << "needs the stand-in for HIP";
+  const int before = allocations();
+  std::optional<Endpoint> owner(Options{});
+  owner->allocate(0, 1 << 20, 0);
+  owner->publish(0, 1, 2);
+  Fd socket = shm::make_socket();
+  const shm::SocketAddress name(owner->address());
+  ASSERT_EQ(::connect(socket.get(), name.get(), name.size), 0);
+  ::fcntl(socket.get(), F_SETFL, 0);
+  ASSERT_TRUE(shm::receive_greeting(socket));
+  const Request locate{.serial = 1, .version = 2, .size = 1, .operand = 1, .verb = Verb::kLocate};
+  shm::Reply reply;
+  ASSERT_GT(::send(socket.get(), &locate, sizeof locate, 0), 0);
+  ASSERT_GT(::recv(socket.get(), &reply, sizeof reply, 0), 0);
+  ASSERT_TRUE(reply.has_handle);
+  owner.reset();
+  EXPECT_TRUE(shm::has_hung_up(socket));
+  EXPECT_EQ(allocations(), before + 1);
+  socket.reset();
+  for (const auto deadline = Clock::now() + 20s; allocations() > before; std::this_thread::yield())
+    ASSERT_LT(Clock::now(), deadline);
 }
 
 // A read that has begun, and is larger than all the buffers on its way.

@@ -1,27 +1,42 @@
 // A stand-in for the HIP runtime, on host memory. As on a GPU, streams run in the background, errors stick,
 // and the processor cannot touch a device address: the bytes lie at a fixed distance from it.
 //
-// FAKE_HIP_DEVICES is the number of devices (2). FAKE_HIP_SEGMENTS makes hipMalloc map 2 MiB segments, as
-// torch's expandable segments do. FAKE_HIP_PEER_MEMORY lets an RDMA card register device addresses.
-// hipMemRetainAllocationHandle has the faults of ROCm 6.4 to 7.2, unless FAKE_HIP_REPAIRED makes it
-// release 8. FAKE_HIP_FAIL lists the calls that are to fail, and may be changed at any time.
+// It has these habits of ROCm 6.4 to 7.2:
+// - The streams of one priority share four hardware queues, in each of which work runs in order.
+// - An IPC open waits 10 s for an exporter that is frozen or dead. An IPC close waits for all streams.
+// - hipMemRetainAllocationHandle crashes on ordinary memory, and takes no reference to a segment.
+// To free memory that another process maps is undefined, and aborts here.
+//
+// FAKE_HIP_DEVICES       The number of devices (2).
+// FAKE_HIP_SEGMENTS      hipMalloc maps 2 MiB segments, as torch's expandable segments do.
+// FAKE_HIP_PEER_MEMORY   An RDMA card can register device addresses.
+// FAKE_HIP_REPAIRED      It is release 8, whose hipMemRetainAllocationHandle is right.
+// FAKE_HIP_WRONG_IPC     An IPC open succeeds, and maps other memory.
+// FAKE_HIP_FAIL, FAKE_HIP_CRASH, FAKE_HIP_HANG   Lists of calls that do so. They may change at any time.
 #include <dlfcn.h>
 #include <fcntl.h>
+#include <sys/file.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include <algorithm>
+#include <atomic>
 #include <condition_variable>
+#include <csignal>
 #include <cstring>
 #include <deque>
+#include <fstream>
 #include <functional>
 #include <future>
 #include <map>
 #include <thread>
 #include <utility>
+#include <vector>
 
 #include "gpu/hip.h"
 
+using namespace std::chrono_literals;
 using namespace viceroy::gpu;
 
 // So that the definitions below must match what the core declares.
@@ -46,9 +61,39 @@ thread_local int current_device = 0;
 
 Status fail(Status status) { return last_error = status; }
 
-bool is_to_fail(const char* name) {
-  const char* list = std::getenv("FAKE_HIP_FAIL");
-  return list && (std::string(list) + ",").find(std::string(name) + ",") != std::string::npos;
+bool lists(const char* variable, const char* call) {
+  const char* list = std::getenv(variable);
+  return list && (std::string(list) + ",").find(std::string(call) + ",") != std::string::npos;
+}
+
+std::atomic<const char*> call_to_hold = nullptr;
+std::atomic<int> holding_fd = -1;
+
+void wait_for_byte(int fd) {
+  char byte = 0;
+  std::ignore = read(fd, &byte, 1);
+}
+
+bool is_to_fail(const char* call) {
+  if (lists("FAKE_HIP_CRASH", call)) *static_cast<volatile char*>(MAP_FAILED) = 0;
+  while (lists("FAKE_HIP_HANG", call)) pause();
+  const char* held = call_to_hold;
+  if (held && std::strcmp(held, call) == 0 && call_to_hold.exchange(nullptr)) wait_for_byte(holding_fd);
+  return lists("FAKE_HIP_FAIL", call);
+}
+
+bool comes_true(std::chrono::seconds patience, const std::function<bool()>& condition) {
+  for (const auto deadline = std::chrono::steady_clock::now() + patience; !condition();) {
+    if (std::chrono::steady_clock::now() > deadline) return false;
+    std::this_thread::sleep_for(1ms);
+  }
+  return true;
+}
+
+bool is_running(pid_t pid) {
+  std::string status;
+  std::getline(std::ifstream("/proc/" + std::to_string(pid) + "/stat"), status);
+  return !status.empty() && !std::strchr("TZX", status[status.rfind(')') + 2]);
 }
 
 int device_count() {
@@ -115,28 +160,24 @@ Memory& memory() {
   const std::lock_guard lock(memory().mutex)
 
 // Its thread lives for ever.
-class Stream {
+class HardwareQueue {
  public:
-  Stream() {
+  HardwareQueue() {
     std::thread([this] { run(); }).detach();
   }
 
-  static Stream& of(void* stream) {
-    static Stream& usual = *new Stream;
-    return stream ? *static_cast<Stream*>(stream) : usual;
-  }
-
-  Status add(std::function<void()> work) {
+  // Returns the work's number in this queue.
+  std::uint64_t add(std::function<void()> work) {
     const std::lock_guard lock(mutex_);
     queue_.push_back(std::move(work));
     changed_.notify_all();
-    return 0;
+    return done_ + queue_.size();
   }
 
-  bool is_idle(bool wait) {
+  bool has_done(std::uint64_t number, bool wait) {
     std::unique_lock lock(mutex_);
-    if (wait) changed_.wait(lock, [this] { return queue_.empty(); });
-    return queue_.empty();
+    if (wait) changed_.wait(lock, [&] { return done_ >= number; });
+    return done_ >= number;
   }
 
  private:
@@ -148,15 +189,68 @@ class Stream {
       work();
       lock.lock();
       queue_.pop_front();
+      ++done_;
     }
   }
 
   std::mutex mutex_;
   std::condition_variable changed_;
   std::deque<std::function<void()>> queue_;
+  std::uint64_t done_ = 0;
+};
+
+// It is never destroyed. All devices share one set of hardware queues.
+class Stream {
+ public:
+  explicit Stream(int priority) {
+    constexpr std::size_t kHardwareQueues = 4;
+    const std::lock_guard lock(all().mutex);
+    std::vector<Stream*>& alike = all().by_priority[std::clamp(priority, -1, 1)];
+    queue_ =
+        alike.size() < kHardwareQueues ? new HardwareQueue : alike[alike.size() % kHardwareQueues]->queue_;
+    alike.push_back(this);
+  }
+
+  static Stream& of(void* stream) {
+    static Stream& usual = *new Stream(0);
+    return stream ? *static_cast<Stream*>(stream) : usual;
+  }
+
+  static void wait_for_all() {
+    std::unique_lock lock(all().mutex);
+    const auto by_priority = all().by_priority;
+    lock.unlock();
+    for (const auto& [priority, streams] : by_priority) {
+      for (Stream* stream : streams) stream->is_idle(true);
+    }
+  }
+
+  Status add(std::function<void()> work) {
+    const std::lock_guard lock(mutex_);
+    last_ = queue_->add(std::move(work));
+    return 0;
+  }
+
+  bool is_idle(bool wait) { return queue_->has_done(last_, wait); }
+
+ private:
+  struct All {
+    std::mutex mutex;
+    std::map<int, std::vector<Stream*>> by_priority;
+  };
+  static All& all() {
+    static All& only = *new All;
+    return only;
+  }
+
+  HardwareQueue* queue_;
+  std::mutex mutex_;
+  std::atomic<std::uint64_t> last_ = 0;
 };
 
 using Event = std::shared_future<void>;
+
+std::atomic<int> exports = 0;
 
 struct Exported {
   pid_t pid;
@@ -192,11 +286,25 @@ int fake_hip_mappings() {
 
 // Holds a stream up until that descriptor is readable.
 void fake_hip_block(void* stream, int fd) {
-  Stream::of(stream).add([fd] {
-    char byte = 0;
-    std::ignore = read(fd, &byte, 1);
-  });
+  Stream::of(stream).add([fd] { wait_for_byte(fd); });
 }
+
+// Holds the next call of that name up in the same way. The name must stay valid.
+void fake_hip_hold(const char* call, int fd) {
+  holding_fd = fd;
+  call_to_hold = call;
+}
+int fake_hip_has_held() { return call_to_hold == nullptr; }
+
+// How many of this process's allocations there are, and how many IPC handles it has made.
+int fake_hip_allocations() {
+  const std::lock_guard lock(memory().mutex);
+  int count = 0;
+  for (const auto& [at, range] : memory().ranges)
+    count += range.kind < Range::Kind::kOpened && at == range.allocation;
+  return count;
+}
+int fake_hip_exports() { return exports; }
 
 Status hipInit(unsigned /*flags*/) {
   ENTER;
@@ -248,6 +356,9 @@ Status hipMalloc(void** pointer, std::size_t size) {
 
 Status hipFree(void* pointer) {
   LOCKED;
+  // Each importer holds a shared lock on the file. A dying one may close its sockets a moment before that.
+  const auto* found = memory().find(pointer);
+  if (found && !comes_true(1s, [&] { return flock(found->second.fd, LOCK_EX | LOCK_NB) == 0; })) std::abort();
   return memory().remove(pointer, Range::Kind::kWhole, Range::Kind::kOwnSegment);
 }
 Status hipHostMalloc(void** pointer, std::size_t size, unsigned /*flags*/) {
@@ -278,25 +389,34 @@ Status hipIpcGetMemHandle(IpcHandle* handle, void* base) {
   const auto* found = memory().find(base);
   if (!found || found->first != base || found->second.kind != Range::Kind::kWhole) return fail(kInvalid);
   const Exported exported{getpid(), found->second.fd, found->second.size, file_of(found->second.fd)};
+  ++exports;
   *handle = {};
   std::memcpy(handle->bytes.data(), &exported, sizeof exported);
   return 0;
 }
 
 Status hipIpcOpenMemHandle(void** base, IpcHandle handle, unsigned flags) {
-  LOCKED;
+  ENTER;
   Exported exported{};
   std::memcpy(&exported, handle.bytes.data(), sizeof exported);
   if (exported.pid == getpid() || flags != kIpcLazyPeerAccess) return fail(kInvalid);
+  if (!comes_true(10s, [&] { return is_running(exported.pid); })) return fail(kInvalid);
+  const std::lock_guard lock(memory().mutex);
   const std::string path = "/proc/" + std::to_string(exported.pid) + "/fd/" + std::to_string(exported.fd);
-  const int fd = open(path.c_str(), O_RDWR | O_CLOEXEC);
+  int fd = open(path.c_str(), O_RDWR | O_CLOEXEC);
   if (file_of(fd) != exported.file) return close(fd), fail(kInvalid);
+  flock(fd, LOCK_SH);
+  if (std::getenv("FAKE_HIP_WRONG_IPC")) {
+    close(std::exchange(fd, memfd_create("stand-in", MFD_CLOEXEC)));
+    if (ftruncate(fd, static_cast<off_t>(exported.size)) != 0) return fail(kInvalid);
+  }
   char* at = memory().reserve(exported.size);
   memory().add(at, {Range::Kind::kOpened, exported.size, fd, current_device, at});
   return *base = at, 0;
 }
 
 Status hipIpcCloseMemHandle(void* base) {
+  Stream::wait_for_all();
   LOCKED;
   return memory().remove(base, Range::Kind::kOpened, Range::Kind::kOpened);
 }
@@ -367,9 +487,9 @@ Status hipMemGetHandleForAddressRange(void* fd, void* at, std::size_t /*size*/, 
 }
 #endif
 
-Status hipStreamCreateWithFlags(void** stream, unsigned /*flags*/) {
+Status hipStreamCreateWithPriority(void** stream, unsigned /*flags*/, int priority) {
   ENTER;
-  return *stream = new Stream, 0;
+  return *stream = new Stream(priority), 0;
 }
 Status hipStreamDestroy(void* /*stream*/) { return 0; }
 Status hipStreamSynchronize(void* stream) {

@@ -84,7 +84,7 @@ def test_a_failing_device_fails_the_transfer_and_not_the_next():
     script = """
 os.environ["FAKE_HIP_FAIL"] = "hipStreamQuery"  # Its streams then seem busy, and are not kept as spares.
 local = _core.DeviceBytes(bytes(SIZE), 1)
-for call in "hipStreamCreateWithFlags", "hipMemcpyAsync", "hipStreamSynchronize", "hipSetDevice":
+for call in "hipStreamCreateWithPriority", "hipMemcpyAsync", "hipStreamSynchronize", "hipSetDevice":
     os.environ["FAKE_HIP_FAIL"] = call
     error = buffer.read_into(local).exception(20)
     assert isinstance(error, rdma.RDMAError) and "HIP could not" in str(error), (call, error)
@@ -120,7 +120,7 @@ except RuntimeError as error:
 
 assert bytes(_core.DeviceBytes(b"freed at once", 1)) == b"freed at once"
 assert _core.DeviceBytes(b"", 1).__cuda_array_interface__["data"][0] != 0
-rdma.RDMABuffer(local)  # It asks whether that is a segment, which fails.
+rdma.RDMABuffer(local)
 device = ctypes.c_int(-1)
 assert (hip.hipGetLastError(), hip.hipGetDevice(ctypes.byref(device)), device.value) == (0, 0, 0)
 """
@@ -141,6 +141,103 @@ for handle, end in (buffer, lambda: owner.drop.call_one(buffer).get()), (other, 
         time.sleep(0.001)
 """
     python("-c", PRELUDE + script, timeout=60, **stand_in(), **segments)
+
+
+WAITS = """
+import signal, viceroy.actor
+viceroy.actor.unhandled_fault_hook = lambda failure: None
+def until(condition):
+    while not condition():
+        time.sleep(0.001)
+def freeze(pid):
+    os.kill(pid, signal.SIGSTOP)
+    until(lambda: ") T " in open(f"/proc/{pid}/stat").read())
+def hold(call):
+    gate, key = os.pipe()
+    hip.fake_hip_hold(call, gate)
+    return lambda: os.write(key, b"!")
+def read(handle):
+    (transfer := handle.read_into(into := _core.DeviceBytes(bytes(SIZE), 1))).get(8)
+    assert transfer.transport == "gpu-ipc" and bytes(into) == pattern(SIZE)
+def another():
+    actor = this_host().spawn_procs().spawn("other", Owner, "gpu")
+    return actor.lend.call_one(SIZE).get(), actor.pid.call_one().get()
+"""
+
+
+def test_an_open_that_waits_for_its_exporter_holds_up_no_other_read():
+    script = """
+OPEN = b"hipIpcOpenMemHandle"
+for fate in signal.SIGKILL, signal.SIGCONT:
+    (stuck, pid), (healthy, _) = another(), another()
+    release = hold(OPEN)
+    transfer = stuck.read_into(local)
+    until(hip.fake_hip_has_held)
+    freeze(pid)
+    release()
+    read(healthy)  # Within 8 s, and the other open waits for 10.
+    os.kill(pid, fate)
+    error = transfer.exception(8)
+    assert "has gone" in str(error) if fate == signal.SIGKILL else transfer.transport == "gpu-ipc", error
+assert bytes(local) == pattern(SIZE)
+"""
+    python("-c", PRELUDE + WAITS + script, **stand_in())
+
+
+def test_stuck_streams_hold_up_neither_reads_nor_a_drop():
+    script = """
+read(buffer)
+gate, key = os.pipe()
+for _ in range(4):  # One on each of the hardware queues that torch's streams use.
+    hip.hipStreamCreateWithPriority(ctypes.byref(stream := ctypes.c_void_p()), 1, 0)
+    hip.fake_hip_block(stream, gate)
+other = owner.lend.call_one(SIZE).get()
+read(other)
+buffer.drop().get(8)  # The close that follows waits for those streams.
+read(other)
+read(another()[0])
+assert hip.fake_hip_mappings() == 3
+os.write(key, b"!!!!")
+until(lambda: hip.fake_hip_mappings() == 2)
+"""
+    python("-c", PRELUDE + WAITS + script, timeout=60, **stand_in())
+
+
+@pytest.mark.parametrize("ending", ["os.kill(pid, signal.SIGCONT)", "os.kill(pid, signal.SIGKILL)"])
+def test_memory_is_exported_on_demand_and_outlives_its_last_mapping(ending):
+    script = f"""
+from viceroy.actor import Actor, endpoint
+class Reader(Actor):
+    @endpoint
+    def read(self, handle):
+        (transfer := handle.read_into(_core.DeviceBytes(bytes(SIZE), 0))).get()
+        return transfer.transport, os.getpid()
+
+before = hip.fake_hip_allocations()
+mine = rdma.RDMABuffer(_core.DeviceBytes(pattern(SIZE), 0))
+assert hip.fake_hip_exports() == 0
+transport, pid = this_host().spawn_procs().spawn("reader", Reader).read.call_one(mine).get()
+assert transport == "gpu-ipc" and hip.fake_hip_exports() == 1
+freeze(pid)
+mine.drop().get(20)
+time.sleep(1.5)  # The stand-in aborts 1 s after a free of memory that is mapped.
+assert hip.fake_hip_allocations() == before + 1
+{ending}
+until(lambda: hip.fake_hip_allocations() == before)
+"""
+    python("-c", PRELUDE + WAITS + script, timeout=60, **stand_in())
+
+
+def test_nccls_switch_for_peer_access_stages_only_between_two_gpus():
+    script = """
+with warnings.catch_warnings(record=True) as warned:
+    warnings.simplefilter("always")
+    for device, expected in (1, "gpu-ipc"), (0, "shared-staged"):
+        (transfer := buffer.read_into(into := _core.DeviceBytes(bytes(SIZE), device))).get()
+        assert bytes(into) == pattern(SIZE) and transfer.transport == expected
+assert len(warned) == 1 and "NCCL_P2P_DISABLE is set" in str(warned[0].message)
+"""
+    python("-c", PRELUDE + script, NCCL_P2P_DISABLE="1", **stand_in())
 
 
 def test_the_runtime_that_is_loaded_already_is_adopted():

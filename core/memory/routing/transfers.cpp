@@ -13,7 +13,7 @@ constexpr std::size_t kPiecesPerTransfer = 256;
 constexpr std::size_t kMostPieces = 1 << 14;
 // Two whole pieces keep a connection busy without holding up other transfers for long.
 constexpr std::size_t kWindowPieces = 2;
-constexpr std::size_t kGpuAdvantage = 16;  // Its pieces are larger, since it copies so fast.
+constexpr std::size_t kGpuAdvantage = 16;  // A GPU's pieces are this much larger, since it copies so fast.
 
 }  // namespace
 
@@ -84,7 +84,8 @@ void Transfers::submit(const std::shared_ptr<Transfer>& transfer) {
   if (unfinished_ > 0) router_thread_.wake();
 }
 
-// Only if it is alone, so that the caller does nobody else's work.
+// Starts it on the caller's thread, but only if no other is under way, whose work the caller would have to
+// do.
 void Transfers::start_here(Transfer& transfer) {
   bool started = false;
   router_thread_.try_borrow([&](Router& router) {

@@ -7,6 +7,7 @@
 #include <thread>
 
 #include "base/random.h"
+#include "gpu/background.h"
 #include "gpu/device.h"
 #include "gpu/segments.h"
 #include "memory/shm/protocol.h"
@@ -16,8 +17,18 @@
 namespace viceroy::memory::shm {
 namespace {
 
+using namespace std::chrono_literals;
 using Kind = Directory::Entry::Kind;
 using Status = Completion::Status;
+
+// The caller may free exposed memory after `close`, so that call waits this long for readers to unmap it.
+constexpr auto kUnmapTime = 2s;
+
+// GPU memory that a reader maps. Both vendors leave it undefined what happens if that is freed.
+struct Mapped {
+  std::shared_ptr<const void> hold;
+  bool exposed = false;  // The hold is then the region, and only tells the caller not to free it yet.
+};
 
 class ShmListener final : public Listener {
  public:
@@ -40,27 +51,14 @@ class ShmListener final : public Listener {
 
   void entered(Key key, const Region& region) override {
     Directory::Entry& entry = registry_.directory().entries[key];
-    Kind kind = region.arena_offset ? Kind::kArena : Kind::kProcess;
     entry.writable = region.writable;
-    entry.on_gpu = region.span.device != kHost;
     entry.size = region.span.size;
     entry.address = reinterpret_cast<std::uint64_t>(region.span.data);
     entry.offset = region.arena_offset.value_or(0);
-    if (entry.on_gpu) {
-      const gpu::Vendor& gpu = gpu::on(region.span.device);
-      void* base = nullptr;
-      void* segment = nullptr;
-      std::size_t size = 0;
-      const bool mapped = gpu.segment_at(&segment, region.span.data) == 0 && segment;
-      if (mapped) gpu.segment_release(segment);
-      const bool whole = !mapped && gpu.allocation_of(&base, &size, region.span.data) == 0 &&
-                         region.span.data + region.span.size <= static_cast<std::byte*>(base) + size &&
-                         gpu.ipc_export(&entry.handle, base) == 0;
-      kind = whole ? Kind::kIpc : Kind::kSegments;
-      entry.offset = entry.address - reinterpret_cast<std::uint64_t>(base);
-    }
     entry.serial = ++serial_;
-    entry.kind = kind;
+    entry.kind = region.span.device != kHost ? Kind::kGpu
+                 : region.arena_offset       ? Kind::kArena
+                                             : Kind::kProcess;
   }
 
   void withdrawn(Key key, const std::shared_ptr<const Region>& region) override {
@@ -92,8 +90,9 @@ class ShmListener final : public Listener {
     Fd socket;
     std::shared_ptr<std::byte> mapping;
     std::deque<std::pair<Reply, Fd>> replies;  // At most a window: no request is taken while any are left.
-    std::uint64_t pass = 0;                    // The one that it was in when `held` were withdrawn.
-    Regions held;
+    Regions held;            // Withdrawn while the reader was in a pass, so it may still touch them.
+    std::uint64_t pass = 0;  // That pass.
+    std::map<std::uint64_t, Mapped> mapped;  // By the reader's id.
 
     ControlBlock& control_block() const { return *reinterpret_cast<ControlBlock*>(mapping.get()); }
   };
@@ -101,7 +100,7 @@ class ShmListener final : public Listener {
   void serve(const Fd& listener) {
     Processors processors;
     std::list<Client> clients;
-    // Out of descriptors, the listener stays readable and must not be spun on.
+    // When descriptors have run out the listener stays readable, so it is left out of the poll for a moment.
     for (bool exhausted = false;;) {
       std::vector<pollfd> fds{{wake_.get(), POLLIN, 0}, {exhausted ? -1 : listener.get(), POLLIN, 0}};
       int timeout_ms = std::exchange(exhausted, false) ? 10 : -1;
@@ -113,12 +112,29 @@ class ShmListener final : public Listener {
       }
       ::poll(fds.data(), fds.size(), timeout_ms);
       for (std::size_t index = 2; Client& client : clients) {
-        if (fds[index++].revents && !attend(client, processors)) client.socket.reset();
+        if (fds[index++].revents && !attend(client, processors)) disconnect(client, {});
       }
       std::erase_if(clients, [](const Client& client) { return !client.socket; });
-      if (fds[0].revents && !take_withdrawn(clients)) return;
+      if (fds[0].revents && !take_withdrawn(clients)) break;
       if (fds[1].revents) exhausted = !admit(listener, clients);
     }
+    for (const Client& client : clients) ::shutdown(client.socket.get(), SHUT_WR);
+    for (const auto deadline = Clock::now() + kUnmapTime; Client& client : clients)
+      disconnect(client, deadline);
+  }
+
+  // A reader unmaps everything when it sees the end of the socket, and then hangs up. Until it has, a thread
+  // keeps what it maps allocated, even after this listener has gone.
+  static void disconnect(Client& client, Clock::time_point deadline) {
+    Fd socket = std::move(client.socket);
+    if (client.mapped.empty()) return;
+    ::shutdown(socket.get(), SHUT_WR);
+    if (std::ranges::any_of(client.mapped, [](const auto& entry) { return entry.second.exposed; }))
+      has_hung_up(socket, deadline);
+    std::thread([socket = std::move(socket), mapped = std::move(client.mapped)]() mutable {
+      has_hung_up(socket, Clock::time_point::max());
+      gpu::BackgroundCalls().post([released = std::move(mapped)] {});
+    }).detach();
   }
 
   bool admit(const Fd& listener, std::list<Client>& clients) try {
@@ -185,6 +201,11 @@ class ShmListener final : public Listener {
     std::vector<Span> to_sum;
     std::vector<Reply*> summed;
     for (const Request& request : requests) {
+      if (request.verb == Verb::kUnmapped) {
+        release(client, request.operand);
+        client.replies.emplace_back(Reply{request.serial}, Fd());
+        continue;
+      }
       const bool performed = is_atomic(request.verb) || request.verb == Verb::kWithdraw;
       const auto [status, region, span, value] =
           performed ? registry_.perform(request, processors) : registry_.grant(request);
@@ -194,7 +215,6 @@ class ShmListener final : public Listener {
       std::byte* bounce_buffer = request.bounce_buffer < kBounceBuffers && span.size <= kBounceBufferBytes
                                      ? client.control_block().bounce_buffers[request.bounce_buffer]
                                      : nullptr;
-      const bool locates = request.verb == Verb::kLocate && span.device != kHost && span.size > 0;
       if (request.verb == Verb::kChecksum) {
         to_sum.push_back(span);
         summed.push_back(&reply);
@@ -202,10 +222,11 @@ class ShmListener final : public Listener {
         processors[span.device].copy(bounce_buffer, span.data, span.size);
       } else if (request.verb == Verb::kUnstage && bounce_buffer) {
         processors[span.device].copy(span.data, bounce_buffer, span.size);
-      } else if (auto segment = locates ? gpu::export_segment(span.device, span.data) : std::nullopt) {
-        reply.value = segment->size;
-        reply.lead = segment->offset;
-        attached = std::move(segment->fd);
+      } else if (request.verb == Verb::kLocate && share(request, region->span, reply, attached)) {
+        // An export must be able to end while a frozen reader maps it, so only its memory is held.
+        const bool exposed = !region->allocation && !region->keep_alive;
+        client.mapped.try_emplace(request.operand,
+                                  exposed ? Mapped{region, true} : Mapped{region->allocation, false});
       } else {
         reply.status = Status::kFailed;
       }
@@ -215,7 +236,33 @@ class ShmListener final : public Listener {
     processors.wait();
   }
 
+  // Memory is exported only now, because ROCm may never give back what it has once exported.
+  static bool share(const Request& request, Span region, Reply& reply, Fd& attached) {
+    if (region.device == kHost || request.size == 0 ||
+        !why_no_gpu_ipc(request.expected != gpu_identity(region.device)).empty()) {
+      return false;
+    }
+    if (const auto whole = gpu::export_ipc(region.device, region.data, region.size)) {
+      reply.has_handle = true;
+      reply.handle = whole->handle;
+      reply.lead = whole->offset;
+      return true;
+    }
+    auto segment = gpu::export_segment(region.device, region.data + request.offset);
+    if (!segment) return false;
+    reply.value = segment->size;
+    reply.lead = segment->offset;
+    attached = std::move(segment->fd);
+    return true;
+  }
+
+  // To free GPU memory waits for the whole device, which the thread that serves readers must not do.
+  void release(Client& client, std::uint64_t id) {
+    if (auto found = client.mapped.extract(id)) freeing_.post([released = std::move(found.mapped())] {});
+  }
+
   Registry& registry_;
+  gpu::BackgroundCalls freeing_;
   const std::string address_;
   const Fd notifier_;
   const Fd wake_;

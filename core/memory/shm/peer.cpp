@@ -8,19 +8,32 @@ namespace viceroy::memory::shm {
 
 using Kind = Directory::Entry::Kind;
 
+namespace {
+
+// A forked child inherits the descriptor, so to close it alone would not tell the owner that we have gone.
+std::shared_ptr<const Fd> shut_down_at_end(Fd socket) {
+  return {new Fd(std::move(socket)), [creator = ::getpid()](const Fd* owned) {
+            if (::getpid() == creator) ::shutdown(owned->get(), SHUT_RDWR);
+            delete owned;
+          }};
+}
+
+}  // namespace
+
+Peer::Peer(Fd socket, pid_t pid, std::shared_ptr<const Fd> wake)
+    : socket_(shut_down_at_end(std::move(socket))),
+      wake_(std::move(wake)),
+      pid_(pid),
+      refusal_(pid == 0 ? EPERM : 0) {}
+
 bool Peer::greet() {
-  auto greeting = receive_greeting(socket_);
+  auto greeting = receive_greeting(*socket_);
   if (!greeting) return false;
   files_ = std::move(*greeting);
   control_block_ =
       map_file(std::exchange(files_.control_block, {}), 0, sizeof(ControlBlock), PROT_READ | PROT_WRITE);
   if (control_block_) directory_ = map_arena(0, sizeof(Directory));
   return directory_ != nullptr;
-}
-
-bool Peer::has_ended() const {
-  pollfd socket{socket_.get(), POLLRDHUP, 0};
-  return ::poll(&socket, 1, 0) > 0;
 }
 
 std::shared_ptr<std::byte> Peer::map_arena(std::uint64_t offset, std::size_t size) const {
@@ -34,49 +47,87 @@ View* Peer::view(Key key, int device) {
   const Directory::Entry& entry = directory()->entries[key];
   const std::uint64_t serial = entry.serial;
   const Kind kind = entry.kind;
-  if (kind == Kind::kNone || kind == Kind::kProcess || (entry.on_gpu && device == kHost)) return nullptr;
+  if (kind == Kind::kNone || kind == Kind::kProcess || (kind == Kind::kGpu && device == kHost))
+    return nullptr;
   View& view = views_[{key, device}];
   if (view.serial == serial) return &view;
-  view = {serial};
+  retire(view);
+  view = {.serial = serial, .device = device, .size = entry.size};
   if (kind == Kind::kArena) {
-    view.mapping = map_arena(entry.offset, entry.size);
-    view.data = static_cast<std::byte*>(view.mapping.get());
-  } else if (pid_ == ::getpid()) {  // A driver opens no handle of this process's own.
+    view.arena = map_arena(entry.offset, entry.size);
+    view.data = view.arena.get();
+  } else if (pid_ == ::getpid()) {  // A driver refuses to open this process's own handles.
     view.data = reinterpret_cast<std::byte*>(entry.address);
-  } else if (kind == Kind::kSegments) {
-    view.segments = std::make_shared<gpu::Segments>(device);
-  } else {
-    std::weak_ptr<void>& opened = opened_[{entry.handle.bytes, device}];
-    view.mapping = opened.lock();
-    if (!view.mapping) opened = view.mapping = gpu::open_ipc(device, entry.handle);
-    if (view.mapping) view.data = static_cast<std::byte*>(view.mapping.get()) + entry.offset;
+  } else if (why_no_gpu_ipc(false).empty()) {
+    if (!mapper_) mapper_ = std::make_unique<GpuMapper>(socket_, wake_);
+    view.state = View::State::kMustAsk;
+    view.id = ++last_id_;
+    by_id_[view.id] = &view;
   }
   return &view;
 }
 
-void Peer::add_segment(Key key, int device, std::uint64_t serial, const Reply& reply, const Fd& segment) {
-  const auto found = views_.find({key, device});
-  if (found == views_.end() || found->second.serial != serial || !found->second.segments) return;
-  View& view = found->second;
-  view.asking = false;
+void Peer::on_located(std::uint64_t id, const Reply& reply, Fd segment) {
+  const auto found = by_id_.find(id);
+  if (found == by_id_.end()) return;
+  View& view = *found->second;
+  view.state = View::State::kMustAsk;
   if (reply.status == Completion::Status::kStale) return;  // A later operation may ask under a later version.
-  if (view.segments->size() == 0) view.lead = reply.lead;
-  const bool fits = reply.lead < reply.value && (view.segments->size() == 0 || reply.lead == 0);
-  if (segment && fits && view.segments->add(segment, reply.value)) {
-    if (view.covered() < directory()->entries[key].size) return;
-    if (std::byte* base = view.segments->map()) {
-      view.mapping = view.segments;
-      view.data = base + view.lead;
-    }
+  if (reply.has_handle) {
+    view.state = View::State::kMapping;
+    return mapper_->open(id, view.device, reply.handle, reply.lead);
   }
-  view.segments.reset();
+  if (!segment || reply.lead >= reply.value || (view.gathered > 0 && reply.lead != 0))
+    return settle_unmapped(view);
+  if (view.gathered == 0) view.lead = reply.lead;
+  view.gathered += reply.value - reply.lead;
+  mapper_->add_segment(id, view.device, std::move(segment), reply.value);
+  if (view.gathered < view.size) return;
+  view.state = View::State::kMapping;
+  mapper_->map_segments(id, view.lead);
 }
 
-void Peer::unmap_withdrawn() {
-  std::erase_if(views_, [this](const auto& view) {
-    return directory()->entries[view.first.first].serial != view.second.serial;
-  });
-  std::erase_if(opened_, [](const auto& entry) { return entry.second.expired(); });
+void Peer::collect_mappings() {
+  using Outcome = GpuMapper::Result::Kind;
+  if (!mapper_) return;
+  for (const auto& [id, outcome, data] : mapper_->take_results()) {
+    if (outcome == Outcome::kUnmapped) unmapped_.push_back(id);
+    const auto found = by_id_.find(id);
+    if (found == by_id_.end()) continue;
+    View& view = *found->second;
+    if (outcome == Outcome::kMapped) {
+      view.state = View::State::kSettled;
+      view.data = data;
+    } else if (outcome == Outcome::kTimedOut && !std::exchange(view.retried, true)) {
+      view.state = View::State::kMustAsk;  // A frozen owner answers that only once it runs again.
+    } else {
+      settle_unmapped(view);
+    }
+  }
+}
+
+void Peer::retire(View& view) {
+  if (view.id == 0) return;
+  by_id_.erase(view.id);
+  retired_.push_back(std::exchange(view.id, 0));
+}
+
+void Peer::settle_unmapped(View& view) {
+  retire(view);
+  view.state = View::State::kSettled;
+}
+
+void Peer::retire_withdrawn() {
+  for (auto next = views_.begin(); next != views_.end();) {
+    const auto entry = next++;
+    if (directory()->entries[entry->first.first].serial == entry->second.serial) continue;
+    retire(entry->second);
+    views_.erase(entry);
+  }
+}
+
+void Peer::unmap_retired() {
+  for (const std::uint64_t id : std::exchange(retired_, {})) mapper_->unmap(id);
 }
 
 int Peer::cross(std::uint64_t address, Span local, bool write) {

@@ -3,6 +3,10 @@
 #include <algorithm>
 #include <cstring>
 
+#include "base/fast_paths.h"
+#include "base/site_settings.h"
+#include "gpu/device.h"
+
 namespace viceroy::memory::shm {
 namespace {
 
@@ -21,6 +25,23 @@ SocketAddress::SocketAddress(const std::string& address) {
   name.sun_family = AF_UNIX;
   std::copy_n(address.data(), length, name.sun_path + 1);
   size = static_cast<socklen_t>(offsetof(sockaddr_un, sun_path) + 1 + length);
+}
+
+std::uint64_t gpu_identity(int device) { return std::hash<std::string>()(gpu::pci_address(device)); }
+
+std::string why_no_gpu_ipc(bool across_gpus) {
+  static constexpr SiteSetting kNoPeerAccess{"VICEROY_GPU_P2P_DISABLE", "NCCL_P2P_DISABLE"};
+  static const bool no_peer_access = kNoPeerAccess.text() == "1";
+  if (across_gpus && no_peer_access) return std::string(kNoPeerAccess.name()) + " is set";
+  return why_off(FastPath::kGpuIpc);
+}
+
+bool has_hung_up(const Fd& socket, Clock::time_point deadline) {
+  pollfd watched{socket.get(), POLLRDHUP, 0};
+  while (::poll(&watched, 1, milliseconds_until(deadline)) <= 0) {
+    if (Clock::now() >= deadline) return false;
+  }
+  return true;
 }
 
 Fd make_socket() {

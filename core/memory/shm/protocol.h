@@ -3,11 +3,16 @@
 // A reader connects to the owner's socket and is sent the arena, a notifier and a control block of its own.
 // It keeps the socket to learn of the owner's end, and to ask for what it cannot do by itself. Nothing has a
 // name in the file system, so nothing can be left behind.
+//
+// The owner exports GPU memory when a reader asks with kLocate, whose operand is an id of the reader's choice
+// and whose `expected` is the `gpu_identity` of the reader's device. The owner keeps that memory allocated
+// until the reader sends kUnmapped with the same id, or closes the socket.
 #pragma once
 
 #include <sys/socket.h>
 #include <sys/un.h>
 
+#include "gpu/vendor.h"
 #include "memory/registry.h"
 #include "memory/route.h"
 
@@ -22,13 +27,16 @@ struct ControlBlock {
 
 inline constexpr std::size_t kRequestWindow = 64;
 
-// Replies come in the order of their requests. That to kLocate brings the segment at the request's offset.
+// Replies come in the order of their requests. The reply to kLocate brings an IPC handle of the region's
+// allocation, or else, as an attached descriptor, the segment at the request's offset.
 struct Reply {
   std::uint64_t serial = 0;  // Zero is news that GPU memory was withdrawn, and should be unmapped.
-  std::uint64_t value = 0;   // For a segment, its size,
-  std::uint64_t lead = 0;    // and how much of it lies before that offset.
+  std::uint64_t value = 0;   // For a segment, its size.
+  std::uint64_t lead = 0;    // How much of the allocation or segment lies before the request's offset.
   Completion::Status status{};
-  std::array<std::uint8_t, 7> unused{};
+  bool has_handle = false;
+  std::array<std::uint8_t, 6> unused{};
+  gpu::IpcHandle handle{};
 };
 
 struct SocketAddress {
@@ -44,7 +52,14 @@ struct Greeting {
   Fd control_block;
 };
 
+// The same in all processes, whichever number each gives that GPU.
+std::uint64_t gpu_identity(int device);
+// Why this process shares no GPU memory, or with `across_gpus` none between two GPUs. Empty if it does.
+std::string why_no_gpu_ipc(bool across_gpus);
+
 Fd make_socket();
+// Waits for that until the deadline.
+bool has_hung_up(const Fd& socket, Clock::time_point deadline = {});
 // The peer's pid, if it is this user's process.
 std::optional<pid_t> own_user(const Fd& socket);
 bool send_greeting(const Fd& socket, const Fd& arena, const Fd& notifier, const Fd& control_block);

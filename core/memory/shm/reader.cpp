@@ -14,20 +14,14 @@ namespace {
 using Kind = Directory::Entry::Kind;
 using Status = Completion::Status;
 
-// After this many bytes the caller gets its turn, while they are still in the cache.
+// `advance` returns after this many bytes, so that the caller uses them while they are still in the cache.
 constexpr std::size_t kHostBytesPerPass = 256 << 10;
+constexpr std::uint64_t kNoOperation = UINT64_MAX;  // As a request's serial.
 constexpr const char* kGone = "its owner has gone";
-
-// A request that the owner has yet to answer.
-struct Question {
-  Request request;
-  int device = kHost;        // For kLocate: the view's device,
-  std::uint64_t serial = 0;  // and its serial.
-};
 
 struct Link : Peer {
   using Peer::Peer;
-  std::deque<Question> questions;
+  std::deque<Request> unanswered;
   unsigned free_bounce_buffers = (1U << kBounceBuffers) - 1;
   bool in_pass = false;
 };
@@ -48,7 +42,8 @@ class HostRoute final : public SharedRoute {
   explicit HostRoute(Options options)
       : options_(std::move(options)),
         sockets_(Fd::checked(::epoll_create1(EPOLL_CLOEXEC), "epoll_create1")),
-        notifiers_(Fd::checked(::epoll_create1(EPOLL_CLOEXEC), "epoll_create1")) {}
+        notifiers_(Fd::checked(::epoll_create1(EPOLL_CLOEXEC), "epoll_create1")),
+        mapped_(std::make_shared<Fd>(make_eventfd())) {}
 
   bool reaches(const std::string& listener) override { return connect(listener) != nullptr; }
 
@@ -75,12 +70,14 @@ class HostRoute final : public SharedRoute {
     for (Link* link : std::exchange(in_pass_, {})) {
       link->in_pass = false;
       ++link->control_block().passes;
+      link->unmap_retired();
     }
   }
 
   bool watch(std::vector<pollfd>& fds) override {
     fds.push_back({sockets_.get(), POLLIN, 0});
     fds.push_back({pending_.empty() ? -1 : notifiers_.get(), POLLIN, 0});
+    fds.push_back({mapped_->get(), POLLIN, 0});
     return fresh_;
   }
 
@@ -91,6 +88,9 @@ class HostRoute final : public SharedRoute {
     for (int i = 0; i < ready; ++i) {
       Link& link = *static_cast<Link*>(events[i].data.ptr);
       if (!(link.directory() ? receive(link) : greet(link))) drop(link);
+    }
+    if (eventfd_t ignored = 0; fds[2].revents && ::eventfd_read(mapped_->get(), &ignored) == 0) {
+      for (auto& [listener, link] : links_) tend_mappings(link);
     }
   }
 
@@ -117,7 +117,7 @@ class HostRoute final : public SharedRoute {
     if (::connect(socket.get(), name.get(), name.size) != 0) return nullptr;
     const auto pid = own_user(socket);
     if (!pid) return nullptr;
-    Link& link = links_.try_emplace(listener, std::move(socket), *pid).first->second;
+    Link& link = links_.try_emplace(listener, std::move(socket), *pid, mapped_).first->second;
     watch(sockets_, link.socket(), EPOLLIN, &link);
     return &link;
   }
@@ -138,7 +138,7 @@ class HostRoute final : public SharedRoute {
     if (operation.verb == Verb::kVersion) {
       if (version % 2 == 0) pending.status = Status::kOk, pending.value = version;
     } else if (operation.verb == Verb::kWithdraw || is_atomic(operation.verb)) {
-      if (pending.asked == 0 && ask(link, {operation.request(serial)})) pending.asked = 1;
+      if (pending.asked == 0 && ask(link, operation.request(serial))) pending.asked = 1;
     } else if (version > operation.version) {
       // The owner checks each piece of a write, and may have taken the last in time.
       if (operation.verb != Verb::kWrite || pending.asked < size) pending.status = Status::kStale;
@@ -148,7 +148,7 @@ class HostRoute final : public SharedRoute {
     } else if (size == 0) {
       pending.status = Status::kOk;
     } else if (operation.verb == Verb::kChecksum) {
-      if (pending.asked == 0 && ask(link, {operation.request(serial)})) pending.asked = size;
+      if (pending.asked == 0 && ask(link, operation.request(serial))) pending.asked = size;
     } else if (pending.path == Path::kSharedStaged || !copy(serial, pending, entry)) {
       stage(serial, pending);
     } else if (pending.status && operation.local.device == kHost) {
@@ -157,7 +157,7 @@ class HostRoute final : public SharedRoute {
     return 0;
   }
 
-  // False if that takes the owner's help.
+  // Copies the bytes, or starts to map them. False if they must be staged instead.
   bool copy(std::uint64_t serial, Pending& pending, const Directory::Entry& entry) {
     const Operation& operation = pending.operation;
     const Span local = operation.local;
@@ -179,19 +179,18 @@ class HostRoute final : public SharedRoute {
     }
     View* view = link.view(operation.key, local.device);
     if (!view) return false;
-    if (view->segments) {
+    if (view->state == View::State::kMustAsk) {
       Request locate = operation.request(serial);
       locate.verb = Verb::kLocate;
-      locate.offset = view->covered();
+      locate.offset = view->gathered;
       locate.size = 1;
-      view->asking = view->asking || ask(link, {locate, local.device, view->serial});
-      return true;
+      locate.operand = view->id;
+      locate.expected = gpu_identity(local.device);
+      if (ask(link, locate)) view->state = View::State::kAsked;
     }
+    if (view->state != View::State::kSettled) return true;
     if (!view->data) {
-      if (entry.on_gpu && entry.kind != Kind::kNone && !link.has_ended())
-        options_.on_fallback(
-            PathFallback::kGpu,
-            "the driver will not share a peer's GPU memory, so it is copied through the host");
+      if (entry.kind == Kind::kGpu && !link.has_ended()) report_no_gpu_ipc();
       return false;
     }
     std::byte* remote = view->data + operation.offset;
@@ -201,9 +200,27 @@ class HostRoute final : public SharedRoute {
     } else {
       processor.copy(write ? remote : local.data, write ? local.data : remote, local.size);
     }
-    if (entry.on_gpu) pending.path = Path::kGpuIpc;
+    if (kind == Kind::kGpu) pending.path = Path::kGpuIpc;
     pending.status = Status::kOk;
     return true;
+  }
+
+  void report_no_gpu_ipc() const {
+    const std::string reason = why_no_gpu_ipc(true);
+    options_.on_fallback(
+        PathFallback::kGpu,
+        reason.empty() ? "the driver will not share a peer's GPU memory, so it is copied through the host"
+                       : "a peer's GPU memory is copied through the host, since " + reason);
+  }
+
+  // No copy may be running.
+  static void tend_mappings(Link& link) {
+    link.collect_mappings();
+    link.unmap_retired();
+    std::deque<std::uint64_t>& ids = link.unmapped();
+    while (!ids.empty() &&
+           ask(link, {.serial = kNoOperation, .operand = ids.front(), .verb = Verb::kUnmapped}))
+      ids.pop_front();
   }
 
   void stage(std::uint64_t serial, Pending& pending) {
@@ -222,19 +239,19 @@ class HostRoute final : public SharedRoute {
                        operation.local.data + pending.asked, request.size);
         processor.wait();
       }
-      if (!ask(link, {request})) return;
+      if (!ask(link, request)) return;
       link.free_bounce_buffers &= ~(1U << request.bounce_buffer);
       pending.asked += request.size;
     }
   }
 
-  // If it fails, there are answers to come or the socket has closed, and either is news.
-  static bool ask(Link& link, const Question& question) {
-    if (link.questions.size() >= kRequestWindow ||
-        ::send(link.socket().get(), &question.request, sizeof(Request), MSG_NOSIGNAL) < 0) {
+  // After a failure a reply or the socket's end is on its way, and either wakes the caller to try again.
+  static bool ask(Link& link, const Request& request) {
+    if (link.unanswered.size() >= kRequestWindow ||
+        ::send(link.socket().get(), &request, sizeof request, MSG_NOSIGNAL) < 0) {
       return false;
     }
-    link.questions.push_back(question);
+    link.unanswered.push_back(request);
     return true;
   }
 
@@ -265,21 +282,23 @@ class HostRoute final : public SharedRoute {
       Fd attached;
       const ssize_t size = net::receive_bytes(link.socket().get(),
                                               {reinterpret_cast<char*>(&reply), sizeof reply}, attached, 0);
-      if (size < 0 && errno == EAGAIN) return true;
+      if (size < 0 && errno == EAGAIN) break;
       if (size != sizeof reply) return false;
       if (reply.serial == 0) {
-        link.unmap_withdrawn();
+        link.retire_withdrawn();
         continue;
       }
-      if (link.questions.empty() || link.questions.front().request.serial != reply.serial) return false;
-      const auto [request, device, serial] = link.questions.front();
-      link.questions.pop_front();
+      if (link.unanswered.empty() || link.unanswered.front().serial != reply.serial) return false;
+      const Request request = link.unanswered.front();
+      link.unanswered.pop_front();
       if (request.verb == Verb::kLocate) {
-        link.add_segment(request.key, device, serial, reply, attached);
+        link.on_located(request.operand, reply, std::move(attached));
       } else {
         take_answer(link, request, reply);
       }
     }
+    tend_mappings(link);
+    return true;
   }
 
   void take_answer(Link& link, const Request& request, const Reply& reply) {
@@ -301,7 +320,7 @@ class HostRoute final : public SharedRoute {
       pending.status = reply.status;
   }
 
-  // Unmaps the owner's memory, which a mapping would keep allocated.
+  // Destroying the link unmaps the owner's memory, which a mapping would keep allocated.
   void drop(Link& link) {
     for (auto& [serial, pending] : pending_) {
       if (pending.link == &link) lose(pending);
@@ -315,12 +334,13 @@ class HostRoute final : public SharedRoute {
   const Options options_;
   const Fd sockets_;
   const Fd notifiers_;
+  const std::shared_ptr<const Fd> mapped_;  // The links' mappers signal it.
   std::map<std::string, Link> links_;
   Processors processors_;  // After the links, so that its copies end before their mappings.
   std::vector<Link*> in_pass_;
   std::map<std::uint64_t, Pending> pending_;  // In the order of posting.
   std::uint64_t serial_ = 0;
-  bool fresh_ = false;  // Some have not been looked at.
+  bool fresh_ = false;  // Some operations have not been advanced yet.
 };
 
 }  // namespace
