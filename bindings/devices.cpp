@@ -3,10 +3,12 @@
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
 #include "gpu/device.h"
 #include "memory/processor.h"
+#include "memory/routing/trial.h"
 #include "verbs/registration.h"
 
 namespace nb = nanobind;
@@ -60,18 +62,19 @@ Fields describe_cards() {
   const verbs::Inventory& inventory = verbs::inventory();
   nb::list cards;
   for (const verbs::Card& card : inventory.cards) {
+    if (!card.active) continue;
     std::array<char, INET6_ADDRSTRLEN> gid{};
-    ::inet_ntop(AF_INET6, card.gid.raw.data(), gid.data(), gid.size());
+    ::inet_ntop(AF_INET6, card.link.gid.raw.data(), gid.data(), gid.size());
     nb::dict fields;
     fields["name"] = card.name;
     fields["port"] = card.port;
     fields["link"] = card.ethernet ? "RoCE" : "InfiniBand";
     fields["gid"] = gid.data();
-    fields["gid_index"] = card.gid_index;
-    fields["mtu"] = 128 << card.mtu;
+    fields["gid_index"] = card.link.gid_index;
+    fields["mtu"] = 128 << card.link.mtu;
     fields["rate"] = card.rate;
-    fields["traffic_class"] = card.traffic_class;
-    fields["service_level"] = card.service_level;
+    fields["traffic_class"] = verbs::settings().traffic_class;
+    fields["service_level"] = verbs::settings().service_level;
     cards.append(fields);
   }
   nb::dict all;
@@ -82,19 +85,23 @@ Fields describe_cards() {
   return all;
 }
 
-// The nearest cards, and how they take this GPU's memory.
-std::pair<std::vector<std::string>, std::string> try_gpu_direct(int device) {
+// The nearest cards, how they take this GPU's memory, and else why they do not.
+std::tuple<std::vector<std::string>, std::string, std::string> try_gpu_direct(int device) {
   constexpr std::size_t kSize = 2 << 20;
   constexpr const char* kKinds[] = {"", "", "dma-buf", "peer memory"};
   const gpu::KeptChoice kept;
-  const verbs::CardSet near = verbs::nearest((1U << verbs::cards().size()) - 1, device);
+  verbs::CardSet active = 0;
+  for (std::size_t card = 0; card < verbs::cards().size(); ++card)
+    active |= verbs::cards()[card].active << card;
+  const verbs::CardSet near = verbs::nearest(active, device);
   std::vector<std::string> names;
   for (std::size_t card = 0; card < verbs::cards().size(); ++card) {
     if ((near >> card & 1) != 0) names.push_back(verbs::cards()[card].name);
   }
   const gpu::Resource memory = gpu::allocate(device, kSize);
   verbs::Registration registration(memory.get(), kSize, device, verbs::kRemoteRead);
-  return {names, registration.reaches(near) ? kKinds[static_cast<int>(registration.kind())] : ""};
+  if (!registration.reaches(near)) return {names, "", registration.refusal()};
+  return {names, kKinds[static_cast<int>(registration.kind())], ""};
 }
 
 }  // namespace
@@ -104,6 +111,18 @@ void bind_devices(nb::module_& module) {
   module.def("describe_gpus", &describe_gpus);
   module.def("describe_cards", &describe_cards);
   module.def("try_gpu_direct", &try_gpu_direct);
+  module.def("gpu_runtime", [] { return std::pair(gpu::vendor().library, gpu::vendor().version); });
+  nb::enum_<FastPath>(module, "FastPath")
+      .value("gpu_ipc", FastPath::kGpuIpc)
+      .value("gpu_direct", FastPath::kGpuDirect)
+      .value("verbs", FastPath::kVerbs);
+  module.def("turn_off", &turn_off, "path"_a, "reason"_a);
+  module.def(
+      "try_fast_path",
+      [](FastPath path, int device, const nb::callable& on_ready) {
+        memory::try_fast_path(path, device, [&] { on_ready(); });
+      },
+      "path"_a, "device"_a, "on_ready"_a);
   module.def("load_kernels", [](int device) {
     const gpu::KeptChoice kept;
     memory::make_processor(device);

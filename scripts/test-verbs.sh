@@ -1,7 +1,8 @@
 #!/usr/bin/env bash
-# Runs the verbs path on Soft-RoCE, between two QEMU guests with two cards each. The guests see this machine's
-# files read-only, and no network but each other. It needs Debian and `scripts/setup.sh --tests`.
-# Arguments go to pytest. ACCELERATOR=kvm is much faster, where it works.
+# Runs the verbs path on Soft-RoCE, between two QEMU guests with two cards each, and a third link for TCP.
+# The guests see this machine's files read-only, and no network but each other.
+# It needs Debian and `scripts/setup.sh --tests`.
+# Arguments go to pytest, so `-k WORDS` selects tests. ACCELERATOR=kvm is much faster, where it works.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 source scripts/packages.sh
@@ -11,12 +12,14 @@ need "the driver of Soft-RoCE" ibverbs-providers dpkg -s ibverbs-providers
 need cpio cpio command -v cpio
 need modprobe kmod command -v modprobe
 need "the rdma command" iproute2 command -v rdma
+.venv/bin/python -m compileall -q src/viceroy tests/rdma  # The guests cannot, and would compile at each start.
 checkout=$PWD
 work=$PWD/build/verbs
 rm -rf "$work/out"
 mkdir -p "$work"/{out,initrd/{bin,root}}
 cd "$work"
 
+echo '[[gnu::constructor]] static void crash() { __builtin_trap(); }' | "${CXX:-g++}" -x c++ -shared -o crashing.so -
 if [ ! -d kernel ]; then
   apt-get -qq -o APT::Sandbox::User=root download "$(apt-cache depends linux-image-amd64 | awk '/Depends: linux-image/ {print $2}')"
   dpkg -x linux-image*.deb kernel
@@ -52,20 +55,20 @@ export PATH=/usr/sbin:/usr/bin HOME=/run TMPDIR=/var/tmp PYTHONDONTWRITEBYTECODE
 ulimit -l unlimited
 hostname guest\$guest
 ip link set lo up
-for card in 0 1; do
+for card in 0 1 2; do
   ip link set eth\$card mtu 9000 up
   ip address add 10.78.\$card.\$guest/24 dev eth\$card
-  rdma link add rxe\$card type rxe netdev eth\$card
+  [ \$card = 2 ] || rdma link add rxe\$card type rxe netdev eth\$card
 done
 cd $(printf %q "$checkout")
-.venv/bin/python -m viceroy worker tcp://10.78.0.\$guest:26600 --trust-all-connections &
+.venv/bin/python -m viceroy worker tcp://10.78.2.\$guest:26600 --trust-all-connections &
 [ \$guest = 1 ] || wait
 .venv/bin/python -m pytest --color=no -p no:cacheprovider -m heavy tests/rdma/test_guests.py ${*@Q}
 END
 
 start() {
   local guest=$1 wires=()
-  for card in 0 1; do
+  for card in 0 1 2; do
     wires+=(-nic "socket,model=virtio-net-pci,mac=52:54:00:00:0$card:0$guest,udp=127.0.0.1:70$card$((3 - guest)),localaddr=127.0.0.1:70$card$guest")
   done
   exec timeout --foreground 7200 qemu-system-x86_64 -machine "accel=${ACCELERATOR:-tcg}" -cpu max -smp 1 -m 3G -nographic -no-reboot "${wires[@]}" \

@@ -52,7 +52,7 @@ Registry::Registry(bool shared, bool cards)
   directory_->cookie_address = reinterpret_cast<std::uint64_t>(&directory_->cookie);
   if (!cards) return;
   registered_versions_ = std::make_unique<verbs::Registration>(
-      directory_->versions, sizeof directory_->versions, kHost, verbs::kRemoteRead);
+      directory_->versions, sizeof directory_->versions, kHost, verbs::kRemoteRead, verbs::Ordering::kStrict);
 }
 
 Registry::~Registry() { close(); }

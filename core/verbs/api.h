@@ -15,6 +15,7 @@ inline constexpr unsigned kLocalWrite = 1;
 inline constexpr unsigned kRemoteWrite = 2;
 inline constexpr unsigned kRemoteRead = 4;
 inline constexpr unsigned kRemoteAtomic = 8;
+inline constexpr unsigned kRelaxedOrdering = 1 << 20;
 inline constexpr int kPortActive = 4;
 inline constexpr int kLinkEthernet = 2;
 inline constexpr int kPortNeedsRouteHeader = 1;
@@ -32,7 +33,9 @@ struct alignas(8) Gid {
 };
 
 struct DeviceAttributes {
-  char before[144];
+  char before[80];
+  std::uint64_t max_mr_size;
+  char more[56];
   int max_qp_rd_atom;
   int between[2];
   int max_qp_init_rd_atom;
@@ -185,7 +188,8 @@ struct QpAttributes {
   X(int, ibv_destroy_qp, Qp*)                                     \
   X(const char*, ibv_wc_status_str, int)
 
-#define VICEROY_VERBS_OPTIONAL_CALLS(X) \
+#define VICEROY_VERBS_OPTIONAL_CALLS(X)                                        \
+  X(Mr*, ibv_reg_mr_iova2, void*, void*, std::size_t, std::uint64_t, unsigned) \
   X(Mr*, ibv_reg_dmabuf_mr, void*, std::uint64_t, std::size_t, std::uint64_t, int, int)
 
 struct Api {

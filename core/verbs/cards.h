@@ -13,34 +13,46 @@ namespace viceroy::verbs {
 inline constexpr std::size_t kMostCards = 8;
 using CardSet = std::uint32_t;  // A bit for each index in `cards()`.
 
-// One active port. It stays open for ever.
-struct Card {
-  std::string name;
-  std::string place;  // Its folder under /sys/devices, which shows the way to it through PCI bridges.
-  Context* context = nullptr;
-  void* domain = nullptr;
-  std::uint8_t port = 0;
-  bool ethernet = false;
+// How a port is addressed. It may change whenever its link comes up.
+struct Link {
   bool routed = false;  // Packets are addressed by GID.
   std::uint16_t lid = 0;
   int gid_index = 0;
   Gid gid{};
   int mtu = 0;
+};
+
+// One port. It stays open for ever.
+struct Card {
+  std::string name;
+  std::string model;
+  std::string place;  // See topology.h.
+  Context* context = nullptr;
+  void* domain = nullptr;
+  std::uint8_t port = 0;
+  bool ethernet = false;
   std::uint8_t reads_out = 0;  // How many reads may be under way on one connection.
   std::uint8_t reads_in = 0;
   bool atomics = false;
+  std::size_t largest_region = SIZE_MAX;
   double rate = 0;  // Gbit/s.
-  std::uint8_t traffic_class = 0;
-  std::uint8_t service_level = 0;
-  std::uint16_t partition = 0;  // The index of its key.
+  // These two are as of the inventory.
+  bool active = true;  // It made a connection to itself.
+  Link link;
 };
 
-struct Inventory {
-  std::vector<Card> cards;  // Those that have made a connection.
-  bool listed = false;      // Whether the machine has any, usable or not.
-  std::vector<std::string> problems;
-  std::vector<std::string> left_out;  // Cards that work, each with the reason.
+// As it is now. Throws std::runtime_error if the link is down or has no address.
+Link current_link(const Card& card);
 
+struct Inventory {
+  // Hosts pair their cards by position. So a port whose link is down is here too, or the later ones would
+  // move up and be paired with cards on other rails. It is used once its link is up.
+  std::vector<Card> cards;
+  bool listed = false;  // Whether the machine has any, usable or not.
+  std::vector<std::string> problems;
+  std::vector<std::string> left_out;  // Cards that could work, each with the reason.
+
+  bool has_active_card() const;
   std::string summary() const;
 };
 

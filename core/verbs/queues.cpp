@@ -3,20 +3,40 @@
 #include <fcntl.h>
 
 #include <algorithm>
+#include <thread>
 
+#include "base/error.h"
 #include "base/random.h"
+#include "verbs/settings.h"
 
 namespace viceroy::verbs {
 namespace {
 
-// A packet is tried eight times, 4 us * 2^16 apart. So a lost peer is noticed in a few seconds.
-constexpr std::uint8_t kTimeoutExponent = 16;
-constexpr std::uint8_t kRetries = 7;
-
+// The library refuses to destroy a parent that is still in use, so the result keeps its parent alive.
 template <class T>
-std::shared_ptr<T> own(T* made, int (*destroy)(T*), const char* what) {
+std::shared_ptr<T> own(T* made, int (*destroy)(T*), const char* what,
+                       std::shared_ptr<void> parent = nullptr) {
   if (!made) throw_errno(what);
-  return {made, destroy};
+  return {made, [destroy, parent = std::move(parent)](T* owned) mutable {
+            destroy(owned);
+            parent.reset();
+          }};
+}
+
+int change(Qp* pair, QpAttributes attributes, int which) {
+  return std::abs(api().ibv_modify_qp(pair, &attributes, which));
+}
+
+// It stops early if the connection has been destroyed.
+void connect(const std::weak_ptr<Qp>& weak, const std::array<QpAttributes, 2>& transitions, int retries) {
+  for (int retry = 1;; std::this_thread::sleep_for(retry++ * settings().connect_pause)) {
+    const std::shared_ptr<Qp> pair = weak.lock();
+    if (!pair) return;
+    const int error = change(pair.get(), transitions[0], kToReceiving);
+    if (error == ETIMEDOUT && retry <= retries) continue;
+    return check(error != 0 ? error : change(pair.get(), transitions[1], kToSending),
+                 "cannot connect a queue pair");
+  }
 }
 
 }  // namespace
@@ -26,7 +46,7 @@ Completions::Completions(const Card& card)
                    "cannot create a completion channel")),
       // With room for what a destroyed connection leaves behind.
       queue_(own(api().ibv_create_cq(card.context, 4 * kDepth, nullptr, channel_.get(), 0),
-                 api().ibv_destroy_cq, "cannot create a completion queue")) {
+                 api().ibv_destroy_cq, "cannot create a completion queue", channel_)) {
   ::fcntl(fd(), F_SETFL, O_NONBLOCK);
 }
 
@@ -49,53 +69,65 @@ void Completions::acknowledge() {
 }
 
 Connection::Connection(const Card& card, const Completions& completions)
-    : card_(&card), first_packet_(random_id() & 0xFFFFFF) {
+    : card_(&card), link_(current_link(card)), first_packet_(random_id() & 0xFFFFFF) {
   QpPlan plan{.send_cq = completions.queue_.get(),
               .recv_cq = completions.queue_.get(),
               .cap = {kDepth, 1, 1, 1, 0},
               .qp_type = kReliableConnection,
               .sq_sig_all = 1};
-  pair_ = own(api().ibv_create_qp(card.domain, &plan), api().ibv_destroy_qp, "cannot create a queue pair");
+  pair_ = own(api().ibv_create_qp(card.domain, &plan), api().ibv_destroy_qp, "cannot create a queue pair",
+              completions.queue_);
   // Each registration narrows this to what its owner allows.
-  change({.qp_state = State::kInit,
-          .qp_access_flags = kRemoteRead | kRemoteWrite | (card.atomics ? kRemoteAtomic : 0),
-          .pkey_index = card.partition,
-          .port_num = card.port},
-         kToInit);
+  const QpAttributes initial{
+      .qp_state = State::kInit,
+      .qp_access_flags = kRemoteRead | kRemoteWrite | (card.atomics ? kRemoteAtomic : 0),
+      .pkey_index = settings().partition,
+      .port_num = card.port};
+  check(change(pair_.get(), initial, kToInit), "cannot set up a queue pair");
 }
 
 Address Connection::address() const {
-  return {card_->gid,     pair_->qp_num, first_packet_, card_->lid, static_cast<std::uint8_t>(card_->mtu),
+  return {link_.gid,      pair_->qp_num, first_packet_, link_.lid, static_cast<std::uint8_t>(link_.mtu),
           card_->reads_in};
 }
 
-void Connection::connect(const Address& other) {
+std::array<QpAttributes, 2> Connection::transitions(const Address& other) const {
   const Destination destination{
-      .grh = {other.gid, 0, static_cast<std::uint8_t>(card_->gid_index), 64, card_->traffic_class},
+      .grh = {other.gid, 0, static_cast<std::uint8_t>(link_.gid_index), 64, settings().traffic_class},
       .dlid = other.lid,
-      .sl = card_->service_level,
-      .is_global = card_->routed,
+      .sl = settings().service_level,
+      .is_global = link_.routed,
       .port_num = card_->port};
-  change({.qp_state = State::kReceiving,
-          .path_mtu = std::min<int>(card_->mtu, other.mtu),
-          .rq_psn = other.first_packet,
-          .dest_qp_num = other.number,
-          .ah_attr = destination,
-          .max_dest_rd_atomic = card_->reads_in,
-          .min_rnr_timer = 12},
-         kToReceiving);
-  change({.qp_state = State::kSending,
-          .sq_psn = first_packet_,
-          .max_rd_atomic = std::min(card_->reads_out, other.reads_in),
-          .timeout = kTimeoutExponent,
-          .retry_cnt = kRetries,
-          .rnr_retry = kRetries},
-         kToSending);
+  return {{{.qp_state = State::kReceiving,
+            .path_mtu = std::min<int>(link_.mtu, other.mtu),
+            .rq_psn = other.first_packet,
+            .dest_qp_num = other.number,
+            .ah_attr = destination,
+            .max_dest_rd_atomic = card_->reads_in,
+            .min_rnr_timer = 12},
+           {.qp_state = State::kSending,
+            .sq_psn = first_packet_,
+            .max_rd_atomic = std::min(card_->reads_out, other.reads_in),
+            .timeout = settings().timeout_exponent,
+            .retry_cnt = settings().retries,
+            .rnr_retry = 7}}};
 }
 
-void Connection::change(QpAttributes attributes, int which) {
-  check(api().ibv_modify_qp(pair_.get(), &attributes, which), "cannot connect a queue pair");
+void Connection::start_connecting(const Address& other) {
+  std::packaged_task<void()> task([pair = std::weak_ptr(pair_), steps = transitions(other)] {
+    connect(pair, steps, settings().connect_retries);
+  });
+  connected_ = task.get_future();
+  std::thread(std::move(task)).detach();
 }
+
+bool Connection::is_connected() const {
+  if (connected_.wait_for(std::chrono::seconds(0)) != std::future_status::ready) return false;
+  connected_.get();
+  return true;
+}
+
+void Connection::connect_to_itself() { connect(pair_, transitions(address()), 0); }
 
 void Connection::post(const Order& order) {
   Piece piece{order.local.address, static_cast<std::uint32_t>(order.size), order.local.key};

@@ -1,6 +1,7 @@
 // Reliable connections, and the queues in which their work ends. Calls throw std::system_error.
 #pragma once
 
+#include <future>
 #include <memory>
 
 #include "verbs/cards.h"
@@ -52,21 +53,29 @@ struct Order {
   std::uint64_t expected = 0;
 };
 
-// Once it is destroyed, none of its work touches memory. It must go before its Completions.
+// Once it is destroyed, none of its work touches memory.
 class Connection {
  public:
+  // Throws std::runtime_error if the card's link is down.
   Connection(const Card& card, const Completions& completions);
 
   Address address() const;
-  void connect(const Address& other);
+  // It connects on a thread of its own, because on RoCE the kernel first looks the neighbour up. That can
+  // time out after a second, and is then repeated.
+  void start_connecting(const Address& other);
+  // Throws if connecting has failed.
+  bool is_connected() const;
+  void connect_to_itself();
   void post(const Order& order);
 
  private:
-  void change(QpAttributes attributes, int which);
+  std::array<QpAttributes, 2> transitions(const Address& other) const;
 
   const Card* card_;
+  Link link_;
   std::uint32_t first_packet_;
   std::shared_ptr<Qp> pair_;
+  std::shared_future<void> connected_;
 };
 
 }  // namespace viceroy::verbs

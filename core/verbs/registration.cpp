@@ -1,12 +1,16 @@
 #include "verbs/registration.h"
 
+#include <sys/utsname.h>
 #include <unistd.h>
 
 #include <chrono>
+#include <fstream>
 #include <map>
+#include <sstream>
 #include <system_error>
 #include <thread>
 
+#include "base/fast_paths.h"
 #include "base/fd.h"
 #include "gpu/device.h"
 
@@ -46,8 +50,9 @@ class Loopback {
     order.local = registration_.local(0, words_.data());
     order.size = sizeof words_[0];
     if (!connection_) {
-      connection_.emplace(cards()[0], completions_);
-      connection_->connect(connection_->address());
+      Connection made(cards()[0], completions_);
+      made.connect_to_itself();
+      connection_ = std::move(made);
     }
     connection_->post(order);
     std::vector<WorkDone> done;
@@ -76,64 +81,157 @@ class Loopback {
   std::optional<Connection> connection_;
 };
 
+std::string kernel_configuration() {
+  utsname system{};
+  ::uname(&system);
+  const std::string release = system.release;
+  std::ostringstream text;
+  for (const std::string& path : {"/boot/config-" + release, "/lib/modules/" + release + "/config",
+                                  "/lib/modules/" + release + "/build/.config"}) {
+    if (const std::ifstream file(path); file && text.view().empty()) text << file.rdbuf();
+  }
+  return text.str();
+}
+
+const std::vector<Registration::Kind>& kinds_for_this_host() {
+  static const auto& kinds = *new auto(gpu_memory_kinds(std::string_view(gpu::vendor().platform) == "rocm",
+                                                        settings(), has_peer_dmabuf(kernel_configuration())));
+  return kinds;
+}
+
 }  // namespace
 
+std::optional<bool> has_peer_dmabuf(std::string_view kernel_configuration) {
+  if (kernel_configuration.empty()) return {};
+  return kernel_configuration.find("CONFIG_PCI_P2PDMA=y") != std::string_view::npos &&
+         kernel_configuration.find("CONFIG_DMABUF_MOVE_NOTIFY=y") != std::string_view::npos;
+}
+
+// NCCL takes a dma-buf unless it is told not to, and RCCL only if it is told to.
+std::vector<Registration::Kind> gpu_memory_kinds(bool amd, const Settings& site,
+                                                 std::optional<bool> peer_dmabuf) {
+  using enum Registration::Kind;
+  if (amd && site.force_dmabuf) return {kDmaBuf, kPeerMemory};
+  if (site.dmabuf == false || (amd && peer_dmabuf == false)) return {kPeerMemory};
+  if (!amd || site.dmabuf == true) return {kDmaBuf, kPeerMemory};
+  if (peer_dmabuf == true) return {kPeerMemory, kDmaBuf};
+  return {kPeerMemory};
+}
+
+// The second kMostBytes leaves room for the rounding to whole pages.
+Pieces::Pieces(std::size_t size, std::size_t limit) : size(size), stride(std::max<std::size_t>(size, 1)) {
+  limit = std::max(limit, 4 * kMostBytes);
+  if (size > limit - kMostBytes) stride = (limit / kMostBytes - 2) * kMostBytes;
+}
+
+Registration::Registration(void* data, std::size_t size, int device, unsigned rights, Ordering ordering)
+    : data_(static_cast<std::byte*>(data)),
+      size_(size),
+      device_(device),
+      rights_(rights),
+      ordering_((rights & (kRemoteWrite | kRemoteAtomic)) != 0 ? Ordering::kStrict : ordering),
+      pieces_(size, SIZE_MAX) {}
+
 Registration::~Registration() {  // NOLINT(bugprone-exception-escape): the library is loaded if there are any.
-  for (Mr* region : regions_) {
-    if (region) api().ibv_dereg_mr(region);
+  for (const std::vector<Mr*>& regions : regions_) {
+    for (Mr* region : regions) api().ibv_dereg_mr(region);
   }
 }
 
 bool Registration::reaches(CardSet wanted) {
   const std::lock_guard lock(mutex_);
+  if (asked_ == 0 && !cards().empty())
+    pieces_ = Pieces(size_, std::ranges::min_element(cards(), {}, &Card::largest_region)->largest_region);
   for (std::size_t card = 0; wanted >> card != 0; ++card) {
     if ((wanted >> card & 1) == 0) continue;
     if ((asked_ >> card & 1) == 0) regions_.at(card) = register_with(cards().at(card));
     asked_ |= 1U << card;
-    if (!regions_[card]) return false;
+    if (regions_[card].empty()) return false;
   }
   return true;
 }
 
-Mr* Registration::register_with(const Card& card) {
-  const auto rights = static_cast<int>(kLocalWrite | (card.atomics ? rights_ : rights_ & ~kRemoteAtomic));
-  if (device_ >= 0 && api().ibv_reg_dmabuf_mr) {
-    const auto page = static_cast<std::size_t>(::sysconf(_SC_PAGESIZE));
-    const std::size_t lead = number(data_) % page;
-    int fd = -1;
-    std::uint64_t offset = 0;
-    if (gpu::on(device_).export_dmabuf(&fd, &offset, data_ - lead, (lead + size_ + page - 1) / page * page) ==
-        0) {
-      const Fd file(fd);
-      if (Mr* region =
-              api().ibv_reg_dmabuf_mr(card.domain, offset + lead, size_, number(data_), fd, rights)) {
-        kind_ = Kind::kDmaBuf;
-        return region;
-      }
-    }
+// Empty if the card may be asked to register this GPU memory.
+std::string Registration::gpu_refusal(const Card& card) const {
+  if (std::string reason = why_off(FastPath::kGpuDirect); !reason.empty()) return reason;
+  if (rights_ != 0 && !settings().gpu_direct_reads)
+    return "NCCL_NET_GDR_READ keeps cards from reading GPU memory";
+  // Through the processor's PCI root, traffic between two devices is often slower than two copies.
+  if (distance(card.place, place_of(gpu::pci_address(device_))) <= settings().gpu_direct_within) return "";
+  return card.name + " is farther from GPU " + std::to_string(device_) +
+         "'s memory than NCCL_NET_GDR_LEVEL allows";
+}
+
+std::vector<Mr*> Registration::register_with(const Card& card) {
+  if (std::string reason = device_ >= 0 ? gpu_refusal(card) : ""; !reason.empty()) {
+    refusal_ = std::move(reason);
+    return {};
   }
-  if (device_ >= 0) gpu::on(device_);
-  Mr* region = api().ibv_reg_mr(card.domain, data_, size_, rights);
-  // The pages may be read-only.
-  if (!region && errno == EFAULT && device_ < 0 && rights_ == kRemoteRead)
-    region = api().ibv_reg_mr(card.domain, data_, size_, kRemoteRead);
-  if (region) {
-    kind_ = device_ >= 0 ? Kind::kPeerMemory : Kind::kHost;
-  } else if (const int error = errno; device_ >= 0) {
-    refusal_ = card.name + " takes GPU memory neither as a dma-buf nor as peer memory";
-  } else {
+  int error = 0;
+  for (const Kind kind : device_ >= 0 ? kinds_for_this_host() : std::vector{Kind::kHost}) {
+    std::vector<Mr*> regions;
+    for (std::size_t piece = 0; piece < pieces_.count(); ++piece) {
+      Mr* region = register_piece(card, kind, data_ + piece * pieces_.stride, pieces_.length(piece));
+      if (!region) break;
+      regions.push_back(region);
+    }
+    error = errno;
+    if (regions.size() == pieces_.count()) {
+      kind_ = kind;
+      return regions;
+    }
+    for (Mr* region : regions) api().ibv_dereg_mr(region);
+  }
+  if (device_ < 0) {
     refusal_ = card.name + " would not register " + std::to_string(size_) +
                " bytes: " + std::generic_category().message(error) +
                (error == ENOMEM ? " (see `ulimit -l`)" : "");
+  } else if (kinds_for_this_host().size() > 1) {
+    refusal_ = card.name + " takes GPU memory neither as a dma-buf nor as peer memory";
+  } else {
+    refusal_ = card.name + " does not take GPU memory as peer memory, and dma-buf is not enabled";
   }
-  return region;
+  return {};
+}
+
+// Null, with errno set, if the card refuses.
+Mr* Registration::register_piece(const Card& card, Kind kind, std::byte* start, std::size_t length) const {
+  unsigned access = kLocalWrite | (card.atomics ? rights_ : rights_ & ~kRemoteAtomic);
+  // Only the newer call drops this flag where the kernel does not know it.
+  if (ordering_ == Ordering::kRelaxed && settings().relaxed_ordering && api().ibv_reg_mr_iova2)
+    access |= kRelaxedOrdering;
+  if (kind == Kind::kDmaBuf) {
+    const auto page = static_cast<std::size_t>(::sysconf(_SC_PAGESIZE));
+    const std::size_t lead = number(start) % page, whole_pages = (lead + length + page - 1) / page * page;
+    int fd = -1;
+    std::uint64_t offset = 0;
+    if (!api().ibv_reg_dmabuf_mr ||
+        gpu::on(device_).export_dmabuf(&fd, &offset, start - lead, whole_pages) != 0)
+      return nullptr;
+    const Fd file(fd);
+    return api().ibv_reg_dmabuf_mr(card.domain, offset + lead, length, number(start), fd,
+                                   static_cast<int>(access));
+  }
+  if (kind == Kind::kPeerMemory) gpu::on(device_);
+  const auto with = [&](unsigned flags) {
+    return (flags & kRelaxedOrdering) != 0
+               ? api().ibv_reg_mr_iova2(card.domain, start, length, number(start), flags)
+               : api().ibv_reg_mr(card.domain, start, length, static_cast<int>(flags));
+  };
+  Mr* region = with(access);
+  const bool may_be_read_only = !region && errno == EFAULT && kind == Kind::kHost && rights_ == kRemoteRead;
+  return may_be_read_only ? with(access & ~kLocalWrite) : region;
+}
+
+const Mr& Registration::region_at(std::size_t card, const void* at) const {
+  return *regions_[card][(number(at) - number(data_)) / pieces_.stride];
 }
 
 Place Registration::local(std::size_t card, const void* at) const {
-  return {number(at), regions_[card]->lkey};
+  return {number(at), region_at(card, at).lkey};
 }
 Place Registration::remote(std::size_t card, const void* at) const {
-  return {number(at), regions_[card]->rkey};
+  return {number(at), region_at(card, at).rkey};
 }
 
 bool Registration::contains(const void* data, std::size_t size) const {

@@ -41,7 +41,7 @@ inline std::shared_ptr<const net::TlsContext> our_job() {
 }
 
 inline bool is_built(Way way) {
-  return way >= Way::kVerbs ? !verbs::cards().empty()
+  return way >= Way::kVerbs ? verbs::inventory().has_active_card()
                             : way < Way::kTcpTls || way == Way::kTcpStreams || our_job();
 }
 

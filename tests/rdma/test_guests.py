@@ -14,14 +14,16 @@ pytestmark = [
     pytest.mark.timeout(1800),
     pytest.mark.skipif("VERBS_GUESTS" not in os.environ, reason="see scripts/test-verbs.sh"),
 ]
-HERE, THERE = "tcp://10.78.0.1:26600", "tcp://10.78.0.2:26600"
+HERE, THERE = "tcp://10.78.2.1:26600", "tcp://10.78.2.2:26600"
 PRELUDE = f"""
-import subprocess, warnings
+import os, subprocess, time, warnings
 from viceroy import rdma
 from viceroy.actor import attach_to_workers
 from viceroy.doctor.owner import Owner, pattern
 hosts = attach_to_workers(ca="trust_all_connections", workers=[{THERE!r}])
-buffer = hosts.spawn_procs().spawn("owner", Owner, "host").lend.call_one(5 << 20).get()
+ours = {{name: value for name, value in os.environ.items() if name.startswith(("VICEROY_RDMA_M", "NCCL_"))}}
+owner = hosts.spawn_procs(bootstrap=lambda: os.environ.update(ours)).spawn("owner", Owner, "host")
+buffer = owner.lend.call_one(5 << 20).get()
 def read():
     with warnings.catch_warnings(record=True) as warned:
         warnings.simplefilter("always")
@@ -30,6 +32,16 @@ def read():
     return transfer.transport, [f"{{one.category.__name__}}: {{one.message}}" for one in warned]
 def received(card):
     return int(open(f"/sys/class/net/eth{{card}}/statistics/rx_bytes").read())
+def run(command):
+    subprocess.run(command.split(), check=True)
+def until_both_carry():
+    deadline = time.monotonic() + 200
+    while time.monotonic() < deadline:
+        before = [received(card) for card in (0, 1)]
+        transport, _ = read()
+        if transport == "verbs" and all(received(card) - before[card] > 1 << 20 for card in (0, 1)):
+            return
+    raise AssertionError(f"still {{transport}}")
 """
 
 
@@ -58,61 +70,142 @@ def test_the_core():
 
 
 @pytest.mark.parametrize("peer_memory", [False, True])
-def test_gpu_memory_goes_direct_if_a_card_takes_it(peer_memory):
+def test_gpu_memory_goes_direct_if_a_card_takes_it(peer_memory, tmp_path):
     variables = stand_in() | ({"FAKE_HIP_PEER_MEMORY": "1"} if peer_memory else {})
+    variables |= {"NCCL_NET_GDR_LEVEL": "SYS", "RCCL_FORCE_ENABLE_DMABUF": "1", "TMPDIR": str(tmp_path)}
     expected = "verbs" if peer_memory else "verbs-staged"
     warned = suite("verbs", "gpu", "gpu", "--expect", expected, "--only", "large", timeout=1700, **variables)
     assert ("neither as a dma-buf nor as peer memory" in warned) != peer_memory
 
 
+GPU_READ = """
+import warnings
+from viceroy import _core, configure, rdma
+from viceroy.doctor.owner import pattern
+configure(rdma_transport="verbs")
+buffer = rdma.RDMABuffer(_core.DeviceBytes(pattern(1 << 20), 0))
+registered = rdma.RDMABuffer(local := _core.DeviceBytes(bytes(1 << 20), 0))
+with warnings.catch_warnings(record=True) as warned:
+    warnings.simplefilter("always")
+    (transfer := buffer.read_into(local)).get()
+assert bytes(local) == pattern(1 << 20)
+print(transfer.transport, *(one.message for one in warned))
+"""
+CRASHING_DMABUF = {
+    "NCCL_NET_GDR_LEVEL": "SYS",
+    "RCCL_FORCE_ENABLE_DMABUF": "1",
+    "FAKE_HIP_CRASH": "hipMemGetHandleForAddressRange",
+}
+
+
+@pytest.mark.parametrize(
+    ("variables", "cause"),
+    [
+        ({}, "than NCCL_NET_GDR_LEVEL allows"),
+        (CRASHING_DMABUF, "GPU-direct failed its trial on this host: it crashed"),
+    ],
+    ids=["far", "crash"],
+)
+def test_gpu_memory_is_staged(variables, cause, tmp_path):
+    said = python(
+        "-c", GPU_READ, **stand_in(), **variables, FAKE_HIP_PEER_MEMORY="1", TMPDIR=str(tmp_path)
+    ).stdout
+    assert said.startswith("verbs-staged")
+    assert cause in said
+
+
+def test_the_doctor_times_a_direct_read_against_a_staged_one():
+    script = (
+        "from viceroy.doctor import report; print(report.direct_against_staged(1 << 20), rdma.bytes_moved())"
+    )
+    variables = stand_in() | {"FAKE_HIP_PEER_MEMORY": "1", "NCCL_NET_GDR_LEVEL": "SYS"}
+    said = python("-c", f"from viceroy import rdma; {script}", timeout=900, **variables).stdout
+    assert "GB/s direct" in said
+    assert f"'verbs': {3 << 20}, 'verbs-staged': {3 << 20}" in said
+
+
+def test_a_library_that_crashes_costs_only_speed(tmp_path):
+    (tmp_path / "libibverbs.so.1").symlink_to(BUILD / "verbs/crashing.so")
+    script = """
+transport, warned = read()
+assert transport == "tcp" and len(warned) == 1 and "verbs failed its trial" in warned[0], (transport, warned)
+"""
+    python("-c", PRELUDE + script, LD_LIBRARY_PATH=str(tmp_path), TMPDIR=str(tmp_path))
+
+
 @pytest.fixture
-def _second_link_restored():
+def _links_restored():
     yield
-    subprocess.run(["ip", "link", "set", "eth1", "up"], check=True)
-    subprocess.run(["tc", "qdisc", "replace", "dev", "eth1", "root", "pfifo"], check=True)
+    for link in "eth0", "eth1":
+        subprocess.run(["ip", "link", "set", link, "up"], check=True)
+        subprocess.run(["tc", "qdisc", "replace", "dev", link, "root", "pfifo"], check=True)
 
 
-@pytest.mark.usefixtures("_second_link_restored")
-def test_both_cards_carry_one_read_though_one_answered_late():
+@pytest.mark.usefixtures("_links_restored")
+def test_a_rail_whose_neighbour_does_not_answer_holds_up_no_other_and_joins_later():
     script = """
-import socket
-socket.socket().connect_ex(("10.78.1.2", 1))  # Each guest learns the other's hardware address.
-subprocess.run("tc qdisc replace dev eth1 root pfifo limit 0".split(), check=True)
-with subprocess.Popen("tc -batch -".split(), stdin=subprocess.PIPE) as tc:
-    buffer.read_into(bytearray(8), offset=0).get()
-    tc.communicate(b"qdisc del dev eth1 root\\n")
-def both_carry():
-    before = [received(card) for card in (0, 1)]
-    assert read() == ("verbs", [])
-    return all(received(card) - before[card] > 1 << 20 for card in (0, 1))
-assert any(both_carry() for _ in range(20))  # The card sends its probe again when it sees fit.
+run("tc qdisc replace dev eth1 root pfifo limit 0")
+run("ip neighbour flush dev eth1")
+assert read() == ("verbs", [])
+run("tc qdisc del dev eth1 root")
+until_both_carry()
 """
-    python("-c", PRELUDE + script)
+    python("-c", PRELUDE + script, timeout=400)
 
 
-@pytest.mark.usefixtures("_second_link_restored")
-def test_a_dead_rail_is_left_out():
+@pytest.mark.usefixtures("_links_restored")
+def test_a_port_that_is_dead_at_the_start_keeps_its_position_and_joins_later():
+    subprocess.run(["ip", "link", "set", "eth0", "down"], check=True)
     script = """
 assert read() == ("verbs", [])
-subprocess.run("ip link set eth1 down".split(), check=True)
-assert read() == ("verbs", [])
+run("ip link set eth0 up")
+until_both_carry()
 """
-    python("-c", PRELUDE + script)
+    python("-c", PRELUDE + script, timeout=400)
 
 
-@pytest.mark.usefixtures("_second_link_restored")
-def test_with_no_rail_left_it_falls_back():
+@pytest.mark.usefixtures("_links_restored")
+def test_a_dead_rail_is_left_out_and_after_an_outage_of_all_verbs_returns():
     script = """
-import os
-procs = hosts.spawn_procs(bootstrap=lambda: os.environ.update(VICEROY_RDMA_CARDS="rxe1"))
-buffer = procs.spawn("owner", Owner, "host").lend.call_one(5 << 20).get()
 assert read() == ("verbs", [])
-subprocess.run("ip link set eth1 down".split(), check=True)
+run("ip link set eth1 down")
+assert read() == ("verbs", [])
+run("ip link set eth0 down")
+end = time.monotonic() + 10
 transport, warned = read()
 assert transport == "tcp" and len(warned) == 1 and "RDMATcpFallbackWarning" in warned[0], (transport, warned)
-assert read() == ("tcp", [])
+while time.monotonic() < end:
+    assert read() == ("tcp", [])
+run("ip link set eth0 up")
+run("ip link set eth1 up")
+until_both_carry()
 """
-    python("-c", PRELUDE + script, VICEROY_RDMA_CARDS="rxe1")
+    python("-c", PRELUDE + script, timeout=400)
+
+
+def test_packets_carry_the_traffic_class_and_regions_heed_the_limit():
+    script = """
+import json, socket
+with socket.socket(socket.AF_PACKET, socket.SOCK_DGRAM, socket.htons(3)) as tap:
+    tap.bind(("eth0", 3))
+    until_both_carry()
+    tap.settimeout(60)
+    classes = {}
+    while len(classes) < 2:
+        packet, (_, protocol, *_) = tap.recvfrom(28)
+        if protocol == 0x800 and packet[9] == socket.IPPROTO_UDP and int.from_bytes(packet[22:24]) == 4791:
+            classes[socket.inet_ntoa(packet[12:16])] = packet[1] >> 2
+assert classes == {"10.78.0.1": 26, "10.78.0.2": 26}, classes
+
+registered = rdma.RDMABuffer(local := bytearray(buffer.size() - 13))
+(transfer := buffer.read_into(local, offset=13)).get()
+assert transfer.transport == "verbs" and local == pattern(buffer.size())[13:]
+buffer.write_from(local).get()
+assert owner.contents.call_one().get().startswith(local)
+regions = json.loads(subprocess.check_output("rdma --json resource show mr".split()))
+assert max(region["mrlen"] for region in regions if region.get("pid") == os.getpid()) == 3 << 20, regions
+"""
+    python("-c", PRELUDE + script, timeout=400, NCCL_IB_TC="104", VICEROY_RDMA_MAX_REGION_MB="4")
 
 
 def test_an_unusable_card_gives_one_warning_or_if_forced_an_error():
@@ -128,7 +221,6 @@ assert "it has no GID 77" in str(buffer.read_into(bytearray(buffer.size())).exce
 
 def test_a_fork_leaves_the_cards_to_its_parent():
     script = """
-import os
 assert read() == ("verbs", [])
 if (child := os.fork()) == 0:
     os._exit(rdma.is_ibverbs_available())

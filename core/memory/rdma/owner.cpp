@@ -39,9 +39,8 @@ class VerbsService final : public tcp::RdmaService {
   Registry& registry_;
   const Options& options_;
   std::array<std::optional<CardBounceBuffers>, 2> bounce_buffers_;  // For the host, and for GPUs.
-  std::vector<verbs::Completions> completions_;
-  std::vector<verbs::Connection> connections_;
-  verbs::CardSet rails_ = 0;
+  std::array<std::optional<verbs::Connection>, verbs::kMostCards> connections_;
+  std::string trouble_;
 };
 
 }  // namespace
@@ -51,36 +50,44 @@ CardBounceBuffers::CardBounceBuffers(int device, unsigned rights)
       registration_(memory_.get(), kBounceBuffers * kBounceBufferBytes, kHost, rights) {}
 
 ConnectionInfo VerbsService::offer() {
-  ConnectionInfo info;
-  try {
-    verbs::Registration* versions = registry_.registered_versions();
-    if (!versions) throw std::runtime_error("it does not use verbs");
-    for (std::size_t rail = 0; rail < verbs::cards().size(); ++rail) {
-      const verbs::Card& card = verbs::cards()[rail];
+  verbs::Registration* versions = registry_.registered_versions();
+  if (!versions) trouble_ = "it does not use verbs";
+  ConnectionInfo info{.positions = versions ? static_cast<std::uint32_t>(verbs::cards().size()) : 0};
+  for (std::size_t rail = 0; rail < info.positions; ++rail) {
+    std::optional<verbs::Connection>& connection = connections_[rail];
+    try {
+      if (!connection) verbs::current_link(verbs::cards()[rail]);
       if (!versions->reaches(1U << rail)) throw std::runtime_error(versions->refusal());
       const verbs::Place place = versions->remote(rail, registry_.directory().versions);
       info.versions = place.address;
       info.version_keys[rail] = place.key;
-      info.ends[rail] = connections_.emplace_back(card, completions_.emplace_back(card)).address();
       info.rails |= 1U << rail;
+      if (!connection) continue;
+      info.ends[rail] = connection->address();
+      (connection->is_connected() ? info.connected : info.connecting) |= 1U << rail;
+    } catch (const std::runtime_error& error) {
+      connection.reset();
+      trouble_ = verbs::cards()[rail].name + ": " + error.what();
     }
-  } catch (const std::runtime_error& error) {
-    std::string_view(error.what()).copy(info.trouble.data(), info.trouble.size() - 1);
   }
+  trouble_.copy(info.trouble.data(), info.trouble.size() - 1);
   return info;
 }
 
 bool VerbsService::accept(const ConnectionInfo& info) {
-  for (std::size_t rail = 0; rail < connections_.size(); ++rail) {
+  bool started = false;
+  for (std::size_t rail = 0; registry_.registered_versions() && rail < verbs::cards().size(); ++rail) {
+    if ((info.rails >> rail & 1) == 0) continue;
+    const verbs::Card& card = verbs::cards()[rail];
     try {
-      if ((info.rails >> rail & 1) == 0) continue;
-      connections_[rail].connect(info.ends[rail]);
-      rails_ |= 1U << rail;
-    } catch (const std::runtime_error&) {
-      continue;  // The reader's probe finds it dead.
+      connections_[rail].emplace(card, verbs::Completions(card)).start_connecting(info.ends[rail]);
+      started = true;
+    } catch (const std::runtime_error& error) {
+      connections_[rail].reset();
+      trouble_ = card.name + ": " + error.what();
     }
   }
-  return rails_ != 0;
+  return started;
 }
 
 CardBounceBuffers& VerbsService::bounce_buffers(int device) {
@@ -92,8 +99,9 @@ Location VerbsService::locate(const Region& region, const Request& request) {
   Location location{
       .size = region.span.size, .exported = region.keep_alive != nullptr, .writable = region.writable};
   if (!region.remote) return location;
-  const verbs::CardSet rails =
-      verbs::nearest(rails_ & static_cast<verbs::CardSet>(request.operand), region.span.device);
+  verbs::CardSet rails = request.operand & ((1U << verbs::cards().size()) - 1);
+  if (rails == 0) return location;
+  rails = verbs::nearest(rails, region.span.device);
   verbs::Registration* registration = region.remote.get();
   const std::byte* start = region.span.data;
   const bool direct = options_.direct && request.expected == 0;
@@ -106,11 +114,16 @@ Location VerbsService::locate(const Region& region, const Request& request) {
     location.staged = 1;
     if (!registration->reaches(rails)) return location;
   }
-  for (std::size_t rail = 0; rail < verbs::kMostCards; ++rail) {
-    if ((rails >> rail & 1) != 0) location.keys[rail] = registration->remote(rail, start).key;
-  }
+  // A region of very many pieces takes fewer rails, and in the end TCP.
+  const verbs::Pieces& pieces = registration->pieces();
+  while (std::popcount(rails) * pieces.count() > location.keys.size()) rails &= ~std::bit_floor(rails);
   location.address = reinterpret_cast<std::uint64_t>(start);
+  location.stride = pieces.stride;
   location.rails = rails;
+  for (int rail = 0; rails >> rail != 0; ++rail) {
+    for (std::size_t offset = 0; (rails >> rail & 1) != 0 && offset < pieces.size; offset += pieces.stride)
+      location.keys[location.key_index(rail, offset)] = registration->remote(rail, start + offset).key;
+  }
   location.atomics = !location.staged && (rails & 1) != 0 && region.atomics_use_card();
   return location;
 }

@@ -1,7 +1,7 @@
 // What the two sides of the verbs paths agree on.
 //
 // A reader and an owner meet over TCP, which admits the reader, tells each of the other's end, and carries
-// what a card cannot do: waiting for a version, a checksum, a withdrawal. Their cards are paired in order,
+// what a card cannot do: waiting for a version, a checksum, a withdrawal. Their cards are paired by position,
 // and each pair is a rail with one reliable connection. Bytes and versions are then read with no help from
 // the owner.
 #pragma once
@@ -33,8 +33,15 @@ class CardBounceBuffers {
 // The owner's side, for one reader. Both arguments must outlive it.
 std::unique_ptr<tcp::RdmaService> make_service(Registry& registry, const Options& options);
 
+class CardRoute : public Route {
+ public:
+  // Why operations for that listener should take TCP at present; empty if they need not. During an outage,
+  // this call also tries the cards again in the background, after pauses that grow.
+  virtual std::string outage(const std::string& listener, const Operation& operation) = 0;
+};
+
 // `give_up` is handed each operation that verbs cannot carry, and the reason.
-std::unique_ptr<Route> make_route(const Options& options,
-                                  std::function<void(Operation, const std::string&)> give_up);
+std::unique_ptr<CardRoute> make_route(const Options& options,
+                                      std::function<void(Operation, const std::string&)> give_up);
 
 }  // namespace viceroy::memory::rdma

@@ -1,10 +1,12 @@
 // The reader's side of the verbs paths. An operation is a job, made of steps. Each step is one request over
 // TCP or one piece of work for a card.
-#include <bit>
+#include <sys/timerfd.h>
+
 #include <deque>
 #include <unordered_map>
 
-#include "memory/rdma/rdma.h"
+#include "base/recent.h"
+#include "memory/rdma/rails.h"
 #include "memory/tcp/protocol.h"
 
 namespace viceroy::memory::rdma {
@@ -12,7 +14,6 @@ namespace {
 
 using namespace std::chrono_literals;
 using Status = Completion::Status;
-using verbs::CardSet;
 using verbs::Opcode;
 
 constexpr std::size_t kStepsPerJob = 16;
@@ -21,14 +22,14 @@ constexpr int kMostTries = 3;
 constexpr auto kDrainTime = 200ms;
 constexpr unsigned kAllBounceBuffers = (1U << kBounceBuffers) - 1;
 
-int take_bit(unsigned& bits) {
-  const int bit = std::countr_zero(bits);
-  bits &= bits - 1;
-  return bit;
-}
+// A site's NCCL_IB_TIMEOUT may have a card try for minutes, during which the whole job would stand still.
+constexpr auto kLongestSilence = 30s;
+constexpr auto kSilenceCheckEvery = 5s;
+constexpr int kMostProbesPerCard = 8;  // Probes of dead rails are slow, and must leave room for other work.
+constexpr auto kOutageForgottenAfter = 10min;
 
-// An owner names only the rails that had carried a read when it was asked, so it is asked again after each
-// new one.
+// A region's location names only the rails that worked when it was asked for. When another starts to work,
+// the reader asks again.
 struct Located {
   Version version{};
   CardSet among = 0;
@@ -36,14 +37,19 @@ struct Located {
   Location location;
 };
 
+struct Outage {
+  std::string reason;  // Empty once it has ended.
+  Backoff backoff;
+  Clock::time_point retry_at;
+};
+
 struct Peer {
+  explicit Peer(CardQueues& queues) : rails(queues) {}
+
   std::string listener;
   std::shared_ptr<const net::TlsContext> tls;
-  ConnectionInfo info;
-  std::vector<verbs::Connection> connections;
-  ConnectionInfo own_info;
-  CardSet unproven = 0;
-  CardSet rails = 0;  // Those that have carried a read.
+  Rails rails;
+  std::array<Clock::time_point, verbs::kMostCards> heard{};  // When work last ended on each rail.
   bool ready = false;
   std::string trouble;  // Set when the connection must end.
   bool gone = false;
@@ -78,10 +84,9 @@ struct Job {
 };
 
 struct Step {
-  // From kProbe on they are a card's.
+  // Those from kProbe on are work for a card, and the others are requests over TCP.
   enum class Kind : std::uint8_t {
-    kOffer,
-    kAccept,
+    kHandshake,
     kForward,
     kLocate,
     kStage,
@@ -97,18 +102,20 @@ struct Step {
   std::size_t start = 0;
   std::size_t size = 0;
   int rail = 0;
+  std::size_t card = 0;  // The rail's local one, once it is posted.
   int remote_buffer = -1;
   int local_buffer = -1;
-  int word = -1;  // It has one while a card has it.
+  int word = -1;  // Where its small result lands. It holds one for as long as a card works on it.
+  Clock::time_point posted;
   std::shared_ptr<verbs::Registration> local;
   Located located;
 };
 
-class VerbsRoute final : public Route {
+class VerbsRoute final : public CardRoute {
  public:
   VerbsRoute(Options options, std::function<void(Operation, const std::string&)> give_up)
       : options_(std::move(options)), give_up_(std::move(give_up)), control_(tcp::make_route(options_)) {
-    for (int word = 0; std::cmp_less(word, words_.size()); ++word) free_words_.push_back(word);
+    for (int word = 0; std::cmp_less(word, verbs::kDepth); ++word) free_words_.push_back(word);
     control_->on_broken = [this](const std::string& listener, const std::string& cause, bool timed_out) {
       const auto found = peers_.find(listener);
       if (found == peers_.end()) return;
@@ -119,14 +126,30 @@ class VerbsRoute final : public Route {
 
   void post(Operation operation) override { enter({.operation = std::move(operation)}); }
 
+  std::string outage(const std::string& listener, const Operation& operation) override {
+    const Outage* known = outages_.find(listener);
+    if (!known || known->reason.empty()) return "";
+    const auto found = peers_.find(listener);
+    if (found != peers_.end() && found->second.ready) {
+      outages_.put(listener, {"", known->backoff, Clock::now()});
+    } else if (Clock::now() >= known->retry_at) {
+      peer_for(listener, operation);
+    }
+    return known->reason;
+  }
+
   void advance(std::vector<Completion>& done) override {
     fresh_ = false;
     std::vector<Completion> answers;
     control_->advance(answers);
     for (const Completion& answer : answers) on_answer(answer);
     harvest();
+    const auto now = Clock::now();
+    check_silence(now);
     for (auto next = peers_.begin(); next != peers_.end();) {
-      if (Peer& peer = (next++)->second; !peer.trouble.empty()) reset(peer);
+      Peer& peer = (next++)->second;
+      if (peer.trouble.empty()) connect(peer, now);
+      if (!peer.trouble.empty()) reset(peer);
     }
     for (auto& [serial, job] : jobs_) {
       if (job.peer->ready && !job.outcome) pump(serial, job);
@@ -141,8 +164,10 @@ class VerbsRoute final : public Route {
   }
 
   bool watch(std::vector<pollfd>& fds) override {
-    const bool working = free_words_.size() < words_.size();
-    for (verbs::Completions& queue : queues_) {
+    const bool working = free_words_.size() < verbs::kDepth;
+    if (working) wake_at(check_silence_at_);
+    fds.push_back({timer_.get(), POLLIN, 0});
+    for (auto& [card, queue] : queues_.opened()) {
       fds.push_back({queue.fd(), POLLIN, 0});
       if (working) queue.arm();
       if (working) queue.take(ended_);
@@ -151,10 +176,15 @@ class VerbsRoute final : public Route {
   }
 
   void notice(std::span<const pollfd> fds) override {
-    for (std::size_t rail = 0; rail < queues_.size(); ++rail) {
-      if (fds[rail].revents) queues_[rail].acknowledge();
+    if (std::uint64_t count = 0; fds[0].revents && ::read(timer_.get(), &count, sizeof count) > 0) {
+      timer_set_for_ = Clock::time_point::max();
+      fresh_ = true;
     }
-    control_->notice(fds.subspan(queues_.size()));
+    std::size_t index = 1;
+    for (auto& [card, queue] : queues_.opened()) {
+      if (fds[index++].revents) queue.acknowledge();
+    }
+    control_->notice(fds.subspan(index));
   }
 
   void forget(const Chosen& chosen) override {
@@ -162,7 +192,7 @@ class VerbsRoute final : public Route {
     if (std::erase_if(jobs_, [&](const auto& entry) { return chosen(entry.second.operation.id); }) == 0)
       return;
     fresh_ = true;
-    // Those that hold an owner's bounce buffer run their course.
+    // Requests to stage are not cancelled, since the owner's bounce buffer is in use until they are answered.
     const auto unwanted = [this](std::uint64_t id) {
       const auto found = steps_.find(id);
       if (found == steps_.end()) return false;
@@ -185,18 +215,74 @@ class VerbsRoute final : public Route {
   }
 
  private:
-  void enter(Job job) {
+  Peer& peer_for(const std::string& listener, const Operation& operation) {
     fresh_ = true;
-    const auto [entry, unknown] = peers_.try_emplace(job.operation.owner);
+    const auto [entry, unknown] = peers_.try_emplace(listener, queues_);
     Peer& peer = entry->second;
-    job.peer = &peer;
-    peer.timeout = job.operation.timeout;
+    peer.timeout = operation.timeout;
     if (unknown) {
-      peer.listener = entry->first;
-      peer.tls = job.operation.tls;
-      ask(add({Step::Kind::kOffer, &peer}), {.verb = Verb::kOffer, .local = span_of(peer.info)});
+      peer.listener = listener;
+      peer.tls = operation.tls;
     }
+    if (peer.ready) peer.rails.retry(Clock::now());
+    return peer;
+  }
+
+  void enter(Job job) {
+    job.peer = &peer_for(job.operation.owner, job.operation);
     jobs_.emplace(++serial_, std::move(job));
+  }
+
+  void wake_at(Clock::time_point time) {
+    if (time >= timer_set_for_) return;
+    timer_set_for_ = time;
+    const auto nanoseconds = std::max<std::int64_t>(std::chrono::nanoseconds(time - Clock::now()).count(), 1);
+    const itimerspec once{.it_value = {nanoseconds / 1'000'000'000, nanoseconds % 1'000'000'000}};
+    ::timerfd_settime(timer_.get(), 0, &once, nullptr);
+  }
+
+  // Moves the rails' handshake on.
+  void connect(Peer& peer, Clock::time_point now) {
+    Rails& rails = peer.rails;
+    peer.ready = peer.ready || rails.ready(now);
+    if (rails.exhausted()) {
+      peer.trouble = rails.failure();
+      return;
+    }
+    if (options_.tcp && rails.overdue(now)) give_up_waiting(peer);
+    for (CardSet some = rails.take_connected(); some != 0;)
+      add({.kind = Step::Kind::kProbe, .peer = &peer, .rail = take_bit(some)});
+    if (auto request = rails.next_request(now))
+      ask(add({Step::Kind::kHandshake, &peer}), std::move(*request));
+    wake_at(rails.next_change(now));
+  }
+
+  // The peer's jobs take TCP while its rails go on connecting. They have no steps yet.
+  void give_up_waiting(const Peer& peer) {
+    const std::string reason = "the cards are slow to connect to a peer's";
+    const auto count = std::erase_if(jobs_, [&](auto& entry) {
+      if (entry.second.peer == &peer) give_up_(entry.second.operation, reason);
+      return entry.second.peer == &peer;
+    });
+    if (count > 0) record_outage(peer.listener, reason);
+  }
+
+  void record_outage(const std::string& listener, const std::string& reason) {
+    const Outage* last = outages_.find(listener);
+    const auto now = Clock::now();
+    Backoff backoff = last && now < last->retry_at + kOutageForgottenAfter ? last->backoff : Backoff();
+    const auto pause = backoff.next();
+    outages_.put(listener, {reason, backoff, now + pause});
+  }
+
+  void check_silence(Clock::time_point now) {
+    if (now < check_silence_at_) return;
+    check_silence_at_ = now + kSilenceCheckEvery;
+    for (auto next = steps_.begin(); next != steps_.end();) {
+      auto& [id, step] = *next++;
+      if (step.word >= 0 && now > std::max(step.posted, step.peer->heard[step.rail]) + kLongestSilence)
+        on_failed_work(id, step, "no answer for " + std::to_string(kLongestSilence.count()) + " s");
+    }
   }
 
   template <class T>
@@ -238,6 +324,7 @@ class VerbsRoute final : public Route {
   }
 
   void leave_card(Step& step) {
+    if (step.word >= 0 && step.kind == Step::Kind::kProbe) --probes_[step.card];
     if (step.word >= 0) free_words_.push_back(std::exchange(step.word, -1));
     if (step.local_buffer >= 0) free_bounce_buffers_ |= 1U << std::exchange(step.local_buffer, -1);
   }
@@ -272,7 +359,10 @@ class VerbsRoute final : public Route {
     if (job.issued < operation.local.size || job.steps > 0) return;
     if (writes) return job.end(Status::kOk);
     job.stage = Stage::kConfirm;
-    add({.kind = Step::Kind::kVersion, .peer = job.peer, .job = serial, .rail = next_rail(job.peer->rails)});
+    add({.kind = Step::Kind::kVersion,
+         .peer = job.peer,
+         .job = serial,
+         .rail = next_rail(job.peer->rails.working())});
   }
 
   int next_rail(CardSet rails) {
@@ -293,26 +383,31 @@ class VerbsRoute final : public Route {
     const auto known = peer.locations.find(operation.key);
     const Version seen = peer.versions[operation.slot];
     if (seen > operation.version) return job.end(Status::kStale);
-    if (known == peer.locations.end() || seen < operation.version || known->second.among != peer.rails ||
-        known->second.generation != operation.generation ||
+    if (known == peer.locations.end() || seen < operation.version ||
+        known->second.among != peer.rails.working() || known->second.generation != operation.generation ||
         (known->second.location.exported && known->second.version != operation.version)) {
-      const std::uint64_t id = add({.kind = Step::Kind::kLocate,
-                                    .peer = &peer,
-                                    .job = serial,
-                                    .located = {operation.version, peer.rails, operation.generation}});
+      const std::uint64_t id =
+          add({.kind = Step::Kind::kLocate,
+               .peer = &peer,
+               .job = serial,
+               .located = {operation.version, peer.rails.working(), operation.generation}});
       return ask(id, {.slot = operation.slot,
                       .version = operation.version,
                       .verb = Verb::kLocate,
                       .key = operation.key,
                       .local = span_of(steps_.at(id).located.location),
-                      .operand = peer.rails,
+                      .operand = peer.rails.working(),
                       .expected = options_.direct ? 0U : 1U});
     }
     job.location = known->second.location;
-    // The card would refuse a withdrawn export by itself, but at the price of the connection.
+    // An export's version is read first. The card would refuse one that was withdrawn, but that ends the
+    // connection.
     job.stage = job.location.exported ? Job::Stage::kCheck : Job::Stage::kPlan;
     if (job.location.exported)
-      add({.kind = Step::Kind::kVersion, .peer = &peer, .job = serial, .rail = next_rail(peer.rails)});
+      add({.kind = Step::Kind::kVersion,
+           .peer = &peer,
+           .job = serial,
+           .rail = next_rail(peer.rails.working())});
   }
 
   void plan(std::uint64_t serial, Job& job) {
@@ -322,9 +417,10 @@ class VerbsRoute final : public Route {
     if (!operation.fits(location.size) || (changes(operation.verb) && !location.writable)) {
       return job.end(Status::kFailed);
     }
-    const CardSet usable = location.rails & job.peer->rails;
+    const Rails& rails = job.peer->rails;
+    const CardSet usable = location.rails & rails.working();
     if (is_atomic(operation.verb)) {
-      if (!location.atomics || (usable & 1) == 0 || !verbs::cards()[0].atomics || size != 8 ||
+      if (!location.atomics || (usable & 1) == 0 || !verbs::cards()[rails.card(0)].atomics || size != 8 ||
           (location.address + operation.offset) % 8 != 0) {
         return forward(serial, job);
       }
@@ -332,14 +428,16 @@ class VerbsRoute final : public Route {
       return;
     }
     if (usable == 0) return forward(serial, job);
-    job.rails = verbs::nearest(usable, device);
-    if (options_.direct) job.local = verbs::find_cached(data, size);
-    if (options_.direct && !job.local && size >= kWorthRegistering)
+    job.rails = rails.nearest(usable, device);
+    const bool card_reads_gpu = operation.verb == Verb::kWrite && device != kHost;
+    const bool direct = options_.direct && (!card_reads_gpu || verbs::settings().gpu_direct_reads);
+    if (direct) job.local = verbs::find_cached(data, size);
+    if (direct && !job.local && size >= kWorthRegistering)
       job.local = std::make_shared<verbs::Registration>(data, size, device, 0);
-    if (job.local && !job.local->reaches(job.rails))
+    if (job.local && !job.local->reaches(rails.cards(job.rails)))
       options_.on_fallback(PathFallback::kUnregistered, std::exchange(job.local, {})->refusal() +
                                                             ", so it is copied on its way to the card");
-    if (!job.local && !bounce_buffers(device).registration().reaches(job.rails)) {
+    if (!job.local && !bounce_buffers(device).registration().reaches(rails.cards(job.rails))) {
       job.peer->trouble = bounce_buffers(device).registration().refusal();
       fresh_ = true;
       return;
@@ -361,17 +459,22 @@ class VerbsRoute final : public Route {
       if (found == steps_.end() || !found->second.peer->trouble.empty()) continue;
       Step& step = found->second;
       const Job* job = job_of(step);
-      if (step.kind != Step::Kind::kProbe && (!job || job->outcome)) {
+      const bool probes = step.kind == Step::Kind::kProbe;
+      step.card = step.peer->rails.card(step.rail);
+      if (!probes && (!job || job->outcome)) {
         remove(id);
         fresh_ = true;
-      } else if (step.kind == Step::Kind::kChunk && !step.local && free_bounce_buffers_ == 0) {
+      } else if (probes ? probes_[step.card] == kMostProbesPerCard
+                        : step.kind == Step::Kind::kChunk && !step.local && free_bounce_buffers_ == 0) {
         blocked.push_back(id);
       } else {
         step.word = free_words_.back();
         free_words_.pop_back();
+        step.posted = Clock::now();
+        probes_[step.card] += probes;
         const verbs::Order order = order_for(id, step, job);
         try {
-          step.peer->connections[step.rail].post(order);
+          step.peer->rails.post(step.rail, order);
         } catch (const std::runtime_error& error) {
           step.peer->trouble = error.what();
           fresh_ = true;
@@ -382,64 +485,67 @@ class VerbsRoute final : public Route {
   }
 
   verbs::Order order_for(std::uint64_t id, Step& step, const Job* job) {
-    const ConnectionInfo& info = step.peer->info;
-    const verbs::Place word = registered_words_.local(step.rail, &words_[step.word]);
-    if (step.kind == Step::Kind::kProbe || step.kind == Step::Kind::kVersion) {
-      const Slot slot = job ? job->operation.slot : 0;
-      return {id,
-              Opcode::kRead,
-              word,
-              {info.versions + sizeof(Version) * slot, info.version_keys[step.rail]},
-              sizeof(Version)};
+    const Rails& rails = step.peer->rails;
+    if (step.kind == Step::Kind::kProbe) {
+      return {id, Opcode::kRead, queues_.probe_place(step.card), rails.remote_version(step.rail, 0),
+              CardQueues::kProbeBytes};
     }
+    const verbs::Place word = queues_.word_place(step.card, step.word);
+    if (step.kind == Step::Kind::kVersion)
+      return {id, Opcode::kRead, word, rails.remote_version(step.rail, job->operation.slot), sizeof(Version)};
     const Operation& operation = job->operation;
     const std::uint64_t offset =
         step.remote_buffer >= 0 ? step.remote_buffer * kBounceBufferBytes : operation.offset + step.start;
-    const verbs::Place remote{job->location.address + offset, job->location.keys[step.rail]};
+    const verbs::Place remote{job->location.address + offset,
+                              job->location.keys.at(job->location.key_index(step.rail, offset))};
     if (step.kind == Step::Kind::kAtomic) {
       const Opcode opcode = operation.verb == Verb::kFetchAdd ? Opcode::kFetchAdd : Opcode::kCompareSwap;
       return {id, opcode, word, remote, 8, operation.operand, operation.expected};
     }
     const Opcode opcode = operation.verb == Verb::kWrite ? Opcode::kWrite : Opcode::kRead;
     const Span part = operation.local.part(step.start, step.size);
-    if (step.local) return {id, opcode, step.local->local(step.rail, part.data), remote, part.size};
+    if (step.local) return {id, opcode, step.local->local(step.card, part.data), remote, part.size};
     step.local_buffer = take_bit(free_bounce_buffers_);
     std::byte* bounce_buffer = bounce_buffers(part.device)[step.local_buffer];
     if (opcode == Opcode::kWrite) copy(bounce_buffer, part.data, part);
-    return {id, opcode, bounce_buffers(part.device).registration().local(step.rail, bounce_buffer), remote,
+    return {id, opcode, bounce_buffers(part.device).registration().local(step.card, bounce_buffer), remote,
             part.size};
   }
 
-  // The cards work on other bounce buffers meanwhile.
+  // It waits for the copy, during which the cards work on the other bounce buffers.
   void copy(std::byte* to, const std::byte* from, Span part) {
     processors_[part.device].copy(to, from, part.size);
     processors_[part.device].wait();
   }
 
   void harvest() {
-    for (verbs::Completions& queue : queues_) queue.take(ended_);
+    for (auto& [card, queue] : queues_.opened()) queue.take(ended_);
     for (const verbs::WorkDone& work : std::exchange(ended_, {})) {
       if (const auto found = steps_.find(work.wr_id); found != steps_.end())
         on_work(found->first, found->second, work.status);
     }
   }
 
+  // A failed probe costs only its rail. Other work may have left a transfer half done, so all starts again.
+  void on_failed_work(std::uint64_t id, const Step& step, const std::string& reason) {
+    Peer& peer = *step.peer;
+    fresh_ = true;
+    if (step.kind == Step::Kind::kProbe) {
+      peer.rails.fail(step.rail, "a peer's card does not answer (" + reason + ")");
+      remove(id);
+    } else if (peer.trouble.empty()) {
+      peer.trouble = verbs::cards()[step.card].name + ": " + reason;
+    }
+  }
+
   void on_work(std::uint64_t id, Step& step, int status) {
+    if (status != 0) return on_failed_work(id, step, verbs::api().ibv_wc_status_str(status));
     Peer& peer = *step.peer;
     Job* job = job_of(step);
-    const std::uint64_t word = words_[step.word];
-    const auto failure = [&] {
-      return verbs::cards()[step.rail].name + ": " + verbs::api().ibv_wc_status_str(status);
-    };
+    const std::uint64_t word = queues_.word(step.word);
+    peer.heard[step.rail] = Clock::now();
     if (step.kind == Step::Kind::kProbe) {
-      peer.unproven &= ~(1U << step.rail);
-      if (status == 0) peer.rails |= 1U << step.rail;
-      peer.ready = peer.rails != 0;  // A dead rail takes seconds to fail, and holds up no other.
-      if (peer.unproven == 0 && !peer.ready)
-        peer.trouble = "a peer's cards do not answer (" + failure() + ")";
-    } else if (status != 0) {
-      if (peer.trouble.empty()) peer.trouble = failure();
-      return;
+      peer.rails.on_probe_passed(step.rail, peer.heard[step.rail]);
     } else if (job && step.kind == Step::Kind::kAtomic) {
       job->end(Status::kOk, word);
     } else if (job && step.kind == Step::Kind::kVersion) {
@@ -468,12 +574,10 @@ class VerbsRoute final : public Route {
     Peer& peer = *step.peer;
     Job* job = job_of(step);
     const bool ok = answer.status == Status::kOk;
-    if (step.kind == Step::Kind::kOffer) {
-      ok ? accept(peer) : lose(peer, answer.cause);
-    } else if (step.kind == Step::Kind::kAccept) {
-      if (!ok) peer.trouble = "a peer could not connect its cards to these";
-      for (CardSet rails = peer.unproven; ok && rails != 0;)
-        add({.kind = Step::Kind::kProbe, .peer = &peer, .rail = take_bit(rails)});
+    if (step.kind == Step::Kind::kHandshake) {
+      // An owner that refuses kAccept says why in its next answer, so only a lost connection counts here.
+      const bool lost = !ok && answer.cause.starts_with(kOutOfReach);
+      lost ? lose(peer, answer.cause) : peer.rails.on_answer(Clock::now());
     } else if (job && (step.kind == Step::Kind::kForward || !ok)) {
       if (!job->outcome) (job->outcome = answer)->id = job->operation.id;
     } else if (job && step.kind == Step::Kind::kLocate) {
@@ -489,32 +593,9 @@ class VerbsRoute final : public Route {
     remove(answer.id);
   }
 
-  void accept(Peer& peer) try {
-    peer.info.trouble.back() = '\0';
-    std::string trouble = std::string("a peer's cards failed: ") + peer.info.trouble.data();
-    for (std::size_t rail = 0; rail < verbs::cards().size() && (peer.info.rails >> rail & 1) != 0; ++rail) {
-      const verbs::Card& card = verbs::cards()[rail];
-      if (!registered_words_.reaches(1U << rail)) throw std::runtime_error(registered_words_.refusal());
-      if (queues_.size() == rail) queues_.emplace_back(card);
-      verbs::Connection& connection = peer.connections.emplace_back(card, queues_[rail]);
-      try {
-        connection.connect(peer.info.ends[rail]);
-        peer.own_info.ends[rail] = connection.address();
-        peer.unproven |= 1U << rail;
-      } catch (const std::runtime_error& error) {
-        trouble = card.name + ": " + error.what();  // There is no route, for one.
-      }
-    }
-    peer.own_info.rails = peer.unproven;
-    if (peer.unproven == 0) throw std::runtime_error(trouble);
-    ask(add({Step::Kind::kAccept, &peer}), {.verb = Verb::kAccept, .local = span_of(peer.own_info)});
-  } catch (const std::runtime_error& error) {
-    peer.trouble = error.what();
-  }
-
   // Ends the connection. Its jobs start again on a new one, if that may help.
   void reset(Peer& troubled) {
-    troubled.connections.clear();
+    troubled.rails.close();
     control_->hang_up(troubled.listener);
     for (auto next = steps_.begin(); next != steps_.end();) {
       const auto& [id, step] = *next++;
@@ -531,6 +612,7 @@ class VerbsRoute final : public Route {
       return entry.second.peer == &troubled;
     });
     const auto node = peers_.extract(troubled.listener);
+    bool out = !troubled.gone && !troubled.ready;
     for (Job& job : orphans) {
       if (troubled.gone) job.end(Status::kFailed, 0, troubled.trouble);
       if (job.outcome) {
@@ -540,27 +622,33 @@ class VerbsRoute final : public Route {
         enter({.operation = std::move(job.operation), .tries = job.tries + 1});
       } else {
         give_up_(std::move(job.operation), troubled.trouble);
+        out = true;
       }
     }
+    if (out) record_outage(troubled.listener, troubled.trouble);
     fresh_ = true;
   }
 
-  // In an order that destroys connections first, and then what they used.
+  // Connections, which the peers hold, must be destroyed before the memory that their work touches.
   const Options options_;
   const std::function<void(Operation, const std::string&)> give_up_;
-  std::array<std::uint64_t, verbs::kDepth> words_{};  // Where versions and old values land.
-  verbs::Registration registered_words_{words_.data(), sizeof words_, kHost, 0};
+  CardQueues queues_;
+  std::array<int, verbs::kMostCards> probes_{};  // Under way on each card.
   std::vector<int> free_words_;
   std::array<std::optional<CardBounceBuffers>, 2> bounce_buffers_;  // For the host, and for GPUs.
   unsigned free_bounce_buffers_ = kAllBounceBuffers;
   Processors processors_;
-  std::vector<verbs::Completions> queues_;  // By rail.
   std::vector<verbs::WorkDone> ended_;
   std::map<std::uint64_t, Job> jobs_;
   std::map<std::uint64_t, Step> steps_;
   std::deque<std::uint64_t> waiting_;  // For a card.
   std::map<std::string, Peer> peers_;
   const std::unique_ptr<tcp::TcpRoute> control_;
+  Recent<std::string, Outage> outages_{1 << 14};  // By listener.
+  const Fd timer_ =
+      Fd::checked(::timerfd_create(CLOCK_MONOTONIC, TFD_CLOEXEC | TFD_NONBLOCK), "timerfd_create");
+  Clock::time_point timer_set_for_ = Clock::time_point::max();
+  Clock::time_point check_silence_at_;
   std::vector<Completion> done_;
   std::uint64_t serial_ = 0;
   unsigned turn_ = 0;
@@ -569,8 +657,8 @@ class VerbsRoute final : public Route {
 
 }  // namespace
 
-std::unique_ptr<Route> make_route(const Options& options,
-                                  std::function<void(Operation, const std::string&)> give_up) {
+std::unique_ptr<CardRoute> make_route(const Options& options,
+                                      std::function<void(Operation, const std::string&)> give_up) {
   return std::make_unique<VerbsRoute>(options, std::move(give_up));
 }
 

@@ -16,7 +16,7 @@ namespace {
 
 using Status = Completion::Status;
 
-// The least that is worth another thread.
+// Smaller pieces are not worth handing to another thread.
 constexpr std::size_t kTcpPieceBytes = 512 << 10;
 constexpr std::size_t kCopyPieceBytes = 4 << 20;
 constexpr unsigned kMostCopyWorkers = 4;
@@ -68,7 +68,7 @@ Router::Choice Router::choose(const std::string& owner) {
     return {.trouble = has_shared ? "its owner has gone, or is on another host and has no network address"
                                   : "its owner allows none of the transports that this process does"};
   }
-  // So that readers spread over an owner's threads.
+  // Each reader starts at a random listener, so that readers spread over the owner's threads.
   std::ranges::rotate(choice.listeners, choice.listeners.begin() +
                                             static_cast<std::ptrdiff_t>(turn_ % choice.listeners.size()));
   if (!options_.verbs) return choice;
@@ -80,9 +80,22 @@ Router::Choice Router::choose(const std::string& owner) {
   return choice;
 }
 
+void Router::fall_back(PathFallback fallback, const std::string& reason) {
+  unreported_ = {fallback, "memory moves between hosts over TCP, since " + reason};
+}
+
+// The choice of verbs stands through an outage, so that the cards are used again after it.
+Path Router::path_now(const Choice& choice, const Operation& operation) {
+  if (choice.path != Path::kVerbs || !verbs_ || !options_.tcp) return choice.path;
+  const std::string reason = verbs_->outage(choice.listeners[0], operation);
+  if (reason.empty()) return Path::kVerbs;
+  fall_back(PathFallback::kNoVerbs, reason);
+  return Path::kTcp;
+}
+
 Router::Choice Router::without_verbs(Choice choice, PathFallback fallback, const std::string& reason) {
   if (!options_.tcp) return {.trouble = "verbs cannot be used, and TCP is not allowed: " + reason};
-  unreported_ = {fallback, "memory moves between hosts over TCP, since " + reason};
+  fall_back(fallback, reason);
   choice.path = Path::kTcp;
   return choice;
 }
@@ -92,7 +105,7 @@ void Router::on_verbs_failure(Operation operation, const std::string& reason) {
   // With nothing to fall back on, the next operation tries again.
   if (choice.listeners.empty())
     return done_.push_back(completed(operation, {}, Status::kFailed, 0, choice.trouble));
-  verbs_failures_.put(operation.owner, reason);
+  // The operation now names one listener, and not the owner's whole address, which keeps its choice.
   choices_.put(operation.owner, choice);
   retries_.push_back(std::move(operation));
 }
@@ -103,37 +116,36 @@ void Router::start(Operation operation) {
   const Choice* known = choices_.find(operation.owner);
   if (!known || known->listeners.empty()) choices_.put(operation.owner, choose(operation.owner));
   const Choice& choice = *choices_.find(operation.owner);
-  if (const std::string* reason =
-          choice.path == Path::kVerbs ? verbs_failures_.find(choice.listeners[0]) : nullptr)
-    choices_.put(operation.owner, without_verbs(choice, PathFallback::kNoVerbs, *reason));
   if (choice.listeners.empty())
     return done_.push_back(completed(operation, {}, Status::kFailed, 0, choice.trouble));
+  const Path path = path_now(choice, operation);
 
   if (worker_count_ > 0 && (operation.verb == Verb::kCopy || operation.verb == Verb::kWrite)) {
     const std::size_t size = operation.local.size;
-    if (choice.path == Path::kTcp && options_.streams > 1 && size >= kTcpPieceBytes)
+    if (path == Path::kTcp && options_.streams > 1 && size >= kTcpPieceBytes)
       return start_on_workers(operation, choice,
-                              std::min<std::size_t>(size / kTcpPieceBytes, options_.streams));
+                              std::min<std::size_t>(size / kTcpPieceBytes, options_.streams),
+                              options_.streams);
     const std::size_t copies = std::min<std::size_t>(size / kCopyPieceBytes, worker_count_);
-    if (choice.path == Path::kShared && options_.direct && operation.local.device == kHost && copies > 1)
-      return start_on_workers(operation, choice, copies);
+    if (path == Path::kShared && options_.direct && operation.local.device == kHost && copies > 1)
+      return start_on_workers(operation, choice, copies, worker_count_);
   }
   operation.owner = choice.listeners[0];
-  if (choice.path == Path::kShared) return shared_->post(std::move(operation));
-  std::unique_ptr<Route>& route = choice.path == Path::kTcp ? tcp_ : verbs_;
-  if (!route) {
-    route = choice.path == Path::kTcp
-                ? std::unique_ptr<Route>(tcp::make_route(options_))
-                : rdma::make_route(options_, std::bind_front(&Router::on_verbs_failure, this));
-    routes_.push_back(route.get());
+  if (path == Path::kShared) return shared_->post(std::move(operation));
+  if (path == Path::kTcp) {
+    if (!tcp_) routes_.push_back((tcp_ = tcp::make_route(options_)).get());
+    return tcp_->post(std::move(operation));
   }
-  route->post(std::move(operation));
+  if (!verbs_)
+    routes_.push_back(
+        (verbs_ = rdma::make_route(options_, std::bind_front(&Router::on_verbs_failure, this))).get());
+  verbs_->post(std::move(operation));
 }
 
-void Router::start_on_workers(const Operation& operation, const Choice& choice, std::size_t pieces) {
+void Router::start_on_workers(const Operation& operation, const Choice& choice, std::size_t pieces,
+                              std::size_t workers) {
   if (!workers_) routes_.push_back((workers_ = std::make_unique<IoWorkers>(options_)).get());
-  workers_->spread(operation, choice.listeners, pieces,
-                   choice.path == Path::kTcp ? options_.streams : worker_count_);
+  workers_->spread(operation, choice.listeners, pieces, workers);
 }
 
 std::vector<Completion> Router::advance() {
@@ -171,7 +183,8 @@ bool Router::look(Clock::time_point deadline) {
 }
 
 std::vector<Completion> Router::poll(Clock::time_point deadline) {
-  // Otherwise one route or peer that always has news would starve the others.
+  // The descriptors are looked at even when there is work, or a route that is always busy would starve the
+  // others. The shared route alone may skip that, to save a system call.
   const bool only_shared = routes_.size() == 1 && shared_;
   for (bool again = true, first = true;; first = false) {
     if (!first || !only_shared) again = look(deadline);

@@ -9,11 +9,14 @@
 
 namespace viceroy::memory {
 
+namespace rdma {
+class CardRoute;
+}
 namespace shm {
 class SharedRoute;
 }
 
-// In an address, it says that the owner has cards.
+// An owner that has RDMA cards ends its address with this word.
 inline constexpr const char* kVerbsWord = "verbs";
 
 unsigned usable_cores();
@@ -47,8 +50,11 @@ class Router final : public Reader {
   };
 
   Choice choose(const std::string& owner);
+  Path path_now(const Choice& choice, const Operation& operation);
+  void fall_back(PathFallback fallback, const std::string& reason);
   Choice without_verbs(Choice choice, PathFallback fallback, const std::string& reason);
-  void start_on_workers(const Operation& operation, const Choice& choice, std::size_t pieces);
+  void start_on_workers(const Operation& operation, const Choice& choice, std::size_t pieces,
+                        std::size_t workers);
   void on_verbs_failure(Operation operation, const std::string& reason);
 
   const Options options_;
@@ -56,15 +62,14 @@ class Router final : public Reader {
   const Fd wake_;
   std::vector<std::shared_ptr<void>> pinned_;
   std::unique_ptr<shm::SharedRoute> shared_;
-  std::unique_ptr<Route> verbs_;
+  std::unique_ptr<rdma::CardRoute> verbs_;
   std::unique_ptr<Route> tcp_;
   std::unique_ptr<class IoWorkers> workers_;
   std::vector<Route*> routes_;        // Those that have been needed.
   std::vector<std::size_t> watched_;  // How many descriptors each gave.
   Recent<std::string, Choice> choices_{1 << 14};
-  Recent<std::string, std::string> verbs_failures_{1 << 14};  // By listener.
   std::vector<Operation> retries_;
-  // It is told when TCP has worked: until then the owner may just be dead.
+  // A fallback to TCP is reported only once TCP has worked, since the owner may just have died.
   std::optional<std::pair<PathFallback, std::string>> unreported_;
   std::vector<Completion> done_;
   std::size_t turn_;

@@ -347,7 +347,7 @@ class TcpListener final : public Listener {
   void add_for_cards(Client& client, Request request) {
     Status status = Status::kOk;
     if (request.verb == Verb::kOffer) {
-      client.cards = make_rdma_service_(registry_, options_);
+      if (!client.cards) client.cards = make_rdma_service_(registry_, options_);
       client.info = client.cards->offer();
       client.add_piece(request.serial, &client.info, sizeof client.info);
     } else {

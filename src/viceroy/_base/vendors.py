@@ -20,8 +20,6 @@ class Vendor(NamedTuple):
     direct_advice: str
 
 
-_DMA_BUF = "Use Linux 5.12 or newer with a driver that exports dma-buf"
-
 # By platform, as GPU_PLATFORM spells it.
 VENDORS = {
     "rocm": Vendor(
@@ -34,7 +32,8 @@ VENDORS = {
         allocator_variable="PYTORCH_HIP_ALLOC_CONF",
         install_advice="Install a ROCm 6 or 7 build of torch, or set ROCM_PATH.",
         ipc_advice="Check that the processes can see each other's GPUs. Try HSA_ENABLE_IPC_MODE_LEGACY=0.",
-        direct_advice=f"{_DMA_BUF}.",
+        direct_advice="Install AMD's amdgpu driver, which has peer memory. Or set NCCL_DMABUF_ENABLE=1 on a "
+        "kernel with CONFIG_PCI_P2PDMA and CONFIG_DMABUF_MOVE_NOTIFY.",
     ),
     "cuda": Vendor(
         name="CUDA",
@@ -46,7 +45,7 @@ VENDORS = {
         allocator_variable="PYTORCH_CUDA_ALLOC_CONF",
         install_advice="Install NVIDIA's driver, or give the container a GPU.",
         ipc_advice="Check that the processes can see each other's GPUs.",
-        direct_advice=f"{_DMA_BUF}, or load nvidia-peermem.",
+        direct_advice="Use Linux 5.12 or newer with a driver that exports dma-buf, or load nvidia-peermem.",
     ),
 }
 

@@ -43,9 +43,10 @@ def contents(memory: Any) -> bytes:
 
 
 class Owner(Actor):
-    def __init__(self, kind: str) -> None:
-        self._kind = kind
-        self._device = 0 if kind == "host" else gpu.count() - 1  # Another than the reader's, if there is one.
+    def __init__(self, kind: str, device: int | None = None) -> None:
+        if device is None:  # Another than the reader's, if there is one.
+            device = 0 if kind == "host" else gpu.count() - 1
+        self._kind, self._device = kind, device
 
     @endpoint
     def lend(self, size: int) -> rdma.RDMABuffer:
@@ -98,7 +99,7 @@ class Owner(Actor):
 
 
 def _await_threads(pid: int, condition: Any) -> None:
-    """The kernel tells only a process's parent of such changes."""
+    """It polls, because the kernel tells only a process's parent that it has stopped or ended."""
     for _ in range(20_000):
         with contextlib.suppress(FileNotFoundError, ProcessLookupError):  # A thread has ended meanwhile.
             if condition([path.read_text() for path in Path(f"/proc/{pid}/task").glob("*/stat")]):

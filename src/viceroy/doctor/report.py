@@ -13,9 +13,11 @@ from pathlib import Path
 from typing import NamedTuple
 
 from viceroy import __version__, _core, gpu, rdma
+from viceroy._base import fast_paths
 from viceroy._base.vendors import DEVICE_VARIABLES, VENDORS
 from viceroy.actor import this_host
 from viceroy.config import configured
+from viceroy.doctor import speeds
 from viceroy.doctor.owner import Owner, contents, make, pattern
 
 
@@ -120,7 +122,30 @@ def gpu_count() -> int:
         return 0
 
 
+def trials() -> Iterator[Finding]:
+    """Tries each fast path anew, and stores the outcome for this host's trainers."""
+    device = 0 if gpu_count() else None
+    paths = [fast_paths.GPU_IPC] if device is not None else []
+    if fast_paths.has_cards():
+        paths += [fast_paths.VERBS] if device is None else [fast_paths.VERBS, fast_paths.GPU_DIRECT]
+    if not paths:
+        yield Finding("None to try")
+    for path in paths:
+        verdict, cause = fast_paths.outcome(path, None if path == fast_paths.VERBS else device, afresh=True)
+        if verdict == "passed":
+            yield Finding(f"{path}: no crash, hang or wrong bytes")
+        elif verdict == "untried":
+            yield Finding(f"{path} could not be tried, and stays on: {cause}")
+        else:
+            remedy = "Runs take a slower path. Change the driver or its settings, and run the doctor again."
+            yield Finding(f"{path} is off, since {cause}", remedy, True)
+            if path == fast_paths.VERBS:
+                return
+
+
 _CARD_REMEDIES = {
+    "failed its trial": "See Fast paths.",
+    "_DISABLE is set": "Set VICEROY_RDMA_DISABLE=0 to use the cards.",
     "link is down": "Check the cable, and on InfiniBand that a subnet manager runs.",
     "not a number": "Correct or unset that variable.",
     "GID": "Give the card's network interface an IP address, or set VICEROY_RDMA_GID.",
@@ -161,15 +186,21 @@ def cards() -> Iterator[Finding]:
         remedy = next(remedy for words, remedy in _CARD_REMEDIES.items() if words in problem)
         if "has no driver" in problem:
             remedy += _drivers_of(Path("/sys/class/infiniband_verbs"))
-        yield Finding(problem, remedy, not found["cards"])
+        yield Finding(
+            problem, remedy, not found["cards"] and not re.search("its trial|_DISABLE is set", problem)
+        )
     for device in range(gpu_count() if found["cards"] else 0):
-        nearest, means = _core.try_gpu_direct(device)
+        nearest, means, refusal = _core.try_gpu_direct(device)
         text = f"GPU {device} is nearest to {', '.join(nearest)}"
         if means:
             yield Finding(f"{text}, and goes direct by {means}")
         else:
-            remedy = VENDORS[gpu.platform()].direct_advice
-            yield Finding(f"{text}, but its memory must pass through the host", remedy)
+            remedy = VENDORS[gpu.platform()].direct_advice if "peer memory" in refusal else ""
+            if "farther" in refusal:
+                remedy = (
+                    "In a virtual machine set NCCL_TOPO_FILE. To compare speeds, set NCCL_NET_GDR_LEVEL=SYS."
+                )
+            yield Finding(f"{text}, but its memory must pass through the host: {refusal}", remedy)
 
 
 def limits() -> Iterator[Finding]:
@@ -196,7 +227,12 @@ def _try_read(kind: str, transport: str) -> str:
         warnings.simplefilter("ignore")
         procs = this_host().spawn_procs()
         try:
-            buffer = procs.spawn("owner", Owner, kind).lend.call_one(4 << 20).get(120)
+            # Between hosts, peers use the GPUs of the same number.
+            buffer = (
+                procs.spawn("owner", Owner, kind, None if transport == "shared" else 0)
+                .lend.call_one(4 << 20)
+                .get(120)
+            )
             transfer = buffer.read_into(local := make(kind, bytes(buffer.size())), timeout=20)
             transfer.get()
         finally:
@@ -204,6 +240,14 @@ def _try_read(kind: str, transport: str) -> str:
     if contents(local) != pattern(buffer.size()):
         raise RuntimeError("a read gave the wrong bytes")
     return transfer.transport
+
+
+def direct_against_staged(size: int = 64 << 20) -> Finding:
+    """A registration can succeed and still be slow, as when the driver moves the memory to the host."""
+    direct, staged = (speeds.rate(transport, size) for transport in ("verbs", "verbs-staged"))
+    text = f"A card reads GPU memory at {direct / 1e9:.3g} GB/s direct, and at {staged / 1e9:.3g} GB/s staged"
+    remedy = "Turn off ACS on the PCI switches, or stage with VICEROY_RDMA_GPU_DIRECT_LEVEL=LOC."
+    return Finding(text, remedy if direct < staged else "")
 
 
 def transports() -> Iterator[Finding]:
@@ -225,6 +269,8 @@ def transports() -> Iterator[Finding]:
         try:
             took = _try_read(kind, transport)
             yield Finding(f"{between}: {took}", remedy if "staged" in took else "")
+            if (kind, took) == ("gpu", "verbs"):
+                yield direct_against_staged()
         except Exception as error:
             remedy = "Mend the problems above, or force another with VICEROY_TRANSPORT."
             yield Finding(
@@ -235,6 +281,7 @@ def transports() -> Iterator[Finding]:
 SECTIONS = {
     "Software": software,
     "GPUs": gpus,
+    "Fast paths": trials,  # Before this process opens the cards.
     "RDMA cards": cards,
     "Limits": limits,
     "Transports": transports,

@@ -12,7 +12,7 @@ from pathlib import Path
 from viceroy import gpu, rdma
 from viceroy._base.vendors import VENDORS
 from viceroy.actor import Actor, endpoint, this_host
-from viceroy.doctor import collectives, report, training
+from viceroy.doctor import collectives, report, speeds, training
 
 Trial = tuple[str, Callable[[], str]]
 
@@ -81,6 +81,7 @@ def trials() -> Iterator[Trial]:
             "The same with expandable segments",
             functools.partial(_suite, "shared", device, device, **expandable),
         )
+        yield "A read beside long kernels", speeds.read_beside_kernels
         yield "A fork, and then GPU work", _fork
         yield (
             f"A collective of {VENDORS[gpu.platform()].collectives}, and its abort",

@@ -18,6 +18,7 @@ from viceroy._base import devices, torch_private
 from viceroy._base.tensors import export, is_sharded, stream_of
 from viceroy.ft._collective.backend import courier_for
 from viceroy.ft._collective.layout import Layout
+from viceroy.ft._fast_paths import check_fast_paths
 from viceroy.ft._state.buffers import Buffers
 from viceroy.ft._state.outer import Outer
 from viceroy.ft._state.saver import Saver, writers_group
@@ -150,6 +151,7 @@ class Job:
         feed = Feed(data, seat, global_batch, micro_batch, period, seed) if data else None
         if device.type != "cpu":
             torch.cuda.empty_cache()  # The all-reduce takes its buffers from the driver.
+        check_fast_paths(seat, device, solo)
         reduce = reduce or seat.reduce
         self._courier = courier = courier_for(reduce, seat, device)
         writers = writers_group(seat)

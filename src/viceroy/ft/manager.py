@@ -23,6 +23,7 @@ from viceroy import _core
 from viceroy._base.tensors import stream_of
 from viceroy.ft import coordination
 from viceroy.ft._collective.backend import courier_for
+from viceroy.ft._fast_paths import check_fast_paths
 from viceroy.ft._step.work import hash_of
 from viceroy.ft._torchft import state_export
 from viceroy.ft._torchft.sums import Roles, Sums, buffer_place, wait_for
@@ -147,6 +148,7 @@ class Manager:
             raise RuntimeError("this Manager has been shut down")
         if not self._sums:
             device, size = buffer_place()
+            check_fast_paths(self._seat, device)
             courier = courier_for(self._reduce, self._seat, device)
             native = _core.Participant(
                 self._seat,

@@ -37,6 +37,7 @@ class RDMABuffer:
         if current.backend == "none":
             problems = "; ".join(_core.describe_cards()["problems"]) or "no RDMA card is in use"
             raise RuntimeError(f"there is no RDMA backend: {problems}, and TCP is not allowed")
+        current.will_use(local.device)
         endpoint, self._address, self._credentials = current.lender(actor.actor_id.addr)
         self._key, self._stamp = endpoint.export_region(
             local[:3], local.current_stream(), local.writable, local.keep

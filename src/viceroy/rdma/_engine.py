@@ -12,6 +12,7 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from viceroy import _core, config
+from viceroy._base import fast_paths
 from viceroy.actor import Future, _runtime
 
 from ._local import HOST, Local
@@ -111,17 +112,25 @@ class _Engine:
         if bulk not in ("tls", "plain"):
             raise ValueError(f"rdma_bulk must be tls or plain, not {bulk!r}")
         self.process = _process
-        self.transport, self._verbs, self._tcp = transport, verbs, tcp
+        self.transport, self._tcp = transport, tcp
+        self._may_use_verbs = transport.startswith("verbs") or (transport == "auto" and verbs)
+        self._has_tried_gpu = False
+        fast_paths.check(None, verbs=self._may_use_verbs)
         self.settings = _core.MemorySettings(transport, verbs, tcp, bulk == "plain", streams)
         self._transfers = _immortal(_core.Transfers(self.settings, max(piece_mb, 1) << 20))
         self.lenders: dict[tuple[str, str], Lender] = {}
 
     @functools.cached_property
     def backend(self) -> str:
-        verbs = self.transport.startswith("verbs") or (self.transport == "auto" and self._verbs)
-        if verbs and is_ibverbs_available():
+        if self._may_use_verbs and is_ibverbs_available():
             return "ibverbs"
-        return "tcp" if (self._tcp if self.transport == "auto" else not verbs) else "none"
+        return "tcp" if (self._tcp if self.transport == "auto" else not self._may_use_verbs) else "none"
+
+    def will_use(self, device: int) -> None:
+        """The paths for GPU memory have their trial before the first such memory is used."""
+        if device != HOST and not self._has_tried_gpu:
+            fast_paths.check(device, ipc=self.transport in ("auto", "shared"), verbs=self._may_use_verbs)
+            self._has_tried_gpu = True
 
     def submit(self, parts: Sequence[Part], timeout: float, finish: Callable[[], R]) -> Transfer[R]:
         if timeout < 0:
@@ -134,6 +143,7 @@ class _Engine:
             place = local.address, size, local.device
             operations.append((verb, buffer._peer, buffer._key, stamp, offset, place, operand, expected))
             if local.device != HOST:
+                self.will_use(local.device)
                 on_gpus[local.device, local.stream, local.is_tensor] = local
         streams = [
             (at.device, stream) for at in on_gpus.values() if (stream := at.current_stream()) is not None
@@ -164,7 +174,7 @@ def _new_credentials() -> Credentials:
 
 
 def _immortal(native: R) -> R:
-    """Its threads run until the process is gone. In a forked child, to destroy it would wait for ever."""
+    """Keeps it until the process ends. To destroy it in a forked child would wait for absent threads."""
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(native))
     return native
 
@@ -226,6 +236,7 @@ def peer(address: str, credentials: Credentials) -> _core.MemoryOwner:
 
 def is_ibverbs_available() -> bool:
     """Whether this machine has an RDMA card that has made a connection."""
+    fast_paths.check(None)
     return bool(_core.describe_cards()["cards"])
 
 

@@ -110,6 +110,9 @@ def news(event: Event) -> str | None:
         case "path_broken":
             reader, owner = event["replicas"]
             return f"replica {reader} cannot reach replica {owner}: {_last_line(event['cause'])}"
+        case "fast_path_off":
+            trial = f"failed its trial on {event['host']}: {event['cause']}"
+            return printable(f"{who} goes without {event['path']}, which {trial}")
         case "path_mended":
             return "replicas {} and {} reach each other again".format(*event["replicas"])
         case "set_aside":
