@@ -53,6 +53,22 @@ def test_jobs_share_nodes_and_are_found_again(home):
     assert script(home, text + "    job.kill(); other.kill()").stdout == first.stdout
 
 
+def test_a_low_limit_on_locked_memory_stays_in_the_submitting_shell(home):
+    text = """
+        import resource
+        soft, hard = resource.getrlimit(resource.RLIMIT_MEMLOCK)
+        assert soft == 64 << 10 != hard
+        job = SlurmJob({"w": 1}, sys.executable, setup=["export GIVEN=$(ulimit -Sl)"])
+        # This process raises its own limit with its first mesh, so the job is submitted before that.
+        job.apply()
+        code = "os.environ['GIVEN'], *__import__('resource').getrlimit(%d)" % resource.RLIMIT_MEMLOCK
+        [(given, soft, hard)] = ask(job.state().w, code)
+        job.kill()
+        assert given == "64" and soft == hard != 64 << 10, (given, soft, hard)
+    """
+    script(home, text, "sh", "-c", 'ulimit -Sl 64 && exec "$@"', "-")
+
+
 def test_batch_mode_and_an_enclosing_allocation(home):
     inside = """
         job = SlurmJob({"w": 2}, sys.executable)
