@@ -1,3 +1,5 @@
+"""`python -m viceroy` is the same as `viceroy`."""
+
 import sys
 
 from viceroy.cli import main

@@ -119,10 +119,12 @@ def _from_environment(key: str) -> Any:
 
 
 def get(key: str) -> Any:
+    """The value in force of one setting."""
     return _overrides[key] if key in _overrides else _from_environment(key)
 
 
 def seconds(key: str) -> float:
+    """The value in force of a duration, in seconds."""
     return (_parse_duration(get(key)) or 0) / _SECOND
 
 

@@ -39,7 +39,7 @@ def _own_address(kind: AddrType) -> tuple[socket.AddressFamily, str]:
 
 
 class SPMDActor(Actor):
-    """The last dimension of its mesh is taken as the one within a host."""
+    """Runs one rank of a torchrun program. The last dimension of its mesh is the one within a host."""
 
     def __init__(self) -> None:
         point = context().actor_instance.rank
@@ -58,6 +58,7 @@ class SPMDActor(Actor):
 
     @endpoint
     def setup_env(self, master_addr: str, master_port: int) -> None:
+        """Sets torchrun's variables in this proc."""
         self._set_variables(master_addr, master_port)
 
     @endpoint
@@ -112,6 +113,7 @@ def _defined_in_main(name: str) -> object:
 
 @on_main_thread
 def run_as_main(arguments: list[str]) -> None:
+    """Runs `[path, ...]` or `["-m", module, ...]` as `python` would, on the main thread."""
     # As under `python`. With a proc's own method, a DataLoader's workers would run the script again.
     multiprocessing.set_start_method(None, force=True)
     # Workers that are not plain forks send back the script's classes under this name.

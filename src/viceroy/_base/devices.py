@@ -6,7 +6,10 @@ _SIZE = 512
 
 
 def check(device: torch.device) -> None:
-    """Whole numbers make every product and sum exact, so the device must agree with arithmetic to the bit."""
+    """Raises if the GPU gets a matrix product wrong.
+
+    Its numbers are whole, so every product and sum is exact.
+    """
     if device.type == "cpu":
         return
     ramp = torch.arange(_SIZE, dtype=torch.float32) % 7
@@ -17,7 +20,7 @@ def check(device: torch.device) -> None:
 
 
 def name_of(device: torch.device) -> str:
-    """As the host's administrator can find it."""
+    """The device's name, by which the host's administrator can find it."""
     if device.type == "cpu":
         return "the CPU"
     properties = torch.cuda.get_device_properties(device)

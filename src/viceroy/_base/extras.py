@@ -16,5 +16,8 @@ EXTRAS = {
 
 
 def install_command(extra: str) -> str:
-    """It names the packages, since no index has Viceroy, and this Python, since `pip` may be another's."""
+    """The command that installs an optional part.
+
+    It names the packages, since no index has Viceroy, and this Python, since `pip` may be another's.
+    """
     return shlex.join([sys.executable, "-m", "pip", "install", *EXTRAS[extra]])

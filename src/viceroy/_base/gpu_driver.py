@@ -11,7 +11,7 @@ from viceroy._base.vendors import VENDORS
 
 
 def has_gpu() -> bool:
-    """Asking torch would open the driver."""
+    """Whether this process has a GPU, judged without opening the driver, as asking torch would."""
     for vendor in VENDORS.values():
         if getattr(torch.version, vendor.torch_version) and os.path.exists(vendor.driver_files[0]):
             return not any(os.environ.get(name) in ("", "-1") for name in vendor.pickers)
@@ -19,6 +19,9 @@ def has_gpu() -> bool:
 
 
 def left_closed() -> AbstractContextManager[object]:
-    """Torch's compiler asks whether there is a GPU while it is imported."""
+    """Keeps the driver closed within the block, in which torch's compiler may be imported.
+
+    That asks whether there is a GPU as it loads.
+    """
     torch_private.import_dynamo()  # It keeps the function that it finds, so it must not find the patch.
     return mock.patch.object(torch.cuda, "is_available", return_value=has_gpu())

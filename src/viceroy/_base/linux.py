@@ -19,7 +19,7 @@ def _checked(result: int) -> int:
 
 
 def die_with_parent() -> None:
-    """For `preexec_fn`. The parent is the thread that started this process."""
+    """As `preexec_fn`, has the child killed when the thread that started it ends."""
     _checked(_libc.prctl(_PR_SET_PDEATHSIG, *map(ctypes.c_ulong, (_SIGKILL, 0, 0, 0))))
 
 
@@ -49,12 +49,15 @@ def memory_available() -> int:
 
 
 def memfd_create(name: str) -> int:
+    """Makes a file that is only in memory, and returns its descriptor."""
     return _checked(_libc.memfd_create(name.encode(), _MFD_CLOEXEC))
 
 
 def pidfd_open(pid: int) -> int:
+    """A descriptor that stands for the process, and is readable once that has ended."""
     return _checked(_libc.syscall(*map(ctypes.c_long, (_PIDFD_OPEN, pid, 0))))
 
 
 def pidfd_send_signal(pidfd: int, number: int) -> None:
+    """Signals the process of that descriptor, and never a later one with its pid."""
     _checked(_libc.syscall(*map(ctypes.c_long, (_PIDFD_SEND_SIGNAL, pidfd, number, 0, 0))))

@@ -10,10 +10,12 @@ DEBUG_PORT = 27000
 
 
 def name_for(service: str, folder: str | os.PathLike[str]) -> str:
+    """The name of the socket at which the program in that folder offers the service."""
     return f"{service}-{hashlib.sha256(os.fsencode(os.path.realpath(folder))).hexdigest()[:32]}"
 
 
 def debug_port() -> int:
+    """The number in the name of the debugger's first socket."""
     text = os.environ.get("MONARCH_DEBUG_SERVER_PORT") or str(DEBUG_PORT)
     if not text.isdecimal() or int(text) > 65535:
         raise ValueError(f"MONARCH_DEBUG_SERVER_PORT must be a number up to 65535, not {text!r}")
@@ -25,12 +27,16 @@ def _address(name: str) -> str:
 
 
 def is_own(link: socket.socket) -> bool:
+    """Whether the process at the other end is this user's."""
     _, user, _ = struct.unpack("iII", link.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
     return bool(user == os.geteuid())
 
 
 def listen(name: str) -> socket.socket:
-    """Raises OSError if the name is taken. Pass each link that it accepts to `is_own`."""
+    """Listens under that name, or raises OSError if it is taken.
+
+    Pass each link that it accepts to `is_own`.
+    """
     with contextlib.ExitStack() as stack:
         listener = stack.enter_context(socket.socket(socket.AF_UNIX))
         listener.bind(_address(name))
@@ -41,6 +47,7 @@ def listen(name: str) -> socket.socket:
 
 
 def connect(name: str, timeout: float) -> socket.socket:
+    """Connects to this user's process that listens under that name."""
     with contextlib.ExitStack() as stack:
         link = stack.enter_context(socket.socket(socket.AF_UNIX))
         link.settimeout(timeout)

@@ -8,7 +8,7 @@ from viceroy._base.usage import UsageError
 
 
 def lock_or_refuse(file: int | IO[Any], refusal: str) -> None:
-    """The lock lasts while the file is open."""
+    """Locks the file for as long as it is open. If another has it, raises UsageError with the refusal."""
     try:
         fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:
@@ -18,6 +18,7 @@ def lock_or_refuse(file: int | IO[Any], refusal: str) -> None:
 
 
 def is_locked(path: Path) -> bool:
+    """Whether a process holds that file's lock."""
     try:
         with path.open("rb") as file:
             fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)

@@ -25,6 +25,7 @@ LOOPBACK = "127.0.0.1"
 
 
 def address_toward(host: str) -> str:
+    """The address of this machine from which it would send to that host."""
     family, kind, _, _, target = socket.getaddrinfo(host, 9, type=socket.SOCK_DGRAM)[0]
     with socket.socket(family, kind) as probe:
         probe.connect(target)  # It only chooses a route.
@@ -37,7 +38,7 @@ def _listen(host: str) -> socket.socket:
 
 
 def serve_store(host: str) -> TCPStore:
-    """At a free port. Left to itself, a store listens on every interface."""
+    """Starts torch's store at a free port of that address. Left to itself, it listens on every interface."""
     from torch.distributed import TCPStore
 
     listener = _listen(host)

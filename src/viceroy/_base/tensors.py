@@ -11,6 +11,7 @@ from viceroy._base.torch_private import local as local
 
 
 def is_sharded(tensor: Tensor) -> bool:
+    """Whether it is a DTensor."""
     # Nobody can hold a DTensor before its module, which is slow to import, has been loaded.
     module = sys.modules.get("torch.distributed.tensor")
     return module is not None and isinstance(tensor, module.DTensor)
@@ -29,7 +30,7 @@ def shaped_like(parameter: Tensor, part: Tensor) -> Tensor:
 
 
 def sum_over_ranks(values: Sequence[float], ranks: int, device: torch.device) -> list[float]:
-    """A collective of the replica, whose ranks are the default process group."""
+    """The sums of the values over the replica's ranks, which are the default process group."""
     if ranks == 1:
         return list(values)
     totals = torch.tensor(values, dtype=torch.float64, device=device)
@@ -58,6 +59,7 @@ def _in_memory_order(part: Tensor) -> Tensor:
 
 
 def is_dense(part: Tensor) -> bool:
+    """Whether its elements fill a block of memory, in any order of the dimensions."""
     return _in_memory_order(part).is_contiguous()
 
 
@@ -70,4 +72,5 @@ def export(tensor: Tensor, name: str) -> Any:
 
 
 def stream_of(device: torch.device) -> int:
+    """The handle of the device's current stream. Zero for a CPU."""
     return 0 if device.type == "cpu" else int(torch.cuda.current_stream(device).cuda_stream)

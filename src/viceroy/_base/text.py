@@ -41,7 +41,7 @@ def decode(chunks: Iterable[bytes], name: str) -> Iterator[str]:
 
 
 def check_utf8(name: str, path: object) -> None:
-    """The core and safetensors take paths as UTF-8."""
+    """Raises UsageError unless the path is valid UTF-8, which the core and safetensors require."""
     if re.search(r"[\ud800-\udfff]", str(path)):
         raise UsageError(f"{name} must be a path in UTF-8, and {path} is not; choose or link another name.")
 

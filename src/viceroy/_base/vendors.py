@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 
 class Vendor(NamedTuple):
+    """One GPU platform's names, variables and remedies."""
+
     name: str
     torch_version: str
     """The attribute of `torch.version` that a build for this platform sets."""

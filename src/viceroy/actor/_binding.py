@@ -11,6 +11,7 @@ _MPOL_BIND = 2
 
 
 def cpu_numbers(text: str) -> set[int]:
+    """The numbers in a list such as `0-3,8`."""
     bounds = [part.split("-") for part in text.strip().split(",")]
     return {number for part in bounds for number in range(int(part[0]), int(part[-1]) + 1)}
 

@@ -54,7 +54,7 @@ class Port(Generic[R]):
 
 
 class Finishing(Port[Any]):
-    """Travels in a call in place of a port. The caller is answered with `finish(result)`."""
+    """Travels in a call in place of a port, so that the caller is answered with `finish(result)`."""
 
     def __init__(self, finish: Callable[[Any], Any], proc: ProcAddress = ("", (0, 0)), *rest: Any) -> None:
         super().__init__(proc, *rest or (0,))
@@ -137,16 +137,21 @@ class Channel(Generic[R]):
 
 
 class UndeliverableMessageEnvelope:
+    """Tells an actor of a message of its own that found no receiver."""
+
     def __init__(self, sender: object, dest: str, error: str) -> None:
         self._sender, self._dest, self._error = sender, dest, error
 
     def sender(self) -> object:
+        """The id of the actor that sent it."""
         return self._sender
 
     def dest(self) -> str:
+        """Where it was to go."""
         return self._dest
 
     def error_msg(self) -> str:
+        """Why it could not be delivered."""
         return self._error
 
     def __str__(self) -> str:

@@ -15,7 +15,7 @@ from ._pickling import Pickler
 
 
 class _Call:
-    """Is made by whoever unpickles it."""
+    """Whoever unpickles this makes the call."""
 
     def __init__(self, function: Callable[..., object], *arguments: object) -> None:
         self._call = function, arguments
@@ -25,7 +25,7 @@ class _Call:
 
 
 def repeat_in_children(function: Callable[..., object], *arguments: object) -> None:
-    """A child that is not a plain fork makes this call first, before it imports the main module."""
+    """Has each child that is not a plain fork make this call before it imports the main module."""
     prepare = spawn.get_preparation_data
 
     def with_call(name: str) -> dict[str, Any]:
@@ -64,7 +64,7 @@ def _reduce(pickler: Any, value: Any) -> Any:
 
 
 def send_code_by_value() -> None:
-    """What came from the client's `__main__` is in no module here. Children send it back likewise."""
+    """Lets `multiprocessing` pickle code from the client's `__main__`, which is in no module here."""
     if "reducer_override" not in vars(reduction.ForkingPickler):
         reduction.ForkingPickler.reducer_override = _reduce  # type: ignore[method-assign]
         repeat_in_children(send_code_by_value)

@@ -27,6 +27,8 @@ def new_id() -> int:
 
 @dataclasses.dataclass(frozen=True)
 class ActorId:
+    """An actor's name, proc and host, and a number that no other actor has."""
+
     actor_name: str
     proc_name: str
     addr: str

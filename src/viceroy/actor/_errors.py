@@ -13,7 +13,7 @@ from viceroy._core import Cause
 
 
 def printable(text: str) -> str:
-    """The core takes UTF-8, and an exception's text may hold anything."""
+    """The text with what UTF-8 cannot encode escaped, since the core takes only UTF-8."""
     return text.encode(errors="backslashreplace").decode()
 
 
@@ -74,6 +74,7 @@ class MeshFailure:
 
     @staticmethod
     def of(mesh_name: str, path: str, ranks: list[int], cause: Cause) -> MeshFailure:
+        """Describes a cause that the core has reported for these ranks."""
         log = [line.decode(errors="replace") for line in cause.log]
         details = cause.signal, cause.exit_code, cause.traceback, cause.pid or None, cause.host or None
         return MeshFailure(mesh_name, ranks, cause.text, *details, log, path)
@@ -103,4 +104,5 @@ class SupervisionError(RuntimeError):
 
     @staticmethod
     def of(endpoint: str, failure: MeshFailure) -> SupervisionError:
+        """The error of a call to that endpoint, whose actor has ended with this failure."""
         return SupervisionError(f"Endpoint call {endpoint} failed: {failure.report()}", endpoint, failure)

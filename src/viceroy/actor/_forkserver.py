@@ -79,6 +79,7 @@ def import_all(modules: list[str]) -> None:
 
 
 def warn_of_late_variables(modules: list[str]) -> None:
+    """Prints a warning if a variable has changed since a preloaded module read it."""
     if late := sorted(name for name, value in _read_at_import.items() if os.environ.get(name) != value):
         print(
             f"viceroy: {', '.join(late)} changed after the preload of {', '.join(modules)} had read it; "
@@ -108,7 +109,10 @@ def _versions(files: list[str]) -> list[int | None]:
 
 
 def serve(preload: list[str]) -> bool:
-    """Returns True in each new proc, and False when there is no more to do."""
+    """Imports the modules, and then forks a proc at each request.
+
+    Returns True in each new proc, and False in the server when there is no more to do.
+    """
     try:
         problem = _preload(preload) if preload else None
     except BaseException:
@@ -126,7 +130,7 @@ def serve(preload: list[str]) -> bool:
 
 
 def reseed() -> None:
-    """Python reseeds its own generator after a fork; these libraries do not."""
+    """Gives a new proc random numbers of its own. Python reseeds after a fork, but NumPy and torch do not."""
     if numpy_random := sys.modules.get("numpy.random"):
         numpy_random.seed()
     if torch := sys.modules.get("torch"):

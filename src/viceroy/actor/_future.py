@@ -30,6 +30,7 @@ _tokens = itertools.count(1)
 
 
 def running_loop() -> asyncio.AbstractEventLoop | None:
+    """This thread's running event loop, if any. Asking does not import asyncio."""
     find = getattr(sys.modules.get("asyncio"), "_get_running_loop", None)
     return find() if find else None
 
@@ -53,6 +54,7 @@ os.register_at_fork(after_in_child=_wakers.clear)
 
 
 async def until_ready(waitable: Waitable, want: int) -> None:
+    """Suspends the calling task until the core says that `waitable` has what is wanted."""
     if (loop := running_loop()) is None:
         raise RuntimeError("a Future can be awaited only under asyncio")
     waker = _wakers.get(loop) or _wakers.setdefault(loop, _Waker(loop))
@@ -147,7 +149,7 @@ class Future(Generic[R]):
 
 
 class Replies(Future[R]):
-    """Made from `count` replies to a call, or from the one message that says why there are none."""
+    """The result that `finish` makes of a call's replies, or of the message that says why there are none."""
 
     def __init__(self, call: Call, count: int, finish: Callable[[list[Message]], R], first: int = 0) -> None:
         self._call, self._count, self._finish, self._first = call, count, finish, first
@@ -207,10 +209,12 @@ class Joined(Future[R]):
 
 
 def join(parts: Iterable[Future[Any]] = ()) -> Future[None]:
+    """A future that is ready when all of these are. It raises the first one's error."""
     return Joined(parts, lambda: None)
 
 
 def failed(error: Exception) -> Future[Any]:
+    """A future that raises this error."""
     future: Future[Any] = join()
     future._outcome = None, error
     return future
@@ -238,7 +242,7 @@ class _Computed(Future[R]):
 
 
 def in_background(function: Callable[[], R]) -> Future[R]:
-    """For work of several steps that must go on whether or not anyone waits for it."""
+    """Runs the function on a thread, so that it goes on whether or not anyone waits for its future."""
     future = _Computed[R]()
 
     def run() -> None:

@@ -237,10 +237,12 @@ class HostMesh(Shaped):
 
     @property
     def stream_logs(self) -> bool:
+        """Whether new procs' output can be brought to the client, as `enable_log_forwarding` allows."""
         return bool(config.get("enable_log_forwarding"))
 
     @property
     def region(self) -> Shape:
+        """Which ranks of the mesh as it was attached this view has."""
         return self._shape
 
     async def __aenter__(self) -> Self:

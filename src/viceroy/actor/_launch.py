@@ -55,7 +55,7 @@ class Surroundings(NamedTuple):
 
 
 class Setup(NamedTuple):
-    """Read by a new proc's Python."""
+    """What a new proc's Python reads before it runs anything."""
 
     procs: ProcMesh
     surroundings: Surroundings  # Passed on to the procs that it spawns.
@@ -100,7 +100,7 @@ def launch(
 
 
 def start_agent(address: str, listener: int, access: _core.Access, client: int | None) -> tuple[int, int]:
-    """Takes the listening socket, and returns the pid of the agent's keeper and a socket to the agent."""
+    """Starts a host agent on the listening socket. Returns the pid of its monitor, and a socket to it."""
     code = FIND_VICEROY + "from viceroy._core import run_agent_monitor; sys.exit(not run_agent_monitor())"
     agent = [os.fsencode(part) for part in (sys.executable, "-P", "-S", "-c", code)]
     proc = [os.fsencode(part) for part in (sys.executable, *ARGUMENTS)]

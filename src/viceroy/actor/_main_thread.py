@@ -30,7 +30,7 @@ _busy = threading.Lock()
 
 
 def serve(root: Callable[[], None]) -> None:
-    """On the main thread. Runs `root` on another, and returns when that has."""
+    """Runs `root` on another thread, and tasks on the main thread, until `root` has returned."""
 
     def run_root() -> None:
         try:
@@ -53,7 +53,11 @@ def serve(root: Callable[[], None]) -> None:
 def carry_out(
     function: Callable[[], Any], outcome: Future[Any], caller: int, message: Message | None
 ) -> None:
-    """The debugger and the inspector find the actor by this thread, and its call by `message`."""
+    """Runs an actor's task on the main thread.
+
+    Meanwhile that thread stands for the actor, so that the debugger and the inspector find it, and its call
+    in `message`.
+    """
     if runner := runners.pop(caller, None):
         runners[threading.get_ident()] = runner
     try:
@@ -69,7 +73,7 @@ def carry_out(
 
 
 def on_main_thread(function: Callable[P, R]) -> Callable[P, R]:
-    """In a proc, calls take turns on the main thread. A client's main thread is its program's own."""
+    """Makes calls of the function take turns on a proc's main thread. In a client it changes nothing."""
 
     @functools.wraps(function)
     def wrapper(*args: P.args, **kwargs: P.kwargs) -> R:

@@ -27,7 +27,7 @@ T = TypeVar("T")
 
 
 class ActorMesh(Shaped, Generic[T]):
-    """Endpoints are its attributes, so it has no public names of its own beyond these few."""
+    """A handle on actors of one class, one in each proc. Their endpoints are its attributes."""
 
     _owned: Owned | None = None
     _placed: Future[None] | None = None

@@ -57,6 +57,6 @@ def prepare() -> None:
 
 
 def interrupt_cell() -> None:
-    """From any thread. With no cell running, nothing happens."""
+    """Interrupts the running cell, if there is one. Any thread may call it."""
     if signal.getsignal(_SIGNAL) is _on_signal:
         signal.pthread_kill(threading.main_thread().ident or 0, _SIGNAL)

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 
 class Owned:
-    """Shared by the handle that `spawn` returned and by its slices."""
+    """The owner's record of one mesh, which the handle that `spawn` returned shares with its slices."""
 
     def __init__(
         self,

@@ -62,6 +62,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     destination: Destination | None = None
 
     def reducer_override(self, value: Any) -> Any:
+        """Pickles code with its source, tensors with few copies, and arguments for their procs."""
         # Newer cloudpickles drop the file name, and with it the source lines of every traceback.
         if type(value) is types.CodeType:
             return load_code, (marshal.dumps(value), unsaved_lines(value.co_filename))

@@ -19,6 +19,7 @@ class Extent(Mapping[str, int]):
 
     @property
     def nelements(self) -> int:
+        """The product of the sizes."""
         return math.prod(self.sizes)
 
     def __getitem__(self, name: str) -> int:
@@ -53,6 +54,7 @@ class Point(Mapping[str, int]):
         self.rank, self.extent = rank, extent
 
     def size(self, name: str) -> int:
+        """The size of the dimension with that name."""
         return self.extent[name]
 
     def __getitem__(self, name: str) -> int:
@@ -88,13 +90,16 @@ class Shape:
 
     @staticmethod
     def of(extent: Extent) -> Shape:
+        """The ranks from 0, in row-major order, with the extent's dimensions."""
         return Shape(extent.labels, Slice.new_row_major(extent.sizes))
 
     @staticmethod
     def unity() -> Shape:
+        """The shape of one rank, with no dimensions."""
         return Shape([], Slice.new_row_major([]))
 
     def ranks(self) -> list[int]:
+        """Its ranks, in row-major order."""
         return self.ndslice.ranks()
 
     def __len__(self) -> int:

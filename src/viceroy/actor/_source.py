@@ -21,11 +21,12 @@ _INSTALLED = os.path.dirname(os.__file__) + os.sep, os.path.dirname(os.path.dirn
 
 
 def is_users(file: str) -> bool:
-    """Whether it is neither Python's, nor Viceroy's, nor an installed package's."""
+    """Whether the file is the user's own: neither Python's, nor Viceroy's, nor an installed package's."""
     return not file.startswith(_INSTALLED) and "-packages/" not in file
 
 
 def users_files(modules: set[str]) -> list[str]:
+    """The files of those modules that are the user's own."""
     files = [getattr(sys.modules.get(name), "__dict__", {}).get("__file__") for name in modules]
     return [file for file in files if isinstance(file, str) and is_users(file)]
 
@@ -59,17 +60,22 @@ def _suspects(cls: type, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Itera
 
 
 def find_unpicklable(cls: type, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
-    """Pickle names only the type that it refuses, which may be far from anything that the user wrote."""
+    """Names the argument or variable that keeps an actor from being pickled.
+
+    Pickle itself names only the type that it refuses, which may be far from anything that the user wrote.
+    """
     return next((what for what, value in _suspects(cls, args, kwargs) if _fails(value)), None)
 
 
 def sources_of(cls: type) -> Sources:
+    """The text of the files that define the class, if those are the main script."""
     bases = [base for base in cls.__mro__ if base.__module__ == "__main__"]
     files = {function.__code__.co_filename for base in bases for function in _functions(base)}
     return {file: lines for file in files if (lines := linecache.getlines(file))}
 
 
 def remember(sources: Sources) -> None:
+    """Lets this process's tracebacks show the lines of source files that it does not have."""
     for file, lines in sources.items():
         if not os.path.exists(file):
             # With no modification time, linecache never checks the entry against the disk.
@@ -83,6 +89,7 @@ def unsaved_lines(file: str) -> list[str] | None:
 
 
 def load_code(data: bytes, lines: list[str] | None) -> CodeType:
+    """Rebuilds a code object that was sent with its source lines, if those are on no disk."""
     code: CodeType = marshal.loads(data)
     if lines:
         remember({code.co_filename: lines})

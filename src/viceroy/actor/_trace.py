@@ -32,6 +32,8 @@ os.register_at_fork(after_in_child=_forget_after_fork)
 
 
 class Slice(NamedTuple):
+    """One timed piece of work in a trace."""
+
     kind: str  # "send", "call", "span" or "log".
     name: str
     start: int  # In nanoseconds of Unix time.
@@ -49,6 +51,7 @@ def _task() -> int:
 
 @contextlib.contextmanager
 def timed(kind: str, name: str, **details: Any) -> Iterator[dict[str, Any]]:
+    """Records the block as a slice. It yields the slice's details, to which the block may add."""
     start = time.time_ns()
     try:
         yield details
@@ -64,7 +67,7 @@ def timed(kind: str, name: str, **details: Any) -> Iterator[dict[str, Any]]:
 
 
 def around(function: Callable[..., Any], name: str, call: Message) -> Callable[..., Any]:
-    """An endpoint's body, recorded before the reply leaves."""
+    """Wraps an endpoint's body, so that its slice is recorded before the reply leaves."""
     timer = timed("call", name, call=(*call.sender[1], call.port))
 
     def plain(*args: Any, **kwargs: Any) -> Any:

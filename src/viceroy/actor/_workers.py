@@ -96,13 +96,13 @@ _keepers: list[int] = []
 
 
 def drain_workers() -> None:
-    """Those that this process has started end once they have no proc with a lease."""
+    """Makes the workers that this process has started end once they have no proc with a lease."""
     for keeper in _keepers:
         os.kill(keeper, signal.SIGUSR1)
 
 
 def start_worker(private_key: Pem | None, ca: Pem | str, address: str) -> tuple[str, Callable[[], None]]:
-    """Returns the address to attach to, and a function that waits for the worker's end.
+    """Starts a worker. Returns the address to attach to, and a function that waits for its end.
 
     An agent that is killed is followed by another at the same address, unless that keeps happening.
     """

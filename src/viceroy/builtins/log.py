@@ -14,5 +14,6 @@ def log_remote(*args: Any, level: int = logging.WARNING, **kwargs: Any) -> None:
 
 @remote(propagate="inspect")
 def set_logging_level_remote(level: int) -> None:
+    """Sets the level below which `log_remote` prints nothing."""
     logging.basicConfig()
     logging.getLogger("viceroy.builtins").setLevel(level)

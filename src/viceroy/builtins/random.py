@@ -22,29 +22,35 @@ random_seed_remote = seed_remote
 
 @remote
 def get_rng_state_remote() -> torch.Tensor:
+    """The state of each proc's CPU generator."""
     return torch.get_rng_state()
 
 
 @remote(propagate="inspect")
 def set_rng_state_remote(new_state: torch.Tensor) -> None:
+    """Gives each proc's CPU generator a state from `get_rng_state_remote`."""
     torch.set_rng_state(new_state)
 
 
 @remote(propagate="inspect")
 def manual_seed_cuda_remote(seed: int) -> None:
+    """Seeds the generator of each proc's own GPU."""
     torch.cuda.manual_seed(seed)
 
 
 @remote(propagate="inspect")
 def manual_seed_all_cuda_remote(seed: int) -> None:
+    """Seeds the generators of all the GPUs that each proc sees."""
     torch.cuda.manual_seed_all(seed)
 
 
 @remote
 def get_rng_state_all_cuda_remote() -> list[torch.Tensor]:
+    """The states of the generators of all the GPUs that each proc sees."""
     return torch.cuda.get_rng_state_all()
 
 
 @remote(propagate="inspect")
 def set_rng_state_all_cuda_remote(states: list[torch.Tensor]) -> None:
+    """Gives those generators the states from `get_rng_state_all_cuda_remote`."""
     torch.cuda.set_rng_state_all(states)

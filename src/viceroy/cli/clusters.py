@@ -18,6 +18,8 @@ def _visit(flags: argparse.Namespace) -> int:
 
 
 def add_cluster_commands(add: Callable[[str, str, object], argparse.ArgumentParser]) -> None:
+    """Adds `attach`, `stop`, `apply`, `exec`, `shell`, `kill` and `context`."""
+
     def command(name: str, about: str) -> argparse.ArgumentParser:
         parser = add(name, about, _run)
         parser.set_defaults(job_command=name)

@@ -62,6 +62,7 @@ def _report(flags: argparse.Namespace) -> int:
 
 
 def add_dashboard_flag(parser: argparse._ActionsContainer) -> None:
+    """Adds `--dashboard` and `--dashboard-at` to a command that starts a run."""
     parser.add_argument(
         "--dashboard", action="store_true", help="serve a live page for as long as the run goes"
     )
@@ -70,6 +71,7 @@ def add_dashboard_flag(parser: argparse._ActionsContainer) -> None:
 
 @contextlib.contextmanager
 def dashboard_if_asked(flags: argparse.Namespace, config: RunConfig) -> Iterator[None]:
+    """Serves the run's dashboard for the length of the block, if the flags ask for one."""
     if not (flags.dashboard or flags.dashboard_at) or config.dry_run:
         yield
         return
@@ -89,6 +91,7 @@ def dashboard_if_asked(flags: argparse.Namespace, config: RunConfig) -> Iterator
 
 
 def add_dashboard_commands(add: Callable[[str, str, object], argparse.ArgumentParser]) -> None:
+    """Adds `dashboard` and `report`."""
     dashboard = add("dashboard", "Serve a live page of a run, and its Prometheus metrics.", _dashboard)
     dashboard.add_argument("out", type=Path, metavar="DIR", help="the run's --out, or a job's folder")
     dashboard.add_argument("--listen", metavar="ADDRESS", help=_WHERE)

@@ -26,6 +26,7 @@ def _converse(name: str) -> None:
 
 
 def run(folder: Path | None, port: int | None) -> int:
+    """Connects the terminal to a program's debugger, found by its folder or port. Returns the exit status."""
     if sys.stdin.isatty():
         with contextlib.suppress(ImportError):
             import readline  # noqa: F401  (it gives `input` a history)

@@ -38,6 +38,7 @@ def _cells(node: Row) -> dict[str, str]:
 
 
 def tree(nodes: list[Row]) -> list[str]:
+    """The lines of the table of hosts, procs and actors."""
     rows = [_cells(node) for node in nodes]
     titles = [title for title in (rows[0] if rows else ()) if any(row[title] for row in rows)]
     rows.insert(0, {title: title for title in titles})
@@ -52,6 +53,7 @@ def _ranges(numbers: list[int]) -> str:
 
 
 def stacks(groups: list[Row]) -> list[str]:
+    """The lines that show each group of procs with its stack."""
     lines = []
     for group in groups:
         ranks: dict[str, list[int]] = {}
@@ -65,6 +67,7 @@ def stacks(groups: list[Row]) -> list[str]:
 
 
 def cost(run: Row) -> list[str]:
+    """The line with a run's goodput and faults, once it has a goodput."""
     if run["goodput"] is None:
         return []
     faults = ", ".join(f"{kind} {count}" for kind, count in run["counts"].items()) or "none"
@@ -90,6 +93,7 @@ def _replay_buffer(log: list[str]) -> list[str]:
 
 
 def fault(incident: Row, whole: bool) -> list[str]:
+    """The lines that describe one fault. With `whole`, its cause is not cut short."""
     who = ", ".join(f"{key} {incident[key]}" for key in ("replica", "rank") if incident[key] is not None)
     who = (who or "the run") + (f" on {incident['host']}" if incident["host"] else "")
     title = f"{_clock(incident['time'])} {incident['kind']} at step {incident['step']}: {who}"
@@ -108,6 +112,7 @@ def fault(incident: Row, whole: bool) -> list[str]:
 
 
 def log_line(line: Row) -> str:
+    """One line of a proc's output, with its time and origin."""
     text = line["line"].rstrip("\r").rpartition("\r")[2]  # Of a progress bar, what a terminal would keep.
     return printable(
         f"{_clock(line['time'])} {line['host']} {line['name']}[{line['rank']}] {text.expandtabs()}"

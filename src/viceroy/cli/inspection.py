@@ -32,6 +32,7 @@ def _name(flags: argparse.Namespace) -> str:
 
 
 def status(flags: argparse.Namespace) -> int:
+    """`viceroy status`: prints where a run or program stands, and its procs."""
     folder, history = flags.folder, History(flags.folder)
     run = (
         commands.review(folder, history.add) if commands.is_run(folder) else commands.Review("Running", True)
@@ -63,6 +64,7 @@ def status(flags: argparse.Namespace) -> int:
 
 
 def stack(flags: argparse.Namespace) -> int:
+    """`viceroy stack`: prints the procs' Python stacks, grouped."""
     trainers = "replica-" if os.path.exists(events.log_path(flags.folder)) and not flags.all else ""
     try:
         groups = Inspector(flags.folder).stacks(_name(flags) or trainers, flags.rank)
@@ -97,6 +99,7 @@ class _Elsewhere:
 
 
 def logs(flags: argparse.Namespace) -> int:
+    """`viceroy logs`: prints the procs' last lines, and with `--follow` the later ones too."""
     within("--lines", flags.lines, 0, _MOST_LINES)
     folder, wanted = flags.folder, _journal.Filter(_name(flags), flags.rank, flags.grep)
     files, elsewhere = _journal.Follower(folder, wanted), _Elsewhere(folder, wanted)
@@ -119,6 +122,7 @@ def logs(flags: argparse.Namespace) -> int:
 
 
 def trace(flags: argparse.Namespace) -> int:
+    """`viceroy trace`: records a few seconds of calls in a file for Perfetto."""
     positive("--seconds", flags.seconds, 600)
     try:
         flags.out.open("a").close()
@@ -135,6 +139,7 @@ def trace(flags: argparse.Namespace) -> int:
 
 
 def run(flags: argparse.Namespace) -> int:
+    """Runs the one of these commands that the flags name, and returns the exit status."""
     flags.folder = flags.folder.absolute()
     with contextlib.suppress(BrokenPipeError):  # As into `head`.
         return {"status": status, "stack": stack, "logs": logs, "trace": trace}[flags.inspection](flags)

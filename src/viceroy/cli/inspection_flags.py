@@ -18,6 +18,8 @@ def _debug(flags: argparse.Namespace) -> int:
 
 
 def add_inspection_commands(add: Callable[[str, str, object], argparse.ArgumentParser]) -> None:
+    """Adds `status`, `stack`, `logs`, `trace` and `debug`."""
+
     def command(name: str, about: str) -> argparse.ArgumentParser:
         parser = add(name, about, _inspect)
         parser.set_defaults(inspection=name)

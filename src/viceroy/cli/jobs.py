@@ -131,6 +131,7 @@ def _context(flags: argparse.Namespace) -> int:
 
 
 def run(flags: argparse.Namespace) -> int:
+    """Runs the command on a job that the flags name, and returns the exit status."""
     if flags.as_monarch:
         stand_in_for_monarch()
     actor.unhandled_fault_hook = lambda failure: None  # Whatever matters here also fails a call.

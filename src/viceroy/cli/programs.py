@@ -104,6 +104,7 @@ def _doctor(flags: argparse.Namespace) -> int:
 
 
 def add_program_commands(add: Callable[[str, str, object], argparse.ArgumentParser]) -> None:
+    """Adds `run`, `worker`, `credentials` and `doctor`."""
     run = add("run", "Run a Python program that uses actors, or replicas of a training script.", _run)
     run.add_argument("--as-monarch", action="store_true", help="make `import monarch` give Viceroy")
     replicated = run.add_argument_group("with --replicas")

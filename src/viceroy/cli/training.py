@@ -127,6 +127,7 @@ def _prepare(flags: argparse.Namespace) -> int:
 
 
 def add_training_commands(add: Callable[[str, str, object], argparse.ArgumentParser]) -> None:
+    """Adds `lighthouse`, `scale`, `export` and `prepare`."""
     parser = add(
         "lighthouse",
         "Serve replicas that torchrun or another launcher starts, and print the events.",

@@ -67,13 +67,16 @@ class MonarchFinder:
     def find_spec(
         self, fullname: str, path: object, target: object = None
     ) -> importlib.machinery.ModuleSpec | None:
+        """Claims every module under `monarch`."""
         loader: Any = self  # Its base would be from importlib.abc, which is slow to import.
         return importlib.machinery.ModuleSpec(fullname, loader) if fullname.startswith("monarch.") else None
 
     def create_module(self, spec: object) -> None:
+        """Leaves it to Python to make a blank module."""
         return None
 
     def exec_module(self, module: types.ModuleType) -> None:
+        """Puts Viceroy's module of the same path in the blank one's place."""
         ours = "viceroy" + module.__name__.removeprefix("monarch")
         try:
             sys.modules[module.__name__] = importlib.import_module(ours)
@@ -96,4 +99,5 @@ def stand_in_for_monarch() -> None:
 
 
 def standing_in() -> bool:
+    """Whether `import monarch` gives Viceroy in this process."""
     return os.path.join(_HERE, "path") in sys.path

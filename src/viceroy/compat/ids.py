@@ -20,18 +20,22 @@ class Uid:
 
     @staticmethod
     def anonymous() -> Uid:
+        """A new random instance with no label."""
         return Uid(_random_value(), None)
 
     @staticmethod
     def instance(label: str | None = None) -> Uid:
+        """A new random instance."""
         return Uid(_random_value(), label)
 
     @staticmethod
     def instance_from_value(value: int, label: str | None) -> Uid:
+        """The instance with this number."""
         return Uid(value, label)
 
     @staticmethod
     def from_string(text: str) -> Uid:
+        """The reverse of `str`, for `label`, `label<hex>` or `<hex>`."""
         parts = re.fullmatch(r"([\w-]+)?(?:<([0-9a-f]+)>)?", text)
         if not text or parts is None:
             raise ValueError(f"{text!r} is not an id of the form label, label<hex> or <hex>")
@@ -39,10 +43,12 @@ class Uid:
 
     @property
     def is_instance(self) -> bool:
+        """Whether it has a number."""
         return self.instance_value is not None
 
     @property
     def is_singleton(self) -> bool:
+        """Whether it is only a label."""
         return self.instance_value is None
 
     def _key(self) -> object:
@@ -66,10 +72,12 @@ class ProcId:
 
     @staticmethod
     def from_string(text: str) -> ProcId:
+        """The reverse of `str`."""
         return ProcId(Uid.from_string(text))
 
     @property
     def label(self) -> str | None:
+        """The label of its `uid`."""
         return self.uid.label
 
     def __str__(self) -> str:

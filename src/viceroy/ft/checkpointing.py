@@ -11,28 +11,35 @@ T = TypeVar("T")
 
 
 class CheckpointTransport(Generic[T]):
+    """The base of TorchFT's transports. Here they move nothing, since a Manager heals by itself."""
+
     def _absent(self, method: str) -> NoReturn:
         raise NotImplementedError(
             f"Viceroy's {type(self).__name__} has no {method}: only a Manager moves state"
         )
 
     def metadata(self) -> str:
+        """Raises NotImplementedError."""
         self._absent("metadata")
 
     def send_checkpoint(self, dst_ranks: list[int], step: int, state_dict: T, timeout: timedelta) -> None:
+        """Raises NotImplementedError."""
         self._absent("send_checkpoint")
 
     def recv_checkpoint(self, src_rank: int, metadata: str, step: int, timeout: timedelta) -> T:
+        """Raises NotImplementedError."""
         self._absent("recv_checkpoint")
 
     def disallow_checkpoint(self) -> None:
-        """Nothing is on offer outside a Manager's own calls."""
+        """Does nothing, since no state is on offer outside a Manager's own calls."""
 
     def shutdown(self, wait: bool = True) -> None:
-        """It holds nothing."""
+        """Does nothing, since it holds nothing."""
 
 
 class HTTPTransport(CheckpointTransport[T]):
+    """Accepted where TorchFT's is, with no effect."""
+
     def __init__(self, timeout: timedelta, num_chunks: int) -> None:
         pass
 

@@ -83,10 +83,12 @@ class LighthouseServer:
         self._stop = weakref.finalize(self, _stop, thread, stopped)
 
     def address(self) -> str:
+        """What replicas give as `lighthouse_addr`."""
         named = re.sub(r"^tcp://(\[::\]|0\.0\.0\.0):", f"tcp://{socket.gethostname()}:", self._address)
         return named.replace("tcp://", "http://")
 
     def shutdown(self) -> None:
+        """Stops serving."""
         self._stop()
 
 
@@ -104,6 +106,7 @@ def seat_for(
     store: tuple[str | None, int | None],
     timeout: float,
 ) -> Seat:
+    """The seat of a Manager that `viceroy run` did not start, from its arguments and the environment."""
     lighthouse = (
         lighthouse
         or os.environ.get("VICEROY_LIGHTHOUSE")
@@ -126,7 +129,11 @@ def seat_for(
 
 
 def _as_first_rank_has_it(seat: Seat, host: str | None, port: int | None, timeout: float) -> Seat:
-    """torchrun's store outlives a restart, so an answer counts only under a name that its asker made."""
+    """The seat with rank 0's replica and incarnation.
+
+    The store of torchrun outlives a restart, so each rank asks under a new random name, and cannot be given
+    an earlier answer.
+    """
     from torch.distributed import PrefixStore, TCPStore
 
     host = host or _variable("MASTER_ADDR", "store_addr")

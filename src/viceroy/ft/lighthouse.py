@@ -25,7 +25,7 @@ def term_by_clock() -> int:
 
 
 class Lighthouse:
-    """Decides membership, deals the work and commits steps, on a native thread.
+    """Decides membership, assigns the work and commits steps, on a native thread.
 
     To replace one that has died, give the same `address`, a higher `term`, and as `last` the newest commit
     that was logged, or `{}`. With `checkpoints`, a folder or an fsspec URL, a job that loses every replica
@@ -184,37 +184,37 @@ class Lighthouse:
         return bool(self._store and self._store.is_written_alone(0))
 
     def make_room(self) -> None:
-        """For a full disk. Removes all checkpoints that are older than the newest whole one."""
+        """Frees space on a full disk, by removing the checkpoints before the newest whole one."""
         if self._store:
             self._storage.submit(self._store.make_room)
 
     def logged(self, round: int, epoch: int = 2**64 - 1) -> None:
-        """Members keep records until this is said of them. Training pauses at 65,536 unlogged ones.
+        """Says that commits up to this round are logged. Training pauses at 65,536 that are not.
 
         Give that commit's `epoch` if the job may have rolled back since the event was taken.
         """
         self._native.logged(round, epoch)
 
     def renew(self, as_of: float, heard: bool) -> None:
-        """No successor had been started at that `time.monotonic()`.
+        """Renews the commit lease: no successor had been started at that `time.monotonic()`.
 
         With `heard`, the word comes from whoever would start one, who has the events up to then.
         """
         self._native.renew(as_of, heard)
 
     def declare_dead(self, replica: int, incarnation: int) -> None:
-        """That incarnation and all before it."""
+        """Says that this incarnation of the replica has died, and all before it."""
         self._native.declare_dead(replica, incarnation)
 
     def scale(self, replicas: int) -> None:
-        """How many are given work from now on. Any more stand by."""
+        """Sets how many replicas are given work from now on. Any more are spares."""
         self._native.scale(replicas)
 
     def release(self, replica: int) -> None:
-        """It leaves at the next commit."""
+        """Makes the replica leave at the next commit."""
         self._native.release(replica)
 
     def stop(self) -> None:
-        """All leave at the next commit, and one writes a checkpoint. Then comes the event `stopped`."""
+        """Makes all leave at the next commit, and one write a checkpoint. Then comes the event `stopped`."""
         self._stopping = True
         self._native.release(None)

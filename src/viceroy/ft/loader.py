@@ -33,9 +33,11 @@ class Loader:
         **options: Any,
     ) -> None:
         if isinstance(dataset, IterableDataset) or not hasattr(dataset, "__len__"):
-            raise TypeError("a Loader needs a map-style dataset, since any replica may be dealt any sample")
+            raise TypeError(
+                "a Loader needs a map-style dataset, since any replica may be assigned any sample"
+            )
         if chosen := {"batch_size", "sampler", "batch_sampler", "generator", "in_order"} & set(options):
-            raise TypeError(f"a Loader takes no {chosen.pop()}: the job deals the samples")
+            raise TypeError(f"a Loader takes no {chosen.pop()}: the job assigns the samples")
         self.dataset, self.shuffle, self.drop_last = dataset, shuffle, drop_last
         self.collate_fn, self.options = collate_fn or default_collate, options
 
@@ -48,7 +50,7 @@ class Loader:
 
 
 class _Batches(Dataset[tuple[int, Any]]):
-    """A random transform depends on the micro-batch, and not on the worker or on what that did before."""
+    """Loads micro-batches, each with its own seed, so that a random transform does not depend on the worker."""
 
     def __init__(self, loader: Loader) -> None:
         self._dataset, self._collate = loader.dataset, loader.collate_fn
@@ -66,7 +68,7 @@ def _unchanged(value: Any) -> Any:
 
 
 class Feed:
-    """One rank's use of a `Loader`. Its workers load ahead what it would get if the dealing stayed as it is.
+    """One rank's use of a `Loader`. Its workers load ahead what it would get if no assignment changed.
 
     `period` is the number of micro-batches in a round.
     """
@@ -91,14 +93,16 @@ class Feed:
         return torch.randperm(self._size, generator=torch.Generator().manual_seed(hash_of(self._seed, epoch)))
 
     def _places(self, number: int) -> range:
-        """This rank's, in the epoch."""
+        """The positions in the epoch of this rank's samples of that micro-batch."""
         first = number % self._in_epoch * self._micro_batch + self._rank * self._share
         return range(first, min(first + self._share, self._size))
 
     def is_empty(self, number: int) -> bool:
+        """Whether that micro-batch lies past the end of its epoch."""
         return number % self._in_epoch * self._micro_batch >= self._size
 
     def own_samples(self, number: int) -> int:
+        """How many of that micro-batch's samples are this rank's."""
         return len(self._places(number))
 
     def filled_in_step(self, first: int) -> int:
@@ -125,7 +129,10 @@ class Feed:
             yield number, hash_of(self._seed, self._rank, "data", number), list(indices)
 
     def take(self, number: int, index: int, count: int) -> Any:
-        """It is that one of the `count` that this replica has been dealt in the round."""
+        """The data of a micro-batch.
+
+        It is that one of the `count` that this replica was assigned in the round.
+        """
         self._assigned = range(number, number + count - index)
         if index == 0 or not self._usual:
             self._usual = self._assigned
@@ -152,7 +159,7 @@ class Feed:
         return data
 
     def close(self) -> None:
-        """Its workers end with the iterator."""
+        """Ends the loader's workers."""
         self._results = None
         self._asked.clear()
         self._loaded.clear()

@@ -68,6 +68,7 @@ class LocalSGD(_Hooked):
             self.sync()
 
     def sync(self) -> None:
+        """Averages the parameters now."""
         self._local_step = 0
         self._manager.start_quorum()
         flats, means = _packed(_weights(self._model))

@@ -35,6 +35,8 @@ _MINUTE = timedelta(seconds=60)
 
 
 class WorldSizeMode(enum.Enum):
+    """Which of the replicas that are there contribute to a step."""
+
     DYNAMIC = 0
     """Every replica that is there takes part."""
     FIXED_WITH_SPARES = 1
@@ -42,6 +44,8 @@ class WorldSizeMode(enum.Enum):
 
 
 class ExceptionWithTraceback(Exception):
+    """What `Manager.errored` gives: an error, with its traceback as text."""
+
     def __init__(self, e: Exception) -> None:
         self.original_exception = e
         self.stack_trace = "".join(traceback.format_exception(e))
@@ -134,6 +138,7 @@ class Manager:
         self._states[key] = load_state_dict, state_dict
 
     def set_state_dict_fns(self, load_state_dict: Callable[[T], object], state_dict: Callable[[], T]) -> None:
+        """Names the functions that load and give the state which a heal copies."""
         self.register_state_dict_fn("set_state_dict_fns", load_state_dict, state_dict)
 
     def allow_state_dict_read(self) -> None:
@@ -253,6 +258,7 @@ class Manager:
         self._roles = self._roles_in(quorum)
 
     def wait_quorum(self) -> None:
+        """Does nothing after `start_quorum`, which has waited already. Before that, it raises."""
         self._started("wait_quorum")
 
     def _started(self, method: str) -> Sums:
@@ -367,6 +373,7 @@ class Manager:
         return {"step": self._step, "batches_committed": self._batches_committed}
 
     def load_state_dict(self, state_dict: dict[str, int]) -> None:
+        """Sets the step and the count of batches from what `state_dict` gave."""
         self._step, self._batches_committed = state_dict["step"], state_dict["batches_committed"]
 
     def shutdown(self, wait: bool = True) -> None:
@@ -375,6 +382,7 @@ class Manager:
         self.close(failed=bool(error.code) if isinstance(error, SystemExit) else error is not None)
 
     def close(self, *, failed: bool = False) -> None:
+        """Leaves the job. With `failed`, the others take it as this replica's failure."""
         if self._ended:
             return
         self._ended = True

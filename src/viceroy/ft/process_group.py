@@ -24,36 +24,42 @@ _COLLECTIVES = (
 
 
 class ProcessGroup(dist.ProcessGroup):
+    """The base of TorchFT's groups. Its collectives raise NotImplementedError."""
+
     def __init__(self, rank: int = 0, size: int = 1) -> None:
         super().__init__(rank, size)  # type: ignore[call-arg]
         self._name = ""
 
     def getBackendName(self) -> str:
+        """The name that torch shows for the backend."""
         return "viceroy"
 
     def register(self, name: str) -> ProcessGroup:
-        """Lets PyTorch's functional collectives find it."""
+        """Gives the group a name by which PyTorch's functional collectives find it."""
         self._name = f"viceroy:{name}"
         torch_private.register_process_group(self.group_name, self)
         return self
 
     def unregister(self) -> None:
+        """The reverse of `register`."""
         torch_private.unregister_process_group(self.group_name)
 
     @property
     def group_name(self) -> Any:
+        """The name that `register` gave it."""
         if not self._name:
             raise ValueError("this process group has no name until it is registered")
         return self._name
 
     def errored(self) -> Exception | None:
+        """None, since it moves no data."""
         return None
 
     def set_timeout(self, timeout: timedelta) -> None:
-        """The Manager's timeouts are those that count."""
+        """Does nothing, since the Manager's timeouts are those that count."""
 
     def abort(self) -> None:
-        """It holds no connections."""
+        """Does nothing, since it holds no connections."""
 
     shutdown = abort
 
@@ -79,16 +85,20 @@ class _Named(ProcessGroup):
         super().__init__()
 
 
-class ProcessGroupGloo(_Named): ...
+class ProcessGroupGloo(_Named):
+    """Accepted by a Manager where TorchFT's is. It moves no data."""
 
 
-class ProcessGroupNCCL(_Named): ...
+class ProcessGroupNCCL(_Named):
+    """Accepted by a Manager where TorchFT's is. It moves no data."""
 
 
-class ProcessGroupBabyGloo(_Named): ...
+class ProcessGroupBabyGloo(_Named):
+    """The same as `ProcessGroupGloo`."""
 
 
-class ProcessGroupBabyNCCL(_Named): ...
+class ProcessGroupBabyNCCL(_Named):
+    """The same as `ProcessGroupNCCL`."""
 
 
 class ManagedProcessGroup(ProcessGroup):
@@ -99,13 +109,16 @@ class ManagedProcessGroup(ProcessGroup):
         self._manager = manager
 
     def allreduce(self, tensors: list[Tensor], opts: Any = dist.ReduceOp.SUM) -> dist.Work:  # type: ignore[override]
+        """`Manager.allreduce` of the one tensor in the list."""
         (tensor,) = tensors
         return self._manager.allreduce(tensor, reduce_op=getattr(opts, "reduceOp", opts))
 
     def size(self) -> int:
+        """How many replicas contribute to this step."""
         return self._manager.num_participants()
 
     def errored(self) -> Exception | None:
+        """The error that the Manager has seen in this step, if any."""
         return self._manager.errored()
 
 

@@ -34,13 +34,17 @@ class Network:
 
 
 def read_credentials(folder: Path) -> tuple[bytes, bytes]:
+    """The `ca` and `private_key` in a folder that `viceroy credentials` has made."""
     ca, private_key = ((folder / name).read_bytes() for name in CREDENTIAL_FILES)
     return ca, private_key
 
 
 @dataclass(frozen=True)
 class Seat:
-    """A restarted replica needs a higher `incarnation`."""
+    """A rank's identity in a job, and its lighthouse's address.
+
+    A restarted replica needs a higher `incarnation`.
+    """
 
     lighthouse: str
     job: str
@@ -74,7 +78,7 @@ class Stopped(SystemExit):
 
 @dataclass
 class Launcher:
-    """Where whoever launches a script in this process meets the jobs that the script makes."""
+    """Process-wide hooks between `viceroy run` and the jobs that its script makes."""
 
     seat: Seat | None = None
     on_join: Callable[[], object] = lambda: None
@@ -96,13 +100,14 @@ launcher = Launcher()
 
 
 def refuse(cause: str, kind: type[Exception] = RuntimeError) -> NoReturn:
-    """For an error of the script's that a restart would meet again. It ends a supervised run at once."""
+    """Raises for an error in the script that a restart would meet again, and ends a supervised run at once."""
     if launcher.seat:
         launcher.on_event({"event": "fatal", "cause": cause})
     raise kind(cause)
 
 
 def from_environment(lighthouse: str, replica: int) -> Seat:
+    """The seat of this rank of that replica, with the rest from torchrun's and Viceroy's variables."""
     rank, ranks = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
     job = os.environ.get("VICEROY_JOB", "job")
     network = network_from_environment() if lighthouse.startswith("tcp://") else None
@@ -111,6 +116,7 @@ def from_environment(lighthouse: str, replica: int) -> Seat:
 
 
 def network_from_environment(default_credentials: str | None = None) -> Network:
+    """The `Network` that Viceroy's variables describe."""
     folder = os.environ.get("VICEROY_CREDENTIALS") or default_credentials
     if not folder:
         raise ValueError(
@@ -125,7 +131,10 @@ def network_from_environment(default_credentials: str | None = None) -> Network:
 
 
 def _new_incarnation(ranks: int) -> int:
-    """Rank 0's clock. A launcher's restart count may differ among ranks, and may start again."""
+    """A higher number than any before: rank 0's clock.
+
+    A launcher's count of restarts would not do, since it may differ among ranks and may start again.
+    """
     now = [time.time_ns() // 1000]
     if ranks > 1:
         import torch.distributed as dist

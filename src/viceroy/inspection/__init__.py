@@ -83,7 +83,7 @@ class Inspector:
         except OSError as error:
             answer = str(error)
         except ValueError:
-            answer = "it has ended, or has too many visitors"
+            answer = "it has ended, or has too many connections"
         if isinstance(answer, str):
             raise Unavailable(f"The program in {self._folder} does not answer: {answer}.")
         return answer

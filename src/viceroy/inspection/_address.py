@@ -12,6 +12,7 @@ _LEAST_TOKEN = 16
 
 
 def make_token() -> str:
+    """The token from the environment, or else a new random one."""
     token = os.environ.get(TOKEN) or secrets.token_urlsafe(24)
     if len(token) < _LEAST_TOKEN or not all("!" <= character <= "~" for character in token):
         raise ValueError(f"{TOKEN} must have at least {_LEAST_TOKEN} ASCII characters, and no spaces")
@@ -19,7 +20,7 @@ def make_token() -> str:
 
 
 def listen(address: str | None, usual_port: int = PORT) -> socket.socket:
-    """Takes HOST:PORT, PORT or HOST. With no port named, any free one stands in for the usual one."""
+    """Listens at HOST:PORT, PORT or HOST. With no port named, any free one stands in for the usual one."""
     host, colon, port = (address or "").rpartition(":")
     if port.endswith("]") or not (colon or port.isdecimal()):
         host, port = address or "", ""
@@ -36,6 +37,7 @@ def listen(address: str | None, usual_port: int = PORT) -> socket.socket:
 
 
 def url(listener: socket.socket, token: str) -> str:
+    """The address for a browser, with the token."""
     host, port = listener.getsockname()[:2]
     host = socket.gethostname() if host in ("0.0.0.0", "::") else f"[{host}]" if ":" in host else host
     return f"http://{host}:{port}/?token={quote(token, safe='')}"

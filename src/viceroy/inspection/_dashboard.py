@@ -9,6 +9,8 @@ from viceroy.inspection import _address
 
 
 class Dashboard:
+    """A dashboard's process. `url` is where it serves."""
+
     def __init__(self, folder: Path, where: str | None = None, usual_port: int = _address.PORT) -> None:
         """Raises ValueError if it cannot listen there."""
         token = _address.make_token()
@@ -25,5 +27,6 @@ class Dashboard:
             )
 
     def close(self) -> None:
+        """Ends the process."""
         self._process.kill()
         self._process.communicate()

@@ -18,10 +18,12 @@ _FIRST_READ = 256 << 10
 
 
 def home(folder: Path) -> Path:
+    """Where a program that is inspected at `folder` keeps its procs' output."""
     return Path(os.path.realpath(folder), "logs")
 
 
 def prepare(logs: Path) -> None:
+    """Makes the folder, and removes the oldest output of earlier programs if that takes too much room."""
     logs.mkdir(mode=0o700, parents=True, exist_ok=True)
     total = 0
     for path in sorted(logs.glob(_OURS), key=lambda path: -path.stat().st_mtime):
@@ -32,11 +34,14 @@ def prepare(logs: Path) -> None:
 
 @dataclasses.dataclass(frozen=True)
 class Filter:
+    """Which lines are wanted: by a part of their proc's name, by its rank, and by a part of their text."""
+
     name: str = ""
     rank: int | None = None
     text: str = ""
 
     def pick(self, rows: Iterable[bytes]) -> Iterator[Line]:
+        """The wanted lines among these rows of a file, parsed."""
         name, text = (part.encode(errors="replace") for part in (self.name, self.text))
         rank = b"" if self.rank is None else b"\t%d\t" % self.rank
         for row in rows:
@@ -52,10 +57,12 @@ class Filter:
                 yield found | {"replica": replica_of(proc), "host": host, "stream": stream, "line": line}
 
     def last(self, data: bytes, limit: int) -> list[Line]:
+        """The last wanted lines in this part of a file, the oldest first."""
         return list(itertools.islice(self.pick(reversed(data.split(b"\n")[:-1])), max(limit, 0)))[::-1]
 
 
 def newest(lines: list[Line], limit: int) -> list[Line]:
+    """The newest of these lines, the oldest first."""
     return sorted(lines, key=lambda line: line["time"])[max(len(lines) - limit, 0) :]
 
 
@@ -73,6 +80,8 @@ def _last(file: int, size: int, wanted: Filter, limit: int) -> list[Line]:
 
 
 class Follower:
+    """Reads the files of all hosts as they grow."""
+
     def __init__(self, folder: Path, wanted: Filter) -> None:
         self._folder, self._wanted = folder, wanted
         # By a file's first bytes, which stay when it is renamed and, unlike its inode, are not used again.

@@ -9,5 +9,8 @@ def replica_of(name: str) -> int | None:
 
 
 def has(name: str, part: str) -> bool:
-    """A number is taken whole, so that replica-1 is not part of replica-12."""
+    """Whether the name has that part.
+
+    A number is taken whole, so that replica-1 is not part of replica-12.
+    """
     return part in name and (not part[-1:].isdigit() or bool(re.search(re.escape(part) + r"(?!\d)", name)))

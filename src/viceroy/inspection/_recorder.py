@@ -18,7 +18,7 @@ _LAST_WORD_SECONDS = 10.0
 
 
 def _switch(to: list[Any] | None) -> int:
-    """Returns how many procs have sent a last word."""
+    """Tells every proc to start or stop tracing. Returns how many have sent the end of their trace."""
     hosts = survey(all_addresses(), f"trace {json.dumps(to)}").get()
     return sum(bool(proc.answer and proc.answer["closed"]) for host in hosts for proc in host.procs)
 

@@ -51,6 +51,8 @@ def _threads(proc: Proc) -> list[list[Frame]]:
 
 
 class Waiting(enum.IntEnum):
+    """Whether a proc only waits for others, and so is not the one that holds them up."""
+
     NO, PERHAPS, YES = range(3)
 
 
@@ -64,6 +66,7 @@ def waiting(proc: Proc) -> Waiting:
 
 
 def stack_of(proc: Proc) -> str:
+    """The stacks of a proc's threads and suspended calls as text, or why there are none."""
     if not proc.answer and not proc.dump:
         return {"frozen": "It is stopped by a signal.", "running": "It does not answer."}.get(
             proc.state, f"It is {proc.state}."
@@ -79,7 +82,10 @@ def stack_of(proc: Proc) -> str:
 
 
 def grouped(procs: Iterable[Proc]) -> list[dict[str, Any]]:
-    """The smallest group comes first. Of groups of one size, those that wait for the others come last."""
+    """The procs, grouped by their stacks.
+
+    The smallest group comes first, and of groups of one size, those that wait for the others come last.
+    """
     groups: dict[str, list[str]] = {}
     for proc in sorted(procs, key=waiting):
         groups.setdefault(stack_of(proc), []).append(proc.label)

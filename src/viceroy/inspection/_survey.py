@@ -16,12 +16,15 @@ _TRAVEL_SECONDS = 1.0
 
 @dataclasses.dataclass
 class Usage:
+    """What a process has used."""
+
     pid: int | None = None
     seconds: float | None = None  # Of CPU time so far.
     memory: int | None = None
 
     @staticmethod
     def of(status: str, page: int) -> "Usage":
+        """Reads the text of `/proc/PID/stat`. `page` is that host's page size."""
         if not (found := re.fullmatch(r"(\d+) \(.*\) (.*)\n", status, re.DOTALL)):
             return Usage()
         fields = found[2].split()
@@ -30,6 +33,8 @@ class Usage:
 
 @dataclasses.dataclass
 class Proc:
+    """What its agent knows of one proc, and the proc's answer."""
+
     mesh: int
     rank: int
     name: str
@@ -42,11 +47,14 @@ class Proc:
 
     @property
     def label(self) -> str:
+        """Its name and rank, as in `trainers[3]`."""
         return f"{self.name.rstrip('.')}[{self.rank}]"
 
 
 @dataclasses.dataclass
 class Host:
+    """One agent's answer."""
+
     address: str
     name: str
     usage: Usage = dataclasses.field(default_factory=Usage)  # Its agent's. Empty if that did not answer.
@@ -78,7 +86,10 @@ def survey(
     prefix: str = "",
     output: bool = False,
 ) -> Future[list[Host]]:
-    """`question` is one that actor/_probe.py knows. It goes to the procs whose names start with `prefix`."""
+    """Asks these hosts about their procs.
+
+    `question` is one that actor/_probe.py knows, and goes to the procs whose names start with `prefix`.
+    """
 
     def read(replies: list[Message]) -> list[Host]:
         hosts = [_host(addresses[reply.rank], reply) for reply in sorted(replies, key=lambda r: r.rank)]
@@ -93,6 +104,6 @@ def survey(
 
 
 def all_addresses() -> list[str]:
-    """Only of hosts that are in touch already: to dial one that was lost would be news of a second loss."""
+    """The hosts that this one is in touch with. To dial one that was lost would report its loss again."""
     here = this_host()._addresses()
     return here + survey(here, prefix="\0").get()[0].reached

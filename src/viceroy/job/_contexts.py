@@ -13,31 +13,37 @@ _DEFAULT = "default"
 
 
 def folder(name: str) -> Path:
+    """The folder of the context with that name."""
     if not re.fullmatch(r"\w[\w-]{0,99}", name) or name == "logs":
         raise ValueError(f"{name!r} cannot name a context: use letters, digits, - and _")
     return _LINK.parent / name
 
 
 def current() -> str:
+    """The name of the context in use."""
     return _LINK.readlink().parent.name if _LINK.is_symlink() else _DEFAULT
 
 
 def names() -> list[str]:
+    """The names of all contexts."""
     found = {path.name for path in _LINK.parent.glob("*") if path.is_dir()}
     return sorted(found - {"logs"} | {_DEFAULT})
 
 
 def check(name: str) -> None:
+    """Raises ValueError unless there is a context with that name."""
     if name not in names():
         raise ValueError(f"there is no context named {name!r}; there is {', '.join(names())}")
 
 
 def state_path(name: str) -> Path:
+    """The file that records the context's job."""
     check(name)
     return _LINK if name == current() else folder(name) / "state.pkl"
 
 
 def use(name: str = _DEFAULT) -> None:
+    """Makes that context the current one."""
     check(name)
     folder(_DEFAULT).mkdir(parents=True, exist_ok=True)
     if _LINK.exists() and not _LINK.is_symlink():

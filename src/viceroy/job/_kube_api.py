@@ -48,7 +48,7 @@ class _Origin(NamedTuple):
 @stored("KubeConfig")
 @dataclass(frozen=True)
 class KubeConfig:
-    """By default the pod's own service account, and outside a pod the user's kubeconfig."""
+    """How to reach a cluster: by default a pod's service account, and elsewhere the user's kubeconfig."""
 
     path: str | None = None
     fields: str | None = None  # Of a client's Configuration, as JSON.
@@ -56,10 +56,12 @@ class KubeConfig:
 
     @staticmethod
     def from_path(path: str | os.PathLike[str]) -> KubeConfig:
+        """Uses the kubeconfig in that file."""
         return KubeConfig(os.path.abspath(os.path.expanduser(path)))
 
     @staticmethod
     def from_config(config: Any) -> KubeConfig:
+        """Uses a `kubernetes.client.Configuration`, of which it keeps a copy."""
         fields = {name: getattr(config, name, None) for name in _FIELDS}
         for name in _FILES:  # The client puts inline certificates in files that it removes at exit.
             if path := getattr(config, name):
@@ -68,6 +70,7 @@ class KubeConfig:
 
     @property
     def inside(self) -> bool:
+        """Whether it stands for the service account of the pod that this process is in."""
         return not self.path and not self.fields and "KUBERNETES_SERVICE_HOST" in os.environ
 
 
@@ -83,7 +86,7 @@ def _load(files: str, context: str | None) -> Any:
 
 
 def pinned(kubeconfig: KubeConfig) -> KubeConfig:
-    """One that leads to the server that this one does now, whichever context is current later."""
+    """A copy that keeps leading to today's server, whichever context is current later."""
     kubeconfig = KubeConfig(kubeconfig.path, kubeconfig.fields)
     if kubeconfig.fields or kubeconfig.inside:
         return kubeconfig
@@ -97,7 +100,7 @@ def pinned(kubeconfig: KubeConfig) -> KubeConfig:
 
 
 def server(kubeconfig: KubeConfig) -> str | None:
-    """Its address, if that has been recorded."""
+    """The address of the API server, if that has been recorded."""
     if kubeconfig.fields:
         return str(json.loads(kubeconfig.fields)["host"])
     return kubeconfig._origin.server if kubeconfig._origin and not kubeconfig.inside else None
@@ -162,6 +165,8 @@ def plain(value: Any) -> Any:
 
 
 class ApiError(RuntimeError):
+    """The API server has refused a request, or has not answered."""
+
     def __init__(self, text: str, status: int, retry_after: str = "") -> None:
         super().__init__(text)
         self.status = status  # 0 if there was no answer.
@@ -171,10 +176,13 @@ class ApiError(RuntimeError):
 
 @dataclass(frozen=True)
 class Api:
+    """One namespace of one cluster."""
+
     kubeconfig: KubeConfig
     namespace: str
 
     def client(self) -> Any:
+        """A new `kubernetes.client.ApiClient`."""
         return _package().client.ApiClient(_configuration(self.kubeconfig))
 
     def own_pod(self) -> dict[str, str] | None:
@@ -193,7 +201,10 @@ class Api:
         return None
 
     def call(self, verb: str, kind: str, name: str = "", body: object = None, **query: str) -> Any:
-        """Tries for a minute while the server is busy or restarting."""
+        """Makes a request and returns its JSON.
+
+        It tries for a minute while the server is busy or restarting.
+        """
         deadline, in_doubt, renewed = time.monotonic() + _RETRY_SECONDS, False, False
         while True:
             try:

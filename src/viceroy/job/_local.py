@@ -26,7 +26,7 @@ lent: tuple[WorkerJob, list[Worker]] | None = None
 
 @stored("ProcessJob")
 class ProcessJob(LoginJob):
-    """Each host is a worker on a Unix socket, which only this user can reach."""
+    """Hosts on this machine. Each is a worker on a Unix socket, which only this user can reach."""
 
     def __init__(self, meshes: Mapping[str, int], env: Mapping[str, str] | None = None) -> None:
         super().__init__()
@@ -62,6 +62,7 @@ class ProcessJob(LoginJob):
         return self._run(Start(sys.executable).command(), settings, {**os.environ, **self._env})
 
     def dry_run(self) -> str:
+        """The command of each worker."""
         return "\n".join([shlex.join(Start(sys.executable).command())] * self.size)
 
     def __str__(self) -> str:
@@ -70,7 +71,7 @@ class ProcessJob(LoginJob):
 
 @stored("LocalJob")
 class LocalJob(JobTrait):
-    """Every mesh is `this_host()`."""
+    """A job with no workers: every mesh is `this_host()`."""
 
     process: subprocess.Popen[bytes] | None = None
     """The script, in batch mode."""
@@ -104,6 +105,7 @@ class LocalJob(JobTrait):
         )
 
     def can_run(self, spec: JobTrait) -> bool:
+        """Always False, since it has no allocation to share."""
         return False
 
     def _kill(self) -> None:

@@ -23,6 +23,8 @@ _RETRY_SECONDS = 5.0
 @stored("ProcessState")
 @dataclass(frozen=True)
 class ProcessState:
+    """The process on this machine that runs one worker, and how that worker is reached."""
+
     pid: int
     channel: str  # The worker's address; empty if its log will tell.
     log: Log | None = None
@@ -30,6 +32,8 @@ class ProcessState:
 
 @stored("LoginJob")
 class LoginJob(WorkerJob):
+    """The base of jobs on machines that are there already. A subclass gives `_start_host`."""
+
     def __init__(self) -> None:
         super().__init__({})
         self._hosts: dict[str, list[str]] = {}
@@ -37,6 +41,7 @@ class LoginJob(WorkerJob):
         self._logs: list[Path] = []
 
     def add_mesh(self, name: str, hosts: Sequence[str]) -> None:
+        """Adds a mesh of the machines with these names."""
         if isinstance(hosts, str):
             raise TypeError("hosts is a list of names, not one string")
         self._add(name, len(hosts))
@@ -88,6 +93,7 @@ class LoginJob(WorkerJob):
         return Worker(state.channel, host)
 
     def workers(self) -> list[Worker]:
+        """Waits until every worker listens. If one cannot start, it kills the job and raises."""
         try:
             return [self._await(host) for host in self._names()]
         except RuntimeError:
@@ -95,7 +101,7 @@ class LoginJob(WorkerJob):
             raise
 
     def replace(self, lost: Worker, avoid: Collection[str] = ()) -> Worker:
-        """On the same machine, once that can be reached again."""
+        """Starts another worker on the same machine, once that can be reached again."""
         if lost.host in avoid:
             raise RuntimeError(f"there is no machine to take the place of {lost.host}")
         deadline = time.monotonic() + START_SECONDS
@@ -113,16 +119,22 @@ class LoginJob(WorkerJob):
             self._pause(_RETRY_SECONDS)
 
     def alive(self) -> bool:
+        """Whether the process of every worker still runs."""
         return all(process.alive() for process, _ in self._started.values())
 
     def logs(self) -> list[Path]:
+        """The files on this machine that hold the workers' output."""
         return self._logs
 
     def dry_run(self) -> str:
+        """The names of the machines."""
         return "\n".join(self._names())
 
     def _end(self, processes: Iterable[Process]) -> None:
-        """Workers that have companions end with those, so the machine that started them may be gone."""
+        """Ends these processes.
+
+        A worker with a sidecar ends with that, so one that another machine started is left alone.
+        """
         end(each for each in processes if not self.companion or each.is_here)
 
     def _kill(self) -> None:
@@ -147,7 +159,7 @@ class Tunnel:
 
 @stored("SSHJob")
 class SSHJob(LoginJob):
-    """With `out_of_cluster`, all traffic goes through ssh to the first host."""
+    """Hosts that `ssh` reaches. With `out_of_cluster`, all traffic goes through ssh to the first host."""
 
     def __init__(
         self,
@@ -183,6 +195,7 @@ class SSHJob(LoginJob):
         return self._run(self._command(host), settings)
 
     def gateway(self, worker: Worker) -> str | None:
+        """With `out_of_cluster`, the near end of a tunnel to the first host."""
         if not self._outside or beside_worker():
             return None
         if self._tunnel is None or not self._tunnel.process.alive():
@@ -192,6 +205,7 @@ class SSHJob(LoginJob):
         return self._tunnel.address
 
     def dry_run(self) -> str:
+        """The ssh command for each machine."""
         return "\n".join(shlex.join(self._command(host)) for host in dict.fromkeys(self._names()))
 
     def _kill(self) -> None:

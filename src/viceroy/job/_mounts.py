@@ -79,7 +79,7 @@ class GatherMount:
         atexit.register(self.detach)
 
     def detach(self) -> None:
-        """Copies once more."""
+        """Copies once more, and stops."""
         if self._running:
             (thread, ending), self._running = self._running, None
             ending.set()

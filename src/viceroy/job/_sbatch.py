@@ -27,25 +27,31 @@ def _quote(text: str) -> str:
 
 
 def one_word(text: str) -> str:
-    """Quoted, unless it is already or has no need."""
+    """The text in quotes, unless it has them already or needs none."""
     return text if re.fullmatch(_QUOTED, text) else _quote(text)
 
 
 @stored("Option")
 class Option(NamedTuple):
+    """One `#SBATCH` directive."""
+
     name: str
     value: str
     text: str  # What follows #SBATCH.
 
 
 def option(name: str, value: object) -> Option:
+    """The directive `--name=value`, quoted as sbatch needs."""
     if not str(value).isprintable():
         raise ValueError(f"sbatch cannot take {str(value)!r} for --{name}")
     return Option(name, str(value), f"--{name}={_quote(str(value))}")
 
 
 def parse(arguments: Sequence[str]) -> list[Option]:
-    """An entry may hold several options, and a value may follow its option as an entry of its own."""
+    """The directives in the user's arguments.
+
+    An entry may hold several options, and a value may follow its option as an entry of its own.
+    """
     entries: list[str] = []
     for each in arguments:
         if not each.isprintable():
@@ -84,7 +90,10 @@ def _family(name: str) -> str:
 
 
 def filled(given: Sequence[Option], defaults: Sequence[Option]) -> list[Option]:
-    """With the defaults for what they leave unset. Of two floors on cores, the higher stays."""
+    """The given options, with the defaults for what they leave unset.
+
+    Of two floors on cores, the higher stays.
+    """
     floor = max((int(each.value) for each in defaults if each.name == "mincpus"), default=0)
     kept = [o for o in given if not (o.name == "mincpus" and o.value.isdecimal() and int(o.value) < floor)]
     taken = {_family(each.name) for each in kept}
@@ -97,14 +106,14 @@ def filled(given: Sequence[Option], defaults: Sequence[Option]) -> list[Option]:
 
 
 def excluding(options: Sequence[Option], nodes: Collection[str]) -> list[Option]:
-    """With these nodes added to the list that counts, which is the last."""
+    """The options, with these nodes added to the last `--exclude`, which is the one that counts."""
     excluded = [each.value for each in options if each.name == "exclude"][-1:] + sorted(nodes)
     others = [each for each in options if each.name != "exclude"]
     return others + ([option("exclude", ",".join(excluded))] if excluded else [])
 
 
 def overrides(variable: str, options: Sequence[Option]) -> bool:
-    """Whether sbatch would let it win over these directives, or it would keep the job from being followed."""
+    """Whether an `SBATCH_` variable would win over these directives, or keep the job from being followed."""
     if (key := variable.removeprefix("SBATCH_")) == variable:
         return False
     name = _VARIABLES.get(key, key.lower().replace("_", "-"))

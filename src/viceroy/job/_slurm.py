@@ -53,7 +53,7 @@ def is_set_up() -> bool:
 
 
 def _is_in_reach() -> bool:
-    """If so, trouble with SLURM's commands will probably pass."""
+    """Whether a controller is known to exist, so that trouble with the commands will probably pass."""
     return _has_answered or "SLURM_JOB_ID" in os.environ
 
 
@@ -111,7 +111,7 @@ def _run(command: Sequence[str], env: Mapping[str, str], input: str = "") -> str
 
 
 def _repeated(ask: Callable[[], T], seconds: float, after: str = "") -> T:
-    """For as long as its errors match `after`. A busy or restarting controller says nothing about the job."""
+    """Asks again while the errors match `after`, since a busy controller says nothing about the job."""
     deadline, told = time.monotonic() + seconds, False
     while True:
         try:
@@ -155,7 +155,7 @@ class Entry:
 
     @staticmethod
     def submit(script: str, options: Sequence[_sbatch.Option]) -> Entry:
-        """`options` are the script's directives."""
+        """Submits a batch script, whose directives are `options`."""
         env = {name: value for name, value in _environment().items() if not _sbatch.overrides(name, options)}
         given, label = {each.name: each.value for each in options}, f"viceroy-{secrets.token_hex(6)}"
         command = ["sbatch", "--parsable", "--comment=" + f"{given.get('comment', '')} {label}".lstrip()]
@@ -206,11 +206,11 @@ class Entry:
         return _run(command, self._environment())
 
     def step_environment(self) -> dict[str, str]:
-        """srun does not work with a token."""
+        """The variables for an `srun` in this job. They lack the token, with which srun fails."""
         return {name: value for name, value in self._environment().items() if name != "SLURM_JWT"}
 
     def query(self) -> Status:
-        """Asks once."""
+        """Its status, from one call of `squeue`."""
         fields = "--Format=State:|,RestartCnt:|,NodeList:|,Reason:|,BatchFlag:|,Requeue:|"
         try:
             answer = self._run("squeue", "--noheader", "--states=all", f"--jobs={self._name}", fields)
@@ -233,14 +233,14 @@ class Entry:
         return _repeated(lambda: self._run("scontrol", "show", "job", self._name), _patience())
 
     def exclude(self, nodes: str) -> None:
-        """Only these from now on. It keeps its place in the queue."""
+        """Replaces the nodes that the job must keep off. It keeps its place in the queue."""
         self._run("scontrol", "update", f"JobId={self._name}", f"ExcNodeList={nodes}")
 
     def requeue(self) -> None:
         _repeated(lambda: self._run("scontrol", "requeue", self._name), _COMMAND_SECONDS, _UNHEARD)
 
     def cancel(self, *options: str) -> None:
-        """It may have ended already."""
+        """Cancels the job, unless it has ended already."""
         try:
             _repeated(lambda: self._run("scancel", *options, self._name), _COMMAND_SECONDS, _UNANSWERED)
         except RuntimeError as error:

@@ -39,6 +39,7 @@ class Workspace:
 
 
 def list_files(root: Path, skip: Callable[[Path], bool] = lambda _: False) -> Listing:
+    """The files and links below `root`, apart from those in folders for which `skip` is true."""
     listing = {}
     for folder, folders, files in os.walk(root):
         folders[:] = [name for name in folders if name not in _NEVER and not skip(Path(folder, name))]
@@ -71,10 +72,11 @@ class Folder:
         self._seen: set[str] = set()  # At the source, last time.
 
     def files(self) -> Listing:
+        """Lists the files at this end."""
         return list_files(self._root)
 
     def read(self, spans: list[tuple[str, int, int]]) -> list[Piece]:
-        """A file that has gone or shrunk meanwhile is left for the next copy."""
+        """Reads these spans. A file that has gone or shrunk meanwhile is left for the next copy."""
         pieces = []
         for name, offset, size in spans:
             with contextlib.suppress(FileNotFoundError):
@@ -118,6 +120,7 @@ class Folder:
         return needed
 
     def write(self, pieces: list[Piece]) -> None:
+        """Stores pieces of the files that `plan` asked for. Each file appears only once it is whole."""
         for name, offset, data in pieces:
             if name not in self._wanted:
                 continue
@@ -139,15 +142,19 @@ class Folder:
 
 
 class Folders(Actor):
+    """A host's end of copies."""
+
     def __init__(self) -> None:
         self._open: dict[str, Folder] = {}
 
     @endpoint
     def do(self, path: str, method: str, *arguments: object) -> Any:
+        """Calls a method of the `Folder` at that path."""
         return getattr(self._open.setdefault(path, Folder(path)), method)(*arguments)
 
 
 def here(path: str | os.PathLike[str], gathering: bool = False) -> Call:
+    """The end of a copy that is a folder of this process."""
     folder = Folder(path, gathering)
 
     async def call(method: str, *arguments: object) -> list[Any]:
@@ -157,6 +164,8 @@ def here(path: str | os.PathLike[str], gathering: bool = False) -> Call:
 
 
 def there(folders: Any, path: str) -> Call:
+    """The end of a copy that is a folder on each host of a mesh of `Folders`."""
+
     async def call(method: str, *arguments: object) -> list[Any]:
         try:
             return list((await folders.do.call(path, method, *arguments)).values())
@@ -181,6 +190,7 @@ def _batches(listing: Listing, names: list[str]) -> Iterator[list[tuple[str, int
 
 
 async def copy(source: Call, targets: Call, listing: Listing | None = None) -> None:
+    """Brings the targets up to date with the source, or with the part of it that is in `listing`."""
     if listing is None:
         (listing,) = await source("files")
     needed = sorted({name for names in await targets("plan", listing) for name in names})
@@ -190,6 +200,7 @@ async def copy(source: Call, targets: Call, listing: Listing | None = None) -> N
 
 @contextlib.asynccontextmanager
 async def folders_on(hosts: HostMesh) -> AsyncIterator[Any]:
+    """Spawns `Folders` on the hosts, for the length of the block."""
     procs = hosts.spawn_procs(name="copy", preload=[])
     try:
         yield procs.spawn("folders", Folders)
@@ -198,6 +209,7 @@ async def folders_on(hosts: HostMesh) -> AsyncIterator[Any]:
 
 
 async def send(hosts: HostMesh, source: Path, target: str, listing: Listing | None = None) -> None:
+    """Copies what has changed in a folder of this machine to `target` on every host."""
     if not source.is_dir():
         raise FileNotFoundError(f"{source} is not a folder")
     async with folders_on(hosts) as folders:
@@ -205,5 +217,6 @@ async def send(hosts: HostMesh, source: Path, target: str, listing: Listing | No
 
 
 async def sync_workspace(hosts: HostMesh, workspace: Workspace) -> None:
+    """Sends each of the workspace's folders. It is behind `HostMesh.sync_workspace`."""
     for source, name in workspace.dirs.items():
         await send(hosts, source, os.path.join("$WORKSPACE_DIR", name))

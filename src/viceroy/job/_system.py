@@ -28,7 +28,7 @@ _RLIMIT_LOCKS, _FREE = 10, 1 << 40  # As in core/host/strays.cpp.
 
 
 def set_free(pid: int) -> None:
-    """What an actor starts would otherwise end with its proc."""
+    """Lets a process that an actor has started outlive the actor's proc."""
     with contextlib.suppress(OSError):
         mark, most = resource.prlimit(pid, _RLIMIT_LOCKS)
         if mark > _FREE:
@@ -47,19 +47,22 @@ def _birth(pid: int) -> str | None:
 @stored("Process")
 @dataclass(frozen=True)
 class Process:
+    """A process that another client can find again, and never confuses with a later one of the same pid."""
+
     pid: int
     birth: str | None
     machine: str
 
     @staticmethod
     def of(pid: int) -> Process:
+        """The process that has this pid now, on this machine."""
         return Process(pid, _birth(pid), socket.gethostname())
 
     @staticmethod
     def start(
         command: Sequence[str], output: Path, input: bytes | int = b"", env: Mapping[str, str] | None = None
     ) -> Process:
-        """In a session of its own. `input` is what it reads, or a descriptor."""
+        """Starts a command in a session of its own. `input` is what it reads, or a descriptor."""
         with open(linux.memfd_create("input"), "w+b", buffering=0) as text:
             if isinstance(input, bytes):
                 os.pwrite(text.fileno(), input, 0)
@@ -91,9 +94,11 @@ class Process:
 
     @property
     def is_here(self) -> bool:
+        """Whether it was started on this machine."""
         return self.machine == socket.gethostname()
 
     def alive(self) -> bool:
+        """Whether it still runs. Raises RuntimeError on any other machine than its own."""
         if not self.is_here:
             raise RuntimeError(f"this job's processes are on {self.machine}, and must be managed from there")
         if self.birth is not None and _birth(self.pid) == self.birth:
@@ -105,6 +110,7 @@ class Process:
 
 
 def end(processes: Iterable[Process], grace: float = 1.0) -> None:
+    """Sends SIGTERM, and after `grace` seconds SIGKILL."""
     left = list(processes)
     for number in (signal.SIGTERM, signal.SIGKILL):
         for process in left:
@@ -145,7 +151,7 @@ class Log:
         return [item for item in self._news if key in item]
 
     def tail(self) -> str:
-        """For the end of an error message."""
+        """The last few lines and the file's name, for the end of an error message."""
         try:
             with self.path.open("rb") as file:
                 file.seek(max(0, file.seek(0, os.SEEK_END) - 2000))

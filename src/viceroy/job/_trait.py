@@ -69,7 +69,7 @@ class MeshAdminConfig:
 
 
 class JobState:
-    """Each of the job's host meshes is an attribute."""
+    """A job's host meshes, each of which is an attribute."""
 
     admin_url: str | None = None
     telemetry_url: str | None = None
@@ -124,6 +124,7 @@ class JobTrait(ABC):
 
     @property
     def apply_id(self) -> str | None:
+        """The id of the allocation. None unless the job is active."""
         return self._apply_id
 
     def apply(self, client_script: str | None = None) -> None:
@@ -195,7 +196,7 @@ class JobTrait(ABC):
         return _file_format.dumps(self)
 
     def dump(self, filename: FilePath) -> None:
-        """The file holds the job's credentials."""
+        """Saves the job in a file that only this user can read, since it holds the credentials."""
         write_private(filename, self.dumps())
 
     def remote_mount(
@@ -230,9 +231,11 @@ class JobTrait(ABC):
         return self
 
     def telemetry_query_client(self) -> NoReturn:
+        """Raises, since Viceroy has no SQL over telemetry."""
         raise RuntimeError("Viceroy's telemetry has no SQL; read the dashboard's /api or /metrics")
 
     def profile(self, *, on_trace_ready: object = None) -> NoReturn:
+        """Raises, and names `viceroy.inspection.trace`, which takes its place."""
         raise RuntimeError("Viceroy traces a block across the job with viceroy.inspection.trace(path)")
 
     def __str__(self) -> str:

@@ -30,12 +30,15 @@ changing = threading.RLock()
 
 
 def tcp(host: str, port: int | str) -> str:
+    """The address of a port on a host, which may be an IPv6 address."""
     return f"tcp://[{host}]:{port}" if ":" in host else f"tcp://{host}:{port}"
 
 
 @stored("Worker")
 @dataclass(frozen=True)
 class Worker:
+    """One running worker of a job."""
+
     address: str
     host: str  # The machine, as its scheduler names it.
     key: Any = None  # What its job needs to replace it.
@@ -59,16 +62,19 @@ class Start:
         )
 
     def python_command(self, *arguments: str) -> list[str]:
+        """The command that runs Python with these arguments, under the wrapper."""
         return [*self.wrapper, self.python, *arguments]
 
     def command(self, *settings: str) -> list[str]:
+        """The command that runs the worker, without the set-up lines."""
         return self.python_command("-P", "-m", "viceroy.job.worker", *settings)
 
     def setup_lines(self) -> list[str]:
-        """They must not read the worker's input, and one that fails ends the start."""
+        """The set-up as lines of bash, which cannot read the worker's input and stop at a failure."""
         return ["set -e", "{", *self.setup, "} </dev/null", "set +e"] if self.setup else []
 
     def with_setup(self, *settings: str) -> list[str]:
+        """The command that runs the set-up lines and then the worker."""
         if not self.setup:
             return self.command(*settings)
         return [
@@ -94,6 +100,7 @@ class Companion(NamedTuple):
 
 
 def is_own(path: str | Path) -> bool:
+    """Whether the file exists and belongs to this user."""
     try:
         return os.stat(path).st_uid == os.geteuid()
     except OSError:
@@ -107,7 +114,10 @@ def beside_worker() -> bool:
 
 @stored("WorkerJob")
 class WorkerJob(JobTrait):
-    """Each allocation has credentials of its own, which reach the workers on a pipe or in a private file."""
+    """A job that starts Viceroy's own workers.
+
+    Each allocation has credentials of its own, which reach the workers on a pipe or in a private file.
+    """
 
     _start_in: str | None = None  # For pods and clouds' nodes that see it, in place of their usual directory.
 
@@ -132,6 +142,7 @@ class WorkerJob(JobTrait):
 
     @property
     def size(self) -> int:
+        """The number of hosts in all its meshes."""
         return sum(self._meshes.values())
 
     @abstractmethod
@@ -140,11 +151,11 @@ class WorkerJob(JobTrait):
 
     @abstractmethod
     def alive(self) -> bool:
-        """Raises RuntimeError if that cannot be found out."""
+        """Whether the allocation still stands. Raises RuntimeError if that cannot be found out."""
 
     @abstractmethod
     def workers(self) -> list[Worker]:
-        """Waits for all of them, for as long as the scheduler's queue takes."""
+        """Waits for all the workers, for as long as the scheduler's queue takes."""
 
     @abstractmethod
     def dry_run(self) -> str:
@@ -171,21 +182,25 @@ class WorkerJob(JobTrait):
         self._start_in, self._transient, self._drains = os.getcwd(), transient, True
 
     def can_run(self, spec: JobTrait) -> bool:
+        """Whether this allocation is alive, and is what `spec` asks for."""
         if not isinstance(spec, WorkerJob) or type(spec).__qualname__ != type(self).__qualname__:
             return False
         same = list(spec._meshes.items()) == list(self._meshes.items()) and spec._wishes() == self._wishes()
         return same and self.active and self.alive()
 
     def apply(self, client_script: str | None = None) -> None:
+        """Requests the allocation. A script runs inside it, and its exit ends the job."""
         if not self._meshes:
             raise ValueError("the job has no meshes; call add_mesh")
         super().apply(client_script)
 
     def kill(self) -> None:
+        """Releases the allocation at once, after any replacement that is being added to it."""
         with changing:
             super().kill()
 
     def attach(self, workers: Sequence[Worker]) -> HostMesh:
+        """A mesh of these workers, reached with the job's credentials and gateways."""
         ca, key = self.credentials or (TRUST_ALL, None)
         addresses = [worker.address for worker in workers]
         via = [gateway for worker in workers if (gateway := self.gateway(worker))]

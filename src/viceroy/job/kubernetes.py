@@ -83,7 +83,7 @@ def _overdue(pod: Json) -> bool:
 
 @stored("KubernetesJob")
 class KubernetesJob(WorkerJob):
-    """A client outside the cluster reaches the pods through the API server's port forwarding.
+    """Pods as hosts. A client outside the cluster reaches them by the API server's port forwarding.
 
     `secret` names a Secret with the `ca.pem` and `key.pem` of pods that are there already.
     """
@@ -121,7 +121,10 @@ class KubernetesJob(WorkerJob):
         labels: Mapping[str, str] | None = None,
         annotations: Mapping[str, str] | None = None,
     ) -> None:
-        """With neither `image_spec` nor `pod_template`, it attaches to pods that are there already."""
+        """Adds a mesh of pods.
+
+        With neither `image_spec` nor `pod_template`, it attaches to pods that are there already.
+        """
         if not re.fullmatch(r"[a-z][a-z0-9]{0,62}", name):
             raise ValueError(
                 f"a mesh's name is 1 to 63 lowercase letters and digits, from a letter; not {name!r}"
@@ -173,6 +176,7 @@ class KubernetesJob(WorkerJob):
         return self._namespace, self._how, self._specs, self._secret
 
     def can_run(self, spec: JobTrait) -> bool:
+        """Whether these pods are there, are in the cluster that `spec` means, and are what it asks for."""
         if not isinstance(spec, KubernetesJob):
             return False
         mine, theirs = self._kubeconfig, pinned(spec._kubeconfig)
@@ -264,6 +268,7 @@ class KubernetesJob(WorkerJob):
         return [secret, *map(self._stateful_set, self._own())] if settings else []
 
     def dry_run(self) -> str:
+        """The manifests, as JSON and without the credentials."""
         blank = copy.copy(self)
         blank.credentials = b"(made at launch)", b"(made at launch)"
         items = [
@@ -367,6 +372,7 @@ class KubernetesJob(WorkerJob):
         return ""
 
     def workers(self) -> list[Worker]:
+        """Waits until every pod is ready. If one cannot start, it kills the job and raises."""
         try:
             return [
                 w
@@ -379,6 +385,7 @@ class KubernetesJob(WorkerJob):
             raise
 
     def gateway(self, worker: Worker) -> str | None:
+        """From outside the cluster, a local port that is forwarded to the worker's pod."""
         if beside_worker():
             return None
         if self._attach_to or self._kubeconfig.inside:
@@ -386,7 +393,7 @@ class KubernetesJob(WorkerJob):
         return forward(self._api, *worker.key[2:])  # One each, so that no pod's loss cuts off the others.
 
     def replace(self, lost: Worker, avoid: Collection[str] = ()) -> Worker:
-        """The pod that comes back, probably at a new address. One that does not leave is deleted."""
+        """Waits for the pod that takes a lost one's place. A lost pod that does not leave is deleted."""
         mesh, rank, name, uid, _ = lost.key
         if not self._specs[mesh].template:
             return self._await(mesh, [rank], None, uid)[0]
@@ -405,6 +412,7 @@ class KubernetesJob(WorkerJob):
         return self._await(mesh, [rank], None, uid)[0]
 
     def alive(self) -> bool:
+        """Whether the job's StatefulSets still exist."""
         try:
             for mesh in self._own():
                 self._api.call("GET", "statefulsets", self._set_name(mesh))

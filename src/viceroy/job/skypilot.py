@@ -44,7 +44,7 @@ def _sky() -> Iterator[Any]:
 
 @stored("SkyPilotJob")
 class SkyPilotJob(WorkerJob):
-    """`resources` is a `sky.Resources`, or the mapping that a task's YAML has under that key.
+    """The nodes of a SkyPilot cluster. `resources` is a `sky.Resources`, or its mapping in a task's YAML.
 
     With `out_of_cluster`, the worker's port is opened, and all traffic goes through the head node.
     """
@@ -88,6 +88,7 @@ class SkyPilotJob(WorkerJob):
 
     @property
     def cluster_name(self) -> str:
+        """The name that was given, or else one made from the allocation's id."""
         return self._given_name or f"viceroy-{(self.apply_id or 'new')[:8]}"
 
     def _wishes(self) -> object:
@@ -115,6 +116,7 @@ class SkyPilotJob(WorkerJob):
         }
 
     def dry_run(self) -> str:
+        """The task, as JSON and without the credentials."""
         return json.dumps(self._task_config("(settings and credentials, made at launch)"), indent=2)
 
     def _launch(self) -> None:
@@ -164,10 +166,12 @@ class SkyPilotJob(WorkerJob):
             raise
 
     def alive(self) -> bool:
+        """Whether the cluster is up, and the workers' task has not ended."""
         record = self._record()
         return record is not None and record.status.name == "UP" and self._task_state() in _UNDER_WAY
 
     def workers(self) -> list[Worker]:
+        """Waits until the workers' task runs. If it has ended, this kills the job and raises."""
         try:
             return self._await()
         except _Ended:
@@ -200,6 +204,7 @@ class SkyPilotJob(WorkerJob):
         return ": " + " | ".join(lines[-10:]) if lines else ""
 
     def gateway(self, worker: Worker) -> str | None:
+        """With `out_of_cluster`, the address at which the head node's port is open."""
         if not self._outside or beside_worker():
             return None
         deadline = time.monotonic() + START_SECONDS
@@ -215,7 +220,7 @@ class SkyPilotJob(WorkerJob):
             self._pause(_POLL_SECONDS)  # A load balancer gets its address some time after the launch.
 
     def replace(self, lost: Worker, avoid: Collection[str] = ()) -> Worker:
-        """SkyPilot cannot replace one node, so a cluster that has lost any is launched anew."""
+        """Launches the whole cluster anew if it has lost a node, since SkyPilot cannot replace just one."""
         launches, rank = lost.key
         with _relaunching:
             if launches == self._launches and not self.alive():

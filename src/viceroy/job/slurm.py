@@ -45,13 +45,13 @@ class _Allocation(Entry):
 
 
 def _ours_last(allocations: Sequence[_Allocation]) -> list[_Allocation]:
-    """This process ends with the job that it is in."""
+    """The allocations, with the one that holds this process last, since releasing that ends it."""
     return sorted(allocations, key=lambda each: each.holds_this_process)
 
 
 @stored("SlurmJob")
 class SlurmJob(WorkerJob):
-    """One worker on each node. Inside an allocation that has enough nodes, it uses those.
+    """SLURM's nodes as hosts, with a worker on each. Inside an allocation that has enough, it uses those.
 
     With `warning_seconds`, workers outlive the SIGTERM that SLURM then sends that long before the time limit,
     and at the start of a pre-emption's grace time. `warned` tells of it, and `requeue` gets new time.
@@ -113,9 +113,11 @@ class SlurmJob(WorkerJob):
         self._batch = False
 
     def add_mesh(self, name: str, num_nodes: int) -> None:
+        """Adds a mesh of that many nodes."""
         self._add(name, num_nodes)
 
     def share_node(self, tasks_per_node: int, gpus_per_task: int, partition: str) -> None:
+        """Asks for a part of each node in that partition, and not for whole nodes."""
         self._exclusive = False
         gpus = tasks_per_node * gpus_per_task
         self._options |= {"ntasks-per-node": tasks_per_node, "gpus-per-node": gpus, "partition": partition}
@@ -164,7 +166,7 @@ class SlurmJob(WorkerJob):
         return _sbatch.excluding(_sbatch.filled(options, self._inherited), avoid)
 
     def _first_jobs(self) -> list[list[_sbatch.Option]]:
-        """With a job for each node, the user's list of nodes is dealt out among them."""
+        """With a job for each node, the user's list of nodes is shared out among them."""
         if not self._job_per_node:
             return [self._directives(self.size)]
         given = [
@@ -235,6 +237,7 @@ class SlurmJob(WorkerJob):
         return 1 if self._job_per_node else self.size
 
     def dry_run(self) -> str:
+        """The batch scripts, or inside an allocation the `srun` command."""
         if job := self._enclosing():
             return shlex.join(self._step(job, self.size))
         return "\n".join(self._script(self._nodes_per_job, each) for each in self._first_jobs()).rstrip()
@@ -310,6 +313,7 @@ class SlurmJob(WorkerJob):
                     break
 
     def workers(self) -> list[Worker]:
+        """Waits through the queue for all the workers. If one cannot start, it kills the job and raises."""
         try:
             return [
                 w for each in self._own_allocations() for w in self._await(each, self._timeout, START_SECONDS)
@@ -322,6 +326,7 @@ class SlurmJob(WorkerJob):
             raise
 
     def gateway(self, worker: Worker) -> str | None:
+        """`attach_to` if that was given, or with `out_of_cluster` the first node's worker."""
         if self._attach_to or not self._outside or beside_worker():
             return self._attach_to
         return str(
@@ -341,7 +346,11 @@ class SlurmJob(WorkerJob):
         return allocation
 
     def replace(self, lost: Worker, avoid: Collection[str] = ()) -> Worker:
-        """From the job's next start if SLURM has requeued it; else on the same node; else from a new job."""
+        """Waits for a worker in place of a lost one.
+
+        It comes from the job's next start if SLURM has requeued it, or else from the same node, or else from
+        a new job.
+        """
         id, restarts, rank = lost.key
         allocation = next(each for each in self._all_allocations() if each.id == id)
         for may_stay in (lost.host not in avoid, False):
@@ -435,6 +444,7 @@ class SlurmJob(WorkerJob):
         return True
 
     def alive(self) -> bool:
+        """Whether none of the first allocations has ended."""
         return all(
             self._settled(each).state not in FINAL and (not each.step or each.step.alive())
             for each in self._own_allocations()
@@ -449,6 +459,7 @@ class SlurmJob(WorkerJob):
         return "; ".join(f"SLURM job {id} is {s.state.lower()} ({s.nodes or s.reason})" for id, s in found)
 
     def logs(self) -> list[Path]:
+        """The output file of each allocation."""
         return [each.log.path for each in self._all_allocations()]
 
     def _release(self, allocations: Sequence[_Allocation]) -> None:
@@ -465,7 +476,7 @@ class SlurmJob(WorkerJob):
             each.cancel()
 
     def states(self) -> set[str]:
-        """Of those of its jobs that have not ended."""
+        """SLURM's states of those of its jobs that have not ended."""
         return {self._settled(each).state for each in self._all_allocations()} - FINAL
 
     def queued(self) -> bool:

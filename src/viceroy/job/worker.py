@@ -41,7 +41,10 @@ def _companion(settings: dict[str, Any]) -> Companion | None:
 
 
 def _keep_company(companion: Companion, must_stay: bool) -> None:
-    """The worker ends when its companion has. If that was killed, only one that nothing else would end."""
+    """Runs the sidecar, and then ends the worker.
+
+    If the sidecar was killed, the worker stays, unless `must_stay` says that nothing else would ever end it.
+    """
     with contextlib.suppress(OSError):
         if companion.run() < 0 and not must_stay:
             return
@@ -49,7 +52,7 @@ def _keep_company(companion: Companion, must_stay: bool) -> None:
 
 
 def _write_beside(path: str) -> None:
-    """For a worker that is to outlive the ssh that carries its output."""
+    """Sends the output to a file, for a worker that is to outlive the ssh that carries it."""
     with Path(path).with_name(f"worker-{socket.gethostname()}.log").open("ab") as log:
         for descriptor in (1, 2):
             os.dup2(log.fileno(), descriptor)
@@ -82,7 +85,7 @@ def _leave(*_: object) -> NoReturn:
 
 
 def _leave_with_output(drains: bool) -> None:
-    """sshd signals nobody when its client has gone. It only closes the pipes."""
+    """Ends the worker when its output is closed, which is all that sshd does once its client has gone."""
     watch = select.poll()
     watch.register(1, 0)
     watch.poll()
@@ -118,6 +121,7 @@ def _serve(settings: dict[str, Any], workspace: str) -> None:
 
 
 def main(arguments: Sequence[str]) -> None:
+    """Runs a worker until it is shut down or signalled."""
     for number in (signal.SIGINT, signal.SIGHUP):
         signal.signal(number, _leave)
     try:

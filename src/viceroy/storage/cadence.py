@@ -13,7 +13,7 @@ _UNITS = {"s": 1, "m": 60, "min": 60, "h": 3600}
 
 @dataclass(frozen=True)
 class Interval:
-    """All its fields are false if checkpoints are written only at a stop."""
+    """How often checkpoints are written. All its fields are false if that is only at a stop."""
 
     steps: int = 0
     seconds: float = 0.0
@@ -24,6 +24,7 @@ class Interval:
 
     @staticmethod
     def parse(value: int | str) -> "Interval":
+        """Reads a number of steps, a time such as `10m`, `auto` or `off`. Raises ValueError otherwise."""
         text = str(value).strip().lower()
         if text in ("auto", "off"):
             return Interval(auto=text == "auto")
@@ -38,12 +39,18 @@ class Interval:
 
 
 def shortest_pause(cost: float) -> float:
-    """For 1% of the training time. Costs vary, so it aims at half of that where ten minutes allow."""
+    """The pause that keeps checkpoints of this cost under 1% of the training time.
+
+    Costs vary, so it aims at half of that where ten minutes allow.
+    """
     return max(100 * cost, min(200 * cost, LONGEST_SECONDS))
 
 
 class Cadence:
-    """With `auto`, the first is of the first commit. The pauses then double, up to ten minutes."""
+    """Decides when checkpoints by time are due.
+
+    With `auto`, the first is of the first commit, and the pauses then double, up to ten minutes.
+    """
 
     def __init__(self, interval: Interval, has_checkpoint: bool) -> None:
         self._interval = interval
@@ -54,13 +61,14 @@ class Cadence:
         self._failures = 0
 
     def committed(self, now: float) -> None:
+        """Notes a commit. The first one starts the clock."""
         if self._began is None:
             self._began = now
             if self._first:
                 self._due = now + self._first
 
     def take_due(self, now: float) -> bool:
-        """Whether to ask for one."""
+        """Whether to ask for a checkpoint now. After a yes, the next is due only once this one has ended."""
         if now < self._due:
             return False
         # Its outcome can be lost with a link.
@@ -68,7 +76,10 @@ class Cadence:
         return True
 
     def ended(self, now: float, whole: bool, cost: float) -> None:
-        """`cost` is the time that it has taken from training."""
+        """Notes that a checkpoint has been written or has failed.
+
+        `cost` is the time that it took from training.
+        """
         if self._asked is None or self._began is None:
             return
         asked = max(self._asked, self._began)

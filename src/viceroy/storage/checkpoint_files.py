@@ -31,6 +31,7 @@ warnings.filterwarnings("ignore", "torch.distributed is disabled, unavailable or
 
 
 def cause_of(error: BaseException) -> str:
+    """One line for an error in writing or reading, with the wrappers of torch taken off."""
     if isinstance(error, dcp.CheckpointException):
         error = next(iter(error.failures.values()))[0]
     # Torch's writer answers a failed write with an assertion of its own.
@@ -182,10 +183,12 @@ class _Reader(dcp.FileSystemReader):
 
 
 def read_snapshot(checkpoint: checkpoint_store.Place) -> bytes:
+    """The checkpoint's state other than tensors, still encoded."""
     return retried((Location.of(checkpoint) / _SNAPSHOT).read_bytes)
 
 
 def shapes(checkpoint: checkpoint_store.Place) -> dict[str, torch.Size]:
+    """The global shape of each of the checkpoint's tensors."""
     entries: dict[str, Any] = _Reader(Location.of(checkpoint)).metadata.state_dict_metadata
     return {name: entry.size for name, entry in entries.items()}
 

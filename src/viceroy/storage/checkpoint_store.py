@@ -24,10 +24,11 @@ Place = Location | str | os.PathLike[str]
 
 
 class Damaged(ValueError):
-    pass
+    """A checkpoint lacks a file, or one has changed."""
 
 
 def describe(error: BaseException) -> str:
+    """An error's type and text."""
     return f"{type(error).__name__}: {error}"
 
 
@@ -82,6 +83,7 @@ def verify(checkpoint: Place) -> Event:
 
 
 def step_of(checkpoint: Location) -> int:
+    """The step of a published checkpoint, from its name."""
     return int(checkpoint.name.removeprefix("step-"))
 
 
@@ -91,13 +93,13 @@ def _numbered(folder: Location) -> list[Location]:
 
 
 def published(folder: Place) -> list[Location]:
-    """The oldest first."""
+    """The checkpoints in the folder, the oldest first."""
     folder = Location.of(folder)
     return [path for path in _numbered(folder) if folder.store.atomic or MANIFEST in path.names()]
 
 
 def _commit_in(checkpoint: Location) -> Event | None:
-    """Unchecked."""
+    """The commit that a manifest names, with no check of the files. None if it cannot be read."""
     try:
         commit: Event = json.loads((checkpoint / MANIFEST).read_bytes())["commit"]
         return {name: commit[name] for name in ("step", "epoch", "chain")} | {"start": commit.get("start", 0)}
@@ -110,6 +112,8 @@ def _step_of_draft(name: str) -> int | None:
 
 
 class CheckpointStore:
+    """One job's folder of checkpoints, of which it keeps the newest `keep`."""
+
     def __init__(self, folder: Place, keep: int) -> None:
         if keep < 1:
             raise ValueError("at least one checkpoint must be kept")
@@ -118,7 +122,7 @@ class CheckpointStore:
 
     @staticmethod
     def around(drafts: str) -> "CheckpointStore":
-        """For a replica, which may publish but never prunes."""
+        """The store that has this folder of drafts, for a replica, which may publish but never prunes."""
         return CheckpointStore(drafts.removesuffix(f"/{_DRAFTS}"), 1)
 
     def has(self, step: int) -> bool:

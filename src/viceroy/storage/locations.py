@@ -21,27 +21,31 @@ _URL = re.compile(r"[A-Za-z][\w+.-]*(://|::)")
 
 
 class Store(Protocol):
+    """The few operations that checkpoints need of a file system."""
+
     atomic: bool
     """Whether a folder is moved in one step. If not, one that lacks its last file is not there yet."""
 
     def names(self, path: str) -> list[str]:
-        """Empty if there is no such folder."""
+        """The names in a folder. Empty if there is no such folder."""
 
-    def reader(self, path: str) -> IO[bytes]: ...
+    def reader(self, path: str) -> IO[bytes]:
+        """Opens a file for reading."""
 
     def writer(self, path: str) -> contextlib.AbstractContextManager[IO[bytes]]:
         """Makes the folders. The file is on the disk when the block ends."""
 
     def move(self, source: str, target: str, last: str) -> None:
-        """Of a folder, whose file `last` arrives after all others."""
+        """Moves a folder. Its file `last` arrives after all others."""
 
     def remove(self, path: str, first: str) -> None:
-        """Of a folder, which may be missing. Its file `first` goes before all others."""
+        """Removes a folder, which may be missing. Its file `first` goes before all others."""
 
     def size(self, path: str) -> int:
-        """Of a folder's files."""
+        """The bytes in a folder's files."""
 
-    def free(self, path: str) -> int | None: ...
+    def free(self, path: str) -> int | None:
+        """The bytes that can still be written at that path. None if the store does not say."""
 
 
 def _sync(path: Path) -> None:
@@ -53,42 +57,53 @@ def _sync(path: Path) -> None:
 
 
 class LocalStore:
+    """A file system of this machine."""
+
     atomic = True
 
     def names(self, path: str) -> list[str]:
+        """The names in a folder. Empty if there is no such folder."""
         try:
             return os.listdir(path)
         except (FileNotFoundError, NotADirectoryError):
             return []
 
     def reader(self, path: str) -> IO[bytes]:
+        """Opens a file for reading."""
         return open(path, "rb")
 
     @contextlib.contextmanager
     def writer(self, path: str) -> Iterator[IO[bytes]]:
+        """Opens a file for writing, which is on the disk when the block ends."""
         Path(path).parent.mkdir(parents=True, exist_ok=True)
         with open(path, "wb") as file:
             yield file
         _sync(Path(path))
 
     def move(self, source: str, target: str, last: str) -> None:
+        """Renames a folder in one step, and makes that durable."""
         _sync(Path(source))
         Path(target).parent.mkdir(exist_ok=True)
         os.rename(source, target)
         _sync(Path(target).parent)
 
     def remove(self, path: str, first: str) -> None:
+        """Removes a folder, which may be missing."""
         with contextlib.suppress(FileNotFoundError):
             shutil.rmtree(path)
 
     def size(self, path: str) -> int:
+        """The bytes in a folder's files."""
         return sum(os.path.getsize(os.path.join(path, name)) for name in self.names(path))
 
     def free(self, path: str) -> int | None:
+        """The free bytes of the disk that has this path, or would have it."""
         return shutil.disk_usage(next(p for p in (Path(path), *Path(path).parents) if p.exists())).free
 
 
 class UrlStore:
+    """A file system that fsspec reaches, such as S3."""
+
     atomic = False
 
     def __init__(self, url: str) -> None:
@@ -110,15 +125,18 @@ class UrlStore:
         return [name[start:] for name in self._find(path)]
 
     def names(self, path: str) -> list[str]:
+        """The names in a folder, as the store has them now."""
         return list({name.partition("/")[0] for name in self._inside(path) if name})
 
     def reader(self, path: str) -> IO[bytes]:
+        """Opens a file for reading, with no cache."""
         self._files.invalidate_cache()
         file: IO[bytes] = self._files.open(path, "rb", cache_type="none")  # Callers read in large pieces.
         return file
 
     @contextlib.contextmanager
     def writer(self, path: str) -> Iterator[IO[bytes]]:
+        """Opens a file for writing, which others see when the block ends."""
         if not self._has_buckets():  # There it would try to make the bucket.
             self._files.makedirs(path.rpartition("/")[0], exist_ok=True)
         with self._files.open(path, "wb") as file:
@@ -128,6 +146,7 @@ class UrlStore:
         return hasattr(self._files, "split_path")
 
     def move(self, source: str, target: str, last: str) -> None:
+        """Moves a folder file by file, with `last` after all others."""
         names = sorted(self._inside(source), key=lambda name: name == last)
         if last not in names:
             raise FileNotFoundError(f"{source} has no {last}")
@@ -138,6 +157,7 @@ class UrlStore:
         self.remove(source, last)
 
     def remove(self, path: str, first: str) -> None:
+        """Removes a folder file by file, with `first` before all others."""
         for name in sorted(self._inside(path), key=lambda name: name != first):
             with contextlib.suppress(FileNotFoundError):
                 self._files.rm_file(f"{path}/{name}")
@@ -146,9 +166,11 @@ class UrlStore:
                 self._files.rmdir(path)
 
     def size(self, path: str) -> int:
+        """The bytes in a folder's files."""
         return sum(entry["size"] for entry in self._find(path).values())
 
     def free(self, path: str) -> int | None:
+        """None, since such a store does not say."""
         return None
 
     def abort_uploads(self, path: str, abandoned: Callable[[str], bool]) -> None:
@@ -169,6 +191,7 @@ provided: dict[str, Store] = {}
 
 
 def is_url(text: str) -> bool:
+    """Whether the text names a place in a store that fsspec reaches, and not a path."""
     return bool(_URL.match(text))
 
 
@@ -180,6 +203,7 @@ class Location:
 
     @staticmethod
     def of(place: Location | str | os.PathLike[str]) -> Location:
+        """The location of a path, which is made absolute, or of a URL."""
         if isinstance(place, Location):
             return place
         text = os.fspath(place).removeprefix("file://")
@@ -187,12 +211,14 @@ class Location:
 
     @property
     def store(self) -> Store:
+        """The store that it is in."""
         if not is_url(self.text):
             return LocalStore()
         return provided.get(self.text.partition(":")[0]) or UrlStore(self.text)
 
     @property
     def name(self) -> str:
+        """The last part of its path."""
         return self.text.rpartition("/")[2]
 
     def __str__(self) -> str:
@@ -202,25 +228,33 @@ class Location:
         return Location(f"{self.text}/{name}")
 
     def names(self) -> list[str]:
+        """The names in this folder. Empty if it is missing."""
         return self.store.names(self.text)
 
     def reader(self) -> IO[bytes]:
+        """Opens this file for reading."""
         return self.store.reader(self.text)
 
     def writer(self) -> contextlib.AbstractContextManager[IO[bytes]]:
+        """Opens this file for writing, and makes its folders."""
         return self.store.writer(self.text)
 
     def read_bytes(self) -> bytes:
+        """This file's contents."""
         with self.reader() as file:
             return file.read()
 
     def write_bytes(self, data: bytes) -> None:
+        """Replaces this file's contents."""
         with self.writer() as file:
             file.write(data)
 
 
 def retried(act: Callable[[], T]) -> T:
-    """Tries for 8 s. Each store's library has errors of its own, so only a few kinds count as final."""
+    """Calls the function until it succeeds, for up to 8 s.
+
+    Each store's library has errors of its own, so only a few kinds count as final.
+    """
     for pause in _RETRY_PAUSES:
         try:
             return act()

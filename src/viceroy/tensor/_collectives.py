@@ -184,11 +184,14 @@ def to_mesh(tensors: T, mesh: ProcMesh, stream: Stream | None = None) -> T:
 
 
 class Slicing(Generic[T]):
+    """Tensors, and the procs that a following `to_mesh` sends them from."""
+
     def __init__(self, tensors: T, dims: dict[str, Any]) -> None:
         self._tensors, self._dims = tensors, dims
         _each_distributed("slice_mesh", tensors, lambda t: t.mesh.slice(**dims))
 
     def to_mesh(self, mesh: ProcMesh, stream: Stream | None = None) -> T:
+        """Copies of the chosen procs' tensors, on the procs of that mesh."""
         return _each(self._tensors, lambda t: send(t, self._dims, mesh, stream))
 
 

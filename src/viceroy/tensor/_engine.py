@@ -39,7 +39,10 @@ holds: set[object] = set()  # One for each `coalescing` block in progress.
 
 
 def wait(future: Future[T]) -> T:
-    """Torch's operators cannot be awaited, so this blocks under an event loop too, and does not warn."""
+    """The future's value.
+
+    It blocks under an event loop too, with no warning, as operators cannot be awaited.
+    """
     future.wait()
     return future.get()
 
@@ -71,6 +74,8 @@ class Lane:
 
 
 class Mesh:
+    """A view of an engine's procs, with their workers."""
+
     def __init__(self, engine: Engine, procs: ProcMesh) -> None:
         self.engine, self.procs = engine, procs
         self.grid = Grid(tuple(procs.extent), tuple(procs.extent.sizes), tuple(procs.region.ranks()))
@@ -105,6 +110,8 @@ def _unless_failed(answers: ValueMesh[Any]) -> ValueMesh[Any]:
 
 
 class Engine:
+    """The controller's side of the workers on one spawn's procs."""
+
     def __init__(self, procs: ProcMesh) -> None:
         anchor_fake_device()
         wait(procs.initialized)  # Spawning on a dead proc would report its death a second time.
@@ -147,17 +154,19 @@ class Engine:
             return self._lanes[stream]
 
     def connect(self) -> None:
-        """Comes before the first collective."""
+        """Makes the workers' default process group, unless they have one. The first collective needs it."""
         with self._lock:
             if not self._connected:
                 wait(self.workers.join.call(*wait(self.workers.slice(rank=0).open_store.call_one())))
                 self._connected = True
 
     def arm(self) -> None:
+        """Has the background thread send the waiting ops soon, if nothing else does."""
         self.armed = True
         self._bell.put(True)
 
     def flush(self, unless_held: bool = False) -> None:
+        """Sends the waiting ops as one batch. With `unless_held`, not while a `coalescing` block is open."""
         with self._lock:
             lanes = [lane for lane in self._lanes.values() if lane.ops]
             if self.ended:
@@ -192,7 +201,10 @@ class Engine:
         self.batches += 1
 
     def follow(self, wait_for_call: Callable[[], None]) -> None:
-        """Runs it in the background. A stream waits for each such call, so the window bounds them."""
+        """Runs the function in the background.
+
+        A stream waits for each such call, so the window bounds them.
+        """
         self._pending_calls.put(wait_for_call)
 
     def _follow_calls(self) -> None:
@@ -223,7 +235,7 @@ class Engine:
                 return
 
     def _watch(self) -> None:
-        """Once one worker has gone, the rest may wait for it for ever. So all are stopped."""
+        """Stops all workers once one has gone, since the rest might wait for it for ever."""
         try:
             self._held.get()
         except SupervisionError as error:
@@ -237,7 +249,7 @@ class Engine:
             self.workers.stop(cause.report() if cause else "the tensor engine has stopped").get()
 
     def is_alive(self) -> bool:
-        """If not, this waits until the workers have given up their process groups."""
+        """Whether all workers still run. If not, it first waits until they have given up their groups."""
         if not self._held.wait(0):
             return True
         self._watcher.join()

@@ -36,6 +36,8 @@ _log = logging.getLogger(__name__)
 
 @dataclasses.dataclass(kw_only=True, eq=False)
 class Step:
+    """One distinct operation, which the controller describes once and each of its ops then runs."""
+
     grid: Grid
     count: int  # Of inputs.
     outcome: Outcome = dataclasses.field(default_factory=Outcome)
@@ -67,6 +69,8 @@ class Step:
 
 
 class Executor:
+    """Runs one stream's ops on one worker, and holds that stream's values."""
+
     def __init__(
         self, stream: int, rank: int, groups: Groups, exchange: Exchange, generators: Generators
     ) -> None:
@@ -136,7 +140,7 @@ class Executor:
         return [self.values[id] for id in ids]
 
     def taint(self, ids: Iterable[int], failure: Failure) -> None:
-        """A write has failed, which spoils every view of what it was to change."""
+        """Marks every view of these values as failed, because a write to them has failed."""
         if storages := {storage_of(self.values[id]) for id in ids if id in self.values} - {None}:
             for id in [id for id, value in self.values.items() if storage_of(value) in storages]:
                 del self.values[id]

@@ -23,6 +23,8 @@ _TIMEOUT = datetime.timedelta(minutes=30)  # For a rank that is alive to reach a
 
 
 class Groups:
+    """The process groups of one worker."""
+
     def __init__(self, name: str, rank: int, size: int, hosts: int) -> None:
         self.name, self._rank, self._size, self._hosts = name, rank, size, hosts
         self._server: dist.TCPStore | None = None
@@ -32,7 +34,10 @@ class Groups:
         self._relay: sockets.Relay | None = None
 
     def open_store(self) -> tuple[str, int, tuple[bytes, bytes] | None]:
-        """Its credentials are its own, and reach the other ranks over the runtime's links."""
+        """On rank 0, starts the store.
+
+        Returns its address, and new credentials if it serves several hosts.
+        """
         host, credentials = "127.0.0.1", None
         if self._hosts > 1:
             address = context().actor_instance.actor_id.addr.split("@")[0]
@@ -82,7 +87,10 @@ class Groups:
             os.environ["NCCL_HOSTID"] = f"rank-{self._rank}"
 
     def get(self, purpose: str, ranks: tuple[int, ...]) -> dist.ProcessGroup:
-        """`new_group` would need every proc to make every group, and all in one order."""
+        """The group of these ranks.
+
+        Only they make it, where `new_group` would need every proc, in one order.
+        """
         if (group := self._groups.get((purpose, ranks))) is None:
             if self._store is None or self._closed.is_set():
                 raise RuntimeError("the tensor engine has stopped")

@@ -12,7 +12,7 @@ from ._tensor import Handle, is_handle
 
 
 def dimensions(dims: str | Sequence[str], procs: ProcMesh) -> tuple[str, ...]:
-    """`()` means all."""
+    """The names of the dimensions, checked against the mesh. `()` means all."""
     names = (dims,) if isinstance(dims, str) else tuple(dims) or tuple(procs.extent)
     procs.size(names)
     if len(set(names)) != len(names):
@@ -27,6 +27,7 @@ class RemoteProcessGroup:
         self.dims, self.device_mesh = dimensions(dims, device_mesh), device_mesh
 
     def size(self) -> int:
+        """The number of procs in each such group."""
         return self.device_mesh.size(self.dims)
 
 

@@ -109,6 +109,8 @@ def predict(function: Callable[[list[Any]], Any], inputs: Sequence[Handle], exac
 
 
 class Plan:
+    """A step that the workers have been told of, and what the controller needs to issue it again."""
+
     folds = False  # Whether the controller also applies it to its copies of known scalars.
     draws = False  # Whether its ops carry a ticket for random numbers.
 

@@ -160,29 +160,35 @@ class Remote(Generic[P, R]):
         return result
 
     def call(self, /, *args: P.args, **kwargs: P.kwargs) -> Future[ValueMesh[R]]:
+        """Runs it on every proc, and gives their results."""
         question = (call := _Call(self, args, kwargs)).question()
         return call.place.ask(question)
 
     def call_one(self, /, *args: P.args, **kwargs: P.kwargs) -> Future[R]:
+        """Runs it on a mesh of one proc, and gives the result."""
         (call := _Call(self, args, kwargs)).locate()
         if len(procs := call.place.mesh.procs) != 1:
             raise ValueError(f"call_one needs a mesh of one proc, and this has the shape {procs.extent}")
         return _on_one(call, 0)
 
     def choose(self, /, *args: P.args, **kwargs: P.kwargs) -> Future[R]:
+        """Runs it on one proc, picked at random."""
         (call := _Call(self, args, kwargs)).locate()
         return _on_one(call, _chooser.randrange(len(call.place.mesh.procs)))
 
     def stream(self, /, *args: P.args, **kwargs: P.kwargs) -> Iterator[Future[R]]:
+        """Runs it on every proc. The futures give the results in order of arrival."""
         question = (call := _Call(self, args, kwargs)).question()
         answers = call.place.mesh.workers.ask.stream(*call.place.prepare_question(), question)
         return (answer.map(_unless_failed) for answer in answers)
 
     def broadcast(self, /, *args: P.args, **kwargs: P.kwargs) -> None:
+        """Runs it on every proc, and wants no result."""
         (call := _Call(self, args, kwargs)).locate()
         call.issue("inspect")
 
     def rref(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
+        """The same as calling it: the results stay on the procs."""
         return self(*args, **kwargs)
 
 

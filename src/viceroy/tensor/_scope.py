@@ -30,6 +30,7 @@ class Stream:
 
     @property
     def is_default(self) -> bool:
+        """Whether it is the stream that is used where no other is active."""
         return self is _Scope.stream
 
     @contextlib.contextmanager
@@ -64,7 +65,10 @@ os.register_at_fork(after_in_child=lambda: setattr(scope, "mesh", None))
 
 
 def misuse(text: str) -> TypeError:
-    """Torch turns a TypeError in `a + b` into NotImplemented, so Tensor's operators look it up here."""
+    """The error for a wrong use, which is also kept in `scope`.
+
+    Torch turns a TypeError in `a + b` into NotImplemented, so Tensor's operators look it up there.
+    """
     scope.misuse = TypeError(text)
     return TypeError(text)
 

@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 # The bits of a storage's state. The first two pass from inputs to outputs.
 VARIES = 1  # The procs may hold different values.
-MIXED = 2  # It depends on a collective, so one proc's failure may have spoiled the others' values.
+MIXED = 2  # It depends on a collective, so one proc's failure may have made the others' values wrong.
 KNOWN = 4  # The controller has a copy of this scalar.
 FROZEN = 8  # It is part of a read-only borrow.
 LENT = 16  # It is borrowed mutably.
@@ -92,10 +92,12 @@ class Tensor(torch.Tensor):
 
     @property
     def mesh(self) -> ProcMesh:
+        """The procs that hold it."""
         return self._ref.place.mesh.procs
 
     @property
     def stream(self) -> Stream:
+        """The stream that it belongs to."""
         return self._ref.place.lane.stream
 
     @property
@@ -127,6 +129,7 @@ class Tensor(torch.Tensor):
         scatter: bool = False,
         mesh: ProcMesh | None = None,
     ) -> Tensor:
+        """As `reduce`, in place."""
         return _operations.reduce_one(self, dims, reduction, scatter, mesh, self)
 
     def to_mesh(self, mesh: ProcMesh, stream: Stream | None = None) -> Tensor:
@@ -147,6 +150,7 @@ class Tensor(torch.Tensor):
 
     @property
     def data(self) -> torch.Tensor:
+        """The same values outside autograd. Assigning to it makes this tensor stand for the other's."""
         alias: torch.Tensor = _data.__get__(self)
         return alias
 
@@ -157,13 +161,16 @@ class Tensor(torch.Tensor):
         rebind(self, other._ref)
 
     def backward(self, *args: Any, **kwargs: Any) -> None:
+        """As in torch, with this tensor's mesh active."""
         with on_mesh(self._ref.place.mesh):  # Some derivatives call factories.
             super().backward(*args, **kwargs)
 
     def tolist(self) -> Any:
+        """Fetches the value, which must be the same on every proc."""
         return _operations.common_value(self).tolist()
 
     def numpy(self, *, force: bool = False) -> Any:
+        """Fetches the value, which must be the same on every proc."""
         return _operations.common_value(self).numpy()
 
     def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
@@ -221,6 +228,7 @@ class OpaqueRef(Opaque):
 
     @property
     def value(self) -> Any:
+        """The object. Only a remote function can read or replace it."""
         if hasattr(self, "_ref"):
             raise RuntimeError("the value of an OpaqueRef is on the procs; pass the ref to a remote function")
         return self._value

@@ -24,6 +24,8 @@ from ._random import Generators
 
 
 class Worker(Actor):
+    """The tensor engine's actor in one proc."""
+
     def __init__(self, engine: int, hosts: int) -> None:
         anchor_fake_device()
         point = context().actor_instance.rank

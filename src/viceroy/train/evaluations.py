@@ -57,7 +57,7 @@ class Evaluations:
         self._running = number, self._owner.evaluate.call_one(copies)
 
     def finish(self) -> None:
-        """One that is still running is not waited for. Its proc ends with the trainer."""
+        """Reports the last evaluation. One that still runs is skipped, and its proc ends with the trainer."""
         self._collect()
         if self._running:
             self._report(self._running[0], "evaluation_skipped", cause="training ended first")

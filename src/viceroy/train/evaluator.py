@@ -38,10 +38,13 @@ class Copy:
 
 
 def held_out_samples(config: Config, corpus: Corpus) -> torch.Tensor:
+    """The samples on which every evaluation of the run takes its loss."""
     return torch.as_tensor(corpus.held_out(max(1, HELD_OUT_TOKENS // config.seq_len)))
 
 
 class Evaluator(Actor):
+    """Evaluates in a proc of its own, at a low priority."""
+
     def __init__(self, threads: int, tell: Callable[[Event], None]) -> None:
         tell(proc_started("evaluator"))
         # Where cores or memory run short, the trainers come first.
@@ -52,6 +55,7 @@ class Evaluator(Actor):
 
     @endpoint
     def loss(self, config: Config, corpus: Corpus, copies: list[Copy]) -> float:
+        """Reads the ranks' copies into a whole model, and returns its held-out loss."""
         model = build_model(config.shape, config.seed, "cpu", initialise=False)
         weights = model.state_dict()
         for copy in copies:

@@ -46,6 +46,7 @@ _ROPE = {
 
 
 def could_be(name: str) -> bool:
+    """Whether the name is a folder, or has the form of a name on Hugging Face's hub."""
     return os.path.isdir(os.path.expanduser(name)) or bool(re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name))
 
 
@@ -65,6 +66,7 @@ def folder(name: str, patterns: list[str]) -> Path:
 
 
 def read_json(path: Path) -> dict[str, Any]:
+    """The object in a JSON file. Raises UsageError, with the cause, if there is none."""
     try:
         content = json.loads(path.read_bytes())
     except OSError as error:
@@ -115,7 +117,10 @@ def shape_settings(name: str) -> dict[str, Any]:
 
 
 def _has_own_head(name: str) -> bool:
-    """Then `transformers` does not tie it to the embedding, whatever `config.json` says."""
+    """Whether the stored output layer differs from the embedding.
+
+    Then `transformers` does not tie them, whatever `config.json` says.
+    """
     from safetensors import safe_open
 
     stored = _stored(name)
@@ -190,7 +195,7 @@ def _weight_paths(name: str) -> list[Path]:
 
 
 def _stored(name: str) -> dict[str, _Stored]:
-    """Only the files' headers are read."""
+    """Where each parameter is stored. Only the files' headers are read."""
     from safetensors import SafetensorError, safe_open
 
     stored = {}

@@ -28,6 +28,8 @@ PROMPT_TOKENS = 24
 
 
 class Training:
+    """One rank's model, optimizer and job."""
+
     def __init__(
         self, config: Config, corpus: Corpus, seat: ft.Seat, placement: RankPlacement, gpus: int, hosts: int
     ) -> None:
@@ -113,6 +115,7 @@ class Training:
             group.update(lr=rate, betas=values.betas, eps=values.eps, weight_decay=decay)
 
     def train(self) -> None:
+        """Runs the steps that remain."""
         parameters = list(self._model.parameters())
         for step in self._job.steps():
             for batch in step:
@@ -140,16 +143,18 @@ class Training:
         return digest.hexdigest()
 
     def save(self) -> None:
+        """On rank 0, after `digest`: writes the final weights into the run's folder."""
         write_model(
             model_path(self._config.out), lambda draft: save_file(self._weights, draft, {"format": "pt"})
         )
 
     def weights_file(self) -> bytes:
+        """On rank 0, after `digest`: the final weights, as the bytes of a safetensors file."""
         return save(self._weights, {"format": "pt"})
 
     @torch.no_grad()
     def evaluate(self) -> dict[str, Any]:
-        """The prompt and the sample are tokens."""
+        """On rank 0, after `digest`: the held-out loss, and a prompt and its continuation as tokens."""
         config = self._config
         model = Llama(config.shape)
         model.load_state_dict(

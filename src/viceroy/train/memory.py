@@ -10,7 +10,7 @@ _FOR_ACTIVATIONS = 0.25
 
 
 class TooLarge(Exception):
-    pass
+    """The model's state does not fit in a rank's memory."""
 
 
 def _capacity(device: torch.device) -> int:
@@ -46,7 +46,7 @@ def must_go_solo(config: Config, replica: int, device: torch.device, sharers: in
 
 
 def explain(error: Exception, config: Config) -> str | None:
-    """If the error is a lack of memory."""
+    """Says what needs the room and what to change, if the error is a lack of memory."""
     if isinstance(error, TooLarge):
         return str(error)
     if not isinstance(error, torch.OutOfMemoryError | MemoryError) and not any(

@@ -18,16 +18,20 @@ TEMPERATURE = 0.7
 
 
 class Linear(nn.Linear):
+    """A linear layer that starts on the meta device, and is not initialised."""
+
     def __init__(self, inputs: int, outputs: int, bias: bool = False) -> None:
         super().__init__(inputs, outputs, bias, "meta")
 
     def reset_parameters(self) -> None:
-        pass  # Even on the meta device, this would slow a restart.
+        """Does nothing. Even on the meta device, initialising would slow a restart."""
 
 
 class Embedding(nn.Embedding):
+    """An embedding that is not initialised."""
+
     def reset_parameters(self) -> None:
-        pass
+        """Does nothing, since `weights.fill` sets the values."""
 
 
 def _norm(shape: Shape) -> nn.RMSNorm:
@@ -60,6 +64,8 @@ def _narrow(x: Tensor) -> Tensor:
 
 
 class Attention(nn.Module):
+    """Causal self-attention with grouped queries and rotary embeddings."""
+
     def __init__(self, shape: Shape) -> None:
         super().__init__()
         self.head_dim = shape.head_dim
@@ -69,6 +75,7 @@ class Attention(nn.Module):
         self.o_proj = Linear(shape.heads * shape.head_dim, shape.dim, shape.attention_bias)
 
     def forward(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        """Attends over `x` [batch, length, dim], with these rotary tables."""
         heads = (*x.shape[:2], -1, self.head_dim)
         q = _rotate(self.q_proj(x).view(heads), cos, sin).transpose(1, 2)
         k = _rotate(self.k_proj(x).view(heads), cos, sin).transpose(1, 2)
@@ -82,6 +89,8 @@ class Attention(nn.Module):
 
 
 class SwiGLU(nn.Module):
+    """The gated feed-forward block."""
+
     def __init__(self, shape: Shape) -> None:
         super().__init__()
         self.gate_proj = Linear(shape.dim, shape.hidden_dim, shape.mlp_bias)
@@ -89,11 +98,14 @@ class SwiGLU(nn.Module):
         self.down_proj = Linear(shape.hidden_dim, shape.dim, shape.mlp_bias)
 
     def forward(self, x: Tensor) -> Tensor:
+        """Applies the block at each position."""
         out: Tensor = self.down_proj(F.silu(self.gate_proj(x)) * self.up_proj(x))
         return out
 
 
 class Layer(nn.Module):
+    """Attention and the feed-forward block, each with its norm and residual connection."""
+
     def __init__(self, shape: Shape) -> None:
         super().__init__()
         # In order of use, so that gradients become ready in the reverse order of `parameters()`.
@@ -103,12 +115,15 @@ class Layer(nn.Module):
         self.mlp = SwiGLU(shape)
 
     def forward(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        """The residual stream after this layer."""
         x = x + self.self_attn(_narrow(self.input_layernorm(x)), cos, sin)
         out: Tensor = x + self.mlp(_narrow(self.post_attention_layernorm(x)))
         return out
 
 
 class Decoder(nn.Module):
+    """The embedding, the layers and the final norm."""
+
     def __init__(self, shape: Shape, recompute: bool) -> None:
         super().__init__()
         self.shape, self.recompute = shape, recompute
@@ -117,6 +132,7 @@ class Decoder(nn.Module):
         self.norm = _norm(shape)
 
     def forward(self, tokens: Tensor) -> Tensor:
+        """The hidden states [batch, length, dim] for tokens [batch, length]."""
         cos, sin = _rotary_tables(tokens.shape[1], self.shape, tokens.device)
         x = self.embed_tokens(tokens)
         for layer in self.layers:
@@ -126,12 +142,15 @@ class Decoder(nn.Module):
 
 
 class CrossEntropy(nn.Module):
+    """The loss as a module, so that it can be compiled by itself."""
+
     def forward(self, logits: Tensor, targets: Tensor) -> Tensor:
+        """The mean loss, in fp32."""
         return F.cross_entropy(logits.flatten(0, 1).float(), targets.flatten())
 
 
 class Llama(nn.Module):
-    """It is made on the meta device. Shard it if you wish, and then call `weights.fill`."""
+    """The model. It is made on the meta device: shard it if you wish, and then call `weights.fill`."""
 
     def __init__(self, shape: Shape, recompute: bool = False) -> None:
         super().__init__()
@@ -183,6 +202,7 @@ def next_token_loss(model: nn.Module, samples: Tensor | NDArray[np.int64]) -> Te
 
 @torch.no_grad()
 def mean_loss(model: nn.Module, samples: Tensor, at_once: int) -> float:
+    """The mean loss over the samples, of which `at_once` go into each forward pass."""
     parts = samples.split(at_once)
     return sum(next_token_loss(model, part).item() * len(part) for part in parts) / len(samples)
 

@@ -52,7 +52,7 @@ def _split(block: nn.Module, mesh: DeviceMesh, other_inputs: int) -> None:
 
 
 def shard(model: Llama, device: torch.device, tensor_parallel: int) -> None:
-    """Over the default process group."""
+    """Shards the model over the default process group, with FSDP2 and tensor parallelism."""
     ranks = dist.get_world_size()
     everyone = init_device_mesh(device.type, (ranks,))
     if tensor_parallel > 1:
@@ -70,7 +70,10 @@ def shard(model: Llama, device: torch.device, tensor_parallel: int) -> None:
 
 
 def clip(parameters: Sequence[Tensor], most: float) -> None:
-    """Torch's own cannot mix meshes. Here each value lies on just one rank, so the squares add up."""
+    """Clips the gradients' norm.
+
+    Torch's own cannot mix meshes. Here each value lies on just one rank, so the squares add up.
+    """
     if gradients := [local(each.grad) for each in parameters if each.grad is not None]:
         square = torch.stack(torch_private.foreach_norm(gradients)).square().sum()
         if is_sharded(parameters[0]):

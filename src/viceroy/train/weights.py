@@ -23,7 +23,10 @@ Rows = Callable[[str, torch.Size, range], Tensor]
 
 
 def random_rows(shape: Shape, seed: int) -> Rows:
-    """Each block has a generator of its own, on the CPU, so neither sharding nor the device matters."""
+    """Draws blocks of the first weights.
+
+    Each block has a generator of its own, on the CPU, so neither sharding nor the device matters.
+    """
 
     def rows(name: str, size: torch.Size, block: range) -> Tensor:
         if len(size) == 1:
@@ -39,6 +42,8 @@ def random_rows(shape: Shape, seed: int) -> Rows:
 
 
 def stored_rows(files: dict[str, tuple[Path, str]]) -> Rows:
+    """Reads blocks of a pretrained model's parameters from its safetensors files."""
+
     def rows(name: str, size: torch.Size, block: range) -> Tensor:
         path, key = files[name]
         with safe_open(path, "pt") as file:
@@ -69,7 +74,10 @@ def _fill_block(
 
 
 def fill(model: nn.Module, device: torch.device, rows: Rows | None) -> None:
-    """With no `rows` they are zeros, which a healer can safely update before it has copied them."""
+    """Gives the model its memory and its values.
+
+    With no `rows` they are zeros, which a healer can safely update before it has copied them.
+    """
     model._apply(lambda tensor: shaped_like(tensor, torch.zeros(local(tensor).shape, device=device)))
     if rows is None:
         return

@@ -28,6 +28,7 @@ quit                            Leave them as they are
 
 
 def table(sessions: list[Session]) -> str:
+    """The list of actors at a breakpoint, as text."""
     rows = [("ACTOR", "RANK", "POINT", "HOST", "WHERE")]
     for info in (session.info for session in sessions):
         point = ",".join(f"{label}={index}" for label, index in info.coords.items())
@@ -145,6 +146,7 @@ async def _attend(
 
 
 async def serve(listener: socket.socket, controller: DebugController) -> None:
+    """Answers each `viceroy debug` that connects to the listener, until this task is cancelled."""
     server = await asyncio.start_unix_server(functools.partial(_attend, controller), sock=listener)
     try:
         await asyncio.Event().wait()

@@ -32,6 +32,8 @@ _MOST_PROGRAMS = 1000
 
 @dataclasses.dataclass(frozen=True)
 class DebugSessionInfo:
+    """Which actor is at a breakpoint, and where."""
+
     actor_name: str
     rank: int
     coords: dict[str, int]
@@ -46,6 +48,8 @@ class DebugSessionInfo:
 
 @dataclasses.dataclass
 class Session:
+    """One thread's pdb, as the controller sees it."""
+
     info: DebugSessionInfo
     output: str = ""  # That no console has shown.
     asks: asyncio.Future[str] | None = None
@@ -53,9 +57,11 @@ class Session:
 
     @property
     def waits(self) -> bool:
+        """Whether the pdb is at its prompt."""
         return not self.over and self.asks is not None and not self.asks.done()
 
     def take_output(self) -> str:
+        """What the pdb has printed since the last call."""
         output, self.output = self.output, ""
         return output
 
@@ -77,6 +83,8 @@ def _listen() -> tuple[list[socket.socket], str]:
 
 
 class DebugController(Actor):
+    """Passes commands from consoles to the actors that are at a breakpoint."""
+
     def __init__(self) -> None:
         self._sessions: dict[Key, Session] = {}
         self._watchers: dict[Key, asyncio.Task[None]] = {}
@@ -86,17 +94,19 @@ class DebugController(Actor):
 
     @endpoint
     async def list(self, print_output: bool = True) -> builtins.list[DebugSessionInfo]:
+        """The actors that are at a breakpoint."""
         if print_output:
             print(table(self.waiting()), end="")
         return [session.info for session in self.waiting()]
 
     @concurrent_endpoint
     async def wait_pending_session(self) -> None:
+        """Returns once any actor is at a breakpoint."""
         await self._until(self.waiting)
 
     @concurrent_endpoint
     async def stopped(self, key: Key, output: str, info: DebugSessionInfo, proc: ProcMesh) -> str:
-        """Returns the next command for that pdb."""
+        """A pdb calls this at each prompt, with its output so far. It returns the next command."""
         if not self._sessions:
             where = f"{info.function} ({info.filename}:{info.lineno})"
             advice = f"Run `{self._command}` on {socket.gethostname()}."
@@ -112,6 +122,7 @@ class DebugController(Actor):
 
     @endpoint
     async def ended(self, key: Key, output: str) -> None:
+        """A pdb calls this when its thread goes on."""
         self._end(key, output)
 
     def _end(self, key: Key, output: str) -> None:
@@ -134,11 +145,12 @@ class DebugController(Actor):
             await self._changed.wait()
 
     def waiting(self) -> builtins.list[Session]:
+        """The sessions that are at a prompt, by actor and rank."""
         sessions = (session for session in self._sessions.values() if session.waits)
         return sorted(sessions, key=lambda session: (session.info.actor_name, session.info.rank))
 
     async def order(self, session: Session, command: str) -> str:
-        """Returns what its pdb prints, up to the next prompt or the session's end."""
+        """Gives a pdb a command. Returns what it prints, up to its next prompt or its end."""
         await self._until(lambda: session.waits or session.over)
         if session.asks and session.waits:
             session.asks.set_result(command)

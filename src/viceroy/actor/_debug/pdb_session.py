@@ -113,6 +113,7 @@ class _Session(pdb.Pdb):
 
 
 def stop_at(frame: FrameType, header: str | None) -> None:
+    """Starts a pdb in that frame, and tells the program's debug controller."""
     frames = frames_under(frame)
     if (call := call_in(frames)) and (runner := _runner.runners.get(threading.get_ident())):
         runner.debugged = runner.debugged or collections.deque(maxlen=1024)

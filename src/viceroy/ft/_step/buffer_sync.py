@@ -62,7 +62,7 @@ class BufferSync:
         self._last = None
 
     def end_batch(self, position: int, count: int) -> None:
-        """It was that one of the step's `count`."""
+        """Adds what a micro-batch has changed in the buffers. It was that one of the step's `count`."""
         if self._tracked:
             self._add_change(count - 1 - position, count)
         if self._others and position == count - 1:

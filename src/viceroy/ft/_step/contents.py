@@ -71,7 +71,7 @@ class Contents:
         return [number for number, p in self.left_out.items() if p.requires_grad or p.grad is not None]
 
     def changed_buffers(self) -> list[int]:
-        """Of those that it has no room for."""
+        """The buffers that have changed, among those for which the sum has no room."""
         buffers = self.catalogue.buffers
         return (
             [self._unsynced[each] for each in buffers.changed(list(self._unsynced))] if self._unsynced else []

@@ -25,7 +25,7 @@ earlier_optimizers: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 def _is_stateful(kind: type) -> bool:
-    """Without `hasattr`, which would run the code of lazy classes."""
+    """Whether it has a state to save and load. It avoids `hasattr`, which would run lazy classes' code."""
     return any("load_state_dict" in vars(base) for base in kind.__mro__)
 
 
@@ -56,7 +56,7 @@ def _shapes(module: nn.Module) -> list[torch.Size]:
 
 
 def _fingerprint(module: nn.Module) -> list[float]:
-    """Of the first and the last parameter, which is enough to see an average move."""
+    """A digest of the first and the last parameter, which is enough to see an average move."""
     parameters = [local(p).detach() for p in module.parameters() if not p.is_meta]
     return [p.sum(dtype=torch.float64).nan_to_num().item() for p in parameters[:1] + parameters[-1:]]
 
@@ -175,7 +175,7 @@ class Discovery:
         return True
 
     def check_copies(self) -> None:
-        """After an update."""
+        """Checks, after an update, that no copy of the model which the job does not carry has changed."""
         own = _fingerprint(self._model) if self._copies else []
         for reference, before in self._copies:
             # One that equals the model is made anew from it.
@@ -183,7 +183,7 @@ class Discovery:
                 _refuse([f"A copy of the {type(copy).__name__} that the loop changes, as an average does,"])
 
     def search_again(self) -> None:
-        """For what the loop has made as it went. It looks at every object of the process."""
+        """Looks at every object of the process for state that the loop has made since the last search."""
         objects, found = self._search()
         if found := [pair for pair in found if not isinstance(pair[1], Optimizer)]:  # Those are seen to step.
             _refuse([name for name, _ in found])

@@ -15,7 +15,7 @@ _LIMIT = 2.0**18
 
 
 def pin_kernels(device: torch.device) -> object:
-    """Returns all else that the bits depend on, which the replicas must share."""
+    """Makes torch deterministic. Returns all else that the bits depend on, which the replicas must share."""
     os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     torch.use_deterministic_algorithms(True)
     torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]

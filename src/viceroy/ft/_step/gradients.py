@@ -195,12 +195,15 @@ class Gradients:
             self._follow_stream(bucket)
 
     def finite(self) -> bool:
-        """After `release_rest`. The same pass sketches the sum for the vote."""
+        """Whether the sum is finite.
+
+        Call it after `release_rest`. The same pass sketches the sum for the vote.
+        """
         self.complete()
         return self._member.sketch(stream_of(self._layout.device))
 
     def deliver(self, correction: float) -> None:
-        """A parameter that no replica has used gets no gradient."""
+        """Puts the reduced gradient in `.grad`. A parameter that no replica has used gets none."""
         used, rows, buffers = self._reduced_tail
         if self.contents.buffers:
             if self._ddp and self._ddp.broadcast_buffers:  # As its next forward pass would.

@@ -97,7 +97,7 @@ class LoopChecks:
         self._stop_watching()
         if self._deals_data:
             return
-        # A loop that always trains on the same input needs no dealing.
+        # A loop that always trains on the same input need not ask which samples it was assigned.
         if len(set(self._inputs.values())) > 1:
             refuse(
                 "The loop never reads batch.samples or batch.data, so nothing keeps replicas from training "

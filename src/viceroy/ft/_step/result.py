@@ -25,7 +25,7 @@ class Result:
         self._may_save = False
 
     def take(self, ending: _core.Finished) -> None:
-        """Raises unless this rank has the result afterwards."""
+        """Takes the job's result as the loop ends. Raises unless this rank has it afterwards."""
         session = self._session
         session.saver.wait()
         if ending.error:

@@ -129,7 +129,10 @@ class Session:
         return self.member.digests(stream_of(self.device))
 
     def _all_can_replay(self, apply: _core.Apply) -> bool:
-        """One rank's missing gradient would spoil the others' updates too, through the clipping norm."""
+        """Whether every rank has the gradient.
+
+        One that lacked it would make the others' updates wrong too, through the clipping norm.
+        """
         partial, missed = sum_over_ranks([not apply.whole, not apply.fetched], self.seat.ranks, self.device)
         self.member.agree(whole=not partial, fetched=not missed)
         self.whole = not partial and not missed
@@ -152,7 +155,7 @@ class Session:
         self.updated = True
 
     def take_snapshot(self) -> None:
-        """Unless the last one still holds. The loop may have gone on into the next step since."""
+        """Takes a snapshot, unless the last still holds. The loop may have begun the next step since."""
         if not self.updated:
             return
         if self.state.outer:
@@ -180,7 +183,7 @@ class Session:
             self.saver.check_room()
 
     def save_alone(self) -> None:
-        """With no word from the lighthouse. It returns when the checkpoint is written."""
+        """Writes a checkpoint that no lighthouse has asked for, and returns when it is written."""
         self.saver.wait()
         self.saver.save(self._snapshot, ALONE, offered=False)
         self.saver.wait()
@@ -233,5 +236,5 @@ class Session:
         )
 
     def holds_unsaved_steps(self) -> bool:
-        """From any thread."""
+        """Whether this rank has committed steps that no checkpoint has. Any thread may ask."""
         return self.saver.writes_alone() or bool((commit := self.member.held()) and self.saver.lacks(commit))

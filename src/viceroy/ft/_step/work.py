@@ -160,7 +160,7 @@ class StepStats:
         self.after_batch: Callable[[Batch], object] = lambda batch: None
 
     def hand_out(self, action: _core.Batch) -> Generator[Batch, None, Batch]:
-        """Yields it, unless it lies past the end of an epoch."""
+        """Yields the micro-batch to the loop, unless it lies past the end of an epoch."""
         first = action.id * self.micro_batch + self._rank * self._share
         scale = self._scaling.factor() if self._scaling else None
         batch = Batch(action.id, range(first, first + self._share), self.usual_tokens, scale, self._ranks)
@@ -184,7 +184,10 @@ class StepStats:
 
     @staticmethod
     def account(batch: Batch, gave_gradient: bool) -> None:
-        """One that the loop has passed over, as at the end of its data, has no tokens."""
+        """Counts a micro-batch.
+
+        One that the loop has passed over, as at the end of its data, has no tokens.
+        """
         if gave_gradient or not batch._tokens:
             return
         if batch._losses or batch._number == 0:
@@ -194,7 +197,7 @@ class StepStats:
         batch._tokens = 0
 
     def reseed(self, *purpose: object) -> int:
-        """Dropout and the like depend on the work, and not on who does it or what they did before."""
+        """Seeds the generators, so that dropout and the like depend on the work and not on who does it."""
         seed = hash_of(self._seed, self._rank, purpose)
         torch.default_generator.manual_seed(seed)
         if self._device.type != "cpu":

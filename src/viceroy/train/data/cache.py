@@ -59,10 +59,12 @@ def tokens_of(
 
 
 def hash_of(value: object) -> str:
+    """A short digest of a JSON value."""
     return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:20]
 
 
 def folder() -> Path:
+    """The cache's folder: the user's usual one, or a temporary one if that cannot be written to."""
     home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
     usual = Path(home, "viceroy", f"tokens-{VERSION}").absolute()
     with contextlib.suppress(OSError):

@@ -7,6 +7,7 @@ from typing import Any, NoReturn
 
 
 def is_conversation(value: object) -> bool:
+    """Whether it is a list of messages with roles."""
     return isinstance(value, list) and all(isinstance(turn, dict) and "role" in turn for turn in value)
 
 

@@ -49,6 +49,7 @@ class Stream:
         """The length of one pass."""
 
     def read(self, first: int, count: int) -> Tokens:
+        """That many tokens from position `first`, across shards."""
         parts = []
         while count:
             index = bisect.bisect(self._starts, first) - 1
@@ -66,12 +67,14 @@ class Stream:
         return self.read(index * self._seq_len, self._seq_len + 1)
 
     def sample(self, position: int) -> Tokens:
+        """The training sample at this position of the shuffled stream."""
         index = shuffled(position, self.train_samples, self._seed)
         if self.validation:
             return self._sample(index)
         return self._sample(index + min(index // (self._stride - 1), self._held))
 
     def held_out(self, limit: int) -> list[Tokens]:
+        """Up to `limit` samples that are never trained on, spread over the source or its validation split."""
         if other := self.validation:
             count = min(limit, other._samples)
             return [other._sample(i * other._samples // count) for i in range(count)]
@@ -79,6 +82,7 @@ class Stream:
         return [self._sample((i * self._held // count + 1) * self._stride - 1) for i in range(count)]
 
     def fingerprint(self) -> str:
+        """A digest of its size and of tokens from all over it."""
         digest = hashlib.sha256()
         for place in range(0, self.tokens, max(1, self.tokens // 256)):
             probe = self.read(place, min(4096, self.tokens - place))
@@ -120,10 +124,11 @@ class Corpus:
         return [*self.streams, *(stream.validation for stream in self.streams if stream.validation)]
 
     def paths(self) -> list[str]:
+        """The file of every shard."""
         return [shard.path for stream in self._with_validation() for shard in stream.shards]
 
     def find_copies(self, folder: str) -> None:
-        """Shards that are not where they were are looked for there."""
+        """Looks in that place for the shards that are no longer where they were."""
         for stream in self._with_validation():
             for index, shard in enumerate(stream.shards):
                 copy = os.path.join(folder, os.path.basename(shard.path))
@@ -131,7 +136,7 @@ class Corpus:
                     stream.shards[index] = dataclasses.replace(shard, path=copy)
 
     def fingerprint(self) -> str:
-        """Of its size and of tokens from all over it. It tells two corpora apart without reading either."""
+        """A digest of its size and of a few tokens, which tells two corpora apart without reading either."""
         if len(self.streams) == 1:
             return self.streams[0].fingerprint()
         return " ".join(

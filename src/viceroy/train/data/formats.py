@@ -53,7 +53,7 @@ def _suffix(path: str, data_format: int) -> str:
 
 
 def holds_records(path: str) -> bool:
-    """As far as its name tells."""
+    """Whether the file's name says that it is JSON, Parquet or Arrow."""
     return _suffix(path, 2) in (*_JSON, *_TABLES)
 
 

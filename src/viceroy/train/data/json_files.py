@@ -29,7 +29,10 @@ def is_record(line: str, field: str) -> bool:
 
 
 def looks_like_json(head: str) -> bool:
-    """Of a file's beginning, which may end in the middle of a record, or after `split -b` begin there."""
+    """Whether this beginning of a file is JSON.
+
+    It may end in the middle of a record, or after `split -b` begin there.
+    """
     if _BEGINNING.match(head := head.lstrip(_BLANK)):
         try:
             rest = head[_DECODER.raw_decode(head)[1] :]
@@ -43,6 +46,7 @@ def looks_like_json(head: str) -> bool:
 
 
 def add_all(head: str, rest: Iterator[str], path: str, field: str, writer: Writer) -> None:
+    """Adds the document of each record to the writer. The file's text is `head` and then `rest`."""
     pieces = itertools.chain([head], rest)
     for where, record in _elements(pieces, path) if head.lstrip(_BLANK)[:1] == "[" else _lines(pieces, path):
         pairs = _pairs(record, where)

@@ -59,6 +59,7 @@ _SHARD = re.compile(r"(.*)-\d{5}-of-(\d{5})")
 
 
 def kind_of(path: str) -> Kind:
+    """What the file's name says that it holds."""
     if shards.is_shard(path):
         return Kind.TOKENS
     if formats.holds_records(path):
@@ -81,13 +82,13 @@ def companion(path: PurePath) -> str:
 
 
 def split_in(name: str) -> str:
-    """Empty unless it names just one."""
+    """The split that the name mentions. Empty unless it mentions just one."""
     splits = {_SPLIT_OF[word] for word in _words(name) if word in _SPLIT_OF}
     return splits.pop() if len(splits) == 1 else ""
 
 
 def split_of(path: PurePath) -> tuple[str, bool]:
-    """And whether a name says only that, as in test/ or val-01.txt, and unlike in test-results.txt."""
+    """The file's split, and whether a name says only that, as test/ does and test-results.txt does not."""
     names = [*path.parent.parts, *[path.name] * (kind_of(path.name) > Kind.CODE)]
     found = [
         (split, bool(words := set(_words(name.partition(".")[0])) - _FILLERS) and words <= _SPLIT_OF.keys())
@@ -150,6 +151,7 @@ def _splits_of(config: dict[str, Any]) -> dict[str, list[str]]:
 
 
 def matching(paths: Iterable[PurePath], globs: Sequence[str]) -> list[PurePath]:
+    """The paths that any of a dataset card's globs match."""
     from fsspec.utils import glob_translate
 
     pattern = re.compile("|".join(glob_translate(re.sub(r"\*\*(?=[^/])", "**/*", each)) for each in globs))

@@ -15,10 +15,12 @@ NAME = "viceroy-tokens.json"
 
 
 def is_in(folder: Path) -> bool:
+    """Whether `viceroy prepare` has made this folder."""
     return os.path.isfile(folder / NAME)
 
 
 def read(folder: Path) -> dict[str, Any]:
+    """The folder's manifest. Raises UsageError if it is damaged or too new."""
     manifest = hub.read_json(folder / NAME)
     counts = manifest.get("parts"), manifest.get("validation_parts", 0), manifest.get("format")
     if not all(isinstance(count, int) for count in counts):
@@ -29,6 +31,7 @@ def read(folder: Path) -> dict[str, Any]:
 
 
 def shards_of(folder: Path, manifest: dict[str, Any]) -> list[Path]:
+    """The shards that the manifest counts, those for training first."""
     counts = {"part": manifest["parts"], "validation": manifest.get("validation_parts", 0)}
     return [folder / f"{name}-{number:06}.npy" for name, count in counts.items() for number in range(count)]
 
@@ -43,7 +46,7 @@ def tokenizer_of(patterns: Sequence[str]) -> dict[str, str]:
 
 
 def check(files: Sequence[Source], tokenizer: Tokenizer | None, split_special_tokens: bool) -> None:
-    """A prepared folder must be complete, and made with this tokenizer."""
+    """Raises UsageError unless a prepared folder is complete, and was made with this tokenizer."""
     for folder in filter(is_in, {Path(file.path).parent for file in files}):
         manifest = read(folder)
         if not all(path.exists() for path in shards_of(folder, manifest)):

@@ -10,6 +10,7 @@ TOOLS = "tools"
 
 
 def find_field(names: Sequence[str], field: str, where: str) -> int:
+    """The index of the field that holds the text. `where` names the record in errors."""
     if names.count(field) == 1:
         return names.index(field)
     found = [i for i, name in enumerate(names) if name.strip().casefold() == field.strip().casefold()]
@@ -24,6 +25,7 @@ def find_field(names: Sequence[str], field: str, where: str) -> int:
 
 
 def add(text: object, tools: object, where: str, writer: Writer) -> None:
+    """Adds the text field's value to the writer: a string, a conversation, or nothing for a null."""
     if text is None or text == []:
         return
     try:

@@ -20,11 +20,14 @@ Roles = dict[PurePath, str]
 
 @dataclass
 class Selection:
+    """The files of `--data`, by what they are used for."""
+
     train: list[Source] = field(default_factory=list)
     validation: list[Source] = field(default_factory=list)
     passed_over: dict[str, list[Source]] = field(default_factory=dict)
 
     def report(self) -> Iterator[str]:
+        """The lines that tell the user what was chosen."""
         groups = {"training on": self.train, "evaluating on": self.validation}
         for what, files in (groups | {f"passed over ({k})": v for k, v in self.passed_over.items()}).items():
             if files:
@@ -32,6 +35,7 @@ class Selection:
 
 
 def select(patterns: Sequence[str], ours: Iterable[Path], data_format: int) -> Selection:
+    """Sorts the files that the patterns find into training data, validation data and the rest."""
     if not patterns:
         return Selection(sources.standard_library())
     matches = sources.find(patterns, ours)

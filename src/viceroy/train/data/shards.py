@@ -23,6 +23,8 @@ _LLMC_HEADER_BYTES = 1024
 
 @dataclass(frozen=True)
 class Shard:
+    """A file of tokens."""
+
     path: str
     offset: int  # In bytes.
     tokens: int
@@ -31,6 +33,7 @@ class Shard:
     digest: str = ""  # Of all its tokens, if that was taken when they were made.
 
     def read(self, first: int, count: int) -> NDArray[np.int64]:
+        """That many of its tokens, from position `first`."""
         dtype = np.dtype(self.dtype)
         start = self.offset + first * dtype.itemsize
         return np.frombuffer(_mapping(self)[start : start + count * dtype.itemsize], dtype).astype(np.int64)
@@ -46,7 +49,7 @@ def _mapping(shard: Shard) -> mmap.mmap:
 
 
 def digest_from(file: IO[bytes], offset: int) -> bytes:
-    """Of the rest of the file."""
+    """A digest of the rest of the file."""
     file.seek(offset)
     digest = hashlib.sha256()
     while block := file.read(1 << 20):
@@ -60,7 +63,7 @@ def digest_path(shard: Path) -> Path:
 
 
 def digest_of(shard: Shard, may_read: bool) -> str:
-    """Empty if it is not known."""
+    """The digest of all of a shard's tokens. Empty if it is not known."""
     if shard.digest:
         return shard.digest
     if may_read:
@@ -73,11 +76,12 @@ def digest_of(shard: Shard, may_read: bool) -> str:
 
 
 def is_shard(path: str) -> bool:
+    """Whether the file's name says that it holds ready tokens."""
     return Path(path).suffix.lower() in (".npy", ".bin", ".idx")
 
 
 def open_all(paths: Sequence[str], vocabulary: int) -> list[Shard]:
-    """Only their headers are read. Either file of a pair stands for both."""
+    """Opens the shards, and reads only their headers. Either file of a pair stands for both."""
     shards: dict[str, Shard] = {}
     for path in map(Path, paths):
         try:

@@ -18,16 +18,20 @@ _GENERATED = ("encodings", "pydoc_data", "_sysconfigdata*", "entities.py", "stri
 
 @dataclass(frozen=True)
 class Source:
+    """One file of `--data`."""
+
     path: str
     status: os.stat_result
     named: bool  # By itself, not found in a folder or by a glob, so it is a mistake if it has no text.
 
     @property
     def identity(self) -> tuple[int, int]:
+        """What two names of one file have in common."""
         return self.status.st_dev, self.status.st_ino
 
     @property
     def fingerprint(self) -> tuple[str, int, int, int, int]:
+        """What changes whenever the file does."""
         # Tools can put a modification time back, but not a change time.
         times = self.status.st_mtime_ns, self.status.st_ctime_ns
         return os.path.abspath(self.path), self.status.st_ino, self.status.st_size, *times
@@ -44,10 +48,12 @@ class Match:
 
 
 def describe(patterns: Sequence[str]) -> str:
+    """The subject of a sentence about the data that these patterns find."""
     return patterns[0] if len(patterns) == 1 else "The data"
 
 
 def standard_library() -> list[Source]:
+    """Python's own source files, which are the default data."""
     root = sysconfig.get_path("stdlib")
     files = _walk(root, lambda path: _matches(path, _CLUTTER + _NOT_LIBRARY + _GENERATED), set())
     sources = [Source(path, _stat(path), named=False) for path in files if path.endswith(".py")]
@@ -57,7 +63,7 @@ def standard_library() -> list[Source]:
 
 
 def find(patterns: Sequence[str], ours: Iterable[Path]) -> list[Match]:
-    """Folders and globs are sorted, and leave out the folders `ours`."""
+    """What each pattern finds. Folders and globs are sorted, and leave out the folders `ours`."""
     excluded = {os.path.realpath(folder) for folder in ours}
 
     def is_ours(folder: str) -> bool:

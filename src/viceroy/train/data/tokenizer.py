@@ -23,6 +23,8 @@ _ASSUMED = {
 
 
 class Tokenizer:
+    """A Hugging Face tokenizer, with the start and end tokens and the chat template of its other files."""
+
     def __init__(self, name: str, end_token: str, split_special_tokens: bool, data_format: int) -> None:
         path = Path(os.path.expanduser(name))
         if not os.path.isfile(path):
@@ -108,18 +110,21 @@ class Tokenizer:
             ) from None
 
     def token_id(self, token: str) -> int | None:
+        """The token's number. None if it is not in the vocabulary."""
         found: int | None = self._native.token_to_id(token)
         return found
 
     def token(self, number: int) -> str | None:
+        """The token with that number. None if there is none."""
         found: str | None = self._native.id_to_token(number)
         return found
 
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
-        """On all cores, and without the GIL."""
+        """The tokens of each text. It uses all cores, and releases the GIL."""
         return [each.ids for each in self._native.encode_batch_fast(texts, add_special_tokens=False)]
 
     def decode(self, tokens: Sequence[int]) -> str:
+        """The text of these tokens, special ones included."""
         return str(self._native.decode(tokens, skip_special_tokens=False))
 
     def write_out(self, turns: list[dict[str, Any]], tools: object, where: str) -> str:
@@ -185,7 +190,7 @@ def _load(name: str, end_token: str, split: bool, data_format: int, _version: ob
 def load(
     name: str, end_token: str = "", split_special_tokens: bool = False, data_format: int = DATA_FORMAT
 ) -> Tokenizer | None:
-    """None stands for bytes."""
+    """The tokenizer with that name or path. None stands for bytes."""
     if name in ("", "bytes"):
         if end_token:
             raise UsageError("--end-token needs --tokenizer; documents of bytes end in a newline.")
@@ -198,6 +203,7 @@ def load(
 
 
 def of(config: Config) -> Tokenizer | None:
+    """The run's tokenizer. None stands for bytes."""
     return load(config.tokenizer, config.end_token, config.split_special_tokens, config.data_format)
 
 

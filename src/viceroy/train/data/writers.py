@@ -29,6 +29,7 @@ class ByteWriter:
         self._out = out
 
     def add(self, pieces: Iterable[str]) -> None:
+        """Writes one document, whose text comes in pieces."""
         # Blank space may run on for any number of pieces, so it is written and then taken back.
         start = end = position = self.count
         for piece in pieces:
@@ -44,6 +45,7 @@ class ByteWriter:
             self.count = end + self._out.write(b"\n")
 
     def finish(self) -> None:
+        """Cuts off the blank space that was written after the last document."""
         self._out.truncate()
 
 
@@ -66,7 +68,7 @@ class TokenWriter:
         self._flushed = 0
 
     def add(self, pieces: Iterable[str], templated: bool = False) -> None:
-        """A chat template has put there whatever its text is to begin with."""
+        """Takes one document. If it is `templated`, it has already whatever it is to begin with."""
         with tempfile.SpooledTemporaryFile(_BATCH_BYTES, dir=self._scratch) as spool:
             (tidy := ByteWriter(spool, self.data_format)).add(pieces)
             size, place, context = tidy.count - 1, 0, ""
@@ -96,6 +98,7 @@ class TokenWriter:
         return best, ""
 
     def finish(self) -> None:
+        """Tokenises and writes the blocks that are waiting."""
         start, end, tokens = self.tokenizer.start, [self.tokenizer.end], []
         contexts = iter(self.tokenizer.encode([block.context for block in self._blocks if block.context]))
         encoded = self.tokenizer.encode([block.context + block.text for block in self._blocks])
@@ -113,4 +116,5 @@ Writer = ByteWriter | TokenWriter
 
 
 def open_writer(out: IO[bytes], tokenizer: Tokenizer | None, scratch: Path, data_format: int) -> Writer:
+    """A writer of this tokenizer's tokens, or with None of bytes."""
     return TokenWriter(out, tokenizer, scratch, data_format) if tokenizer else ByteWriter(out, data_format)
