@@ -86,8 +86,9 @@ def test_a_script_starts_in_the_controllers_directory(tmp_path, arguments, folde
         path.parent.mkdir()
         path.write_text("open('ran', 'w').close()")
     driver = f"""
-from viceroy.train import script, sharding
-sharding.stand_in_for_torchrun = script.Script._pin_code = lambda *_: None
+from viceroy.orchestrator import process_groups
+from viceroy.script import workload as script
+process_groups.stand_in_for_torchrun = script.Script._pin_code = lambda *_: None
 script.Script({arguments}, [], 1, 1, {str(tmp_path / "code")!r}, None, "").train(None, None)
 """
     subprocess.run([sys.executable, "-c", driver], cwd=tmp_path / "elsewhere", check=True, timeout=60)

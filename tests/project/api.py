@@ -40,18 +40,19 @@ def members(cls, exported):
     return found
 
 
-def names():
+def values():
+    """Each public name, and what it stands for."""
     modules = {short: importlib.import_module(f"viceroy.{short}") for short in MODULES.split()}
     exported = [getattr(module, name) for module in modules.values() for name in module.__all__]
     for short, module in modules.items():
         for name in module.__all__:
             value = getattr(module, name)
             ours = members(value, exported) if inspect.isclass(value) else {}
-            yield f"{short}.{name}{parameters(value)}"
+            yield f"{short}.{name}", value
             for member, part in ours.items():
                 function = getattr(part, "__func__", part)
                 if not member.startswith("_") or (member == "__init__" and inspect.isfunction(function)):
-                    yield f"{short}.{name}.{member}{parameters(function)}"
+                    yield f"{short}.{name}.{member}", function
 
 
 def flags(parser, path="viceroy"):
@@ -63,5 +64,9 @@ def flags(parser, path="viceroy"):
             yield f"{path} {' '.join(action.option_strings) or action.dest.upper()}"
 
 
+def lines():
+    return sorted({*(name + parameters(value) for name, value in values()), *flags(cli._parser())})
+
+
 if __name__ == "__main__":
-    print(*sorted({*names(), *flags(cli._parser())}), sep="\n")
+    print(*lines(), sep="\n")

@@ -1,12 +1,35 @@
-import subprocess
-import sys
+import ast
+import functools
+import inspect
+import runpy
 from pathlib import Path
 
 HERE = Path(__file__).parent
+API = runpy.run_path(str(HERE / "api.py"))
 
 
 def test_the_public_api_is_as_recorded():
-    printed = subprocess.run([sys.executable, HERE / "api.py"], capture_output=True, text=True, check=True)
-    now, recorded = set(printed.stdout.splitlines()), set((HERE / "api.txt").read_text().splitlines())
+    now, recorded = set(API["lines"]()), set((HERE / "api.txt").read_text().splitlines())
     assert not recorded - now, "these are gone or have changed, which may break users' programs"
     assert not now - recorded, "if these are meant to be public: python tests/project/api.py > api.txt"
+
+
+@functools.cache
+def documented_classes(file):
+    """From the source, since a dataclass with no docstring makes one up."""
+    nodes = ast.walk(ast.parse(Path(file).read_text()))
+    return {node.name for node in nodes if isinstance(node, ast.ClassDef) and ast.get_docstring(node)}
+
+
+def lacks_docstring(value):
+    value = getattr(value, "fget", None) or getattr(value, "func", value)
+    if not getattr(value, "__module__", "").startswith("viceroy.") or value.__module__ == "viceroy._core":
+        return False
+    if inspect.isclass(value):
+        return value.__name__ not in documented_classes(inspect.getfile(value))
+    return inspect.isfunction(value) and value.__name__ != "__init__" and not value.__doc__
+
+
+def test_every_exported_name_has_a_docstring():
+    """Ruff asks for one only in public modules, and most of these come from private ones."""
+    assert [name for name, value in API["values"]() if lacks_docstring(value)] == []

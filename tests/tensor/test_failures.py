@@ -159,7 +159,7 @@ def test_the_controller_runs_ahead_by_a_bounded_amount(spawn_procs):
     with spawn_procs({"n": 1}).activate():
         x = torch.zeros(1)
         wait_to_be_told(port)
-    release, engine = receiver.recv().get(120), x._ref.place.lane.engine
+    release, engine = receiver.recv().get(120), x._ref.place.outbox.engine
     issued, blocked = [0], threading.Event()
     oldest = engine._unfinished[-1][0]
     wait = oldest.wait

@@ -192,7 +192,7 @@ def test_misuse_fails_at_its_line(procs):
 
 def test_coalescing_sends_one_batch(active):
     x = torch.zeros(1)
-    engine = x._ref.place.lane.engine
+    engine = x._ref.place.outbox.engine
     inspect(x)
     with coalescing():
         with engine._lock:  # A batch of frees may be on its way out.

@@ -42,7 +42,7 @@ def test_a_replay_is_one_short_message(active, monkeypatch):
 
     x = step(step(torch.zeros(1)))
     inspect(x)
-    run, sent = x._ref.place.lane.engine.workers.run, []
+    run, sent = x._ref.place.outbox.engine.workers.run, []
     call = run.call
     monkeypatch.setattr(run, "call", lambda batch: sent.append(batch[0][1]) or call(batch))
     assert inspect(step(x)).item() == 9000

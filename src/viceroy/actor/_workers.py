@@ -92,13 +92,13 @@ def _socket_file(address: str) -> Path | None:
     return Path(address[6:]) if re.match("ipc://[^@]", address) else None
 
 
-_keepers: list[int] = []
+_monitors: list[int] = []
 
 
 def drain_workers() -> None:
     """Makes the workers that this process has started end once they have no proc with a lease."""
-    for keeper in _keepers:
-        os.kill(keeper, signal.SIGUSR1)
+    for monitor in _monitors:
+        os.kill(monitor, signal.SIGUSR1)
 
 
 def start_worker(private_key: Pem | None, ca: Pem | str, address: str) -> tuple[str, Callable[[], None]]:
@@ -111,7 +111,7 @@ def start_worker(private_key: Pem | None, ca: Pem | str, address: str) -> tuple[
     public, listener = _listen(public, bound)
     agent, link = start_agent(public, listener, access, None)
     os.close(link)
-    _keepers.append(agent)
+    _monitors.append(agent)
 
     def wait() -> None:
         try:
@@ -121,7 +121,7 @@ def start_worker(private_key: Pem | None, ca: Pem | str, address: str) -> tuple[
             os.waitpid(agent, 0)
             raise
         finally:
-            _keepers.remove(agent)
+            _monitors.remove(agent)
             if path := _socket_file(bound):
                 with contextlib.suppress(OSError):
                     path.unlink()

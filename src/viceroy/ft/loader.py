@@ -50,7 +50,7 @@ class Loader:
 
 
 class _Batches(Dataset[tuple[int, Any]]):
-    """Loads micro-batches, each with its own seed, so that a random transform does not depend on the worker."""
+    """Loads micro-batches, each with its own seed, so a random transform does not depend on the worker."""
 
     def __init__(self, loader: Loader) -> None:
         self._dataset, self._collate = loader.dataset, loader.collate_fn

@@ -100,7 +100,7 @@ launcher = Launcher()
 
 
 def refuse(cause: str, kind: type[Exception] = RuntimeError) -> NoReturn:
-    """Raises for an error in the script that a restart would meet again, and ends a supervised run at once."""
+    """Raises for a script error that a restart would meet again, and ends a supervised run at once."""
     if launcher.seat:
         launcher.on_event({"event": "fatal", "cause": cause})
     raise kind(cause)

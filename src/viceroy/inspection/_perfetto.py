@@ -10,20 +10,18 @@ from viceroy.actor._trace import Slice
 Event = dict[str, Any]
 
 
-def _lane(lanes: list[list[Slice]], new: Slice) -> int:
-    """A track's slices must nest, so the tasks of one thread that overlap get a lane each."""
-    for lane in lanes:
-        while lane and lane[-1].end <= new.start:
-            lane.pop()
-    own = (
-        i for i, lane in enumerate(lanes) if lane and lane[-1].task == new.task and lane[-1].end >= new.end
-    )
+def _row(rows: list[list[Slice]], new: Slice) -> int:
+    """A track's slices must nest, so the tasks of one thread that overlap get a row each."""
+    for row in rows:
+        while row and row[-1].end <= new.start:
+            row.pop()
+    own = (i for i, row in enumerate(rows) if row and row[-1].task == new.task and row[-1].end >= new.end)
     index = next(own, None)
     if index is None:
-        index = next((i for i, lane in enumerate(lanes) if not lane), len(lanes))
-    if index == len(lanes):
-        lanes.append([])
-    lanes[index].append(new)
+        index = next((i for i, row in enumerate(rows) if not row), len(rows))
+    if index == len(rows):
+        rows.append([])
+    rows[index].append(new)
     return index
 
 
@@ -33,12 +31,12 @@ def _events(slices: list[Slice]) -> Iterator[Event]:
     pids = {proc: pid for pid, proc in enumerate(sorted(names), 1)}
     for proc, pid in pids.items():
         yield {"ph": "M", "name": "process_name", "pid": pid, "args": {"name": names[proc]}}
-    lanes: dict[object, list[list[Slice]]] = collections.defaultdict(list)
+    rows: dict[object, list[list[Slice]]] = collections.defaultdict(list)
     tids: dict[object, int] = {}
     sends: dict[tuple[int, ...], Event] = {}
     calls: list[tuple[tuple[int, ...], Event]] = []
     for each in sorted(slices, key=lambda each: (each.start, -each.end)):
-        track = each.proc, each.thread, _lane(lanes[each.proc, each.thread], each)
+        track = each.proc, each.thread, _row(rows[each.proc, each.thread], each)
         place = {"pid": pids[each.proc], "tid": tids.get(track, len(pids) + len(tids) + 1)}
         if track not in tids:
             tids[track] = place["tid"]

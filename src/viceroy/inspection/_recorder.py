@@ -14,7 +14,7 @@ from . import _perfetto
 from ._survey import all_addresses, survey
 
 _MOST_SLICES = 250_000
-_LAST_WORD_SECONDS = 10.0
+_END_SECONDS = 10.0
 
 
 def _switch(to: list[Any] | None) -> int:
@@ -29,14 +29,14 @@ class _Recorder:
         self._changed = threading.Condition()
         self._address: list[Any] = []
         self._slices: list[Slice] | None = None
-        self._last_words = self._dropped = 0
+        self._ended_traces = self._dropped = 0
 
     def _collect(self, receiver: PortReceiver[Any]) -> None:
         while True:
             sent = receiver.recv().get()
             with self._changed:
                 if sent is None:
-                    self._last_words += 1
+                    self._ended_traces += 1
                     self._changed.notify()
                 elif self._slices is not None and len(self._slices) < _MOST_SLICES:
                     self._slices.append(Slice(*sent))
@@ -63,14 +63,14 @@ class _Recorder:
             slices: list[Slice] = []
             counts: dict[str, int] = {}
             with self._changed:
-                self._slices, self._last_words, self._dropped = slices, 0, 0
+                self._slices, self._ended_traces, self._dropped = slices, 0, 0
             try:
                 _switch(self._address)
                 yield counts
             finally:
                 expected = _switch(None)
                 with self._changed:
-                    self._changed.wait_for(lambda: self._last_words >= expected, _LAST_WORD_SECONDS)
+                    self._changed.wait_for(lambda: self._ended_traces >= expected, _END_SECONDS)
                     counts |= {"slices": len(slices), "dropped": self._dropped}
                     self._slices, self._dropped = None, 0
                 _perfetto.write(slices, counts["dropped"], file)

@@ -19,7 +19,7 @@ from ._survey import all_addresses, survey
 from ._tree import Tree
 
 _SECONDS = 5.0
-_visitors = threading.Semaphore(16)
+_connections = threading.Semaphore(16)
 _tree = Tree()
 
 
@@ -38,7 +38,7 @@ def _accept(listener: socket.socket) -> None:
     with listener, contextlib.suppress(OSError):
         while True:
             link = listener.accept()[0]
-            if local_sockets.is_own(link) and _visitors.acquire(blocking=False):
+            if local_sockets.is_own(link) and _connections.acquire(blocking=False):
                 threading.Thread(target=_attend, args=[link], name="viceroy-inspection", daemon=True).start()
             else:
                 link.close()
@@ -52,7 +52,7 @@ def _attend(link: socket.socket) -> None:
         except Exception as error:
             answer = str(error)
         finally:
-            _visitors.release()
+            _connections.release()
         link.sendall(json.dumps(answer).encode() + b"\n")
 
 

@@ -35,7 +35,7 @@ class ProcessJob(LoginJob):
             self._add(name, count)
             self._hosts[name] = [f"{name}_{index}" for index in range(count)]
 
-    def _wishes(self) -> object:
+    def _requirements(self) -> object:
         return self._env
 
     def _use_cache(self, path: str) -> None:

@@ -54,7 +54,7 @@ class LoginJob(WorkerJob):
     def _names(self) -> list[str]:
         return [host for hosts in self._hosts.values() for host in hosts]
 
-    def _wishes(self) -> object:
+    def _requirements(self) -> object:
         return self._hosts
 
     def _create(self, client_script: str | None) -> None:
@@ -180,7 +180,7 @@ class SSHJob(LoginJob):
         self._ssh, self._port, self._outside = ["ssh", *ssh_args], monarch_port, out_of_cluster
         self._tunnel: Tunnel | None = None
 
-    def _wishes(self) -> object:
+    def _requirements(self) -> object:
         return self._hosts, self._how, self._ssh, self._port, self._outside
 
     def _command(self, host: str) -> list[str]:

@@ -146,7 +146,7 @@ class WorkerJob(JobTrait):
         return sum(self._meshes.values())
 
     @abstractmethod
-    def _wishes(self) -> object:
+    def _requirements(self) -> object:
         """All that decides whether an allocation will do for another job, besides the meshes."""
 
     @abstractmethod
@@ -185,7 +185,10 @@ class WorkerJob(JobTrait):
         """Whether this allocation is alive, and is what `spec` asks for."""
         if not isinstance(spec, WorkerJob) or type(spec).__qualname__ != type(self).__qualname__:
             return False
-        same = list(spec._meshes.items()) == list(self._meshes.items()) and spec._wishes() == self._wishes()
+        same = (
+            list(spec._meshes.items()) == list(self._meshes.items())
+            and spec._requirements() == self._requirements()
+        )
         return same and self.active and self.alive()
 
     def apply(self, client_script: str | None = None) -> None:

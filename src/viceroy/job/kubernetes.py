@@ -172,7 +172,7 @@ class KubernetesJob(WorkerJob):
     def _own(self) -> list[str]:
         return [name for name, spec in self._specs.items() if spec.template]
 
-    def _wishes(self) -> object:
+    def _requirements(self) -> object:
         return self._namespace, self._how, self._specs, self._secret
 
     def can_run(self, spec: JobTrait) -> bool:

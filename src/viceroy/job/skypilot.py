@@ -91,7 +91,7 @@ class SkyPilotJob(WorkerJob):
         """The name that was given, or else one made from the allocation's id."""
         return self._given_name or f"viceroy-{(self.apply_id or 'new')[:8]}"
 
-    def _wishes(self) -> object:
+    def _requirements(self) -> object:
         return (
             self._how,
             self._resources,
@@ -186,7 +186,7 @@ class SkyPilotJob(WorkerJob):
         told = ""
         while (state := self._task_state()) != "RUNNING":
             if state not in _UNDER_WAY:
-                raise _Ended(f"the workers' task on {self} ended as {state}{self._last_words()}")
+                raise _Ended(f"the workers' task on {self} ended as {state}{self._log_tail()}")
             if told != (told := state):
                 say(f"the workers' task on {self} is {state}")
             self._pause(_POLL_SECONDS)
@@ -195,7 +195,7 @@ class SkyPilotJob(WorkerJob):
             for rank, (inner, _) in enumerate(record.handle.stable_internal_external_ips)
         ]
 
-    def _last_words(self) -> str:
+    def _log_tail(self) -> str:
         """The log goes with the cluster."""
         output = io.StringIO()
         with contextlib.suppress(RuntimeError), _sky() as sky:

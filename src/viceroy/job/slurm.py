@@ -122,7 +122,7 @@ class SlurmJob(WorkerJob):
         gpus = tasks_per_node * gpus_per_task
         self._options |= {"ntasks-per-node": tasks_per_node, "gpus-per-node": gpus, "partition": partition}
 
-    def _wishes(self) -> object:
+    def _requirements(self) -> object:
         return self._how, self._options, self._arguments, self._exclusive, self._job_per_node, self._worker
 
     def _path(self, name: str) -> Path:

@@ -85,7 +85,7 @@ def _plan_reduce(
             raise TypeError(f"reduce gives {made}, and out is {out._ref.meta}")
         outcome = Outcome(Slot(len(inputs) - 1), writes=(len(inputs) - 1,))
         check_writes("reduce", inputs, outcome.writes)
-    place.lane.engine.connect()
+    place.outbox.engine.connect()
     step = Reduce(
         name="reduce",
         grid=place.mesh.grid,
@@ -111,7 +111,7 @@ def send(tensor: Tensor, picked: dict[str, Any], procs: ProcMesh, stream: Stream
 
 def _plan_send(tensor: Tensor, picked: dict[str, Any], procs: ProcMesh) -> Plan:
     place, meta = place_of("to_mesh", [tensor]), _not_sharded("to_mesh", tensor)
-    engine, source = place.lane.engine, place.mesh.procs.slice(**picked)
+    engine, source = place.outbox.engine, place.mesh.procs.slice(**picked)
     if procs.all_procs != engine.procs:
         raise ValueError("to_mesh needs two views of the procs of one spawn_procs() call")
     if any(procs.sizes.get(dim) != size for dim, size in source.extent.items()):

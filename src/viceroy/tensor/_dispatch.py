@@ -256,7 +256,7 @@ def _lift(tensor: Any) -> Any:
     schema = _schema_of(func)
     call = _Call(schema, (tensor,), None)
     call.key.append(Meta.of(tensor))
-    scope.mesh.on(scope.stream).lane.weigh(tensor.nbytes // BYTES_PER_OP)
+    scope.mesh.on(scope.stream).outbox.weigh(tensor.nbytes // BYTES_PER_OP)
     lifted = _issue(func, schema, call, (tensor,), {})
     if tensor.dim() == 0 and not scope.recording:
         lifted._ref.storage.constant = _snapshot(tensor)

@@ -190,7 +190,7 @@ def _splits(tensor: Any) -> list[bool]:
 
 
 @dataclasses.dataclass(kw_only=True, eq=False)
-class Place(Collective):
+class Distribute(Collective):
     """Shards a tensor or an op's value, reshards a sharded one, or with no `axes` gathers it."""
 
     axes: Placements | None

@@ -20,12 +20,12 @@ from ._plans import Plan, check_writes, place_of, plans, predict, remember, sign
 from ._remote import check_rule
 from ._scope import scope
 from ._tensor import KNOWN, MIXED, VARIES, Handle, is_handle
-from ._transfers import TakeResult, open_parcel, parcel
+from ._transfers import TakeResult, hand_over, take_over
 
 
 def _claim(engine: int, token: int) -> list[Any]:
     """Runs on the actor's thread as it unpickles a call, and waits for the stream."""
-    values = open_parcel(exchange_of(engine).take(token))
+    values = take_over(exchange_of(engine).take(token))
     return [value.detach() if isinstance(value, torch.Tensor) else value for value in values]
 
 
@@ -51,7 +51,7 @@ def send_with_call(handle: Handle, procs: ProcMesh) -> tuple[Any, ...]:
     """The stream does not wait for the actor, so the actor gets a copy."""
     _check_ordinary("a call", [handle])
     place, ranks = place_of("a call", [handle], any_stream=True), procs.region.ranks()
-    engine = place.lane.engine
+    engine = place.outbox.engine
     if procs.all_procs != engine.procs or not set(ranks) <= set(place.mesh.grid.ranks):
         raise TypeError("a distributed tensor can be passed only to actors on the procs of its mesh")
     token = give(place, [handle], ranks, copies=True, agrees=bool(state_of([handle]) & MIXED))
@@ -70,7 +70,7 @@ def _return(engine: int, token: int, given: list[Any], result: Any) -> None:
             leaves.append(leaf)
 
     walk(keep, result)
-    exchange_of(engine).put(token, parcel(leaves, written=given))
+    exchange_of(engine).put(token, hand_over(leaves, written=given))
 
 
 def rref(
@@ -89,7 +89,7 @@ def rref(
     handles = packer.handles
     _check_ordinary(name, handles)
     place = place_of(name, handles) if handles else mesh_of(procs).on(scope.stream)
-    engine, grid = place.lane.engine, place.mesh.grid
+    engine, grid = place.outbox.engine, place.mesh.grid
     if procs.all_procs != engine.procs or tuple(procs.region.ranks()) != grid.ranks:
         raise TypeError(f"rref needs the actors of {name} on exactly the procs of its tensors")
 

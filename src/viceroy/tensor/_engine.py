@@ -47,7 +47,7 @@ def wait(future: Future[T]) -> T:
     return future.get()
 
 
-class Lane:
+class Outbox:
     """One stream's ops that are yet to be sent. Every proc gets all of them, and skips those of others."""
 
     def __init__(self, engine: Engine, stream: Stream, index: int) -> None:
@@ -84,19 +84,19 @@ class Mesh:
 
     def on(self, stream: Stream) -> Place:
         return self._places.get(stream) or self._places.setdefault(
-            stream, Place(self, self.engine.lane(stream))
+            stream, Place(self, self.engine.outbox(stream))
         )
 
 
 class Place:
     """Where a tensor lives. There is one object for each mesh and stream."""
 
-    def __init__(self, mesh: Mesh, lane: Lane) -> None:
-        self.mesh, self.lane = mesh, lane
+    def __init__(self, mesh: Mesh, outbox: Outbox) -> None:
+        self.mesh, self.outbox = mesh, outbox
 
     def prepare_question(self) -> tuple[int, int]:
-        self.lane.engine.flush()
-        return self.lane.index, site()
+        self.outbox.engine.flush()
+        return self.outbox.index, site()
 
     def ask(self, question: Callable[[Executor], Any]) -> Future[ValueMesh[Any]]:
         """Runs a function on each proc, after all earlier ops."""
@@ -119,10 +119,10 @@ class Engine:
         self.workers = procs.spawn("tensor_engine", Worker, self.id, len(procs.host_mesh))
         self.armed = False
         self.ended: SupervisionError | None = None
-        self._lanes: dict[Stream, Lane] = {}
+        self._outboxes: dict[Stream, Outbox] = {}
         self._meshes: dict[ProcMesh, Mesh] = {}
         self._lock = threading.RLock()
-        self._bell: queue.SimpleQueue[bool] = queue.SimpleQueue()
+        self._wakeups: queue.SimpleQueue[bool] = queue.SimpleQueue()
         self._unfinished: collections.deque[tuple[Future[Any], int]] = collections.deque()
         self._backlog = 0
         self._connected = False
@@ -143,15 +143,17 @@ class Engine:
     def mesh(self, procs: ProcMesh) -> Mesh:
         return self._meshes.get(procs) or self._meshes.setdefault(procs, Mesh(self, procs))
 
-    def lane(self, stream: Stream) -> Lane:
+    def outbox(self, stream: Stream) -> Outbox:
         with self._lock:
-            if stream not in self._lanes:
-                if len(self._lanes) >= _STREAMS:
+            if stream not in self._outboxes:
+                if len(self._outboxes) >= _STREAMS:
                     raise RuntimeError(
                         f"a proc mesh can have {_STREAMS} streams; make each once, and reuse it"
                     )
-                self._lanes[stream] = Lane(self, stream, 0 if stream.is_default else len(self._lanes) + 1)
-            return self._lanes[stream]
+                self._outboxes[stream] = Outbox(
+                    self, stream, 0 if stream.is_default else len(self._outboxes) + 1
+                )
+            return self._outboxes[stream]
 
     def connect(self) -> None:
         """Makes the workers' default process group, unless they have one. The first collective needs it."""
@@ -163,19 +165,19 @@ class Engine:
     def arm(self) -> None:
         """Has the background thread send the waiting ops soon, if nothing else does."""
         self.armed = True
-        self._bell.put(True)
+        self._wakeups.put(True)
 
     def flush(self, unless_held: bool = False) -> None:
         """Sends the waiting ops as one batch. With `unless_held`, not while a `coalescing` block is open."""
         with self._lock:
-            lanes = [lane for lane in self._lanes.values() if lane.ops]
+            outboxes = [outbox for outbox in self._outboxes.values() if outbox.ops]
             if self.ended:
-                for lane in lanes:
-                    lane.ops.clear()
+                for outbox in outboxes:
+                    outbox.ops.clear()
                 raise SupervisionError(
                     f"the tensor engine has stopped: {self.ended}", None, self.ended.failure
                 )
-            if lanes and not (unless_held and holds):
+            if outboxes and not (unless_held and holds):
                 try:
                     self._send()
                 except SupervisionError:
@@ -190,12 +192,12 @@ class Engine:
             wait(self._unfinished[0][0])
             self._backlog -= self._unfinished.popleft()[1]
         batch, weight = [], _LEAST_WEIGHT
-        for lane in self._lanes.values():
-            if ops := lane.ops[:]:
-                del lane.ops[: len(ops)]  # Other threads may have added more.
-                batch.append((lane.index, ops))
-                weight += len(ops) + BATCH - lane.room
-                lane.room = BATCH
+        for outbox in self._outboxes.values():
+            if ops := outbox.ops[:]:
+                del outbox.ops[: len(ops)]  # Other threads may have added more.
+                batch.append((outbox.index, ops))
+                weight += len(ops) + BATCH - outbox.room
+                outbox.room = BATCH
         self._unfinished.append((self.workers.run.call(batch), weight))
         self._backlog += weight
         self.batches += 1
@@ -213,14 +215,14 @@ class Engine:
                 wait_for_call()
 
     def _queued(self) -> int:
-        return sum(len(lane.ops) for lane in list(self._lanes.values()))
+        return sum(len(outbox.ops) for outbox in list(self._outboxes.values()))
 
     def _is_behind(self) -> bool:
         with self._lock:
             return bool(self._unfinished) and not self._unfinished[-1][0].wait(0)
 
     def _send_leftovers(self) -> None:
-        while self._bell.get():
+        while self._wakeups.get():
             sent, queued = self.batches, self._queued()
             time.sleep(_LINGER)
             # A busy controller fills its batches. Each costs a reply from every proc, and procs that are
@@ -240,9 +242,9 @@ class Engine:
             self._held.get()
         except SupervisionError as error:
             self.ended = error
-        for lane in list(self._lanes.values()):
-            lane.room = 0
-        self._bell.put(False)
+        for outbox in list(self._outboxes.values()):
+            outbox.room = 0
+        self._wakeups.put(False)
         self._pending_calls.put(None)
         with contextlib.suppress(RuntimeError):
             cause = self.ended and self.ended.failure

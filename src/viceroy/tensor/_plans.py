@@ -59,8 +59,8 @@ def place_of(name: str, inputs: Sequence[Handle], any_stream: bool = False) -> P
                 raise misuse(f"{name} was given a tensor that was lost with its engine: {ended}")
             meshes = f"{place.mesh.procs.region} and {ref.place.mesh.procs.region}"
             raise misuse(f"{name} mixes tensors of two meshes, {meshes}; move one with to_mesh()")
-        if ref.place.lane.stream is not (place.lane.stream if any_stream else scope.stream):
-            streams = f"{ref.place.lane.stream} on {place.lane.stream if any_stream else scope.stream}"
+        if ref.place.outbox.stream is not (place.outbox.stream if any_stream else scope.stream):
+            streams = f"{ref.place.outbox.stream} on {place.outbox.stream if any_stream else scope.stream}"
             raise misuse(f"{name} uses a tensor of {streams}; borrow it first")
         if ref.storage.state & LENT:
             raise misuse(f"{name} uses a tensor that is borrowed mutably; drop the borrow first")
@@ -116,12 +116,12 @@ class Plan:
 
     def __init__(self, place: Place, step: Step, state: int = 0, target: Place | None = None) -> None:
         """The outputs are at `target`, and have `state`."""
-        self.id, self.lane, self.place, self.target = new_id(), place.lane, place, target or place
+        self.id, self.outbox, self.place, self.target = new_id(), place.outbox, place, target or place
         self.name, self.state, self.outcome = step.name, state, step.outcome
-        self.lane.emit((DEFINE, self.id, step))
+        self.outbox.emit((DEFINE, self.id, step))
 
     def __del__(self) -> None:
-        self.lane.free(self.id)
+        self.outbox.free(self.id)
 
     def try_out(self, inputs: Sequence[Handle], values: Op = ()) -> None:
         """Runs it on the procs, and waits for its outcome. `issue` must follow, to take the outputs."""
@@ -139,7 +139,7 @@ class Plan:
 
     def issue(self, inputs: Sequence[Handle], values: Sequence[Any] = ()) -> Any:
         result, outputs, writes, reshaped = self.outcome
-        lane, count = self.lane, len(inputs)
+        outbox, count = self.outbox, len(inputs)
         refs = [handle._ref for handle in inputs]
         for meta, alias in outputs:
             if alias is None:
@@ -148,8 +148,8 @@ class Plan:
                 refs.append(Ref(self.target, meta, refs[alias].storage))
                 refs[-1].storage.state = (refs[-1].storage.state | self.state) & ~KNOWN
         if (recording := scope.recording) is not None:
-            recording.add(lane, refs[:count], refs[count:])
-        lane.emit((self.id, site(), *[ref.id for ref in refs], *values))
+            recording.add(outbox, refs[:count], refs[count:])
+        outbox.emit((self.id, site(), *[ref.id for ref in refs], *values))
         for index in writes:
             storage = refs[index].storage
             storage.state = (storage.state | self.state) & ~KNOWN

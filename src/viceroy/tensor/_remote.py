@@ -57,7 +57,7 @@ class _Call(Packer):
         self.sharded = any(isinstance(t, Tensor) and t.sharding is not None for t in self.handles)
         self.agrees = bool(self.groups or state_of(self.handles) & MIXED)
         if self.groups:
-            self.place.lane.engine.connect()
+            self.place.outbox.engine.connect()
         for handle in self.handles:
             handle._ref.storage.state &= ~KNOWN  # The function may write to it unannounced.
 
@@ -97,7 +97,7 @@ class _Call(Packer):
             remember(key, plan)
         if not tried:
             plan.outcome = outcome
-        plan.lane.weigh(sum(map(len, self.pickles)) // BYTES_PER_OP)
+        plan.outbox.weigh(sum(map(len, self.pickles)) // BYTES_PER_OP)
         return plan.issue(self.handles, self.pickles)
 
     def question(self, position: int | None = None) -> Callable[[Executor], Any]:

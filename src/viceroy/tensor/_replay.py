@@ -15,7 +15,7 @@ import torch
 from viceroy._base import torch_private
 
 from ._calls import Alias
-from ._engine import Lane, Mesh, new_id
+from ._engine import Mesh, Outbox, new_id
 from ._executor import RECORD, REPLAY
 from ._meta import Outcome, Output
 from ._plans import Plan, place_of, plans, remember, signature
@@ -39,14 +39,14 @@ def _alias(mesh: Mesh, old: Sequence[int], new: Sequence[int]) -> None:
     if (plan := plans.get(key := ("alias", place, len(old)))) is None:
         outcome = Outcome(outputs=(Output(None),) * len(old))
         plan = remember(key, Plan(place, Alias(grid=mesh.grid, count=len(old), outcome=outcome)))
-    place.lane.ops.append((plan.id, 0, *old, *new))
+    place.outbox.ops.append((plan.id, 0, *old, *new))
 
 
 class Recording:
     """Workers keep the ops, which name tensors by number. This keeps what those numbers rely on."""
 
     def __init__(self, mesh: Mesh) -> None:
-        self._mesh, self._lane, self._id = mesh, mesh.on(scope.stream).lane, new_id()
+        self._mesh, self._outbox, self._id = mesh, mesh.on(scope.stream).outbox, new_id()
         self._made: dict[int, weakref.ref[Ref]] = {}
         # The tensors that it uses or leaves behind, apart from arguments and results, and their states.
         self._outside: dict[int, tuple[weakref.ref[Ref], int]] = {}
@@ -56,10 +56,10 @@ class Recording:
         self._length = 0
 
     def __del__(self) -> None:
-        self._lane.free(self._id)
+        self._outbox.free(self._id)
 
-    def add(self, lane: Lane, inputs: Sequence[Ref], outputs: Sequence[Ref]) -> None:
-        if lane is not self._lane:
+    def add(self, outbox: Outbox, inputs: Sequence[Ref], outputs: Sequence[Ref]) -> None:
+        if outbox is not self._outbox:
             raise NotImplementedError("a replayed function must keep to one stream, and to one spawn's procs")
         self._length += 1
         for ref in inputs:
@@ -78,13 +78,13 @@ class Recording:
         self._parameters = [ref.id for ref in own]
         self._made.update((ref.id, weakref.ref(ref)) for ref in own)
         _alias(self._mesh, [tensor._ref.id for tensor in arguments], self._parameters)
-        self._lane.emit((RECORD, self._id))
+        self._outbox.emit((RECORD, self._id))
         scope.recording = self
         try:
             leaves, self._structure = torch_private.tree_flatten(call([placeholder(ref) for ref in own]))
             results = [leaf._ref for leaf in leaves if isinstance(leaf, Tensor)]
             kept = [_copy(ref) for ref in results]
-            self.add(self._lane, results, [])
+            self.add(self._outbox, results, [])
             _alias(self._mesh, [ref.id for ref in results], [ref.id for ref in kept])
             self._leaves = [Tensor if isinstance(leaf, Tensor) else leaf for leaf in leaves]
             self._states = [ref.storage.state for ref in own]
@@ -93,7 +93,7 @@ class Recording:
             gc.collect()  # So that whatever is still alive has been kept on purpose.
         finally:
             scope.recording = None
-            self._lane.emit((RECORD, None))
+            self._outbox.emit((RECORD, None))
         del own
         alive = {id: (weak, ref.storage.state) for id, weak in self._made.items() if (ref := weak())}
         self._keeps_argument = not alive.keys().isdisjoint(self._parameters)
@@ -131,10 +131,10 @@ class Recording:
         )
 
     def replay(self, arguments: list[Tensor]) -> Any:
-        lane, storages = self._lane, dict(enumerate(tensor._ref.storage for tensor in arguments))
+        outbox, storages = self._outbox, dict(enumerate(tensor._ref.storage for tensor in arguments))
         _alias(self._mesh, [tensor._ref.id for tensor in arguments], self._parameters)
         tickets = dict(zip(self.tickets, draw(len(self.tickets)), strict=True)) if self.tickets else {}
-        lane.ops.append((REPLAY, self._id, self._left_behind, tickets, is_recomputing()))
+        outbox.ops.append((REPLAY, self._id, self._left_behind, tickets, is_recomputing()))
         for index, state in enumerate(self._states):
             storages[index].state = state
         refs = [
@@ -148,9 +148,9 @@ class Recording:
             for _, place, meta, owner, state in self._results
         ]
         result = self._result(refs)
-        lane.ops += [*self._parameters, *(id for id, *_ in self._results)]
-        lane.weigh(self._length)
-        lane.engine.flush(unless_held=True)
+        outbox.ops += [*self._parameters, *(id for id, *_ in self._results)]
+        outbox.weigh(self._length)
+        outbox.engine.flush(unless_held=True)
         return result
 
 

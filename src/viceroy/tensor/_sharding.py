@@ -11,7 +11,7 @@ import torch
 
 from viceroy._base import torch_private
 
-from ._dtensors import Place
+from ._dtensors import Distribute
 from ._engine import BYTES_PER_OP, Mesh
 from ._meta import Meta, Placements
 from ._plans import Plan, place_of, plans, remember, signature
@@ -38,11 +38,11 @@ def _place(tensor: torch.Tensor, axes: Placements | None) -> Tensor:
     if not inputs:
         with torch_private.without_dispatch():
             values = (tensor.detach().to("cpu", copy=True),)
-        place.lane.weigh(tensor.nbytes // BYTES_PER_OP)
+        place.outbox.weigh(tensor.nbytes // BYTES_PER_OP)
     key = "place", place, axes, signature(inputs) if inputs else Meta.of(tensor)
     if (plan := plans.get(key)) is None:
-        place.lane.engine.connect()
-        step = Place(
+        place.outbox.engine.connect()
+        step = Distribute(
             name="shard", grid=place.mesh.grid, count=len(inputs), axes=axes, device=tensor.device.type
         )
         (plan := Plan(place, step, MIXED)).try_out(inputs, values)

@@ -48,7 +48,7 @@ class Ref:
         self.meta: Meta = meta  # None for an OpaqueRef.
 
     def __del__(self) -> None:
-        self.place.lane.free(self.id)
+        self.place.outbox.free(self.id)
 
 
 class _Dropped:
@@ -98,7 +98,7 @@ class Tensor(torch.Tensor):
     @property
     def stream(self) -> Stream:
         """The stream that it belongs to."""
-        return self._ref.place.lane.stream
+        return self._ref.place.outbox.stream
 
     @property
     def sharding(self) -> dict[str, int | str] | None:

@@ -150,13 +150,13 @@ def _on_gpu(values: list[Any]) -> list[torch.Tensor]:
     return [v for v in values if isinstance(v, torch.Tensor) and v.is_cuda]
 
 
-def parcel(values: list[Any], written: Sequence[Any] = ()) -> tuple[list[Any], Any]:
+def hand_over(values: list[Any], written: Sequence[Any] = ()) -> tuple[list[Any], Any]:
     """Values for another thread, with the event after which its GPU stream may use them."""
     on_gpu = _on_gpu([*values, *written])
     return values, torch.cuda.current_stream(on_gpu[0].device).record_event() if on_gpu else None
 
 
-def open_parcel(received: tuple[list[Any], Any] | Failure | Exception) -> list[Any]:
+def take_over(received: tuple[list[Any], Any] | Failure | Exception) -> list[Any]:
     if isinstance(received, Failure):
         raise Tainted(received)
     if isinstance(received, Exception):
@@ -182,7 +182,7 @@ class Give(Step):
         values = self.executor.read(self.inputs(op))
         if self.executor.rank in op[-1]:
             copied = [v.clone() if self.copies and isinstance(v, torch.Tensor) else v for v in values]
-            self.executor.exchange.put(op[-2], parcel(copied))
+            self.executor.exchange.put(op[-2], hand_over(copied))
 
     def fail(self, op: Op, error: BaseException) -> None:
         if self.executor.rank in op[-1]:
@@ -194,7 +194,7 @@ class Take(Step):
     """Waits for what another stream gives. An op's value is the token."""
 
     def run(self, op: Op) -> None:
-        values = open_parcel(self.executor.exchange.take(op[-1]))
+        values = take_over(self.executor.exchange.take(op[-1]))
         self.executor.values.update(zip(self.outputs(op), values, strict=False))
 
 
@@ -203,7 +203,7 @@ class TakeResult(Step):
     """Waits for the result of an endpoint that was given the inputs. An op's value is the token."""
 
     def run(self, op: Op) -> None:
-        leaves = open_parcel(self.executor.exchange.take(op[-1]))
+        leaves = take_over(self.executor.exchange.take(op[-1]))
         found, made = observe(lambda _: leaves, self.executor.read(self.inputs(op)))
         outputs = conform(self.name, self.outcome, found, made) if self.outcome.outputs else []
         self.executor.values.update(zip(self.outputs(op), outputs, strict=True))

@@ -72,7 +72,7 @@ def _words(name: str) -> list[str]:
     return re.findall(r"[^\W\d_]+", name.lower())
 
 
-def companion(path: PurePath) -> str:
+def accessory(path: PurePath) -> str:
     """What the file is, if it only accompanies data."""
     if _WORK_FOLDERS & set(path.parts):
         return "Spark's own"

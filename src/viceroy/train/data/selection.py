@@ -90,17 +90,17 @@ def _roles(match: Match, files: dict[PurePath, Source], data_format: int) -> Rol
             f"{match.root / logs[0].parent} is a Delta table, whose files may hold deleted rows; write its"
             " current version out as Parquet."
         )
-    companions = {path: what for path in sizes if (what := layouts.companion(path))}
-    if match.is_glob and len(companions) == len(sizes) and not roles:
+    accessories = {path: what for path in sizes if (what := layouts.accessory(path))}
+    if match.is_glob and len(accessories) == len(sizes) and not roles:
         return dict.fromkeys(sizes, TRAIN)  # Such as '**/README.md'.
-    sizes = {path: size for path, size in sizes.items() if path not in companions}
+    sizes = {path: size for path, size in sizes.items() if path not in accessories}
     for card in sorted(
-        (path for path in companions if path.name == "README.md"), key=lambda p: -len(p.parts)
+        (path for path in accessories if path.name == "README.md"), key=lambda p: -len(p.parts)
     ):
         roles |= _by_card(match, card, {path: size for path, size in sizes.items() if path not in roles})
-    described = any(what in layouts.DESCRIPTIONS for what in companions.values())
+    described = any(what in layouts.DESCRIPTIONS for what in accessories.values())
     rest = {path: size for path, size in sizes.items() if path not in roles}
-    return roles | _by_names(match, rest, described) | companions
+    return roles | _by_names(match, rest, described) | accessories
 
 
 def _of_prepared(match: Match, paths: Iterable[PurePath]) -> Roles:
