@@ -14,19 +14,21 @@ setup:
 build:
 	@PATH="$(CURDIR)/$(BIN):$$PATH" cmake --build build
 
-# Under two minutes. The core's tests take one core, and the Python tests the other.
+# One worker for each core, up to a number that a laptop's memory allows. PYTEST_XDIST_AUTO_NUM_WORKERS chooses fewer.
+PYTEST := $(BIN)/python -m pytest -q -n logical --maxprocesses 8 --dist worksteal
+
+# $(call beside,CORE,PYTHON) runs the core's tests beside the Python ones, and then prints what they said.
+beside = (build/core_tests --gtest_brief=1 && $(1)) >build/$@.log 2>&1 & core=$$!; \
+	$(PYTEST) $(2); python=$$?; \
+	wait $$core; core=$$?; grep -v -e Skipped -e '^needs ' build/$@.log; [ $$core$$python = 00 ]
+
 check:
 	@scripts/setup.sh --tests
-	@(build/core_tests --gtest_brief=1 && build/simulate) >build/check.log 2>&1 & core=$$!; \
-	$(BIN)/python -m pytest -q -m 'not heavy and not slow'; python=$$?; \
-	wait $$core; core=$$?; grep -v -e Skipped -e '^needs ' build/check.log; [ $$core$$python = 00 ]
+	@$(call beside,build/simulate,-m 'not heavy and not slow')
 
 test:
 	@scripts/setup.sh --tests
-	build/core_tests --gtest_brief=1
-	build/simulate
-	build/simulate 1000 2000
-	$(BIN)/python -m pytest -q --durations=20
+	@$(call beside,build/simulate && build/simulate 1000 2000,--durations=20)
 
 bench: setup
 	@scripts/peers.sh

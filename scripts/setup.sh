@@ -40,6 +40,7 @@ fi
 for package in ${tests:+'transformers==5.*' expecttest ipykernel matplotlib tensorboard s3fs 'moto[s3,server]' prodigyopt schedulefree torchao}; do
   .venv/bin/python -c 'import importlib.util as u, sys; sys.exit(not u.find_spec(sys.argv[1]))' "${package%%[=[]*}" || pip "$package"
 done
+[ -z "$tests" ] || .venv/bin/python -c 'import importlib.util as u, sys; sys.exit(not u.find_spec("xdist"))' || pip pytest-xdist
 [ -z "$tests" ] || .venv/bin/python -c 'import opentelemetry.exporter.otlp.proto.http' 2>/dev/null ||
   pip opentelemetry-sdk opentelemetry-exporter-otlp-proto-http
 

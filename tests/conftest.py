@@ -1,6 +1,9 @@
 import contextlib
+import gc
 import importlib.util
+import os
 import queue
+import re
 import signal
 import threading
 
@@ -8,6 +11,37 @@ import pytest
 
 # A shell starts background jobs with Ctrl-C ignored, and the programs that tests start would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+# Several tests share the cores, and torch's idle threads would spin on them.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+
+
+def pytest_ignore_collect(collection_path, config):
+    """`make check` does not import a module whose tests are all slow, since some take seconds to load."""
+    if config.option.markexpr != "not heavy and not slow" or not collection_path.match("test_*.py"):
+        return None
+    marks = re.search(r"^pytestmark = \[?pytest\.mark\.(slow|heavy)\b", collection_path.read_text(), re.M)
+    return True if marks else None
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Imports make many objects and little garbage."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _freeze_what_earlier_modules_loaded():
+    """Each `ft.Job` and each recording collects garbage, which would otherwise scan all of torch again."""
+    yield
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.hookimpl(tryfirst=True)

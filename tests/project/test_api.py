@@ -23,11 +23,12 @@ def documented_classes(file):
 
 def lacks_docstring(value):
     value = getattr(value, "fget", None) or getattr(value, "func", value)
-    if not getattr(value, "__module__", "").startswith("viceroy.") or value.__module__ == "viceroy._core":
+    module = getattr(value, "__module__", None) or ""
+    if not module.startswith("viceroy.") or module == "viceroy._core":
         return False
     if inspect.isclass(value):
         return value.__name__ not in documented_classes(inspect.getfile(value))
-    return inspect.isfunction(value) and value.__name__ != "__init__" and not value.__doc__
+    return inspect.isfunction(value) and value.__name__ not in ("__init__", "<lambda>") and not value.__doc__
 
 
 def test_every_exported_name_has_a_docstring():

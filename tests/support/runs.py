@@ -106,8 +106,7 @@ class Run:
             if ended:
                 return
             assert time.monotonic() < self._deadline, self.output
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                self.process.wait(0.005)
+            time.sleep(0.005)
 
     def wait_for(self, kind, condition=lambda event: True):
         found = next((e for e in self.follow() if e["event"] == kind and condition(e)), None)

@@ -8,6 +8,7 @@ import importlib
 import os
 import sys
 import time
+from collections.abc import Iterator
 from types import FrameType
 from typing import Any
 
@@ -104,6 +105,20 @@ def _preload(modules: list[str]) -> str | None:
     return f"started a thread ({', '.join(sorted(threads))})"
 
 
+@contextlib.contextmanager
+def _without_collecting() -> Iterator[None]:
+    """Imports make many objects and little garbage, so the collector would only slow them down."""
+    thresholds = gc.get_threshold()
+    gc.set_threshold(0)  # Not `disable`, so that a module which calls that keeps its choice.
+    try:
+        yield
+    finally:
+        # A collection in a child would otherwise write to, and so copy, every page that holds an object.
+        gc.freeze()
+        if gc.get_threshold()[0] == 0:
+            gc.set_threshold(*thresholds)
+
+
 def _versions(files: list[str]) -> list[int | None]:
     return [os.stat(file).st_mtime_ns if os.path.exists(file) else None for file in files]
 
@@ -114,7 +129,8 @@ def serve(preload: list[str]) -> bool:
     Returns True in each new proc, and False in the server when there is no more to do.
     """
     try:
-        problem = _preload(preload) if preload else None
+        with _without_collecting():
+            problem = _preload(preload) if preload else None
     except BaseException:
         _core.decline_forks()  # Each proc meets the same error, and has an owner to tell.
         return False
@@ -124,8 +140,6 @@ def serve(preload: list[str]) -> bool:
         return False
     versions = _versions(preloaded_files)
     sys.stdout.flush()
-    # A collection in a child would otherwise write to, and so copy, every page that holds an object.
-    gc.freeze()
     return _core.serve_forks(list(_read_at_import), lambda: _versions(preloaded_files) == versions)
 
 
