@@ -76,7 +76,7 @@ def _encode(value: Any) -> Any:
     if kind is PosixPath:
         return {_KIND: "path", "text": str(value)}
     if kind in _kinds:
-        fields = value._asdict() if isinstance(value, tuple) else value.__getstate__()
+        fields = value._asdict() if hasattr(value, "_asdict") else value.__getstate__()
         return {_KIND: _kinds[kind], "fields": _encode(fields)}
     try:  # By name if it can be, so that a script's own class is the same class in its next run.
         data = pickle.dumps(value)

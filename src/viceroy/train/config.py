@@ -236,7 +236,7 @@ class Config(RunConfig):
     shape: Shape = TINY.shape
     optimizer: Optimizer = TINY.optimizer
     schedule: Schedule = Schedule()
-    diloco: DiLoCo = DiLoCo()
+    diloco: DiLoCo = DiLoCo()  # type: ignore[call-arg]  # Mypy still counts `sync_every` as a field.
 
     def __post_init__(self) -> None:
         super().__post_init__()
