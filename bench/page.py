@@ -29,6 +29,8 @@ COMMANDS = {
         "memory",
     ],
     "paced": [*ISOLATED, "bench/train/main.py", "--only", "faults", "heal"],
+    "network": [sys.executable, "bench/network/main.py"],
+    "network-on-a-gpu": [*ISOLATED, "bench/network/main.py", "--gpu"],
     "links": [sys.executable, "bench/links/main.py"],
     "script": [*ISOLATED, "bench/train/main.py", "--only", "script", "script_paced", "--peer-kills", "5"],
     "corruption": [*ISOLATED, "bench/corruption/main.py"],

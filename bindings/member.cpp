@@ -97,14 +97,15 @@ void make_member(BoundMember* self, nb::handle place, std::uint64_t start, std::
                  std::uint32_t check_every, double tolerance, std::uint64_t layout, bool initialised,
                  Tensor like, std::vector<std::size_t> buckets, std::size_t tail,
                  std::vector<std::size_t> fragments, Pieces pieces, std::vector<std::string> names,
-                 double heal_rate, bool backup, std::shared_ptr<Courier> courier, bool solo, Stream stream) {
+                 double heal_rate, bool backup, std::shared_ptr<CollectiveBackend> backend, bool solo,
+                 Stream stream) {
   const Seat seat(place,
                   {steps, micro_batches, micro_batch, sync_every, check_every, false, 0, start, tolerance},
                   layout);
   MemberOptions options{.seat = seat.options,
                         .initialised = initialised,
                         .buckets = {dtype_of(like), std::move(buckets), span_of(like).device,
-                                    std::move(fragments), std::move(courier), solo, tail},
+                                    std::move(fragments), std::move(backend), solo, tail},
                         .pieces = spans_of(pieces),
                         .heal_rate = heal_rate,
                         .backup = backup};
@@ -134,7 +135,7 @@ void bind_member(nb::module_& module) {
       .def("__init__", make_member, "seat"_a, nb::kw_only(), "start"_a, "steps"_a, "micro_batches"_a,
            "micro_batch"_a, "sync_every"_a, "check_every"_a, "tolerance"_a, "layout"_a, "initialised"_a,
            "like"_a, "buckets"_a, "tail"_a, "fragments"_a, "pieces"_a, "names"_a, "heal_rate"_a,
-           "backup"_a = false, "courier"_a = nb::none(), "solo"_a = false, "stream"_a)
+           "backup"_a = false, "backend"_a = nb::none(), "solo"_a = false, "stream"_a)
       .def(
           "next",
           [](BoundMember& self, Stream stream, double timeout) {
@@ -147,6 +148,11 @@ void bind_member(nb::module_& module) {
       .def(
           "send_buffer", [](BoundMember& self) { return self.buffer(self.member->send_buffer()); },
           nb::rv_policy::reference, nb::sig("def send_buffer(self) -> typing.Any"))
+      .def("route",
+           [](BoundMember& self) {
+             const Reducer::Route route = self.member->route();
+             return std::pair(route.backend, route.path_names());
+           })
       .def(
           "result", [](BoundMember& self) { return self.buffer(self.member->result()); },
           nb::rv_policy::reference, nb::sig("def result(self) -> typing.Any"))

@@ -1,7 +1,7 @@
 #include <nanobind/nanobind.h>
 
 void bind_lighthouse(nanobind::module_& module);
-void bind_courier(nanobind::module_& module);
+void bind_backend(nanobind::module_& module);
 void bind_participant(nanobind::module_& module);
 void bind_member(nanobind::module_& module);
 void bind_host(nanobind::module_& module);
@@ -12,7 +12,7 @@ void bind_devices(nanobind::module_& module);
 NB_MODULE(_core, module) {
   module.doc() = "Viceroy's C++ core.";
   bind_lighthouse(module);
-  bind_courier(module);
+  bind_backend(module);
   bind_member(module);
   bind_participant(module);
   bind_host(module);

@@ -31,13 +31,13 @@ std::vector<memory::Span> spans_of(const std::vector<Tensor>& tensors) {
 
 void make_participant(BoundParticipant* self, nb::handle place, std::uint32_t min_replicas,
                       std::uint64_t layout, std::uint64_t digest, bool fresh_quorums, Tensor like,
-                      std::size_t bytes, std::shared_ptr<Courier> courier) {
+                      std::size_t bytes, std::shared_ptr<CollectiveBackend> backend) {
   const auto seat = std::make_shared<Seat>(place, Participant::spec(min_replicas), layout);
   ParticipantOptions options{
       .seat = seat->options,
       .digest = digest,
       .fresh_quorums = fresh_quorums,
-      .buckets = {.sizes = {bytes}, .device = span_of(like).device, .courier = std::move(courier)},
+      .buckets = {.sizes = {bytes}, .device = span_of(like).device, .backend = std::move(backend)},
       .make_transport = [seat] { return seat->make_transport(); }};
   auto sigterm = Seat::catch_sigterm();
   auto participant = without_gil([&] { return std::make_unique<Participant>(std::move(options)); });
@@ -85,7 +85,7 @@ void bind_participant(nb::module_& module) {
   bind_answers(module);
   nb::class_<Self>(module, "Participant", "One rank's part in a job whose loop the caller drives.")
       .def("__init__", make_participant, "seat"_a, nb::kw_only(), "min_replicas"_a, "layout"_a, "digest"_a,
-           "fresh_quorums"_a, "like"_a, "bytes"_a, "courier"_a.none())
+           "fresh_quorums"_a, "like"_a, "bytes"_a, "backend"_a.none())
       .def(
           "open",
           [](Self& self, bool shrink, double timeout) {
@@ -124,6 +124,11 @@ void bind_participant(nb::module_& module) {
           "send_buffer",
           [](Self& self) { return tensor_of(self.participant->send_buffer(), self.like, nb::find(self)); },
           nb::rv_policy::reference, nb::sig("def send_buffer(self) -> typing.Any"))
+      .def("route",
+           [](Self& self) {
+             const Reducer::Route route = self.participant->route();
+             return std::pair(route.backend, route.path_names());
+           })
       .def(
           "result",
           [](Self& self) { return tensor_of(self.participant->result(), self.like, nb::find(self)); },

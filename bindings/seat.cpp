@@ -6,6 +6,7 @@
 #include <cstdlib>
 
 #include "memory/routing/endpoint.h"
+#include "net/interfaces.h"
 #include "net/socket.h"
 
 namespace viceroy::bindings {
@@ -39,6 +40,7 @@ Seat::Seat(nb::handle seat, const ft::JobSpec& spec, std::uint64_t layout)
     memory_.plain = nb::cast<std::string>(network.attr("bulk")) == "plain";
     memory_.streams = nb::cast<unsigned>(network.attr("streams"));
     memory_.force(nb::cast<std::string>(network.attr("transport")));
+    if (nb::cast<std::string>(network.attr("bulk")) == "tls") memory_.verbs = false;
   } else if (const char* forced = std::getenv("VICEROY_TRANSPORT"); forced && *forced) {
     memory_.force(forced);
   }
@@ -70,7 +72,9 @@ std::unique_ptr<memory::Transport> Seat::make_transport() const {
   } else if (!options.limits.tls && !options.limits.open) {
     throw std::invalid_argument("a tcp:// lighthouse needs a Network");
   } else if (chosen.host.empty()) {
-    chosen.host = net::local_host_toward(options.lighthouse);
+    const char* interfaces = std::getenv("NCCL_SOCKET_IFNAME");
+    chosen.host = net::choose_address(net::interface_addresses(), interfaces ? interfaces : "",
+                                      net::local_host_toward(options.lighthouse));
   }
   return memory::make_transport(chosen);
 }

@@ -31,14 +31,16 @@ class Run:
         command: list[Any],
         script: list[Any],
         variables: dict[str, Any],
-        traced: bool = False,
+        traced: str = "",
         before: Sequence[str] = (),
     ) -> None:
         self.folder = Path(tempfile.mkdtemp(prefix="viceroy-", dir=workdir))
         self.events: list[Event] = []
         self._read_bytes = 0
-        program = ["-c", "import traced; traced.main()"] if traced else ["-m", "viceroy"]
-        path = os.pathsep.join(filter(None, [str(Path(__file__).parent), os.environ.get("PYTHONPATH")]))
+        program = ["-c", f"import {traced}; {traced}.main()"] if traced else ["-m", "viceroy"]
+        path = os.pathsep.join(
+            filter(None, [str(Path(__file__).parent), (os.environ | variables).get("PYTHONPATH")])
+        )
         variables = variables | {"PYTHONPATH": path, "TRACE": self.folder / "trace"}
         with open(self.folder / "output.log", "wb") as log:
             self.process = subprocess.Popen(
@@ -94,8 +96,8 @@ class Run:
         self.process.wait(PATIENCE_SECONDS)
 
 
-def _train(
-    settings: dict[str, Any], workdir: Path, traced: bool = False, **variables: str
+def train(
+    settings: dict[str, Any], workdir: Path, traced: str = "", **variables: str
 ) -> contextlib.closing[Run]:
     lines = []
     for key, value in settings.items():
@@ -109,7 +111,7 @@ def _train(
 
 def healing_run(settings: dict[str, Any], workdir: Path, on_started: Callable[[list[int]], None]) -> None:
     """One replica is killed and heals. `on_started` gets the others, which are its donors."""
-    with _train(settings | {"steps": 10**6}, workdir) as run:
+    with train(settings | {"steps": 10**6}, workdir) as run:
         run.wait_for("proc_started", 0, lambda _: len(run.trainers()) == settings["replicas"])
         victim, *donors = run.trainers().values()
         on_started(donors)
@@ -122,7 +124,7 @@ def plain_run(
     settings: dict[str, Any], workdir: Path, on_started: Callable[[list[int]], None]
 ) -> list[float]:
     """The Unix time of each of the first `steps` commits. The run is ended before it saves and evaluates."""
-    with _train(settings | {"steps": 2 * settings["steps"]}, workdir) as run:
+    with train(settings | {"steps": 2 * settings["steps"]}, workdir) as run:
         run.wait_for("proc_started", 0, lambda _: len(run.trainers()) == settings["replicas"])
         on_started(list(run.trainers().values()))
         run.reach(settings["steps"])
@@ -131,9 +133,7 @@ def plain_run(
 
 def checkpoint_costs(settings: dict[str, Any], workdir: Path, every: str, count: int) -> dict[str, Any]:
     """How much longer the steps took from each checkpoint's commit until a second after it was whole."""
-    with _train(
-        settings | {"steps": 10**6, "checkpoint_every": every, "keep_checkpoints": 1}, workdir
-    ) as run:
+    with train(settings | {"steps": 10**6, "checkpoint_every": every, "keep_checkpoints": 1}, workdir) as run:
         run.wait_for("checkpoint", 0, lambda _: sum(e["event"] == "checkpoint" for e in run.events) >= count)
         saves = [event for event in run.events if event["event"] == "checkpoint"]
         run.wait_for("commit", 0, lambda commit: commit["time"] > saves[-1]["time"] + _AFTERMATH_SECONDS)
@@ -168,7 +168,7 @@ def kills_over_tls(
     settings: dict[str, Any], workdir: Path, count: int, rng: random.Random, counts: Counts
 ) -> dict[str, float]:
     """The replicas talk as between hosts. The run goes on to its end, which must come after the kills."""
-    with _train(settings, workdir, VICEROY_TRANSPORT="tcp") as run:
+    with train(settings, workdir, VICEROY_TRANSPORT="tcp") as run:
         run.reach(counts.warm_up + counts.ordinary)
         step_s = statistics.median(gaps(commit["time"] for commit in run.commits()[counts.warm_up :]))
         took, waited = [], []
@@ -196,7 +196,7 @@ def kills(
     settings: dict[str, Any], workdir: Path, count: int, rng: random.Random, counts: Counts = USUAL_COUNTS
 ) -> tuple[list[dict[str, float]], int]:
     """The same kills and figures as `torchft_kills`, and how many micro-batches survivors computed again."""
-    with _train(settings | {"steps": 10**6}, workdir, traced=True) as run:
+    with train(settings | {"steps": 10**6}, workdir, traced="traced") as run:
         run.reach(counts.warm_up + counts.ordinary)
         step_s = statistics.median(gaps(commit["time"] for commit in run.commits()[counts.warm_up :]))
         results, last_step_of = [], {}
@@ -234,7 +234,7 @@ def under_kills(
     settings: dict[str, Any], workdir: Path, every: float, seconds: float, rng: random.Random, counts: Counts
 ) -> dict[str, float]:
     """The same kills and figures as `torchft_under_kills`."""
-    with _train(settings | {"steps": 10**6}, workdir) as run:
+    with train(settings | {"steps": 10**6}, workdir) as run:
         run.reach(counts.warm_up + counts.ordinary)
         step_s = statistics.median(gaps(commit["time"] for commit in run.commits()[counts.warm_up :]))
 

@@ -140,7 +140,7 @@ def gaps(times: Iterable[float]) -> list[float]:
 
 
 def ddp_run(config: Config, workdir: Path, on_started: Callable[[list[int]], None]) -> list[float]:
-    """Trains with DistributedDataParallel on Gloo, and returns the Unix time of each step's commit."""
+    """Trains with DistributedDataParallel, on Gloo or NCCL, and returns the Unix time of each step."""
     with contextlib.closing(_Workers(workdir, "ddp", config.replicas, config)) as workers:
         on_started([workers.start("ddp", replica).pid for replica in range(config.replicas)])
         while (seen := len(workers.records)) < config.steps * config.replicas:

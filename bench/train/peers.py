@@ -80,15 +80,19 @@ class Trainer:
         record(self.folder, time=time.time(), step=step + 1, loss=loss, **who)
 
 
-def join_gloo(folder: Path, rank: int, size: int) -> None:
+def join(folder: Path, rank: int, size: int, backend: str = "gloo") -> None:
+    # NCCL takes ranks on one card only if they seem to be on different hosts.
+    os.environ.update(NCCL_HOSTID=f"rank-{rank}", NCCL_SOCKET_IFNAME="lo", LOCAL_RANK="0")
     store = dist.FileStore(str(folder / "store"), size)
-    dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=timedelta(seconds=120))
+    dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timedelta(seconds=120))
 
 
 def ddp(folder: Path, replica: int, replicas: int) -> None:
     trainer = Trainer(folder, replica)
-    join_gloo(folder, replica, replicas)
-    model = torch.nn.parallel.DistributedDataParallel(trainer.model)
+    join(folder, replica, replicas, "nccl" if trainer.device == "cuda" else "gloo")
+    model = torch.nn.parallel.DistributedDataParallel(
+        trainer.model, gradient_as_bucket_view=trainer.device == "cuda"
+    )
     for step in range(trainer.config.steps):
         trainer.optimizer.zero_grad()
         for micro_batch in trainer.share:
@@ -173,7 +177,7 @@ def torchft(folder: Path, replica: int, _replicas: int) -> None:
 
 
 def gloo_all_reduce(folder: Path, rank: int, size: int) -> None:
-    join_gloo(folder, rank, size)
+    join(folder, rank, size)
     tensor = torch.empty(ALL_REDUCE_BYTES // 4)
     seconds = []
     for _ in range(ALL_REDUCE_WARM_UPS + ALL_REDUCE_ROUNDS):

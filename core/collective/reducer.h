@@ -9,14 +9,14 @@
 // owner's update may change its result, so for that long it keeps its chunks in the send buffer, which is
 // free then.
 //
-// With a courier the members leave the adding to a collective library.
+// With a backend, the members leave the adding to a collective library whenever all have it ready.
 #pragma once
 
 #include <atomic>
 #include <functional>
 #include <mutex>
 
-#include "collective/courier.h"
+#include "collective/backend.h"
 #include "memory/processor.h"
 #include "memory/transport.h"
 #include "platform/platform.h"
@@ -30,7 +30,7 @@ struct Buckets {
   int device = memory::kHost;
   // If set, rounds take turns to reduce these many buckets each, and the job's last round reduces all.
   std::vector<std::size_t> fragments;
-  std::shared_ptr<Courier> courier;
+  std::shared_ptr<CollectiveBackend> backend;
   // No other replica will ever join or follow. The send buffer is then the result itself.
   bool solo = false;
   std::size_t tail = 0;  // Bytes at the end that are no part of the gradient.
@@ -43,21 +43,27 @@ struct Prefix {
 
   memory::Dtype dtype;
   std::size_t size;
-  std::uint64_t
-      failed_attempts;  // Rises, alike on all members, after any attempt that some may have left undone.
-  std::string call;     // What the caller was asked to do, in words. All members must say the same.
+  std::string call;  // What the caller was asked to do, in words. All members must say the same.
 };
+
+struct Announcement;
 
 class Reducer {
  public:
+  // How the last all-reduce with other members went.
+  struct alignas(4) Route {
+    bool backend = false;
+    std::uint16_t paths = 0;  // A bit for each memory::Path by which the peers were read.
+    std::vector<std::string> path_names() const;
+  };
   struct Outcome {
     std::uint64_t attempt = 0;
     memory::Completion::Status status = memory::Completion::Status::kOk;
     ReplicaId peer = 0;      // Whose bytes could not be read.
     std::string error;       // Set if this process cannot go on.
     std::string peers_call;  // Set if that is not this rank's.
-    std::optional<memory::Sketch>
-        sketch;  // Of a member's result, unless that is the send buffer itself or a prefix.
+    // Of a member's result, unless that is the send buffer itself or a prefix.
+    std::optional<memory::Sketch> sketch;
   };
   // Called on the reducer's thread, unless the attempt was replaced before it ended.
   using OnDone = std::function<void(const Outcome&)>;
@@ -86,7 +92,10 @@ class Reducer {
   void wait_until_idle();
   // Tells members that wait for the prefix of that number what this rank does in its place.
   void publish_call(std::uint64_t number, const std::string& call);
+  // Aborts a communicator of an earlier epoch at once, since it may be waiting for a member that has gone.
+  void enter_epoch(std::uint64_t epoch);
   std::uint64_t progress() const { return progress_; }
+  Route route() const { return route_; }
 
   // These two enclose the update, on the caller's thread. The first needs `reopen` before it.
   void committed(const Plan& plan, bool followed);
@@ -107,6 +116,8 @@ class Reducer {
   memory::Span gradient_in(memory::Span whole, const Plan& plan) const;
   void allocate();
   void make_scratch(std::size_t size);
+  memory::Span wide_scratch();
+  void announce(std::uint64_t number, const Announcement& announcement);
   void work();
   void publish_bucket(std::size_t bucket);
 
@@ -116,13 +127,14 @@ class Reducer {
   const OnDone on_done_;
   memory::Span result_;
   memory::Span send_buffer_;
-  const memory::Span calls_;
+  const memory::Span announcements_;
   std::size_t chunk_bytes_ = 0;
   std::vector<Chunk> chunks_;
   const std::unique_ptr<memory::Processor> processor_;
   const std::unique_ptr<memory::Reader> reader_;
 
   std::atomic<std::uint64_t> progress_ = 0;
+  std::atomic<Route> route_{Route{false, 0}};
 
   // For the caller's thread alone.
   const std::unique_ptr<memory::Processor> caller_processor_;
@@ -130,7 +142,10 @@ class Reducer {
 
   // For the reducer's thread alone.
   memory::Span scratch_;
-  std::uint64_t result_epoch_ = 0;  // Of the attempt that last wrote the result.
+  memory::Span wide_scratch_;  // For distant peers. Only the part that their distance needs is touched.
+  memory::Clock::duration round_trip_{};  // To the farthest peer so far.
+  std::uint64_t result_epoch_ = 0;        // Of the attempt that last wrote the result.
+  memory::Slot result_slots_ = 0;         // How many have ever been published.
 
   std::mutex mutex_;
   const std::unique_ptr<Condition> idle_;
@@ -140,6 +155,7 @@ class Reducer {
   std::uint64_t openings_ = 0;
   memory::Version published_ = 0;
   std::uint64_t newest_attempt_ = 0;
+  std::uint64_t announced_ = 0;
   bool busy_ = false;
   bool closed_ = false;
   std::unique_ptr<Thread> thread_;

@@ -2,11 +2,13 @@
 // compiler is given it as a string, so it uses no headers. Neither compiler may fuse a multiply and an add.
 #pragma once
 
+#define VICEROY_FACTOR 0x85EBCA6Bu
+
 // NOLINTBEGIN(bugprone-macro-parentheses)
 #define VICEROY_ARITHMETIC(qualifiers)                                                                \
   qualifiers unsigned salt_at(unsigned index) { return (index + 1u) * 0x9E3779B9u; }                  \
   qualifiers unsigned factor_at(unsigned index) {                                                     \
-    return ((salt_at(index) ^ (salt_at(index) >> 15)) * 0x85EBCA6Bu) | 1u;                            \
+    return ((salt_at(index) ^ (salt_at(index) >> 15)) * VICEROY_FACTOR) | 1u;                         \
   }                                                                                                   \
   qualifiers unsigned long long checksum_term(unsigned word, unsigned index) {                        \
     return static_cast<unsigned long long>(word ^ salt_at(index)) * factor_at(index);                 \

@@ -7,7 +7,7 @@
 #include "memory/processor.h"
 
 #ifdef __x86_64__
-#include <emmintrin.h>
+#include <immintrin.h>
 #endif
 
 // The thread sanitizer is not ready when the loader makes that choice.
@@ -118,9 +118,9 @@ VICEROY_VECTORISED std::uint64_t checksum_words(const std::byte* data, std::size
   return total;
 }
 
-// The lanes are those of the vectors.
+// The lanes are those of the vectors. `start` is the place of the first value in the whole gradient.
 template <class T>
-[[gnu::always_inline]] inline Sketch sketch_as(const T* values, std::size_t count) {
+[[gnu::always_inline]] inline Sketch sketch_as(const T* values, std::size_t count, unsigned start) {
   constexpr unsigned kLanes = Sketch::kLanes;
   double lanes[kLanes] = {}, squares[kLanes] = {};
   std::uint64_t checksums[kLanes] = {};
@@ -147,24 +147,71 @@ template <class T>
   std::size_t done = 0;
   for (; done + kLanes <= count; done += kLanes) {
     __builtin_prefetch(reinterpret_cast<const std::byte*>(values + done) + kAhead);
-    take(values + done, static_cast<unsigned>(done), kLanes);
+    take(values + done, start + static_cast<unsigned>(done), kLanes);
   }
-  take(values + done, static_cast<unsigned>(done), static_cast<unsigned>(count - done));
+  take(values + done, start + static_cast<unsigned>(done), static_cast<unsigned>(count - done));
   Sketch whole;
   for (unsigned lane = 0; lane < kLanes; ++lane) {
     whole.add({.squares = squares[lane], .checksum = checksums[lane], .largest = largest[lane]});
-    whole.lanes[lane] = lanes[lane];
+    whole.lanes[(start + lane) % kLanes] = lanes[lane];
   }
   return whole;
 }
 
-VICEROY_VECTORISED Sketch sketch_of(Dtype dtype, Span span) {
-  if (dtype == Dtype::kBfloat16)
-    return sketch_as(reinterpret_cast<const std::uint16_t*>(span.data), span.size / 2);
-  if (dtype == Dtype::kInt64)
-    return sketch_as(reinterpret_cast<const std::uint64_t*>(span.data), span.size / 8);
-  return sketch_as(reinterpret_cast<const float*>(span.data), span.size / 4);
+VICEROY_VECTORISED Sketch sketch_of(Dtype dtype, Span part, std::size_t offset) {
+  const auto as = [&]<class T>(T /*element*/) __attribute__((always_inline)) {
+    return sketch_as(reinterpret_cast<const T*>(part.data), part.size / sizeof(T),
+                     static_cast<unsigned>(offset / sizeof(T)));
+  };
+  return dtype == Dtype::kBfloat16 ? as(std::uint16_t())
+         : dtype == Dtype::kInt64  ? as(std::uint64_t())
+                                   : as(0.0F);
 }
+
+#ifdef __x86_64__
+// The same for whole rows of 16 floats. A step sketches the gradient twice, and the compiler's version, which
+// shuffles each product into its lane, takes twice as long as reading the memory.
+// NOLINTBEGIN(portability-simd-intrinsics)
+[[gnu::target("avx2,fma")]] Sketch sketch_rows(const float* values, std::size_t rows, unsigned start) {
+  using Words [[gnu::vector_size(32)]] = unsigned;
+  Words salt{}, largest{};
+  for (unsigned lane = 0; lane < 8; ++lane) salt[lane] = salt_at(start + lane);
+  __m256d lanes[4] = {}, squares[2] = {};
+  __m256i checksums{};
+  for (const float* const end = values + rows * Sketch::kLanes; values < end; values += Sketch::kLanes) {
+    __builtin_prefetch(values + kAhead / 4);
+#pragma GCC unroll 2
+    for (std::size_t half = 0; half < 2; ++half, salt += salt_at(7)) {
+      Words bits;
+      __builtin_memcpy(&bits, values + 8 * half, sizeof bits);
+      const Words factor = ((salt ^ (salt >> 15)) * VICEROY_FACTOR) | 1U;
+      const auto salted = reinterpret_cast<__m256i>(bits ^ salt), factors = reinterpret_cast<__m256i>(factor);
+      checksums = _mm256_add_epi64(
+          checksums,
+          _mm256_add_epi64(_mm256_mul_epu32(salted, factors),
+                           _mm256_mul_epu32(_mm256_srli_epi64(salted, 32), _mm256_srli_epi64(factors, 32))));
+      const Words magnitude = bits & 0x7FFFFFFFU;
+      largest = largest > magnitude ? largest : magnitude;
+      const auto flipped = reinterpret_cast<__m256>(bits ^ (factor & 0x80000000U));
+      const __m256d low = _mm256_cvtps_pd(_mm256_castps256_ps128(flipped));
+      const __m256d high = _mm256_cvtps_pd(_mm256_extractf128_ps(flipped, 1));
+      lanes[2 * half] += low;
+      lanes[2 * half + 1] += high;
+      squares[half] += _mm256_fmadd_pd(low, low, high * high);
+    }
+  }
+  Sketch whole;
+  for (unsigned lane = 0; lane < Sketch::kLanes; ++lane)
+    whole.lanes[(start + lane) % Sketch::kLanes] = lanes[lane / 4][lane % 4];
+  for (unsigned lane = 0; lane < 4; ++lane) {
+    whole.add({.squares = squares[0][lane] + squares[1][lane],
+               .checksum = static_cast<std::uint64_t>(checksums[lane]),
+               .largest = std::max(largest[lane], largest[lane + 4])});
+  }
+  return whole;
+}
+// NOLINTEND(portability-simd-intrinsics)
+#endif
 
 class HostProcessor final : public Processor {
  public:
@@ -206,7 +253,7 @@ class HostProcessor final : public Processor {
     for (const Span& span : spans) sums.push_back(checksum(span.data, span.size));
     return sums;
   }
-  Sketch sketch(Dtype dtype, Span span) override { return sketch_of(dtype, span); }
+  Sketch sketch(Dtype dtype, Span span) override { return sketch_part(dtype, span, 0, span.size); }
   void after(void* /*stream*/, std::function<void()> function) override { function(); }
   void drain() override {}
 
@@ -232,6 +279,21 @@ std::uint64_t checksum(const void* data, std::size_t size) {
   unsigned tail = 0;
   std::memcpy(&tail, bytes + 4 * words, size % 4);
   return checksum_words(bytes, words) + checksum_term(tail, static_cast<unsigned>(words));
+}
+
+Sketch sketch_part(Dtype dtype, Span whole, std::size_t offset, std::size_t size) {
+  Sketch sketch;
+#ifdef __x86_64__
+  if (dtype == Dtype::kFloat32 && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
+    const std::size_t rows = size / (4 * Sketch::kLanes);
+    sketch = sketch_rows(reinterpret_cast<const float*>(whole.data + offset), rows,
+                         static_cast<unsigned>(offset / 4));
+    offset += rows * 4 * Sketch::kLanes;
+    size -= rows * 4 * Sketch::kLanes;
+  }
+#endif
+  sketch.add(sketch_of(dtype, whole.part(offset, size), offset));
+  return sketch;
 }
 
 std::unique_ptr<Processor> make_host_processor() { return std::make_unique<HostProcessor>(); }

@@ -94,5 +94,7 @@ class Processors {
 };
 
 std::uint64_t checksum(const void* data, std::size_t size);
+// What those bytes add to the sketch of `whole`, which is on the host.
+Sketch sketch_part(Dtype dtype, Span whole, std::size_t offset, std::size_t size);
 
 }  // namespace viceroy::memory

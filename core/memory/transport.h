@@ -71,8 +71,9 @@ struct Completion {
   Status status = Status::kOk;  // Unless it is kOk, `into` holds garbage.
   std::uint64_t value = 0;      // The checksum, the version, or what an atomic found.
   Path path = Path::kShared;
-  std::string cause;       // If it failed.
-  bool timed_out = false;  // So another try would take as long.
+  std::string cause;             // If it failed.
+  bool timed_out = false;        // So another try would take as long.
+  Clock::duration round_trip{};  // To the owner when the path is idle, if that is known.
 };
 
 inline constexpr const char* kOutOfReach = "its owner has gone, or is out of reach: ";  // Then comes why.
@@ -116,6 +117,8 @@ class Transport {
   virtual std::unique_ptr<Reader> reader() = 0;
   // The size of read into host memory that is fastest. By default it is one that stays in the cache.
   virtual std::size_t best_read_bytes() const { return 128 << 10; }
+  // How many threads carry the large reads of one reader.
+  virtual std::size_t parallel_reads() const { return 1; }
   // No read succeeds afterwards, unless all its bytes had left.
   virtual void close() = 0;
 };

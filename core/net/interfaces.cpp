@@ -4,7 +4,9 @@
 #include <ifaddrs.h>
 
 #include <array>
+#include <fstream>
 #include <memory>
+#include <sstream>
 
 #include "base/error.h"
 
@@ -29,6 +31,35 @@ std::vector<std::pair<std::string, std::string>> interface_addresses() {
     }
   }
   return found;
+}
+
+std::string choose_address(const std::vector<std::pair<std::string, std::string>>& addresses,
+                           std::string_view filter, const std::string& routed) {
+  const bool excludes = filter.starts_with('^');
+  filter.remove_prefix(excludes ? 1 : 0);
+  const bool whole = filter.starts_with('=');
+  filter.remove_prefix(whole ? 1 : 0);
+  std::string chosen;
+  for (const auto& [name, address] : addresses) {
+    bool named = false;
+    std::istringstream patterns{std::string(filter)};
+    for (std::string pattern; std::getline(patterns, pattern, ',');)
+      named |= !pattern.empty() && (whole ? name == pattern : name.starts_with(pattern));
+    if (address == routed && (named != excludes || name == "lo")) return routed;
+    if (chosen.empty() && named != excludes && name != "lo") chosen = address;
+  }
+  return chosen.empty() || routed.starts_with("127.") ? routed : chosen;
+}
+
+unsigned link_megabits(const std::string& address) {
+  for (const auto& [name, own] : interface_addresses()) {
+    int megabits = 0;
+    // A second address may have a label, as in eth0:1.
+    if (own == address &&
+        std::ifstream("/sys/class/net/" + name.substr(0, name.find(':')) + "/speed") >> megabits)
+      return megabits > 0 ? megabits : 0;
+  }
+  return 0;
 }
 
 }  // namespace viceroy::net

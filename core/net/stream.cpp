@@ -1,9 +1,10 @@
 #include "net/stream.h"
 
+#include <linux/tcp.h>
 #include <netinet/in.h>
-#include <netinet/tcp.h>
 #include <sys/socket.h>
 
+#include <algorithm>
 #include <cerrno>
 #include <system_error>
 
@@ -49,6 +50,13 @@ std::size_t Stream::receive(std::span<const iovec> parts) {
   const ssize_t result = recvmsg(fd(), &message, 0);
   if (result == 0) throw Broken("closed by the peer");
   return count_of(result);
+}
+
+std::chrono::microseconds Stream::round_trip() const {
+  tcp_info info{};
+  socklen_t size = sizeof info;
+  getsockopt(fd(), IPPROTO_TCP, TCP_INFO, &info, &size);
+  return std::chrono::microseconds(std::min(info.tcpi_min_rtt, info.tcpi_rtt));
 }
 
 void advance(std::span<iovec>& parts, std::size_t count) {

@@ -3,6 +3,7 @@
 
 #include <sys/uio.h>
 
+#include <chrono>
 #include <span>
 
 #include "base/fd.h"
@@ -28,6 +29,8 @@ class Stream {
 
   // If so, call `send`, even with no parts, when the socket is writable.
   bool blocked() const { return blocked_; }
+  // The shortest that the kernel has seen, or zero if it does not say.
+  std::chrono::microseconds round_trip() const;
   int fd() const { return socket_.get(); }
 
  private:

@@ -10,6 +10,7 @@
 #include <algorithm>
 #include <array>
 #include <utility>
+#include <vector>
 
 #include "base/random.h"
 
@@ -115,14 +116,16 @@ class SecureStream final : public Stream {
     if (!established_ || blocked()) flush(false);
     if (!established_ || blocked()) return 0;
     std::size_t total = 0;
-    for (const iovec& part : parts) {
-      for (std::size_t done = 0, count = 0; done < part.iov_len; done += count, total += count) {
-        // A record that did not fit would have to be offered again with the same bytes, which may change.
-        if (BIO_ctrl_get_write_guarantee(SSL_get_wbio(ssl_.get())) < kRecord + kRecordOverhead) flush(true);
-        if (blocked()) return total;
-        count = std::min(kRecord, part.iov_len - done);
-        if (!encrypt(ssl_.get(), static_cast<char*>(part.iov_base) + done, count)) fail();
-      }
+    std::vector<iovec> copies(parts.begin(), parts.end());
+    std::span<iovec> rest = copies;
+    for (net::advance(rest, 0); !rest.empty();) {
+      // A record that did not fit would have to be offered again with the same bytes, which may change.
+      if (BIO_ctrl_get_write_guarantee(SSL_get_wbio(ssl_.get())) < kRecord + kRecordOverhead) flush(true);
+      if (blocked()) return total;
+      const std::string_view record = next_record(rest);
+      if (!encrypt(ssl_.get(), record.data(), record.size())) fail();
+      net::advance(rest, record.size());
+      total += record.size();
     }
     flush(more);
     return total;
@@ -154,6 +157,17 @@ class SecureStream final : public Stream {
     return result == 1;
   }
 
+  // Headers and other small parts share a record with what follows them.
+  std::string_view next_record(std::span<const iovec> parts) {
+    const auto text = [](const iovec& part) {
+      return std::string_view(static_cast<char*>(part.iov_base), part.iov_len);
+    };
+    if (parts.size() == 1 || parts[0].iov_len >= gathered_.size()) return text(parts[0]).substr(0, kRecord);
+    std::size_t size = 0;
+    for (const iovec& part : parts) size += text(part).copy(gathered_.data() + size, gathered_.size() - size);
+    return {gathered_.data(), size};
+  }
+
   void flush(bool more) {
     for (char* bytes = nullptr; BIO_ctrl_pending(rings_.get()) > 0;) {
       const auto size = static_cast<std::size_t>(BIO_nread0(rings_.get(), &bytes));
@@ -172,6 +186,7 @@ class SecureStream final : public Stream {
 
   std::shared_ptr<SSL> ssl_;
   std::shared_ptr<BIO> rings_;
+  std::array<char, 4096> gathered_{};
   bool established_ = false;
 };
 

@@ -102,6 +102,7 @@ void Member::set_outside(bool outside) {
 }
 
 void Member::react() {
+  reducer_.enter_epoch(voter_.view()->epoch);
   if (!follower_ || !follower_->replays()) run_reducer();
   if (follower_) follower_->wake();
   // After the last step the caller no longer calls `next`. A successor must still hear that this rank holds

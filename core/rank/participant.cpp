@@ -99,6 +99,7 @@ void Participant::catch_up() {
 }
 
 void Participant::react() {
+  reducer_.enter_epoch(voter_.view()->epoch);
   catch_up();
   if (step_.open && !step_.end) {
     const auto plan = voter_.reducible();
@@ -356,10 +357,7 @@ void Participant::reduce(std::uint64_t attempt, memory::Dtype dtype, std::size_t
     reduced_ = false;
     return;
   }
-  // Attempts that committed no step may have left NCCL or Gloo in mid-call. All members count those alike, as
-  // the attempt's number less the step's, and make a new communicator when the count rises.
-  const std::uint64_t step = voter_.applied().commit_id.step - !step_.open;
-  reducer_.run(reducing_, Prefix{dtype, size, attempt - step, call_});
+  reducer_.run(reducing_, Prefix{dtype, size, call_});
   lock.unlock();
   reducer_.release(0, stream);
 }

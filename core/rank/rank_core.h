@@ -14,6 +14,7 @@ class RankCore {
   RankCore& operator=(const RankCore&) = delete;
 
   // The all-reduce's input and output.
+  Reducer::Route route() const { return reducer_.route(); }
   memory::Span send_buffer() const { return reducer_.send_buffer(); }
   memory::Span result() const { return reducer_.result(); }
   // Tells the lighthouse that the caller is at work, such as on a checkpoint, so that the rank is not taken

@@ -45,7 +45,7 @@ _DEFAULTS: dict[str, Any] = {
     "send_queue_limit": 4 << 30,
     "preload_torch": True,
     "rdma_transport": "",
-    "rdma_bulk": "tls",
+    "rdma_bulk": "auto",
     "rdma_host": "",
     "rdma_allow_tcp_fallback": True,
     "rdma_disable_ibverbs": False,

@@ -60,6 +60,11 @@ class Rank {
   }
   void expect_sum(const Plan& plan, float extra = 0) {
     ASSERT_EQ(outcome(plan.attempt).status, Status::kOk);
+    if (const auto sketch = outcome(plan.attempt).sketch) {  // It was made chunk by chunk.
+      const memory::Sketch whole = memory::make_host_processor()->sketch(dtype_, reducer.result());
+      EXPECT_EQ(std::tie(sketch->lanes, sketch->squares, sketch->checksum, sketch->largest),
+                std::tie(whole.lanes, whole.squares, whole.checksum, whole.largest));
+    }
     const std::size_t size = size_of(dtype_);
     for (std::size_t index = 0; index < kTotal; index += index < 1000 || index > kTotal - 1000 ? 1 : 37) {
       float expected = extra, found = 0;
@@ -118,6 +123,19 @@ TEST_P(AllReduce, SumsWhateverTheOrderOfRelease) {
   const Plan plan = start(1, {0, 1, 2, 3});
   for (const ReplicaId id : {1, 2, 3}) ranks[id]->release();
   for (auto& [id, rank] : ranks) rank->expect_sum(plan);
+}
+
+TEST_P(AllReduce, PassesOverABucketThatIsNotReleased) {
+  const Plan plan = start(1, {0, 1});
+  for (const ReplicaId id : {0, 1}) ranks[id]->release({2});
+  const auto reader = memory::make_transport(std::get<2>(GetParam()))->reader();
+  reader->post({.owner = ranks[0]->transport.address(),
+                .slot = kFirstResultSlot + 2,  // The first two buckets are a segment each.
+                .version = slot_version(1),
+                .kind = memory::Read::Kind::kVersion});
+  ASSERT_EQ(reader->poll(memory::Clock::now() + 30s).size(), 1U);
+  for (const ReplicaId id : {0, 1}) ranks[id]->release({0, 1, 3});
+  for (const ReplicaId id : {0, 1}) ranks[id]->expect_sum(plan);
 }
 
 TEST_P(AllReduce, IsFinishedAmongSurvivorsAfterSomeBucketsWereDone) {

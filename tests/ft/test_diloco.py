@@ -102,6 +102,7 @@ def streaming(options, computed, shares):
         shared, options.outer_lr, options.outer_momentum, nesterov=options.outer_momentum > 0
     )
     steps, period = len(computed[0]), options.sync_every // 2
+    sent = {}
     for step, numbers in enumerate(zip(*computed, strict=True), 1):
         for (model, optimizer), number in zip(replicas, numbers, strict=True):
             optimizer.zero_grad()
@@ -112,13 +113,16 @@ def streaming(options, computed, shares):
         with torch.no_grad():
             for index in due if leaves else ():
                 own = [model[2 * index].weight for model, _ in replicas]
+                sent[index] = [weight.clone() for weight in own]
                 shared[index].grad = sum(s * (shared[index] - w) for s, w in zip(shares, own, strict=True))
             if step % period == 0:
                 outer.step()
                 outer.zero_grad()
-                for model, _ in replicas:
+                for number, (model, _) in enumerate(replicas):
                     for index in due:
-                        model[2 * index].weight.lerp_(shared[index], 1 - options.blend)
+                        weight = model[2 * index].weight
+                        learned = weight - sent[index][number] if options.carry else 0
+                        weight.lerp_(shared[index] + learned, 1 - options.blend)
     return shared
 
 
@@ -126,6 +130,7 @@ def streaming(options, computed, shares):
     "options",
     [
         ft.DiLoCo(6, fragments=2, delay=1, blend=0.5),
+        ft.DiLoCo(6, fragments=2, delay=2, carry=True),
         ft.DiLoCo(4, outer_lr=1.0, outer_momentum=0.0, fragments=2, weighted=False),
     ],
 )

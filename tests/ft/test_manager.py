@@ -55,9 +55,17 @@ def inputs(replica):
     ]
 
 
+def reach_library(manager, reduce):
+    """Viceroy's own all-reduce carries the sums until the library has connected, on all replicas alike."""
+    manager.allreduce(torch.ones(3)).wait()
+    while reduce != "viceroy" and not manager._sums.native.route()[0] and not manager.errored():
+        manager.allreduce(torch.ones(3)).wait()
+
+
 def reduce_all(seat, reduce):
     manager = manager_for(seat, reduce=reduce)
     manager.start_quorum()
+    reach_library(manager, reduce)
     works = [manager.allreduce(tensor, reduce_op=op) for tensor, op in inputs(seat.replica)]
     doubled = works[0].get_future().then(lambda future: 2 * future.value())
     assert manager.should_commit(), manager.errored()
@@ -515,7 +523,7 @@ def disagreeing(seat, reduce):
     manager, outcomes = manager_for(seat, reduce=reduce), []
     for odd_call in [*UNLIKE.values(), None]:
         manager.start_quorum()
-        manager.allreduce(torch.ones(3))
+        reach_library(manager, reduce)
         odd_call(manager) if odd_call and seat.replica == 2 else manager.allreduce(torch.ones(8))
         outcomes.append((manager.should_commit(), str(manager.errored())))
     afterwards = torch.ones(4 + seat.replica // 2)

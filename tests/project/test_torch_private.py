@@ -12,7 +12,6 @@ import torch
 
 SOURCE = Path(__file__).parents[2] / "src/viceroy"
 HOME = SOURCE / "_base/torch_private.py"
-NOT_YET = {SOURCE / "ft/_collective/backend.py"}
 # Private attributes of objects that are not torch's: named tuples, argparse, fsspec and TorchTitan.
 OTHER_LIBRARIES = {
     "_asdict", "_fields", "_make", "_replace", "_actions", "_strip_protocol", "_forward_backward_body",
@@ -75,7 +74,6 @@ def test_no_other_module_uses_one():
     found = [
         f"{file.relative_to(SOURCE)}:{node.lineno}: {ast.unparse(node)}"
         for file, tree in trees.items()
-        if file not in NOT_YET
         for node in uses_of_torch(tree, ours, known)
     ]
     assert not found, "move these into _base/torch_private.py"

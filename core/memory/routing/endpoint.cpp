@@ -7,6 +7,7 @@
 #include "memory/routing/router.h"
 #include "memory/shm/protocol.h"
 #include "memory/tcp/protocol.h"
+#include "net/interfaces.h"
 #include "verbs/cards.h"
 
 namespace viceroy::memory {
@@ -18,6 +19,15 @@ void print_once(PathFallback fallback, const std::string& text) {
   static std::atomic<unsigned> printed = 1U << static_cast<unsigned>(PathFallback::kNoCard);
   const unsigned bit = 1U << static_cast<unsigned>(fallback);
   if ((printed.fetch_or(bit) & bit) == 0) std::fprintf(stderr, "viceroy: %s\n", text.c_str());
+}
+
+// Enough threads to fill the link, as far as the cores go: each stream has one to send and one to receive.
+// A virtual card may understate its speed, so that never lowers the number.
+unsigned default_streams(const Options& options) {
+  const unsigned megabits_each = options.tls && !options.plain ? 8'000 : 15'000;
+  const unsigned for_link = (net::link_megabits(options.host) + megabits_each - 1) / megabits_each;
+  return std::max(std::clamp(usable_cores() / 4, 1U, 4U),
+                  std::min({for_link, usable_cores() / 2, kMostStreams}));
 }
 
 bool uses_cards(const Options& options) {
@@ -34,7 +44,7 @@ bool uses_cards(const Options& options) {
 Options with_defaults(Options options) {
   if (options.streams > kMostStreams)
     throw std::invalid_argument("there can be at most " + std::to_string(kMostStreams) + " TCP streams");
-  if (options.streams == 0) options.streams = std::clamp(usable_cores() / 4, 1U, 4U);
+  if (options.streams == 0) options.streams = default_streams(options);
   if (!options.on_fallback) options.on_fallback = print_once;
   return options;
 }

@@ -22,6 +22,7 @@ class Endpoint final : public Transport {
   void publish(Slot first, Slot count, Version version) override { registry_.publish(first, count, version); }
   std::unique_ptr<Reader> reader() override;
   std::size_t best_read_bytes() const override;
+  std::size_t parallel_reads() const override { return options_.host.empty() ? 1 : options_.streams; }
   void close() override { registry_.close(); }
 
   Export export_region(Span span, bool writable, std::shared_ptr<void> keep) {

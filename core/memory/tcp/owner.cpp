@@ -32,6 +32,33 @@ struct Inflow {
   std::size_t left = 0;
 };
 
+// What goes to the stream at one time.
+struct Batch {
+  std::vector<Reply> final_replies;  // Of earlier reads. They are the first part.
+  std::deque<Reply> replies;
+  std::deque<Location> locations;
+  std::vector<iovec> parts{{}};
+  std::vector<std::shared_ptr<const Region>> in_use;
+  std::vector<std::pair<Request, std::uint64_t>> unconfirmed;  // The reads that end in it, and their values.
+  Span staging;                                                // Pinned memory, between a GPU and the socket.
+  bool staged = false;                                         // Some parts lie there.
+
+  bool empty() const { return parts.size() == 1 && unconfirmed.empty(); }
+  void add(Reply reply) { parts.push_back({&replies.emplace_back(reply), sizeof reply}); }
+  void add_piece(std::uint64_t serial, void* bytes, std::size_t size) {
+    add({.serial = serial, .size = static_cast<std::uint32_t>(size)});
+    parts.push_back({bytes, size});
+  }
+  void clear() {
+    replies.clear();
+    locations.clear();
+    parts.resize(1);
+    in_use.clear();
+    unconfirmed.clear();
+    staged = false;
+  }
+};
+
 struct Client {
   Fd socket;  // Until its first byte shows which kind of stream it is.
   std::unique_ptr<net::Stream> stream;
@@ -49,24 +76,17 @@ struct Client {
   std::deque<Request> ready;         // The first may be partly sent.
   std::vector<Reply> final_replies;  // For the next batch.
 
-  // The batch that is being sent.
-  std::vector<Reply> sent_final_replies;
-  std::deque<Reply> replies;
-  std::deque<Location> locations;
-  Token token{};
-  std::vector<iovec> parts;
+  // While one batch is sent, a GPU copies the bytes of the next.
+  std::array<Batch, 2> batches;
+  std::size_t sending = 0;
   std::span<iovec> unsent;
-  std::vector<std::shared_ptr<const Region>> in_use;
-  std::vector<std::pair<Request, std::uint64_t>> unconfirmed;  // The reads that end in it, and their values.
+  Token token{};
+  iovec token_part{&token, sizeof token};
+  Span inward;  // Pinned memory, between the socket and a GPU.
 
-  Span outward;  // Pinned memory, between the socket and a GPU.
-  Span inward;
-
-  void add(Reply reply) { parts.push_back({&replies.emplace_back(reply), sizeof reply}); }
-  void add_piece(std::uint64_t serial, void* bytes, std::size_t size) {
-    add({.serial = serial, .size = static_cast<std::uint32_t>(size)});
-    parts.push_back({bytes, size});
-  }
+  Batch& current() { return batches[sending]; }
+  Batch& next() { return batches[1 - sending]; }
+  bool has_more() { return !ready.empty() || !next().empty(); }
 };
 
 class TcpListener final : public Listener {
@@ -93,6 +113,7 @@ class TcpListener final : public Listener {
   void close() override {
     loop_.stop();
     listener_.reset();
+    finish_copies();
     clients_.clear();
   }
 
@@ -121,10 +142,17 @@ class TcpListener final : public Listener {
   void drop(Clients::iterator client) {
     loop_.cancel(client->deadline);
     loop_.unwatch(client->watch);
-    for (const Span staging : {client->outward, client->inward}) {
+    finish_copies();
+    for (const Span staging : {client->current().staging, client->next().staging, client->inward}) {
       if (staging.data) spare_staging_.push_back(staging);
     }
     clients_.erase(client);
+  }
+
+  // Before a client lets go of its regions, which a GPU may still be reading for the next batch.
+  void finish_copies() try {
+    processors_.wait();
+  } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): a GPU that has failed copies no more.
   }
 
   void review() {
@@ -154,7 +182,7 @@ class TcpListener final : public Listener {
     if ((events & ~EPOLLOUT) != 0 || client->readable) receive(*client);
     read_unguarded([&] { send(*client); });
     const bool more =
-        client->stream->blocked() || !client->unsent.empty() || !client->ready.empty() || client->readable;
+        client->stream->blocked() || !client->unsent.empty() || client->has_more() || client->readable;
     loop_.want(client->watch, EPOLLIN | (more ? +EPOLLOUT : 0U));
   } catch (const std::exception&) {
     // That fails the client's operations. If the GPU has failed, the program will meet that error too.
@@ -208,8 +236,7 @@ class TcpListener final : public Listener {
       throw Malformed("not a reader of this owner's");
     }
     if (hello.wants_token) {
-      client.parts = {{&client.token, sizeof client.token}};
-      client.unsent = client.parts;
+      client.unsent = {&client.token_part, 1};
       if (options_.plain && client.encrypted) {
         client.token = {random_id(), random_id()};
         tokens_.emplace_back(client.token, Clock::now() + kAdmissionTime);
@@ -284,30 +311,33 @@ class TcpListener final : public Listener {
   // A batch's final statuses lead the next batch. They go alone if there is none.
   void send(Client& client) {
     do {
-      if (client.unsent.empty()) make_batch(client);
-      net::advance(client.unsent, client.stream->send(client.unsent, !client.unconfirmed.empty()));
-    } while (client.unsent.empty() && client.ready.empty() &&
-             !(client.unconfirmed.empty() && client.final_replies.empty()));
-    if (client.unsent.empty()) client.in_use.clear();
+      if (client.unsent.empty()) start_batch(client);
+      net::advance(client.unsent, client.stream->send(client.unsent, !client.current().unconfirmed.empty()));
+    } while (client.unsent.empty() && !client.has_more() &&
+             !(client.current().unconfirmed.empty() && client.final_replies.empty()));
+    if (client.unsent.empty()) client.current().in_use.clear();
   }
 
-  void make_batch(Client& client) {
-    client.replies.clear();
-    client.locations.clear();
-    client.parts.clear();
-    client.in_use.clear();
-    // The stream has copied the last batch's bytes, so only now do the versions speak for them.
+  void start_batch(Client& client) {
+    // The versions are checked after the send, or an overwrite during it would be missed.
     std::atomic_thread_fence(std::memory_order_acquire);
-    for (const auto& [request, value] : client.unconfirmed) {
+    for (const auto& [request, value] : client.current().unconfirmed) {
       const bool held = registry_.version(request.slot) == request.version;
       client.final_replies.push_back({request.serial, value, 0, held ? Status::kOk : Status::kStale});
     }
-    client.unconfirmed.clear();
-    client.sent_final_replies = std::exchange(client.final_replies, {});
-    if (!client.sent_final_replies.empty())
-      client.parts.push_back(
-          {client.sent_final_replies.data(), client.sent_final_replies.size() * sizeof(Reply)});
+    client.current().clear();
+    client.sending = 1 - client.sending;
+    Batch& batch = client.current();
+    if (batch.empty()) fill(client, batch);
+    batch.final_replies = std::exchange(client.final_replies, {});
+    batch.parts[0] = {batch.final_replies.data(), batch.final_replies.size() * sizeof(Reply)};
+    client.unsent = batch.parts;
+    if (!batch.staged) return;
+    processors_.wait();
+    fill(client, client.next());
+  }
 
+  void fill(Client& client, Batch& batch) {
     std::vector<Span> to_sum;
     std::vector<Request> summed;
     for (std::size_t reads = 0, bytes = 0;
@@ -315,56 +345,55 @@ class TcpListener final : public Listener {
       Request& request = client.ready.front();
       if (request.serial == 0) {
         static std::array<std::byte, kPingBytes> padding;
-        client.add_piece(0, padding.data(), padding.size());
+        batch.add_piece(0, padding.data(), padding.size());
       } else if (request.verb == Verb::kVersion) {
-        client.add({request.serial, request.version});
+        batch.add({request.serial, request.version});
       } else if (request.verb == Verb::kOffer || request.verb == Verb::kLocate) {
-        add_for_cards(client, request);
+        add_for_cards(client, batch, request);
       } else if (const auto [status, region, span, value] = registry_.grant(request); status != Status::kOk) {
-        client.add({.serial = request.serial, .status = status});
+        batch.add({.serial = request.serial, .status = status});
       } else if (request.verb == Verb::kChecksum) {
-        client.in_use.push_back(region);
+        batch.in_use.push_back(region);
         to_sum.push_back(span);
         summed.push_back(request);
       } else {
-        client.in_use.push_back(region);
+        batch.in_use.push_back(region);
         const std::size_t size = std::min(span.size, kBatchBytes - bytes);
-        if (size > 0) client.add_piece(request.serial, on_host(client, span.part(0, size), bytes), size);
+        if (size > 0) batch.add_piece(request.serial, on_host(batch, span.part(0, size), bytes), size);
         bytes += size;
         request.offset += size;
         request.size -= size;
         if (request.size > 0) break;
-        client.unconfirmed.emplace_back(request, 0);
+        batch.unconfirmed.emplace_back(request, 0);
       }
       client.ready.pop_front();
     }
     const auto sums = processors_.checksums(to_sum);
-    for (std::size_t i = 0; i < sums.size(); ++i) client.unconfirmed.emplace_back(summed[i], sums[i]);
-    processors_.wait();
-    client.unsent = client.parts;
+    for (std::size_t i = 0; i < sums.size(); ++i) batch.unconfirmed.emplace_back(summed[i], sums[i]);
   }
 
-  void add_for_cards(Client& client, Request request) {
+  void add_for_cards(Client& client, Batch& batch, Request request) {
     Status status = Status::kOk;
     if (request.verb == Verb::kOffer) {
       if (!client.cards) client.cards = make_rdma_service_(registry_, options_);
       client.info = client.cards->offer();
-      client.add_piece(request.serial, &client.info, sizeof client.info);
+      batch.add_piece(request.serial, &client.info, sizeof client.info);
     } else {
       request.size = 0;
       const Registry::Grant grant = registry_.grant(request);
       status = grant.status;
       if (status == Status::kOk) {
-        client.locations.push_back(client.cards->locate(*grant.region, request));
-        client.add_piece(request.serial, &client.locations.back(), sizeof(Location));
+        batch.locations.push_back(client.cards->locate(*grant.region, request));
+        batch.add_piece(request.serial, &batch.locations.back(), sizeof(Location));
       }
     }
-    client.add({.serial = request.serial, .status = status});
+    batch.add({.serial = request.serial, .status = status});
   }
 
-  std::byte* on_host(Client& client, Span piece, std::size_t place) {
+  std::byte* on_host(Batch& batch, Span piece, std::size_t place) {
     if (piece.device == kHost) return piece.data;
-    std::byte* staged = staging(client.outward, piece.device) + place;
+    batch.staged = true;
+    std::byte* staged = staging(batch.staging, piece.device) + place;
     processors_[piece.device].copy(staged, piece.data, piece.size);
     return staged;
   }

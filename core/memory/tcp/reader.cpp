@@ -17,6 +17,7 @@ namespace {
 using Status = Completion::Status;
 
 constexpr std::size_t kStagingBytes = 4 << 20;
+constexpr std::size_t kCopyBytes = 512 << 10;  // Worth a call to the GPU's driver.
 constexpr std::size_t kSmallBytes = 16 << 10;  // Writes below this are gathered, to save system calls.
 
 // Silence is counted in ticks and not timed, so that a pause of this process is not blamed on the path.
@@ -37,6 +38,7 @@ struct Peer {
   bool sendable = false;  // There is more to send, and the socket has not refused it.
   bool awaits_token = false;
   std::size_t operations = 0;
+  std::optional<Clock::duration> round_trip;
   Clock::duration timeout{};  // The last operation's.
   Clock::duration silence{};  // Only the time during which it had operations.
 
@@ -105,7 +107,7 @@ class StreamRoute final : public TcpRoute {
         hang_up(listener);
       }
     }
-    finish_copies();
+    if (!done_.empty()) finish_copies();
     std::ranges::move(done_, std::back_inserter(done));
     done_.clear();
   }
@@ -134,6 +136,7 @@ class StreamRoute final : public TcpRoute {
 
   // Connections are kept, with their speed: a healer cancels at every step.
   void forget(const Chosen& chosen) override {
+    finish_copies();
     for (auto next = pending_.begin(); next != pending_.end();) {
       const auto entry = next++;
       if (!chosen(entry->second.operation.id)) continue;
@@ -150,6 +153,7 @@ class StreamRoute final : public TcpRoute {
   void hang_up(const std::string& listener) override {
     const auto found = peers_.find(listener);
     if (found == peers_.end()) return;
+    finish_copies();
     std::erase_if(pending_, [&](const auto& entry) { return entry.second.peer == &found->second; });
     if (found->second.outward.data) spare_outward_.push_back(found->second.outward);
     peers_.erase(found);
@@ -309,6 +313,8 @@ class StreamRoute final : public TcpRoute {
           (reply.status == Status::kOk && (pending.replies_due > 0 || pending.rest.size > 0)))
         return true;
       done_.push_back(completed(pending.operation, Path::kTcp, reply.status, reply.value));
+      if (!peer.round_trip) peer.round_trip = peer.stream->round_trip();
+      done_.back().round_trip = *peer.round_trip;
       remove(found);
     }
     return true;
@@ -333,13 +339,22 @@ class StreamRoute final : public TcpRoute {
     if (found == pending_.end()) return;
     Span& rest = found->second.rest;
     if (rest.device != kHost) {
-      processors_[rest.device].copy(rest.data, bytes.data, bytes.size);
+      if (uncopied_.data + uncopied_.size != rest.data || uncopied_.device != rest.device) start_copy();
+      if (uncopied_.size == 0) uncopied_ = rest.part(0, 0);
+      uncopied_.size += bytes.size;
       staged_ += bytes.size;
+      if (uncopied_.size >= kCopyBytes) start_copy();
     }
     rest = rest.part(bytes.size, rest.size - bytes.size);
   }
 
+  void start_copy() {
+    const Span to = std::exchange(uncopied_, {});
+    if (to.size > 0) processors_[to.device].copy(to.data, staging_.data + staged_ - to.size, to.size);
+  }
+
   void finish_copies() {
+    start_copy();
     processors_.wait();
     staged_ = 0;
   }
@@ -356,6 +371,7 @@ class StreamRoute final : public TcpRoute {
   std::vector<Span> spare_outward_;
   Span staging_;
   std::size_t staged_ = 0;
+  Span uncopied_;  // Where the last of the staged bytes belong, if their copy has not started.
   std::array<std::byte, 64 << 10> discarded_;
 };
 

@@ -86,6 +86,7 @@ with _required():
 
     # Process groups.
     abort_process_group = c10d._abort_process_group
+    _GlooOptions = dist.ProcessGroupGloo._Options  # type: ignore[attr-defined]
     register_process_group = _register_process_group
     unregister_process_group = _unregister_process_group
 
@@ -94,6 +95,8 @@ with _required():
 
     # The functions below use these.
     _ = (
+        _GlooOptions._devices,
+        _GlooOptions._timeout,
         c10d._new_process_group_helper,
         c10d._world.pg_group_ranks,
         custom_ops.OPDEFS,
@@ -190,6 +193,20 @@ def new_group(
     )[0]
     c10d._world.pg_group_ranks[group] = {member: index for index, member in enumerate(ranks)}
     return group
+
+
+def gloo_options(address: str, timeout: timedelta) -> Any:
+    """For a Gloo group that is made by hand, and listens at that local address."""
+    options = _GlooOptions()
+    options._timeout, options._devices = timeout, [dist.ProcessGroupGloo.create_device(hostname=address)]
+    return options
+
+
+def nccl_options(timeout: timedelta) -> Any:
+    """For a NCCL group that is made by hand."""
+    options = dist.ProcessGroupNCCL.Options()
+    options._timeout = timeout
+    return options
 
 
 def supply_set_timeout() -> None:

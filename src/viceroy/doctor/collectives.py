@@ -1,9 +1,10 @@
-"""Our all-reduce, and those of NCCL, RCCL and Gloo, among procs of this host."""
+"""Our all-reduce, and those of NCCL, RCCL and Gloo, among procs of this host or of several."""
 
 from __future__ import annotations
 
 import contextlib
 import dataclasses
+import math
 import os
 import statistics
 import tempfile
@@ -12,7 +13,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from viceroy import _core, ft, gpu
-from viceroy.actor import Actor, current_rank, current_size, endpoint, this_host
+from viceroy.actor import Actor, HostMesh, current_rank, current_size, endpoint, this_host
 
 BUCKETS = 8
 WARM_UPS = 3
@@ -24,10 +25,11 @@ class _Rank(Actor):
         import torch
 
         torch.set_num_threads(1)
-        self.rank, self.ranks = current_rank().rank, current_size()["ranks"]
+        self.rank, self.ranks = current_rank().rank, math.prod(current_size().values())
         if on_gpu:
             torch.cuda.set_device(gpu.my_device())
         self.tensor: Any = torch.empty(size // 4, device="cuda" if on_gpu else "cpu")
+        self.input = self.tensor
 
     def _settle(self) -> None:
         import torch
@@ -40,7 +42,7 @@ class _Rank(Actor):
 
     @endpoint
     def fill(self) -> None:
-        self.tensor.fill_(self.rank + 1)
+        self.input.fill_(self.rank + 1)
         self._settle()
 
     @endpoint
@@ -56,9 +58,9 @@ class _Rank(Actor):
 
 
 class _Ours(_Rank):
-    """In place, with the copy into the all-reduce's input, the vote and the commit."""
+    """With the checks, the vote and the commit. If `in_place`, also with the copy into the send buffer."""
 
-    def __init__(self, size: int, on_gpu: bool, seat: ft.Seat, rounds: int) -> None:
+    def __init__(self, size: int, on_gpu: bool, seat: ft.Seat, rounds: int, in_place: bool) -> None:
         super().__init__(size, on_gpu)
         self.member = _core.Member(
             dataclasses.replace(seat, replica=self.rank),
@@ -81,6 +83,7 @@ class _Ours(_Rank):
             stream=0,
         )
         self.tensor = self.member.result()
+        self.input = self.tensor if in_place else self.member.send_buffer()
         self.parts = list(
             zip(self.member.send_buffer().chunk(BUCKETS), self.tensor.chunk(BUCKETS), strict=True)
         )
@@ -89,7 +92,8 @@ class _Ours(_Rank):
         while not isinstance(action := self.member.next(0, PATIENCE), _core.Apply):
             if isinstance(action, _core.Batch):
                 for bucket, (total, part) in enumerate(self.parts):
-                    total.copy_(part)
+                    if self.input is self.tensor:
+                        total.copy_(part)
                     self.member.release(bucket, 0)
             elif isinstance(action, _core.FinishWork):
                 self.member.finish_work(0, 1, 0, 0, True, [], False, 0)
@@ -137,8 +141,9 @@ class _Theirs(_Rank):
 
 
 @contextlib.contextmanager
-def _mesh(ranks: int, kind: type[_Rank], *arguments: Any) -> Iterator[Any]:
-    procs = this_host().spawn_procs({"ranks": ranks}, preload=["torch"])
+def _mesh(ranks: int, kind: type[_Rank], *arguments: Any, hosts: HostMesh | None = None) -> Iterator[Any]:
+    hosts = hosts or this_host()
+    procs = hosts.spawn_procs({"ranks": ranks // hosts.size()}, preload=["torch"])
     try:
         yield procs.spawn("ranks", kind, *arguments)
     finally:
@@ -157,18 +162,34 @@ def _median_seconds(mesh: Any, rounds: int) -> float:
     return float(statistics.median(seconds[WARM_UPS:]))
 
 
-def our_seconds(size: int, ranks: int, on_gpu: bool, rounds: int, network: ft.Network | None = None) -> float:
+def our_seconds(
+    size: int,
+    ranks: int,
+    on_gpu: bool,
+    rounds: int,
+    network: ft.Network | None = None,
+    *,
+    in_place: bool = True,
+    hosts: HostMesh | None = None,
+    address: str = "127.0.0.1",
+) -> float:
+    """The median time of Viceroy's all-reduce. The `hosts` must reach this one at `address`."""
     lighthouse = ft.Lighthouse(
-        "timing", ranks, address="tcp://127.0.0.1:0" if network else "", network=network
+        "timing", ranks, address=f"tcp://{address}:0" if network else "", network=network
     )
-    with _mesh(ranks, _Ours, size, on_gpu, lighthouse.seat(0), WARM_UPS + rounds) as mesh:
+    with _mesh(
+        ranks, _Ours, size, on_gpu, lighthouse.seat(0), WARM_UPS + rounds, in_place, hosts=hosts
+    ) as mesh:
         return _median_seconds(mesh, rounds)
 
 
-def their_seconds(size: int, ranks: int, on_gpu: bool, rounds: int, backend: str) -> float:
+def their_seconds(
+    size: int, ranks: int, on_gpu: bool, rounds: int, backend: str, hosts: HostMesh | None = None
+) -> float:
+    """The same for one of torch's backends. The `hosts` must see this one's temporary folder."""
     with (
         tempfile.TemporaryDirectory() as folder,
-        _mesh(ranks, _Theirs, size, on_gpu, backend, f"{folder}/s") as mesh,
+        _mesh(ranks, _Theirs, size, on_gpu, backend, f"{folder}/s", hosts=hosts) as mesh,
     ):
         return _median_seconds(mesh, rounds)
 

@@ -297,7 +297,7 @@ def main() -> int:
     parser.add_argument("--plain", action="store_true", help="do not encrypt TCP")
     parser.add_argument("--only", default="", help="run the checks whose names hold this")
     flags = parser.parse_args()
-    viceroy.config.configure(rdma_transport=flags.transport, rdma_bulk="plain" if flags.plain else "tls")
+    viceroy.config.configure(rdma_transport=flags.transport, rdma_bulk="plain" if flags.plain else "auto")
     viceroy.actor.unhandled_fault_hook = lambda failure: None  # Owners are killed on purpose.
     hosts = (
         attach_to_workers(ca="trust_all_connections", workers=[flags.worker]) if flags.worker else this_host()

@@ -120,7 +120,7 @@ def seat_for(
     replica = os.environ.get("VICEROY_REPLICA") or str(order << _RANDOM_BITS | secrets.randbits(_RANDOM_BITS))
     if not replica.isdecimal():
         raise ValueError("VICEROY_REPLICA must be this replica's number, from 0")
-    job, reduce = os.environ.get("VICEROY_JOB", "job"), os.environ.get("VICEROY_REDUCE", "viceroy")
+    job, reduce = os.environ.get("VICEROY_JOB", "job"), os.environ.get("VICEROY_REDUCE", "auto")
     incarnation = time.time_ns() // 1000
     seat = Seat(
         _native(lighthouse), job, int(replica), incarnation, rank, ranks, _network(lighthouse), reduce

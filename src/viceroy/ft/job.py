@@ -16,8 +16,9 @@ from torch.optim import Optimizer
 from viceroy import _core
 from viceroy._base import devices, torch_private
 from viceroy._base.tensors import export, is_sharded, stream_of
-from viceroy.ft._collective.backend import courier_for
+from viceroy.ft._collective.backend import backend_for
 from viceroy.ft._collective.layout import Layout
+from viceroy.ft._collective.route import RouteReport
 from viceroy.ft._fast_paths import check_fast_paths
 from viceroy.ft._state.buffers import Buffers
 from viceroy.ft._state.outer import Outer
@@ -153,7 +154,10 @@ class Job:
             torch.cuda.empty_cache()  # The all-reduce takes its buffers from the driver.
         check_fast_paths(seat, device, solo)
         reduce = reduce or seat.reduce
-        self._courier = courier = courier_for(reduce, seat, device)
+        alone_or_quantised = solo or (diloco and diloco.quantise)  # No library would have anything to add up.
+        self._backend = backend = backend_for(
+            "viceroy" if reduce == "auto" and alone_or_quantised else reduce, seat, device
+        )
         writers = writers_group(seat)
         self._member = member = _core.Member(
             seat,
@@ -187,18 +191,20 @@ class Job:
             names=registry.names() if launcher.runs_script else [],
             heal_rate=heal_rate,
             backup=registry.fits_a_backup(device, seat.ranks),
-            courier=courier.native if courier else None,
+            backend=backend.native if backend else None,
             solo=solo,
             stream=stream_of(device),
         )
-        if courier:
-            courier.use(member.send_buffer())
+        if backend:
+            backend.use(member.send_buffer(), member.result())
         stats = StepStats(seat, device, micro_batch, tokens_per_sample, seed, scaling, feed)
         if self._checks:
             stats.after_batch = self._checks.after_batch
         saver = Saver(seat, member, registry, device, writers)
         self._session = Session(seat, member, registry, saver, stats, device, start, start + steps, not solo)
         self._result = Result(self._session)
+        route = RouteReport(seat, backend)
+        self._session.on_commit = lambda: route.update(member.route())
 
         def make_gradients(added: list[list[int]] | None) -> Gradients:
             room = contents if added is None else Contents(catalogue, added, dtype)
@@ -207,8 +213,8 @@ class Job:
                 if device.type != "cpu":
                     torch.cuda.empty_cache()
                 member.resize(added, room.bucket_bytes, room.tail_bytes)
-            if courier:
-                courier.use(member.send_buffer())
+            if backend:
+                backend.use(member.send_buffer(), member.result())
             kind = ExactGradients if exact else GraphedGradients if graphed else Gradients
             return kind(room, member, micro_batch / global_batch, ddp)
 
@@ -356,8 +362,8 @@ class Job:
         self._unhook()
         if feed := self._session.stats.feed:
             feed.close()
-        if self._courier:
-            self._courier.join()
+        if self._backend:
+            self._backend.join()
         if leave and self._result.step is not None and not self._own_lighthouse:
             launcher.last_steps[self._place()] = self.seat.incarnation, self._result.step
         optimizers = self._registry.optimizers.all.values()

@@ -22,7 +22,8 @@ from torch.futures import Future
 from viceroy import _core
 from viceroy._base.tensors import stream_of
 from viceroy.ft import coordination
-from viceroy.ft._collective.backend import courier_for
+from viceroy.ft._collective.backend import backend_for
+from viceroy.ft._collective.route import RouteReport
 from viceroy.ft._fast_paths import check_fast_paths
 from viceroy.ft._step.work import hash_of
 from viceroy.ft._torchft import state_export
@@ -154,7 +155,7 @@ class Manager:
         if not self._sums:
             device, size = buffer_place()
             check_fast_paths(self._seat, device)
-            courier = courier_for(self._reduce, self._seat, device)
+            backend = backend_for(self._reduce, self._seat, device)
             native = _core.Participant(
                 self._seat,
                 min_replicas=self._min_replica_size,
@@ -163,9 +164,15 @@ class Manager:
                 fresh_quorums=self._seat.ranks == 1 and not self._use_async_quorum,
                 like=torch.utils.dlpack.to_dlpack(torch.empty(1, dtype=torch.int8, device=device)),
                 bytes=size,
-                courier=courier.native if courier else None,
+                backend=backend.native if backend else None,
             )
-            self._sums = Sums(native, courier, self._timeout + self._quorum_timeout, self._note)
+            self._sums = Sums(
+                native,
+                backend,
+                RouteReport(self._seat, backend),
+                self._timeout + self._quorum_timeout,
+                self._note,
+            )
         return self._sums
 
     def _roles_in(self, quorum: _core.Quorum) -> Roles:

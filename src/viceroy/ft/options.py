@@ -21,6 +21,9 @@ class DiLoCo:
     """Whether a replica's change counts by the tokens that it has processed."""
     quantise: bool = False
     """Changes travel as 8-bit numbers. What rounding leaves out is added to the next."""
+    carry: bool = False
+    """What a fragment learns during the `delay` is added to its new global weights, and so is part of its
+    next change. Otherwise the sync overwrites it, as in TorchFT."""
 
     def __post_init__(self) -> None:
         if min(self.sync_every, self.fragments) < 1 or self.sync_every % self.fragments:

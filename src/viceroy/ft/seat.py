@@ -19,8 +19,10 @@ class Network:
 
     credentials: tuple[bytes, bytes] | None = field(repr=False)
     """The job's `ca` and `private_key`. None admits anyone, and encrypts nothing."""
-    bulk: Literal["tls", "plain"] = "tls"
-    """With "plain", gradients and healed state are admitted by a token and are not encrypted."""
+    bulk: Literal["auto", "tls", "plain"] = "auto"
+    """How gradients and healed state cross hosts. "auto" encrypts TCP, and uses RDMA cards, which encrypt
+    nothing, where there are any. "tls" allows only encrypted TCP. "plain" admits TCP by a token and does not
+    encrypt it."""
     host: str = ""
     """The local address for that traffic; by default the one from which the lighthouse is reached."""
     transport: str = field(default_factory=lambda: os.environ.get("VICEROY_TRANSPORT") or "auto")
@@ -29,8 +31,12 @@ class Network:
     """TCP connections to each peer. Zero goes by the number of cores."""
 
     def __post_init__(self) -> None:
-        if self.bulk not in ("tls", "plain"):
-            raise ValueError(f"bulk must be tls or plain, not {self.bulk!r}")
+        if self.bulk not in ("auto", "tls", "plain"):
+            raise ValueError(f"bulk must be auto, tls or plain, not {self.bulk!r}")
+        if self.bulk == "tls" and not self.credentials:
+            raise ValueError("bulk traffic cannot be encrypted with TLS without credentials")
+        if self.bulk == "tls" and self.transport.startswith("verbs"):
+            raise ValueError("verbs encrypts nothing, so it cannot carry bulk traffic that is set to tls")
 
 
 def read_credentials(folder: Path) -> tuple[bytes, bytes]:
@@ -53,8 +59,8 @@ class Seat:
     rank: int = 0
     ranks: int = 1
     network: Network | None = None
-    reduce: str = "viceroy"
-    """Whose all-reduce joins the replicas: "viceroy", "nccl" or "gloo"."""
+    reduce: str = "auto"
+    """Whose all-reduce joins the replicas: "auto", "viceroy", "nccl" or "gloo"."""
 
     @staticmethod
     def current() -> Seat | None:
@@ -111,7 +117,7 @@ def from_environment(lighthouse: str, replica: int) -> Seat:
     rank, ranks = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
     job = os.environ.get("VICEROY_JOB", "job")
     network = network_from_environment() if lighthouse.startswith("tcp://") else None
-    reduce = os.environ.get("VICEROY_REDUCE", "viceroy")
+    reduce = os.environ.get("VICEROY_REDUCE", "auto")
     return Seat(lighthouse, job, replica, _new_incarnation(ranks), rank, ranks, network, reduce)
 
 
@@ -125,7 +131,7 @@ def network_from_environment(default_credentials: str | None = None) -> Network:
         )
     return Network(
         None if folder == "trust_all_connections" else read_credentials(Path(folder)),
-        os.environ.get("VICEROY_BULK", "tls"),  # type: ignore[arg-type]
+        os.environ.get("VICEROY_BULK", "auto"),  # type: ignore[arg-type]
         os.environ.get("VICEROY_BULK_HOST", ""),
     )
 

@@ -11,6 +11,7 @@ import torch.distributed as dist
 
 from viceroy import ft
 from viceroy._base import sockets
+from viceroy._base.fabric import nccl_networks
 from viceroy.actor._binding import cpu_numbers
 from viceroy.orchestrator.trainer import RankPlacement
 
@@ -72,7 +73,8 @@ def _stay_on_loopback() -> None:
 def prepare_nccl(seat: ft.Seat, placement: RankPlacement, replicas_per_host: int) -> None:
     """NCCL refuses two ranks on one card, unless they seem to be on different hosts."""
     among_replicas = seat.reduce == "nccl"
-    if not (among_replicas and seat.network):
+    on_fabric = seat.reduce == "auto" and seat.network and seat.network.bulk != "tls" and nccl_networks()
+    if not (among_replicas and seat.network) and not on_fabric:
         os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
     if 0 < torch.cuda.device_count() < placement.local_ranks * (replicas_per_host if among_replicas else 1):
         os.environ["NCCL_HOSTID"] = f"rank-{seat.replica}-{seat.rank}"

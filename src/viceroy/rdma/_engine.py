@@ -109,8 +109,13 @@ class _Engine:
     def __init__(
         self, transport: str, verbs: bool, tcp: bool, bulk: str, streams: int, piece_mb: int
     ) -> None:
-        if bulk not in ("tls", "plain"):
-            raise ValueError(f"rdma_bulk must be tls or plain, not {bulk!r}")
+        if bulk not in ("auto", "tls", "plain"):
+            raise ValueError(f"rdma_bulk must be auto, tls or plain, not {bulk!r}")
+        if bulk == "tls" and transport.startswith("verbs"):
+            raise ValueError(
+                "verbs encrypts nothing, so rdma_transport cannot ask for it while rdma_bulk is tls"
+            )
+        verbs = verbs and bulk != "tls"
         self.process = _process
         self.transport, self._tcp = transport, tcp
         self._may_use_verbs = transport.startswith("verbs") or (transport == "auto" and verbs)

@@ -41,6 +41,8 @@ def news(event: Event) -> str | None:
             return f"{who} is {event['slowdown']:.1f} times as slow as its peers, and gets less work"
         case "straggler":
             return f"{who} keeps pace again"
+        case "route":
+            return _route(event)
         case "left":
             return f"{who} has left"
         case "moved":
@@ -150,6 +152,29 @@ def news(event: Event) -> str | None:
                 f"waiting for replicas: {have if isinstance(have, int) else len(have)} of {event['needed']}"
             )
     return None
+
+
+_ROUTES = {
+    "nccl": "NCCL or RCCL (not encrypted)",
+    "gloo": "Gloo (not encrypted)",
+    "tls": "TCP (encrypted with TLS)",
+    "tcp": "TCP (not encrypted)",
+    "verbs": "RDMA (not encrypted)",
+    "verbs-staged": "RDMA by way of host memory (not encrypted)",
+    "gpu-ipc": "GPU IPC (within a host)",
+    "shared": "shared memory (within a host)",
+    "shared-staged": "shared memory (within a host)",
+}
+
+
+def _route(event: Event) -> str:
+    gradients, heals = (
+        " and ".join(dict.fromkeys(_ROUTES.get(path, path) for path in event[kind]))
+        for kind in ("gradients", "heals")
+    )
+    if gradients == heals:
+        return f"gradients and heals travel by {heals}"
+    return f"gradients travel by {gradients}, and heals by {heals}"
 
 
 def heal_progress(event: Event) -> str:

@@ -80,11 +80,13 @@ class RunConfig(LaunchConfig):
         commas=True,
     )
     credentials: str = setting("", "those of the workers, or trust_all_connections", metavar="DIR")
-    bulk: Literal["tls", "plain"] = setting(
-        "tls", "whether gradients and healed state are encrypted between hosts"
+    bulk: Literal["auto", "tls", "plain"] = setting(
+        "auto",
+        "how gradients and healed state cross hosts: auto encrypts TCP and uses RDMA cards, tls allows only "
+        "encrypted TCP, and plain encrypts nothing",
     )
-    reduce: Literal["viceroy", "nccl", "gloo"] = setting(
-        "viceroy", "whose all-reduce joins the replicas; nccl also means RCCL"
+    reduce: Literal["auto", "viceroy", "nccl", "gloo"] = setting(
+        "auto", "whose all-reduce joins the replicas: auto takes NCCL or RCCL where there is a GPU fabric"
     )
     fault: tuple[Fault, ...] = setting(
         (), f"faults to inject: {', '.join(get_args(Fault))}", metavar="KIND[,KIND...]", commas=True
@@ -162,8 +164,15 @@ class RunConfig(LaunchConfig):
         within("--replicas times --procs-per-replica", procs, 1, MAX_PROCS)
         if self.workers and not self.credentials:
             raise UsageError("--workers needs --credentials: the workers' folder, or trust_all_connections.")
-        encrypted = self.remote and self.credentials != "trust_all_connections" and self.bulk == "tls"
-        if encrypted and self.reduce != "viceroy":
+        encrypted = self.remote and self.credentials != "trust_all_connections" and self.bulk != "plain"
+        if self.bulk == "tls" and self.credentials == "trust_all_connections":
+            raise UsageError("--bulk tls needs --credentials to be a folder, since TLS needs keys.")
+        if self.bulk == "tls" and self.hosts_per_replica > 1:
+            raise UsageError(
+                "--bulk tls cannot be honoured with --hosts-per-replica, since a replica's own ranks talk "
+                "through NCCL or Gloo, which encrypt nothing. Leave it out."
+            )
+        if encrypted and self.reduce in ("nccl", "gloo"):
             raise UsageError(f"--reduce {self.reduce} encrypts nothing, so it needs --bulk plain.")
         if len(set(self.workers)) < len(self.workers):
             raise UsageError("--workers names an address twice.")

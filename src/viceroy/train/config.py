@@ -255,7 +255,7 @@ class Config(RunConfig):
             raise UsageError("--tensor-parallel needs a model with no biases.")
         if self.exact and (self.sync != "step" or self.reduce_dtype != "fp32"):
             raise UsageError("--exact needs --sync step, and has no use for --reduce-dtype.")
-        if self.sync == "diloco" and self.diloco.quantise and self.reduce != "viceroy":
+        if self.sync == "diloco" and self.diloco.quantise and self.reduce in ("nccl", "gloo"):
             raise UsageError(f"--reduce {self.reduce} cannot add up the 8-bit numbers of diloco.quantise.")
         if self.sync == "diloco":
             within("diloco.fragments", self.diloco.fragments, 1, self.shape.layers + 2)

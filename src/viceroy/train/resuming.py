@@ -74,6 +74,10 @@ def earlier_settings(start: Event, out: Path) -> dict[str, Any]:
     settings = {name: value for name, value in start["config"].items() if name not in _OF_THE_DAY}
     if "model" in settings:
         settings.setdefault("data_format", 1)
+    then = start["config"]
+    unencrypted = then.get("hosts_per_replica", 1) > 1 or then.get("credentials") == "trust_all_connections"
+    if unencrypted and settings.get("bulk") == "tls":  # Release 0.1 logged its default so.
+        del settings["bulk"]
     if (place := settings.get("checkpoint_dir")) and not is_url(place):
         if Path(place).is_relative_to(before := start["config"]["out"]):
             settings["checkpoint_dir"] = str(out / Path(place).relative_to(before))

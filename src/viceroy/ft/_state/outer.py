@@ -40,6 +40,9 @@ class Outer:
         self.bucket_bytes = [size * dtype.itemsize for size in layout.bucket_sizes]
         self.tail_bytes = 0
         self._change = layout.zeros(torch.float32)
+        self._released: dict[
+            int, Tensor
+        ] = {}  # With `carry`, its own weights as they were when the change left.
         if options.quantise:
             self._residual = layout.zeros(torch.float32)
             self.bucket_bytes = [block8.packed_size(size) for size in layout.bucket_sizes]
@@ -60,6 +63,8 @@ class Outer:
         change, views = self._change[flat].zero_(), self.layout.views(self._change)
         for index in self._members(fragments):
             torch.sub(self.weights[index], self._inner[index], out=views[index])
+        if self.options.carry:
+            self._released = {index: self._inner[index].clone() for index in self._members(fragments)}
         finite = within_range(change.mul_(weight))
         if not finite:
             change.zero_()
@@ -92,7 +97,10 @@ class Outer:
             self.weights[index].copy_(mean)
         for index in self._members(fragments) if contributed else ():
             inner, weights = self._inner[index], self.weights[index]
+            if index in self._released and index not in self.statistics:
+                weights = weights + (inner.float() - self._released[index])
             inner.copy_(weights.lerp(inner.float(), options.blend) if options.blend else weights)
+        self._released = {}
 
     def reset_inner(self) -> None:
         self.set_inner(self.weights)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -51,6 +51,7 @@ class Session:
         self.start, self.end, self._shares_buffers = start, end, shares_buffers
         self.commit: dict[str, Any] = {}
         """The last one that was applied."""
+        self.on_commit: Callable[[], object] = lambda: None
         self.whole = False
         """Whether all the state is that of the commit, once the loop has run its update."""
         self.updated = True
@@ -101,6 +102,7 @@ class Session:
                         self.state.buffers.restore()
                     self.commit, self._save_due = self.member.applied(), action.save
                     self.updated, self._mark = True, None
+                    self.on_commit()
                     self.stats.batches.clear()
                 case _core.Discard() if self.stats.batches:
                     self.stats.batches.clear()

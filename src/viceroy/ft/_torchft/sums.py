@@ -18,7 +18,8 @@ from torch.futures import Future
 from viceroy import _core
 from viceroy._base.tensors import local, stream_of
 from viceroy.ft._collective import block8
-from viceroy.ft._collective.backend import Courier
+from viceroy.ft._collective.backend import CollectiveBackend
+from viceroy.ft._collective.route import RouteReport
 
 T = TypeVar("T")
 
@@ -106,22 +107,24 @@ class Sums:
     def __init__(
         self,
         native: _core.Participant,
-        courier: Courier | None,
+        backend: CollectiveBackend | None,
+        route: RouteReport,
         timeout: float,
         on_error: Callable[[Exception], None],
     ) -> None:
         self._input: Tensor = native.send_buffer()
         self._result: Tensor = native.result()  # Peers read it, so it is never changed here.
         self.native, self.device = native, self._input.device
-        self._courier, self._timeout, self._on_error = courier, timeout, on_error
+        self._backend, self._timeout, self._on_error = backend, timeout, on_error
+        self._route = route
         self._stream = torch.cuda.Stream(self.device) if self._input.is_cuda else None
         self._call = ""  # The one that is being served, as all replicas must describe it.
         self._queue: queue.Queue[Callable[[], object] | None] = queue.Queue(_MOST_QUEUED)
         self._unsettled = False  # No commit has shown that the peers are done with this rank's last sum.
         self._thread = threading.Thread(target=self._work, name="viceroy-sums", daemon=True)
         self._thread.start()
-        if courier:
-            courier.use(self._input)
+        if backend:
+            backend.use(self._input, self._result)
 
     def _work(self) -> None:
         while job := self._queue.get():
@@ -131,6 +134,7 @@ class Sums:
 
     def drain(self) -> None:
         self._queue.join()
+        self._route.update(self.native.route())
         self._unsettled = False
 
     def bind(self) -> _core.Quorum | None:
@@ -152,8 +156,6 @@ class Sums:
             raise NotImplementedError(f"Viceroy's all-reduce has no {getattr(op, 'op', op)}")
         if op == ReduceOp.AVG and not tensor.is_floating_point():
             raise ValueError("average reduce op is only supported for floating point tensors")
-        if quantise and self._courier:
-            raise NotImplementedError("should_quantize needs Viceroy's own all-reduce, not NCCL or Gloo")
         if tensor.layout != torch.strided:
             raise NotImplementedError("Viceroy's all-reduce takes no sparse tensors")
         part, work = local(tensor).detach(), Sum()
@@ -257,5 +259,5 @@ class Sums:
         self.native.close(leave)
         self._queue.put(None)
         self._thread.join(_LINGER_SECONDS)
-        if self._courier:
-            self._courier.join()
+        if self._backend:
+            self._backend.join()

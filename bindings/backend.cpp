@@ -1,0 +1,49 @@
+#include "collective/backend.h"
+
+#include "gil.h"
+#include "gpu/vendor.h"
+#include "seat.h"
+
+using namespace nanobind::literals;
+using namespace viceroy;
+using namespace viceroy::bindings;
+using Backend = ft::CollectiveBackend;
+
+void bind_backend(nb::module_& module) {
+  nb::enum_<memory::Dtype>(module, "Dtype")
+      .value("float32", memory::Dtype::kFloat32)
+      .value("bfloat16", memory::Dtype::kBfloat16)
+      .value("int64", memory::Dtype::kInt64)
+      .value("block8", memory::Dtype::kBlock8);
+  nb::class_<Backend::Connect>(module, "ConnectOrder")
+      .def_ro("communicator", &Backend::Connect::communicator)
+      .def_ro("rendezvous", &Backend::Connect::rendezvous)
+      .def_ro("rank", &Backend::Connect::rank)
+      .def_ro("ranks", &Backend::Connect::ranks)
+      .def_ro("failures", &Backend::Connect::failures)
+      .def_ro("one_host", &Backend::Connect::one_host);
+  nb::class_<Backend::AllReduce>(module, "AllReduceOrder")
+      .def_ro("dtype", &Backend::AllReduce::dtype)
+      .def_ro("offset", &Backend::AllReduce::offset)
+      .def_ro("size", &Backend::AllReduce::size);
+  const nb::class_<Backend::Abort> abort(module, "AbortOrder");
+  const nb::class_<Backend::Closed> closed(module, "BackendClosed");
+  nb::class_<Backend>(module, "CollectiveBackend")
+      .def(
+          "__init__",
+          [](Backend* self, const std::string& rendezvous, std::uint64_t host, std::uint64_t device,
+             bool fabric,
+             bool required) { new (self) Backend(rendezvous, {host, device, fabric, required}); },
+          "rendezvous"_a, nb::kw_only(), "host"_a, "device"_a, "fabric"_a, "required"_a)
+      .def("take", [](Backend& self) { return without_gil([&] { return self.take(); }); })
+      .def("connected", &Backend::connected, "communicator"_a)
+      .def("failed", &Backend::failed, "communicator"_a)
+      .def("finished", &Backend::finished);
+  module.def(
+      "ignore_graph_captures",
+      [] {
+        int mode = gpu::kCaptureRelaxed;
+        gpu::check(gpu::vendor().exchange_capture_mode(&mode), "set a thread's capture mode");
+      },
+      "Lets this thread use the GPU while another thread captures a graph.");
+}
