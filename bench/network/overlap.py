@@ -38,13 +38,12 @@ def _mark(name):
 
 
 def _begin():
-    import torch
-
+    from viceroy._base.torch_private import wrap_backward
     from viceroy.ft._collective.communicator import Communicator
 
-    start, backward = Communicator._start, torch.Tensor.backward
+    start = Communicator._start
     Communicator._start = lambda *arguments: (_mark("bucket starts"), start(*arguments))[1]
-    torch.Tensor.backward = lambda *a, **k: (backward(*a, **k), _mark("backward ends"))[0]
+    wrap_backward(lambda backward: lambda *a, **k: (backward(*a, **k), _mark("backward ends"))[0])
     _mark("begin")
 
 
