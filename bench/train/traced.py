@@ -19,8 +19,8 @@ class TracedCorpus(Corpus):
 
 def main():
     from viceroy import cli
-    from viceroy.launch import controller
+    from viceroy.train import program
 
-    prepare = controller.prepare
-    controller.prepare = lambda config, tell: TracedCorpus(prepare(config, tell).streams, [1], config.seed)
+    prepare = program.prepare
+    program.prepare = lambda config, tell: TracedCorpus(prepare(config, tell).streams, [1], config.seed)
     sys.exit(cli.main())

@@ -11,6 +11,7 @@ from tensorboard.backend.event_processing import plugin_event_accumulator
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from viceroy.dashboard.board import Board
+from viceroy.runlog.events import from_json
 
 pytestmark = pytest.mark.slow
 
@@ -49,7 +50,7 @@ def test_tensorboard_drops_the_steps_that_the_first_restore_abandons(tmp_path):
     board = Board(tmp_path)
     commits = [{"event": "commit", "step": n, "loss": 1.0, "replicas": [0], "tokens": 1} for n in (1, 2, 3)]
     for time, event in enumerate([*commits, {"event": "restored", "step": 1}, commits[1]]):
-        board.add(event | {"time": time}, 0)
+        board.add(from_json(event | {"time": time}), 0)
     board.close()
     loaded = plugin_event_accumulator.EventAccumulator(str(tmp_path)).Reload()
     assert [each.step for each in loaded.Tensors("loss/train")] == [1, 2]

@@ -15,7 +15,8 @@ from cluster import AWKWARD, SMALL, calm_digest, until
 
 from viceroy.cli import main
 from viceroy.job import SkyPilotJob, exec_command, skypilot
-from viceroy.runlog.events import last_event
+from viceroy.runlog.events import Checkpoint, Event, Restored
+from viceroy.runlog.summary import last_event
 
 pytestmark = pytest.mark.heavy
 sky = None
@@ -150,7 +151,7 @@ def test_training_resumes_on_a_new_cluster_after_a_preemption(cloud, tmp_path):
     out = tmp_path / "run"
 
     def preempt():
-        until(lambda: last_event(out, "checkpoint"))
+        until(lambda: last_event(out, Checkpoint))
         (nodes,) = cloud.clusters.values()
         cloud.preempt(list(nodes.values())[1])
 
@@ -165,8 +166,8 @@ def test_training_resumes_on_a_new_cluster_after_a_preemption(cloud, tmp_path):
     for task in cloud.tasks:
         bucket = task.storage_mounts[str(tmp_path)]
         assert (bucket.source, bucket.mode) == ("gs://my-bucket", sky.StorageMode.MOUNT)
-    assert last_event(out, "restored")["step"] >= 50
-    assert list(last_event(out)["digests"].values()) == [calm_digest(tmp_path, 600)] * 2
+    assert last_event(out, Restored).step >= 50
+    assert list(last_event(out, Event).digests.values()) == [calm_digest(tmp_path, 600)] * 2
 
 
 def test_a_failed_setup_is_quoted_and_its_cluster_is_torn_down(cloud):

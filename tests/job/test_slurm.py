@@ -17,7 +17,9 @@ from cluster import (
     viceroy,
 )
 
-from viceroy.runlog.events import Reader, last_event
+from viceroy.runlog.events import Checkpoint, Commit, Requeued
+from viceroy.runlog.reader import Reader
+from viceroy.runlog.summary import last_event
 
 pytestmark = needs("slurm")
 
@@ -151,11 +153,11 @@ def test_the_users_own_batch_job_is_requeued_and_resumes(home):
     flags = "--nodes=2", "--no-kill", "--time=2", "--signal=TERM@45", "--open-mode=append"
     sh(*AS_USER, "sbatch", *flags, f"--wrap={train} --steps 10000000 --out run; true", cwd=home)
     out = home / "run"
-    until(lambda: last_event(out, "requeued"), 240)
-    saved = last_event(out, "checkpoint")["step"]
-    until(lambda: last_event(out, "commit")["step"] > saved, 300)
+    until(lambda: last_event(out, Requeued), 240)
+    saved = last_event(out, Checkpoint).step
+    until(lambda: last_event(out, Commit).step > saved, 300)
     viceroy(home, "stop", out)
-    steps = [event["step"] for event in Reader(out) if event["event"] == "commit"]
+    steps = [event.step for event in Reader(out) if isinstance(event, Commit)]
     assert steps == list(range(1, len(steps) + 1))
 
 

@@ -8,7 +8,7 @@ import pytest
 
 from viceroy.job import SlurmJob, _slurm
 from viceroy.job._workers import Companion
-from viceroy.launch.provider import state_path
+from viceroy.runlog.folder import state_path
 
 TIMEOUT = "echo 'sbatch: error: Socket timed out on send/recv operation' >&2; exit 1"
 ACCEPT = 'echo "7|far|${2#--comment=}|" >>accepted'

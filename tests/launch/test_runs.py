@@ -15,7 +15,8 @@ from viceroy.cli import main
 from viceroy.job import job_load
 from viceroy.orchestrator import process_groups
 from viceroy.orchestrator.manager_state import ManagerState
-from viceroy.runlog.events import last_event
+from viceroy.runlog.events import Commit
+from viceroy.runlog.summary import last_event
 from viceroy.storage.checkpoint_store import published
 
 pytestmark = pytest.mark.slow
@@ -84,11 +85,11 @@ def test_training_goes_on_with_no_manager_and_the_log_misses_nothing(start):
         run.wait_for_replicas(2)
         victim, lighthouse = run.pid("trainer", replica=0), run.pid("lighthouse")
         with no_manager(run):
-            logged = last_event(run.out, "commit")["step"]
+            logged = last_event(run.out, Commit).step
             wait_for_checkpoints(run)
             kill(victim)
             saved = wait_for_checkpoints(run)
-            assert saved > last_event(run.out, "commit")["step"] == logged
+            assert saved > last_event(run.out, Commit).step == logged
         replaced = run.wait_for("manager_replaced")
         assert run.wait_for("failure")["time"] < replaced["time"]
         assert run.wait_for("rejoined")["replica"] == 0

@@ -88,8 +88,9 @@ def test_a_rank_puts_a_failure_in_the_runs_log(host):
 import torch
 from viceroy import ft
 from viceroy.ft._fast_paths import check_fast_paths
+from viceroy.runlog.events import from_json
 from viceroy.runlog.wording import news
-ft.launcher.on_event = lambda event: print(news(event))
+ft.launcher.on_event = lambda event: print(news(from_json(event)))
 check_fast_paths(ft.Seat("unix:///none", "job", 2), torch.device("cuda", 1))
 """
     said = python("-c", script, **host, **FAULTS["crash"][0]).stdout

@@ -10,10 +10,11 @@ from pathlib import Path
 import pytest
 from runs import command
 
+from viceroy.cli import main
 from viceroy.dashboard.history import History
-from viceroy.launch import commands
-from viceroy.runlog import events, summary
-from viceroy.train import resuming
+from viceroy.launch import commands, resuming
+from viceroy.runlog import events, reader, summary, writer
+from viceroy.runlog.folder import log_path, summary_path
 from viceroy.train.settings import make_config
 
 LITTLE = 2 << 20
@@ -30,7 +31,7 @@ def commits(first, end, replicas=(0, 1, 2), epoch=1):
         yield {"event": "commit", **fields, "tokens": 64, "chain": "0" * 200}
 
 
-def timeline():
+def long_run():
     yield start(seed=1)
     yield from commits(1, 5000)
     yield start(seed=2)
@@ -49,7 +50,7 @@ def timed(entries):
 
 def write_plainly(out, entries):
     """As the first release did, with no summary."""
-    events.log_path(out).write_text("".join(json.dumps(event) + "\n" for event in timed(entries)))
+    log_path(out).write_text("".join(json.dumps(event) + "\n" for event in timed(entries)))
 
 
 @contextlib.contextmanager
@@ -63,15 +64,17 @@ def reads_under(most):
 
 
 def count_parsing(monkeypatch):
-    parsed, parse = [], events.parse
-    monkeypatch.setattr(events, "parse", lambda line: parsed.append(1) or parse(line))
+    parsed, parse = [], reader.parse
+    monkeypatch.setattr(reader, "parse", lambda line: parsed.append(1) or parse(line))
     return parsed
 
 
 def look(out):
     history = History(out)
-    with events.claim(out, resume=True):
-        return commands.review(out, history.add), history.view()
+    with writer.claim(out, resume=True):
+        run = commands.review(out)
+    history.timeline = run.timeline
+    return run, history.view()
 
 
 def check(out):
@@ -82,13 +85,13 @@ def check(out):
 
 
 def test_the_writer_keeps_a_summary_so_that_nobody_reads_the_whole_log(tmp_path, capsys):
-    log = events.EventLog(tmp_path)
-    for number, event in enumerate(timed(timeline())):
-        log.append(event)
+    log = writer.EventLog(tmp_path)
+    for number, event in enumerate(timed(long_run())):
+        log.append(events.from_json(event))
         if number % 1000 == 0 and log._summary_writer._thread:  # A real run is slower than its summary.
             log._summary_writer._thread.join()
     log.close()
-    assert events.log_path(tmp_path).stat().st_size > 4 * LITTLE
+    assert log_path(tmp_path).stat().st_size > 4 * LITTLE
     with reads_under(LITTLE):
         check(tmp_path)
         assert resuming.last_start(tmp_path, "")["config"]["seed"] == 2
@@ -96,14 +99,14 @@ def test_the_writer_keeps_a_summary_so_that_nobody_reads_the_whole_log(tmp_path,
         assert summary.whole(tmp_path).idle_starts == 0
     with reads_under(LITTLE):
         commands.stop(tmp_path)
-        commands.attach(tmp_path)
+        main(["attach", str(tmp_path)])
     output = capsys.readouterr().out
     assert "The newest checkpoint is of step 9990" in output
     assert "Steps lost     9\n" in output
 
 
 def test_a_log_with_no_summary_is_skimmed_once_and_gives_what_the_dashboard_shows(tmp_path, monkeypatch):
-    write_plainly(tmp_path, timeline())
+    write_plainly(tmp_path, long_run())
     (history := History(tmp_path)).read()
     parsed = count_parsing(monkeypatch)
     view = check(tmp_path)
@@ -122,10 +125,10 @@ class Trap:
 @pytest.mark.parametrize("trouble", ["torn", "another log's", "code", "unwritable"])
 def test_a_bad_summary_is_harmless(tmp_path, monkeypatch, trouble):
     monkeypatch.chdir(tmp_path)
-    write_plainly(tmp_path, [start(), *commits(1, 2000)] if trouble == "another log's" else timeline())
+    write_plainly(tmp_path, [start(), *commits(1, 2000)] if trouble == "another log's" else long_run())
     summary.whole(tmp_path)
-    write_plainly(tmp_path, timeline())
-    path = summary.path(tmp_path)
+    write_plainly(tmp_path, long_run())
+    path = summary_path(tmp_path)
     if trouble == "torn":
         os.truncate(path, path.stat().st_size // 2)
     elif trouble == "code":
@@ -141,7 +144,7 @@ def test_status_bounds_its_work_on_countless_faults_and_says_what_it_has_not_rea
     failure = {"event": "failure", "replica": 2, "cause": "SIGKILL " * 20}
     write_plainly(tmp_path, [start(), *[failure] * 16_000, *commits(1, 3, (0, 1))])
     parsed = count_parsing(monkeypatch)
-    run = commands.review(tmp_path, repr)
+    run = commands.review(tmp_path)
     assert len(parsed) < 6000
     assert (run.step, run.whole) == (2, False)
     assert "not summed up yet" in run.lines[-1]
@@ -151,8 +154,8 @@ def test_status_bounds_its_work_on_countless_faults_and_says_what_it_has_not_rea
 
 def test_a_run_is_shown_where_its_tokenizer_is_not_at_hand(tmp_path):
     shutil.copytree(Path(__file__).parents[1] / "train/stored" / "run", out := tmp_path / "run")
-    log = events.log_path(out)
+    log = log_path(out)
     log.write_text(log.read_text().replace('"tokenizer": "bytes"', '"tokenizer": "words.json"'))
-    for visit in ("status", "attach"):
-        done = command(visit, out)
+    for name in ("status", "attach"):
+        done = command(name, out)
         assert (done.returncode, "Finished" in done.stdout) == (0, True), done.stderr

@@ -8,24 +8,24 @@ from types import SimpleNamespace
 import pytest
 
 from viceroy.launch import commands
-from viceroy.runlog import events
+from viceroy.runlog import events, writer
 from viceroy.runlog.status import Status
-from viceroy.runlog.wording import summary
+from viceroy.runlog.view import PlainView
 from viceroy.train.settings import make_config
-from viceroy.train.view import PlainView, open_view
+from viceroy.train.view import LiveView, outcome
 
 TRACEBACK = 'Traceback (most recent call last):\n  File "x.py"\nValueError: [/bold] \x1b[2J\n'
 
 
 def event(kind, /, time=0.0, **fields):
-    return {"time": time, "event": kind, **fields}
+    return events.from_json({"time": time, "event": kind, **fields})
 
 
 def commit(step):
     return event("commit", time=step / 10, step=step, replicas=[0, 1], loss=2.5, tokens=100)
 
 
-STORY = [
+RUN = [
     event("run_started"),
     commit(1),
     event("failure", replica=1, rank=None, cause=TRACEBACK),
@@ -38,6 +38,10 @@ STORY = [
 ]
 
 
+def open_view(config):
+    return contextlib.closing(LiveView(config))
+
+
 def show(timeline):
     with open_view(make_config(steps=3, replicas=2)) as view:
         for each in timeline:
@@ -46,7 +50,7 @@ def show(timeline):
 
 
 def test_plain_lines_tell_of_the_fault_and_the_outcome(capsys):
-    show(STORY)
+    show(RUN)
     out = capsys.readouterr().out
     assert "replica 1 failed: ValueError: [/bold] \\x1b[2J\n" in out
     assert "step 3/3  loss 2.5000  1,000 tokens/s" in out
@@ -61,7 +65,7 @@ def test_plain_lines_tell_of_the_fault_and_the_outcome(capsys):
 
 def test_a_hang_that_ends_in_a_kill_is_one_fault(capsys):
     hang = event("suspended", replica=1, kind="stalled", cause="no progress")
-    show([STORY[0], hang, event("failure", replica=1, rank=0, cause="killed")])
+    show([RUN[0], hang, event("failure", replica=1, rank=0, cause="killed")])
     words = " ".join(capsys.readouterr().out.split())
     assert "replica 1 (rank 0) failed: killed" in words
     assert "Faults 1 " in words
@@ -87,7 +91,7 @@ def test_a_terminal_gets_a_live_panel_and_its_cursor_back(monkeypatch):
     with ThreadPoolExecutor() as pool:
         reading = pool.submit(read_screen)
         with open(slave, "w", encoding="utf-8") as terminal, contextlib.redirect_stdout(terminal):
-            show(STORY)
+            show(RUN)
     screen = reading.result()
     assert "faults 1  steps lost 0" in screen
     assert "[/bold] \\x1b[2J" in screen
@@ -106,16 +110,17 @@ def test_bad_endings_are_not_called_good(capsys):
 
 
 def test_a_closed_pipe_and_strange_events_do_not_end_the_run(capsys):
-    reader, writer = os.pipe()
+    reader, write_end = os.pipe()
     os.close(reader)
-    with open(writer, "w") as pipe, contextlib.redirect_stdout(pipe):
-        show([{}, event("commit"), event("novel", replica=[]), *STORY[:4], event("run_failed", cause="Gone")])
+    with open(write_end, "w") as pipe, contextlib.redirect_stdout(pipe):
+        strange = [events.from_any_json({"event": "commit"}), event("novel", replica=[])]
+        show([*strange, *RUN[:4], event("run_failed", cause="Gone")])
     assert "Gone" in capsys.readouterr().err
 
 
 def test_a_full_pipe_does_not_hold_up_events():
-    reader, writer = os.pipe()
-    with open(writer, "w") as pipe, contextlib.redirect_stdout(pipe), open_view(make_config()) as view:
+    reader, write_end = os.pipe()
+    with open(write_end, "w") as pipe, contextlib.redirect_stdout(pipe), open_view(make_config()) as view:
         failure = event("failure", replica=0, cause="x" * 300)
         for _ in range(1000):
             view.on_event(failure)
@@ -140,23 +145,24 @@ def test_a_full_pipe_does_not_hold_up_events():
     ],
 )
 def test_steps_lost_are_the_gaps_and_repeats(sync, steps, lost):
-    status = Status(make_config(sync=sync, steps=50))
+    status = Status(make_config(sync=sync, steps=50).as_dict())
     for step in steps:
         status.add(commit(step))
     assert status.steps_lost == lost
 
 
 def test_a_replicas_state_follows_its_events():
-    status = Status(make_config())
+    status = Status(make_config().as_dict())
     for each, state in [
         (event("proc_started", role="host"), "starting"),
         (commit(1), "training"),
-        (event("failure", replica=1), "restarting"),
+        (event("failure", replica=1, cause=""), "restarting"),
         (commit(2), "restarting"),
         (event("proc_started", role="trainer", replica=1), "starting"),
         (event("healing", replica=1), "healing"),
-        (event("rejoined", replica=1, seconds=1), "training"),
-        (event("retired", replica=1), "retired"),
+        (event("rejoined", replica=1, step=2, seconds=1), "training"),
+        (event("restarted", replica=1, incarnation=1, cause="the job goes back"), "restarting"),
+        (event("retired", replica=1, cause=""), "retired"),
     ]:
         status.add(each)
         assert status.states[1] == state
@@ -168,22 +174,22 @@ def test_a_scripts_news_outlasts_a_blocked_terminal(monkeypatch):
         "sys.stderr",
         SimpleNamespace(fileno=lambda: None, write=lambda line: (unblocked.wait(), lines.append(line))),
     )
-    bulletin = PlainView()
+    view = PlainView()
     for replica in range(1100):
-        bulletin.on_event(event("left", replica=replica))
+        view.on_event(event("left", replica=replica))
     unblocked.set()
-    while bulletin._lines:
-        bulletin._writer.join(0.01)
-    bulletin._writer.join(0.1)
-    bulletin.on_event(event("run_failed", cause="the end"))
-    bulletin.close()
+    while view._lines:
+        view._writer.join(0.01)
+    view._writer.join(0.1)
+    view.on_event(event("run_failed", cause="the end"))
+    view.close()
     assert lines[-1] == "viceroy: the run failed: the end\n"
 
 
 def test_a_resumed_run_that_writes_no_checkpoint_names_the_one_that_it_began_from():
-    status = Status(make_config())
+    status = Status(make_config().as_dict())
     status.add(event("restored", step=14, path="/runs/a/checkpoints/step-14"))
-    assert "step-14; go on with --resume" in "".join(summary(status))
+    assert "step-14; go on with --resume" in "".join(outcome(make_config(), status))
 
 
 @pytest.mark.parametrize("config", [make_config(replicas=2).as_dict(), {"replicas": 2, "spares": 0}])
@@ -195,8 +201,9 @@ def test_status_shows_a_heals_progress_and_why_the_others_wait(tmp_path, config)
         event("heal_wait", replica=1, step=1, cause="it is slow"),
         event("heal_progress", replica=1, bytes=3, total=4),
     ]
-    with events.claim(tmp_path, resume=False):
-        events.log_path(tmp_path).write_text("".join(events.as_line(each) + "\n" for each in timeline))
-        waiting, replicas = commands.review(tmp_path, repr).lines
+    with writer.claim(tmp_path, resume=False):
+        for each in timeline:
+            writer.append(tmp_path, each)
+        waiting, replicas = commands.review(tmp_path).lines
     assert waiting.endswith("  waiting for replica 1 to heal: it is slow")
     assert replicas == "replicas: 0 training, 1 healing 75%"

@@ -30,11 +30,10 @@ nesterov = false
 
 @pytest.fixture
 def trainer(monkeypatch):
-    """Stands where `viceroy.launch.allocation` would be, and keeps the configs that reach it."""
+    """Stands where `viceroy.launch.start` would be, and keeps the configs that reach it."""
     module = types.SimpleNamespace(configs=[])
-    module.Program = lambda config: config
-    module.launch = lambda config: module.configs.append(config) or 0
-    monkeypatch.setitem(sys.modules, "viceroy.launch.allocation", module)
+    module.launch = lambda program: module.configs.append(program.config) or 0
+    monkeypatch.setitem(sys.modules, "viceroy.launch.start", module)
     return module
 
 
@@ -188,6 +187,6 @@ def test_the_diloco_table_has_every_field_of_the_loops_own():
 
 
 def test_the_controllers_modules_import_nothing_heavy():
-    program = "import sys, viceroy.cli, viceroy.train.data, viceroy.train.view; print(*sys.modules)"
+    program = "import sys, viceroy.cli, viceroy.train.data; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", program], text=True).split()
     assert not {"torch", "pyarrow", "rich", "msgspec"} & set(loaded)

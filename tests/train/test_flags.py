@@ -147,6 +147,9 @@ class Reached(Exception):
 
 @pytest.fixture
 def given(tmp_path, monkeypatch):
+    def launch(program):
+        stop(*(value for name, value in vars(program).items() if name != "directory"))
+
     def stop(*arguments, **options):
         raise Reached(*arguments, options)
 
@@ -155,9 +158,10 @@ def given(tmp_path, monkeypatch):
     Path("a.py").touch()
     Path("run.toml").write_text("replicas = 7")
     Path("launch.toml").write_text('launcher = "slurm"')
-    monkeypatch.setitem(sys.modules, "viceroy.launch.on_cluster", types.SimpleNamespace(run_on_cluster=stop))
     monkeypatch.setitem(
-        sys.modules, "viceroy.launch.allocation", types.SimpleNamespace(Program=stop, launch=stop)
+        sys.modules,
+        "viceroy.launch.start",
+        types.SimpleNamespace(launch=launch, run_on_cluster=stop),
     )
     for module, name in [(ft, "Lighthouse"), (doctor, "run_across"), (prepared, "write_folder")]:
         monkeypatch.setattr(module, name, stop)

@@ -17,7 +17,8 @@ from viceroy._base.usage import UsageError
 from viceroy.ft._state import snapshot
 from viceroy.ft._state.buffers import Buffers
 from viceroy.ft._state.state import State
-from viceroy.runlog import events
+from viceroy.launch.resuming import last_start
+from viceroy.runlog.folder import log_path
 from viceroy.storage import checkpoint_files
 from viceroy.storage.locations import Location
 from viceroy.train import identity, resuming
@@ -43,7 +44,7 @@ def log_start(**settings):
         about["model_digest"] = identity.of_model(config.model, config)
     config.out.mkdir(parents=True)
     start = {"event": "run_started", "format": 1, "config": config.as_dict(), **about}
-    events.log_path(config.out).write_text(json.dumps(start) + "\n")
+    log_path(config.out).write_text(json.dumps(start) + "\n")
 
 
 def resume(out, **flags):
@@ -104,9 +105,9 @@ def test_a_released_run_goes_on_with_all_of_its_folder_and_its_special_tokens_sp
     for _ in range(2):  # The second time, from the start that this release has logged.
         config = resume("run")
         assert prepare(config).samples(0, 30).tolist() == samples
-        start = resuming.last_start(config.out, "")
+        start = last_start(config.out, "")
         assert prepare(make_config(**start["config"])).samples(0, 30).tolist() == samples
-        with events.log_path(config.out).open("a") as log:
+        with log_path(config.out).open("a") as log:
             print(json.dumps(start | {"config": config.as_dict()}), file=log)
     with pytest.raises(UsageError, match="no field 'text'"):
         prepare(make_config(data="set/code*", tokenizer="words", seq_len=8))

@@ -40,10 +40,11 @@ def _train(flags: argparse.Namespace) -> int:
 
     config = settings.from_flags(flags)
     # Late, so that --help and mistakes are answered at once.
-    from viceroy.launch.allocation import Program, launch
+    from viceroy.launch.start import launch
+    from viceroy.train.program import LlamaProgram
 
     with dashboard_if_asked(flags, config):
-        return launch(Program(config))
+        return launch(LlamaProgram(config))
 
 
 def _version(flags: argparse.Namespace) -> int:

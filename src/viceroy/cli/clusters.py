@@ -11,10 +11,16 @@ def _run(flags: argparse.Namespace) -> int:
     return run(flags)
 
 
-def _visit(flags: argparse.Namespace) -> int:
-    from viceroy.launch import commands
+def _attach(flags: argparse.Namespace) -> int:
+    from viceroy.cli.runs import attach
 
-    return int(getattr(commands, flags.visit)(flags.out.absolute()))
+    return attach(flags)
+
+
+def _stop(flags: argparse.Namespace) -> int:
+    from viceroy.cli.runs import stop
+
+    return stop(flags)
 
 
 def add_cluster_commands(add: Callable[[str, str, object], argparse.ArgumentParser]) -> None:
@@ -34,12 +40,15 @@ def add_cluster_commands(add: Callable[[str, str, object], argparse.ArgumentPars
         parser.add_argument("--workdir", metavar="DIR", help="the working directory on the host")
         parser.add_argument("--kill", action="store_true", help="release the job afterwards")
 
-    for name, about in [
-        ("attach", "Watch a run until it ends. Ctrl-C leaves it going."),
-        ("stop", "Stop a run with a checkpoint, and release its machines. Again, and it stops at once."),
+    for name, run, about in [
+        ("attach", _attach, "Watch a run until it ends. Ctrl-C leaves it going."),
+        (
+            "stop",
+            _stop,
+            "Stop a run with a checkpoint, and release its machines. Again, and it stops at once.",
+        ),
     ]:
-        parser = add(name, about, _visit)
-        parser.set_defaults(visit=name)
+        parser = add(name, about, run)
         parser.add_argument("out", type=Path, metavar="DIR", help="the run's --out")
 
     parser = command("apply", "Make a job the current one, and bring up its hosts.")

@@ -15,7 +15,8 @@ from viceroy.cli import display
 from viceroy.dashboard.history import History
 from viceroy.inspection import Inspector, Unavailable, _journal
 from viceroy.launch import commands
-from viceroy.runlog import events
+from viceroy.launch.occupancy import is_going
+from viceroy.runlog.folder import is_run, log_path
 
 _BRIEF_INCIDENTS, _MOST_INCIDENTS = 5, 5000
 _POLL_SECONDS, _ASK_SECONDS = 0.2, 1.0
@@ -34,18 +35,16 @@ def _name(flags: argparse.Namespace) -> str:
 def status(flags: argparse.Namespace) -> int:
     """`viceroy status`: prints where a run or program stands, and its procs."""
     folder, history = flags.folder, History(flags.folder)
-    run = (
-        commands.review(folder, history.add) if commands.is_run(folder) else commands.Review("Running", True)
-    )
+    run = commands.review(folder) if is_run(folder) else commands.Review("Running", True)
     nodes: list[dict[str, Any]] = []
     notes = []
     try:
         nodes = Inspector(folder).tree() if run.going else []
     except Unavailable as error:
-        if not commands.is_run(folder):
+        if not is_run(folder):
             raise UsageError(f"There is no run in {folder}. {error}") from None
         notes = [f"No tree of procs: {error}"] if run.state == "Running" else []
-    history.going = run.going
+    history.going, history.timeline = run.going, run.timeline
     view = history.view(most=_MOST_INCIDENTS)
     faults = [fault | {"time": view["started"] + fault["time"]} for fault in view["incidents"]]
     if flags.json:
@@ -65,15 +64,11 @@ def status(flags: argparse.Namespace) -> int:
 
 def stack(flags: argparse.Namespace) -> int:
     """`viceroy stack`: prints the procs' Python stacks, grouped."""
-    trainers = "replica-" if os.path.exists(events.log_path(flags.folder)) and not flags.all else ""
+    trainers = "replica-" if os.path.exists(log_path(flags.folder)) and not flags.all else ""
     try:
         groups = Inspector(flags.folder).stacks(_name(flags) or trainers, flags.rank)
     except Unavailable as error:
-        kept = (
-            " `viceroy status --faults` has the stacks of past hangs."
-            if commands.is_run(flags.folder)
-            else ""
-        )
+        kept = " `viceroy status --faults` has the stacks of past hangs." if is_run(flags.folder) else ""
         raise UsageError(f"{error}{kept}") from None
     if not groups:
         raise UsageError("No proc has that name and rank; `viceroy status` lists them.")
@@ -112,7 +107,7 @@ def logs(flags: argparse.Namespace) -> int:
             except Unavailable as error:
                 if asked < 0 and not os.path.isdir(_journal.home(folder)):
                     raise UsageError(f"There are no logs in {folder}. {error}") from None
-                going = not error.absent or (commands.is_run(folder) and commands.is_going(folder))
+                going = not error.absent or (is_run(folder) and is_going(folder))
             asked = time.monotonic()
         lines = _journal.newest(lines + files.read(limit), limit)
         _print(map(json.dumps if flags.json else display.log_line, lines))

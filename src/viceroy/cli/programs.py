@@ -34,15 +34,15 @@ def _run(flags: argparse.Namespace) -> int:
         from viceroy.train import settings
 
         config, replicated = settings.run_config_from_flags(flags)
-        from viceroy.launch.allocation import Program, launch
-        from viceroy.launch.on_cluster import run_on_cluster
+        from viceroy.launch.start import launch, run_on_cluster
+        from viceroy.script.program import ScriptProgram
         from viceroy.script.sources import Sources
 
         if not replicated:
             return run_on_cluster(config, arguments)
         preload = tuple(name for names in flags.preload for name in names.split(","))
         with dashboard_if_asked(flags, config):
-            return launch(Program(config, arguments, preload, Sources.read(arguments)))
+            return launch(ScriptProgram(config, arguments, preload, Sources.read(arguments)))
     os.execv(sys.executable, [sys.executable, *arguments])
 
 

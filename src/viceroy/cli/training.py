@@ -73,6 +73,7 @@ def _scale(flags: argparse.Namespace) -> int:
 
 
 def _export(flags: argparse.Namespace) -> int:
+    from viceroy.launch.resuming import last_start
     from viceroy.storage import checkpoint_store
     from viceroy.train import resuming
 
@@ -80,12 +81,12 @@ def _export(flags: argparse.Namespace) -> int:
     if os.path.lexists(target):
         raise UsageError(f"{target} exists already.")
     check_utf8("The file", target)
-    if not is_url(source.text) and (start := resuming.last_start(out := Path(source.text), "")):
+    if not is_url(source.text) and (start := last_start(out := Path(source.text), "")):
         # What the run's own folder holds may be from before its checkpoints went elsewhere.
         source = Location.of(resuming.earlier_settings(start, out).get("checkpoint_dir") or source)
     from safetensors.torch import save_file
 
-    from viceroy.runlog.events import write_model
+    from viceroy.runlog.folder import write_model
     from viceroy.storage.checkpoint_files import read_model
 
     try:

@@ -8,13 +8,13 @@ from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.summary.writer.event_file_writer import EventFileWriter
 
 from viceroy._base.usage import UsageError
-from viceroy.runlog.events import Event
+from viceroy.runlog import events
 
 _SUFFIX = ".viceroy"
 
 
 class Board:
-    """It replaces the files that an earlier one left in the folder, since it starts from the beginning."""
+    """Writes a run from its beginning, so it first removes the files that an earlier Board left."""
 
     def __init__(self, folder: Path) -> None:
         if any("\ud800" <= letter <= "\udfff" for letter in str(folder)):
@@ -28,25 +28,28 @@ class Board:
         self._step = 0
         self._committed: float | None = None
 
-    def add(self, event: Event, faults: int) -> None:
-        time, values = event["time"], {}
-        match event["event"]:
-            case "run_started":
+    def add(self, event: events.Event, faults: int) -> None:
+        """Takes in the next event, and the number of faults so far."""
+        time, step = event.time, self._step
+        values: dict[str, float | None] = {}
+        match event:
+            case events.RunStarted():
                 self._committed = None
-            case "restored":  # TensorBoard then drops the steps that are done again.
+            case events.Restored():  # TensorBoard then drops the steps that are done again.
                 start = SessionLog(status=SessionLog.START)
-                self._writer.add_event(Record(wall_time=time, step=event["step"] + 1, session_log=start))
-            case "evaluated":
-                values = {"loss/held_out": event["loss"]}
-            case "commit":
-                values = {"loss/train": event["loss"], "replicas": len(event["replicas"]), "faults": faults}
+                self._writer.add_event(Record(wall_time=time, step=event.step + 1, session_log=start))
+            case events.Evaluated():
+                values, step = {"loss/held_out": event.loss}, event.step or step
+            case events.Commit():
+                values = {"loss/train": event.loss, "replicas": len(event.replicas), "faults": faults}
                 if self._committed is not None and time > self._committed:
-                    values["tokens_per_second"] = event["tokens"] / (time - self._committed)
-                self._step, self._committed = event["step"], time
+                    values["tokens_per_second"] = event.tokens / (time - self._committed)
+                self._step = step = event.step
+                self._committed = time
         scalars = [Summary.Value(tag=tag, simple_value=v) for tag, v in values.items() if v is not None]
         if scalars:
-            step = event.get("step", self._step)
             self._writer.add_event(Record(wall_time=time, step=step, summary=Summary(value=scalars)))
 
     def close(self) -> None:
+        """Writes what is left."""
         self._writer.close()

@@ -13,9 +13,12 @@ from typing import Any
 from viceroy._base.usage import UsageError
 from viceroy.dashboard.curves import Curves
 from viceroy.dashboard.lanes import Lanes
-from viceroy.launch.commands import UNSAID, is_going
+from viceroy.launch.occupancy import is_going
 from viceroy.runlog import events, incidents, wording
-from viceroy.runlog.events import ENDINGS, MALFORMED, Event, Reader
+from viceroy.runlog.events import Event
+from viceroy.runlog.folder import log_path
+from viceroy.runlog.reader import MALFORMED, Reader
+from viceroy.runlog.summary import NO_ENDING
 from viceroy.runlog.timeline import Timeline
 
 _QUIET_SECONDS = 10.0  # Or five usual steps, if that is longer, with no commit is a stall.
@@ -24,7 +27,7 @@ Listener = Callable[[Event, int], None]  # Takes each event, and the number of f
 
 
 class History:
-    """Times are in seconds from the first event."""
+    """A run's curves, lanes and faults. Times are in seconds from the first event."""
 
     def __init__(self, folder: Path, listener: Listener | None = None) -> None:
         self.folder, self._listener = folder, listener
@@ -34,7 +37,7 @@ class History:
         self._held_out: deque[tuple[float, int, float]] = deque(maxlen=2000)
         self._config: dict[str, Any] = {}
         self._committed: float | None = None
-        self._phase = "Starting"
+        self._phase, self._ended = "Starting", False
         self.going = True  # False once the run is known to have gone, whatever its log says.
 
     def read(self, most: int | None = None) -> int:
@@ -45,29 +48,22 @@ class History:
                 count += 1
                 self.add(event)
         except OSError as error:
-            raise UsageError(f"Cannot read {events.log_path(self.folder)}: {error.strerror}.") from None
+            raise UsageError(f"Cannot read {log_path(self.folder)}: {error.strerror}.") from None
         return count
 
     @property
-    def _ended(self) -> bool:
-        return self._phase in [word for word, _ in ENDINGS.values()]
-
-    @property
     def _cut_off(self) -> bool:
-        """It is no ending, which would close the lanes: a run whose locks are not seen here may write on."""
+        """Whether the run seems gone. Its lanes stay open, as one whose locks are not seen may write on."""
         return not self.going and not self._ended and self.timeline.start is not None
 
     def look_for_the_run(self) -> None:
-        """To be called before `read`, since a run may end between the two."""
+        """Finds out whether it is going. Call it before `read`, since a run may end between the two."""
         with contextlib.suppress(UsageError, RuntimeError, OSError):  # Its scheduler cannot be asked.
             self.going = self._ended or is_going(self.folder)
 
-    def add(self, event: Event | Timeline) -> None:
-        """One of no known form is passed over. A story stands for all events, without curves or lanes."""
-        if isinstance(event, Timeline):
-            self.timeline = event
-            return
-        if event["event"] == "run_started" and event.get("format") != events.FORMAT:
+    def add(self, event: Event) -> None:
+        """Takes in the next event. A damaged one is passed over."""
+        if isinstance(event, events.RunStarted) and event.format != events.FORMAT:
             raise UsageError(f"The log in {self.folder} has a format that this release cannot read.")
         with contextlib.suppress(*MALFORMED):
             self._add(event)
@@ -75,31 +71,33 @@ class History:
                 self._listener(event, self.timeline.incidents.counts.total())
 
     def _add(self, event: Event) -> None:
-        before, kind = self.timeline.latest, event["event"]
+        before = self.timeline.latest
         if not self.timeline.add(event):
             return
         now = self.timeline.latest
-        if kind == "commit":
-            self.curves.add(self.timeline.pace.recent[-1])
-            self._committed, self._phase = now, "Training"
-            self.lanes.commit(now, event)
-            if not event.get("skipped"):
-                return
-        elif kind == "run_started":
-            self._end("Starting", before)
-            self._config = event["config"]
-        elif kind == "evaluated" and event["loss"] is not None:
-            self._held_out.append((now, event.get("step", self.timeline.step), float(event["loss"])))
-        elif kind in ("waiting", "requeued"):
-            self._phase = "Waiting for replicas" if kind == "waiting" else "Waiting for machines"
-        elif kind == "heal_wait":
-            self._phase = f"Waiting for replica {int(event['replica'])} to heal"
-        elif kind == "fenced":
-            self._phase = "Waiting for the controller"
-        if kind in ENDINGS:
-            self._end(ENDINGS[kind][0], now)
-        elif event.get("replica") is not None:
-            self.lanes.add(now, event)
+        match event:
+            case events.Commit():
+                self.curves.add(self.timeline.pace.recent[-1])
+                self._committed, self._phase, self._ended = now, "Training", False
+                self.lanes.commit(now, event)
+            case events.RunStarted():
+                self._end("Starting", before)
+                self._config, self._ended = event.config, False
+            case events.RunEnded():
+                self._end(event.word, now)
+                self._ended = True
+            case events.Evaluated(loss=float(loss)):
+                self._held_out.append((now, event.step or self.timeline.step, loss))
+            case events.Waiting():
+                self._phase = "Waiting for replicas"
+            case events.Requeued():
+                self._phase, self._ended = "Waiting for machines", False
+            case events.HealWait():
+                self._phase = f"Waiting for replica {event.replica} to heal"
+            case events.Fenced():
+                self._phase = "Waiting for the controller"
+        if (replica := events.replica_of(event)) is not None:
+            self.lanes.add(now, replica, event)
         if line := wording.news(event):
             self._news.append((now, line))
 
@@ -107,7 +105,7 @@ class History:
         self._phase = phase
         self.lanes.close(now)
 
-    def standing(self) -> dict[str, Any]:
+    def overview(self) -> dict[str, Any]:
         """Where the run is now. `end` is where the time axis ends."""
         now = self.timeline.latest
         if self.going and not self._ended and self.timeline.start is not None:
@@ -122,7 +120,7 @@ class History:
             "model": self._config.get("model"),
             "started": self.timeline.start,
             "end": min(now, self.timeline.latest + 6 * patience),
-            "phase": UNSAID if self._cut_off else "Stalled" if stalled else self._phase,
+            "phase": NO_ENDING if self._cut_off else "Stalled" if stalled else self._phase,
             "quiet": quiet,
             "step": self.timeline.step,
             "steps": self._config.get("steps"),
@@ -138,12 +136,12 @@ class History:
     def view(
         self, first: float = 0.0, last: float = math.inf, most: int = incidents.MOST_SHOWN
     ) -> dict[str, Any]:
-        """Its size does not grow with the run's length."""
-        standing = self.standing()
+        """All that the page shows between two times. Its size does not grow with the run's length."""
+        overview = self.overview()
         return {
-            **standing,
-            **self.lanes.between(first, last, standing["end"]),
-            **self.timeline.incidents.between(first, last, standing["end"], most, self._cut_off),
+            **overview,
+            **self.lanes.between(first, last, overview["end"]),
+            **self.timeline.incidents.between(first, last, overview["end"], most, self._cut_off),
             "curves": self.curves.points(first, last),
             "held_out": list(self._held_out),
             "news": [each for each in self._news if first <= each[0] <= last][-500:],

@@ -30,15 +30,15 @@ _OF_THE_TREE = [
 ]
 
 
-def _of_the_run(standing: dict[str, Any]) -> Iterator[Metric]:
+def _of_the_run(overview: dict[str, Any]) -> Iterator[Metric]:
     for family, name, key, meaning in _OF_THE_RUN:
-        if standing[key] is not None:
-            yield family(f"viceroy_{name}", meaning, value=standing[key])
+        if overview[key] is not None:
+            yield family(f"viceroy_{name}", meaning, value=overview[key])
     replicas = GaugeMetricFamily("viceroy_replicas", "Replicas in each state.", labels=["state"])
     for state in STATES:
-        replicas.add_metric([state], standing["states"].get(state, 0))
+        replicas.add_metric([state], overview["states"].get(state, 0))
     faults = CounterMetricFamily("viceroy_faults", "Faults of each kind.", labels=["kind"])
-    for kind, count in standing["counts"].items():
+    for kind, count in overview["counts"].items():
         faults.add_metric([kind], count)
     yield from (replicas, faults)
 
@@ -57,8 +57,8 @@ class _Snapshot:
         self._watcher = watcher
 
     def collect(self) -> Iterator[Metric]:
-        if (standing := self._watcher.standing())["started"] is not None:
-            yield from _of_the_run(standing)
+        if (overview := self._watcher.overview())["started"] is not None:
+            yield from _of_the_run(overview)
         with contextlib.suppress(Unavailable):
             yield from _of_the_tree(self._watcher.tree())
 

@@ -9,7 +9,7 @@ from viceroy._base.usage import UsageError
 from viceroy.dashboard import page
 from viceroy.dashboard.history import History
 from viceroy.inspection import Inspector, Unavailable
-from viceroy.runlog import events
+from viceroy.runlog.folder import log_path
 
 MOST_RUNS = 32
 _MOST_INCIDENTS = 2000
@@ -46,12 +46,12 @@ def _procs(folder: Path) -> dict[str, Any]:
 
 
 def write(folders: list[Path], targets: list[Path], tensorboard: Path | None = None) -> None:
-    """A target's suffix says what it is to hold."""
+    """Writes the runs in those folders to each target, as a page or a picture by its suffix."""
     folders = list(dict.fromkeys(Path(os.path.abspath(folder)) for folder in folders))
     if len(folders) > MOST_RUNS:
         raise UsageError(f"A report holds at most {MOST_RUNS} runs.")
     for folder in folders:
-        if not os.path.exists(events.log_path(folder)):
+        if not os.path.exists(log_path(folder)):
             raise UsageError(f"There is no run in {folder}.")
     for target in targets:
         if target.suffix.lower() not in (".html", ".png", ".svg"):

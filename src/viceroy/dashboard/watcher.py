@@ -9,7 +9,7 @@ from typing import Any
 from viceroy._base.usage import UsageError
 from viceroy.dashboard.history import History, Listener
 from viceroy.inspection import Inspector, Unavailable
-from viceroy.runlog import events
+from viceroy.runlog.reader import Reader
 
 _POLL_SECONDS = 0.5
 _LOOK_SECONDS = 3.0  # It may cost a query of the scheduler.
@@ -42,10 +42,11 @@ class Watcher:
 
     def _read(self) -> None:
         # The first bytes hold the time of the start, so they change if the folder is used for a new run.
-        with contextlib.suppress(OSError), events.log_path(self._folder).open("rb") as log:
-            if not (identity := log.read(64)).startswith(self._identity):
-                self._history, self._trouble = History(self._folder, self._listener), None
-            self._identity = identity
+        with contextlib.suppress(OSError):
+            if identity := Reader(self._folder).raw(0, 64):
+                if not identity.startswith(self._identity):
+                    self._history, self._trouble = History(self._folder, self._listener), None
+                self._identity = identity
         try:
             self._behind = self._history.read(_BATCH) == _BATCH
         except UsageError as error:
@@ -55,9 +56,9 @@ class Watcher:
         with self._lock:
             return self._history.view(first, last) | {"reading": self._behind, "trouble": self._trouble}
 
-    def standing(self) -> dict[str, Any]:
+    def overview(self) -> dict[str, Any]:
         with self._lock:
-            return self._history.standing()
+            return self._history.overview()
 
     def tree(self) -> list[dict[str, Any]]:
         with self._tree_lock:

@@ -13,12 +13,14 @@ import tempfile
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
-from viceroy.runlog.events import Event, Reader
+from viceroy.runlog.events import Commit, Event, Healed, ProcStarted, Rejoined, RunStarted
+from viceroy.runlog.reader import Reader
 
 _TRAIN = sys.executable, "-m", "viceroy", "train"
 _PATIENCE = 600
+_E = TypeVar("_E", bound=Event)
 
 
 def _follow(out: Path, run: subprocess.Popen[bytes], patience: int, queued: bool) -> Iterator[Event]:
@@ -35,12 +37,13 @@ def _follow(out: Path, run: subprocess.Popen[bytes], patience: int, queued: bool
     raise RuntimeError(f"`viceroy train` did not heal in {patience} s")
 
 
-def _next(events: Iterator[Event], kind: str, **fields: object) -> Event:
-    return next(event for event in events if event["event"] == kind and fields.items() <= event.items())
+def _next(events: Iterator[Event], kind: type[_E], **fields: object) -> _E:
+    found = (event for event in events if isinstance(event, kind))
+    return next(event for event in found if all(getattr(event, k) == v for k, v in fields.items()))
 
 
-def _verdict(healed: Event) -> str:
-    return f"{healed['bytes']:,} bytes in {healed['seconds']:.2f} s, and it trained on"
+def _verdict(healed: Healed) -> str:
+    return f"{healed.bytes:,} bytes in {healed.seconds:.2f} s, and it trained on"
 
 
 def kill_and_heal(*flags: str, patience: int = _PATIENCE) -> str:
@@ -52,11 +55,11 @@ def kill_and_heal(*flags: str, patience: int = _PATIENCE) -> str:
         with output.open("w") as sink, subprocess.Popen(command, stdout=sink, stderr=sink) as run:
             try:
                 events = _follow(out, run, patience, queued=False)
-                victim = _next(events, "proc_started", role="trainer", replica=0)
-                _next(events, "commit", replicas=[0, 1])
-                os.kill(victim["pid"], signal.SIGKILL)
-                healed = _next(events, "healed", replica=0)
-                _next(events, "commit", replicas=[0, 1])
+                victim = _next(events, ProcStarted, role="trainer", replica=0)
+                _next(events, Commit, replicas=[0, 1])
+                os.kill(victim.pid, signal.SIGKILL)
+                healed = _next(events, Healed, replica=0)
+                _next(events, Commit, replicas=[0, 1])
                 return _verdict(healed)
             except RuntimeError as error:
                 raise RuntimeError(f"{error}:\n{output.read_text()[-3000:]}") from None
@@ -65,14 +68,15 @@ def kill_and_heal(*flags: str, patience: int = _PATIENCE) -> str:
 
 
 def _observe(events: Iterator[Event]) -> str:
-    seen: dict[str, Event] = {}
-    hosts: dict[int, str] = {}
-    while (event := next(events))["event"] != "rejoined" or "healed" not in seen:
-        seen[event["event"]] = event
-        if event["event"] == "proc_started" and event["role"] == "trainer":
-            hosts[event["replica"]] = event["host"]
-    device = "GPUs" if seen["run_started"]["gpus"] else "CPUs"
-    return f"on the {device} of {hosts[0]} and {hosts[1]}, {_verdict(seen['healed'])}"
+    device = "GPUs" if _next(events, RunStarted).extra["gpus"] else "CPUs"
+    hosts: dict[int | None, str] = {}
+    healed = None
+    while not isinstance(event := next(events), Rejoined) or not healed:
+        if isinstance(event, Healed):
+            healed = event
+        elif isinstance(event, ProcStarted) and event.role == "trainer":
+            hosts[event.replica] = event.host
+    return f"on the {device} of {hosts[0]} and {hosts[1]}, {_verdict(healed)}"
 
 
 def heal_across_nodes(launch: dict[str, Any]) -> str:

@@ -68,6 +68,7 @@ class Lighthouse:
             raise ValueError(f"checkpoint_every {error}") from None
         self._store = CheckpointStore(checkpoints, keep_checkpoints) if checkpoints else None
         self._events: list[Event] = []
+        self._going_back: collections.deque[Event] = collections.deque()
         self._stopping = False
         self._step_timeout = step_timeout
         self._cadence = Cadence(interval, has_checkpoint=resume or bool(last))
@@ -108,7 +109,13 @@ class Lighthouse:
         return Seat(self.address, self._job, replica, incarnation, rank, ranks, self._network)
 
     def take_events(self, timeout: float) -> list[Event]:
-        """Waits for events and takes them all. Call it often: it also tends the checkpoints."""
+        """Waits for events and takes them all. Call it often: it also tends the checkpoints.
+
+        Finding a checkpoint to go back to can take minutes, in which this process may die. So one call
+        returns `going_back` at once, and the next does the work and returns `in_doubt` or `lost`.
+        """
+        while self._going_back:
+            self._go_back(self._going_back.popleft())
         for event in self._native.take_events(0.0 if self._events else timeout):
             match event["event"]:
                 case "saved":
@@ -125,22 +132,31 @@ class Lighthouse:
                 case "commit":
                     self._cadence.committed(time.monotonic())
                 case "in_doubt" if event.pop("awaits_rollback"):
-                    origin = self._storage.submit(self._go_back_before, event["first"]).result()
-                    self._native.roll_back(origin)
-                    event["checkpoint"] = origin and origin[0]["step"]
+                    self._going_back.append(event)
+                    event = event | {"event": "going_back"}
                 case "parted":
                     self._stopping = True
                 case "lost" if self._stopping:
                     event["event"] = "stopped"
+                case "lost" if self._store:
+                    self._going_back.append(event)
+                    event = {"event": "going_back"}
                 case "lost":
-                    origin = self._storage.submit(self._newest_after_loss).result()
-                    if self._store:
-                        self._native.restore(origin)
-                    event["checkpoint"] = origin and origin[1]
+                    event["checkpoint"] = None
             self._events.append(event)
         self._ask_if_due()
         events, self._events = self._events, []
         return events
+
+    def _go_back(self, event: Event) -> None:
+        if event["event"] == "in_doubt":
+            origin = self._storage.submit(self._go_back_before, event["first"]).result()
+            self._native.roll_back(origin)
+            self._events.append(event | {"checkpoint": origin and origin[0]["step"]})
+        else:
+            origin = self._storage.submit(self._newest_after_loss).result()
+            self._native.restore(origin)
+            self._events.append(event | {"checkpoint": origin and origin[1]})
 
     def _ask_if_due(self) -> None:
         if self._cadence.take_due(time.monotonic()):

@@ -5,7 +5,6 @@ import ipaddress
 import os
 import socket
 import tempfile
-from dataclasses import dataclass
 from pathlib import Path
 
 from viceroy import ft, gpu
@@ -14,27 +13,25 @@ from viceroy._base.usage import UsageError
 from viceroy.actor import (
     Actor,
     ActorError,
-    HostMesh,
     SupervisionError,
     attach_to_workers,
     endpoint,
     make_credentials,
-    returns_future,
     start_worker_loop_forever,
     this_host,
 )
 from viceroy.config import configured
 from viceroy.ft.seat import read_credentials
 from viceroy.job._workers import Worker, tcp
-from viceroy.launch.provider import HostProvider
+from viceroy.launch.provider import JobHosts
+from viceroy.orchestrator.cluster import Cluster
 from viceroy.settings.run import RunConfig
 from viceroy.storage.locations import is_url
-from viceroy.train.workload import PRELOAD
 
 TRUST_ALL = "trust_all_connections"
 
 
-class Probe(Actor):
+class _Probe(Actor):
     @endpoint
     def look(self, markers: list[str], count_gpus: bool) -> tuple[list[bool], int, str]:
         import torch
@@ -48,20 +45,6 @@ class Probe(Actor):
         )
 
 
-@dataclass
-class Cluster:
-    hosts: list[HostMesh]
-    workers: list[Worker]  # The address and the name of each.
-    # Where it is to listen. None is on a host: they cannot dial this machine, or may outlive it.
-    lighthouse: str | None
-    network: ft.Network | None
-    provider: HostProvider | None = None
-    gpus: int = 0  # On each host.
-    gpu_name: str = ""  # If all are alike.
-    shared_out: bool = True  # Whether they all see the controller's `--out`.
-    shared_checkpoints: bool = True
-
-
 def _lighthouse_address(workers: list[str]) -> str:
     """One of the workers may be on this machine, and be known here by a loopback address."""
     own = "127.0.0.1"
@@ -72,7 +55,7 @@ def _lighthouse_address(workers: list[str]) -> str:
 
 
 def _start_worker(ca: bytes | str, private_key: bytes | None) -> str:
-    """On loopback. It ends with this process."""
+    """Starts one on loopback, which ends with this process."""
     listener = socket.create_server(("127.0.0.1", 0))
     port = listener.getsockname()[1]
     start_worker_loop_forever(
@@ -87,7 +70,7 @@ def _needs_network(config: RunConfig) -> bool:
 
 
 def connect(config: RunConfig, check: bool = True) -> Cluster:
-    """With no workers, a run that needs a network or several hosts gets them on loopback."""
+    """Attaches to `--workers`. With none, a run that needs a network or several hosts uses loopback."""
     workers, here = list(config.workers), [Worker("", socket.gethostname())]
     if not workers and not _needs_network(config):
         return Cluster([this_host()], here, "", None)
@@ -109,18 +92,7 @@ def connect(config: RunConfig, check: bool = True) -> Cluster:
         raise UsageError(f"Cannot use the workers: {error}.") from None
 
 
-def take_up(provider: HostProvider, workers: list[Worker]) -> HostMesh:
-    """Attaches to a job's new workers, and copies to them what they do not see."""
-    mesh = provider.job.attach(workers)
-    mesh.initialized.get()
-    try:
-        returns_future(provider.provision)(mesh).get()
-    except (OSError, SupervisionError) as error:
-        raise RuntimeError(f"cannot prepare the hosts: {error}") from None
-    return mesh
-
-
-def allocate(config: RunConfig, provider: HostProvider, known: list[Worker] | None = None) -> Cluster:
+def allocate(config: RunConfig, provider: JobHosts, known: list[Worker] | None = None) -> Cluster:
     """Waits for the job's hosts, unless they are `known` from an earlier manager. Raises RuntimeError."""
     job = provider.job
     workers = known or job.workers()
@@ -128,7 +100,7 @@ def allocate(config: RunConfig, provider: HostProvider, known: list[Worker] | No
         with configured(mesh_attach_config_timeout="5s"):
             mesh = job.attach(workers)
     else:
-        mesh = take_up(provider, workers)
+        mesh = provider.take_up(workers)
     hosts = [mesh.slice(hosts=i) for i in range(len(workers))]
     if config.launcher == "local":
         network = ft.Network(make_credentials(), config.bulk) if _needs_network(config) else None
@@ -139,9 +111,15 @@ def allocate(config: RunConfig, provider: HostProvider, known: list[Worker] | No
 
 
 class HostCheck:
-    """Also starts the trainers' fork servers, which import torch while the controller does other things."""
+    """Finds out what the hosts see and which GPUs they have.
 
-    def __init__(self, cluster: Cluster, config: RunConfig, preload: list[str], count_gpus: bool) -> None:
+    It also starts the trainers' fork servers, which import torch while the controller does other things.
+    """
+
+    def __init__(
+        self, cluster: Cluster, config: RunConfig, preload: list[str], count_gpus: bool, may_fail: bool
+    ) -> None:
+        """With `may_fail`, `finish` waits for the imports even if nothing else has to be found out."""
         self._cluster, self._config = cluster, config
         self._stack = contextlib.ExitStack()
         markers = [self._marker_near(str(folder)) for folder in (config.out, config.checkpoints)]
@@ -149,8 +127,8 @@ class HostCheck:
         for host in cluster.hosts:
             procs = host.spawn_procs(name="probe", preload=preload)
             self._stack.callback(procs.kill)
-            if count_gpus or config.remote or preload != PRELOAD:
-                self._answers.append(procs.spawn("probe", Probe).look.call_one(markers, count_gpus))
+            if count_gpus or config.remote or may_fail:
+                self._answers.append(procs.spawn("probe", _Probe).look.call_one(markers, count_gpus))
 
     def _marker_near(self, folder: str) -> str:
         """A path that a host has only if it sees that folder."""
@@ -161,6 +139,7 @@ class HostCheck:
         return "/"
 
     def finish(self) -> None:
+        """Waits for the answers, and puts them in the cluster."""
         try:
             answers = [answer.get(self._config.patience) for answer in self._answers]
         except (ActorError, SupervisionError) as error:
@@ -174,4 +153,5 @@ class HostCheck:
             raise UsageError("--fault gpu-error needs a GPU.")
 
     def close(self) -> None:
+        """Ends its procs, and removes its markers."""
         self._stack.close()

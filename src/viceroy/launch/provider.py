@@ -6,29 +6,20 @@ import contextlib
 import glob
 import os
 import tempfile
+from collections.abc import Awaitable, Callable
 from pathlib import Path
 from typing import Any
 
 from viceroy._base.usage import UsageError
-from viceroy.actor import Actor, HostMesh, endpoint
+from viceroy.actor import Actor, HostMesh, SupervisionError, endpoint, returns_future
 from viceroy.actor._future import in_background
-from viceroy.job import SlurmJob, _sync
-from viceroy.job._workers import Worker, WorkerJob
-from viceroy.settings.run import RunConfig
-from viceroy.train.config import Config
-from viceroy.train.data import prepare
-from viceroy.train.data.shards import is_shard
+from viceroy.job import _sync
+from viceroy.job._workers import Worker
+from viceroy.launch.allocation import Allocation
+from viceroy.launch.program import Seen
 
 _MOST_CODE = 256 << 20
-_providers: dict[int, HostProvider] = {}
-
-
-def job_folder(out: Path) -> Path:
-    return out / "job"
-
-
-def state_path(out: Path) -> Path:
-    return job_folder(out) / "state.pkl"
+_providers: dict[int, JobHosts] = {}
 
 
 class _PathCheck(Actor):
@@ -43,68 +34,82 @@ def _is_clutter(folder: Path) -> bool:
     )
 
 
-class HostProvider:
-    def __init__(self, job: WorkerJob, config: RunConfig, script: list[str] | None) -> None:
-        self.job, self._config, self._script = job, config, script
+async def copy_code(arguments: list[str], hosts: HostMesh, seen: Seen) -> None:
+    """Copies the working directory to the hosts, for the script in `arguments`, unless they all see it."""
+    with contextlib.ExitStack() as stack:
+        marker = os.getcwd()
+        with contextlib.suppress(OSError):  # A host's folder of the same name may hold older code.
+            marker = stack.enter_context(tempfile.TemporaryDirectory(prefix=".viceroy-", dir=marker))
+        if await seen([marker]):
+            return
+    listing, why = _sync.list_files(Path.cwd(), _is_clutter), f"The hosts do not see {Path.cwd()}"
+    if (size := sum(size for _, size, _ in listing.values())) > _MOST_CODE:
+        raise UsageError(f"{why}, and at {size >> 20} MiB it is too large to copy; the limit is 256 MiB.")
+    if arguments[0] != "-m" and os.path.relpath(arguments[0]) not in listing:
+        raise UsageError(f"{why}, so it is copied to them, but {arguments[0]} would not be in the copy.")
+    await _sync.send(hosts, Path.cwd(), "$WORKSPACE_DIR", listing)
+
+
+async def copy_files(paths: list[Path], hosts: HostMesh, target: str) -> None:
+    """Copies those files into a folder of that name in each host's workspace."""
+    for folder in {path.parent for path in paths}:
+        there = _sync.list_files(folder, lambda _: True)
+        listing = {path.name: there[path.name] for path in paths if path.parent == folder}
+        await _sync.send(hosts, folder, f"$WORKSPACE_DIR/{target}", listing)
+
+
+class JobHosts:
+    """The orchestrator's `HostProvider`, for hosts from a launcher."""
+
+    def __init__(
+        self, allocation: Allocation, provision: Callable[[HostMesh, Seen], Awaitable[None]]
+    ) -> None:
+        self.job, self._allocation, self._provision = allocation.job, allocation, provision
+        self.preemptible = allocation.preemptible
         _providers[id(self)] = self
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _find, (id(self),)  # The manager shares this process, and must share the allocation's record.
+        # The manager is in this process. A copy of the job would not release the hosts that it has added.
+        return _find, (id(self),)
 
     def warned(self) -> bool:
-        return isinstance(self.job, SlurmJob) and self.job.warned()
+        """Whether the scheduler has said that it is about to take most of the hosts back."""
+        return self._allocation.warned()
 
-    async def provision(self, hosts: HostMesh) -> None:
-        """Copies the code or the tokens to the hosts, unless they all see them."""
-        procs = hosts.spawn_procs(name="eye", preload=[])
-        checks = procs.spawn("eye", _PathCheck)
+    async def _prepare(self, hosts: HostMesh) -> None:
+        procs = hosts.spawn_procs(name="path-check", preload=[])
+        checks = procs.spawn("path-check", _PathCheck)
 
-        async def seen(*paths: str) -> bool:
-            return all((await checks.sees.call(list(paths))).values())
+        async def seen(paths: list[str]) -> bool:
+            return all((await checks.sees.call(paths)).values())
 
         try:
-            if isinstance(config := self._config, Config):
-                paths, data = await in_background(lambda: prepare(config).paths()), config.data
-                if not await seen(*paths) and not (data and await seen(*data)):
-                    ready = [path for path in paths if is_shard(path)]
-                    if ready and not await seen(*ready):
-                        raise UsageError(f"Ready tokens are not copied, and a host does not see {ready[0]}.")
-                    cached = [Path(path) for path in paths if not is_shard(path)]
-                    for folder in {path.parent for path in cached}:
-                        there = _sync.list_files(folder, lambda _: True)
-                        listing = {path.name: there[path.name] for path in cached}
-                        await _sync.send(hosts, folder, "$WORKSPACE_DIR/.tokens", listing)
-                return
-            with contextlib.ExitStack() as stack:
-                marker = os.getcwd()
-                with contextlib.suppress(OSError):  # A folder of the same name may hold older code.
-                    marker = stack.enter_context(tempfile.TemporaryDirectory(prefix=".viceroy-", dir=marker))
-                shared = await seen(marker)
-            if not shared:
-                await _sync.send(hosts, Path.cwd(), "$WORKSPACE_DIR", self._code())
+            await self._provision(hosts, seen)
         finally:
             await procs.kill()
 
-    def _code(self) -> _sync.Listing:
-        listing, why = _sync.list_files(Path.cwd(), _is_clutter), f"The hosts do not see {Path.cwd()}"
-        if (size := sum(size for _, size, _ in listing.values())) > _MOST_CODE:
-            raise UsageError(f"{why}, and at {size >> 20} MiB it is too large to copy; the limit is 256 MiB.")
-        if self._script and self._script[0] != "-m" and os.path.relpath(self._script[0]) not in listing:
-            raise UsageError(
-                f"{why}, so it is copied to them, but {self._script[0]} would not be in the copy."
-            )
-        return listing
+    def take_up(self, workers: list[Worker]) -> HostMesh:
+        """Attaches to the job's new workers, and copies to them what they do not see."""
+        mesh = self.job.attach(workers)
+        mesh.initialized.get()
+        try:
+            returns_future(self._prepare)(mesh).get()
+        except (OSError, SupervisionError) as error:
+            raise RuntimeError(f"cannot prepare the hosts: {error}") from None
+        return mesh
 
     async def replace(self, lost: Worker, avoid: list[str]) -> tuple[Worker, HostMesh]:
+        """Waits for a host in place of that one, and copies to it what it does not see."""
+
         def attach() -> tuple[Worker, HostMesh]:
             worker = self.job.replace(lost, avoid)
             return worker, self.job.attach([worker])
 
         worker, mesh = await in_background(attach)
         await mesh.initialized
-        await self.provision(mesh)
+        await self._prepare(mesh)
         return worker, mesh.slice(hosts=0)
 
 
-def _find(key: int) -> HostProvider:
+def _find(key: int) -> JobHosts:
     return _providers[key]

@@ -14,7 +14,7 @@ from viceroy.job._kube_api import plain
 from viceroy.job._trait import say
 from viceroy.job._workers import WorkerJob
 from viceroy.job.kubernetes import KubernetesJob
-from viceroy.launch.provider import state_path
+from viceroy.runlog.folder import state_path
 from viceroy.settings.run import RunConfig
 
 

@@ -1,4 +1,4 @@
-"""Watchdogs on workers that the user started. A launcher's workers start their own, as companions."""
+"""Watchdogs on workers that the user started. A launcher's workers start their own, as sidecars."""
 
 import os
 import signal
@@ -7,28 +7,28 @@ from pathlib import Path
 from viceroy._base import linux
 from viceroy.actor import Actor, HostMesh, endpoint
 from viceroy.job._workers import is_own
-from viceroy.launch import commands
+from viceroy.launch.background import watchdog_sidecar
 from viceroy.launch.hosts import TRUST_ALL
-from viceroy.orchestrator import leases
+from viceroy.runlog.folder import program_path
 from viceroy.settings.run import MAX_SECONDS, RunConfig
 
 
-class Standby(Actor):
+class _WatchdogHost(Actor):
     @endpoint
     def keep_watchdog(self, out: Path, needs: list[Path]) -> None:
         """Its proc ends with the watchdog, which ends with the run."""
         try:
             if all(map(is_own, needs)):
-                leases.watchdog(out).run(preexec_fn=linux.die_with_parent)
+                watchdog_sidecar(out).run(preexec_fn=linux.die_with_parent)
         finally:
             os.kill(os.getpid(), signal.SIGKILL)
 
 
 def start(hosts: list[HostMesh], config: RunConfig) -> None:
-    """On those that see the run's folder and the credentials, as their owner. They outlive this process."""
-    needs = [commands.program_path(config.out)]
+    """Starts one on each host that owns the run's folder and credentials. They outlive this process."""
+    needs = [program_path(config.out)]
     if config.credentials != TRUST_ALL:
         needs.append(Path(config.credentials).absolute())
     for host in hosts:
         procs = host.spawn_procs(name="standby", lease=MAX_SECONDS)
-        procs.spawn("standby", Standby).keep_watchdog.broadcast(config.out, needs)
+        procs.spawn("standby", _WatchdogHost).keep_watchdog.broadcast(config.out, needs)

@@ -12,7 +12,7 @@ from typing import IO, Any
 
 from viceroy.actor import Actor, ActorError, ProcMesh, SupervisionError, concurrent_endpoint, this_host
 from viceroy.orchestrator import liveness
-from viceroy.runlog.events import Event, proc_started
+from viceroy.runlog.events import Event, Json, proc_started
 from viceroy.settings.run import RunConfig
 from viceroy.storage import locations
 
@@ -48,12 +48,15 @@ class _Pieces(locations.LocalStore):
 
 
 class FileServer(Actor):
+    """Reads and writes files on the controller's machine, in a proc that can outlive the controller."""
+
     def __init__(self) -> None:
         self._asked = 0.0
         self._dismissed = False
 
     @concurrent_endpoint
     async def introduce(self) -> Event:
+        """The event of its start."""
         return proc_started("files")
 
     @concurrent_endpoint
@@ -70,15 +73,15 @@ class FileServer(Actor):
 
     @concurrent_endpoint
     async def stay(self, wanted: bool) -> None:
-        """From a lighthouse that stops the job, every second."""
+        """A lighthouse that is stopping the job calls this every second, until it has saved."""
         self._asked, self._dismissed = time.monotonic(), not wanted
 
     @concurrent_endpoint
-    async def do(self, method: str, *arguments: Any) -> Any:
-        """An OSError is returned, so that the caller gets it with its type."""
+    async def do(self, method: Callable[..., Any], *arguments: Any) -> Any:
+        """Calls a method of `_Pieces`. An OSError is returned, so that the caller gets it with its type."""
         self._asked = time.monotonic()
         try:
-            return await asyncio.to_thread(getattr(_Pieces(), method), *arguments)
+            return await asyncio.to_thread(method, _Pieces(), *arguments)
         except OSError as error:
             return error
 
@@ -102,6 +105,7 @@ class FileService:
         return self._procs.spawn("files", FileServer)
 
     async def keep(self, record: Callable[[Event], object], on_replaced: Callable[[], None]) -> None:
+        """Starts another server whenever one dies."""
         while self.server is not None:
             with contextlib.suppress(SupervisionError, ActorError):
                 record(await self.server.introduce.call_one())
@@ -110,9 +114,9 @@ class FileService:
             await asyncio.sleep(1)
             self.server = self._start()
             on_replaced()
-        await asyncio.Event().wait()
 
     def end(self) -> None:
+        """Kills the server."""
         if self._procs:
             self._procs.kill()
 
@@ -123,7 +127,7 @@ class _ServedStore:
     def __init__(self, server: Any) -> None:
         self._server = server
 
-    def send(self, method: str, *arguments: object) -> Any:
+    def send(self, method: Callable[..., Any], *arguments: object) -> Any:
         plain = [each.removeprefix(PREFIX) if isinstance(each, str) else each for each in arguments]
         with _reaching_the_controller():
             return self._server.do.call_one(method, *plain)
@@ -136,34 +140,34 @@ class _ServedStore:
             raise result
         return result
 
-    def ask(self, method: str, *arguments: object) -> Any:
+    def ask(self, method: Callable[..., Any], *arguments: object) -> Any:
         return self.receive(self.send(method, *arguments))
 
     def names(self, path: str) -> list[str]:
-        return list(self.ask("names", path))
+        return list(self.ask(_Pieces.names, path))
 
     def reader(self, path: str) -> IO[bytes]:
         return io.BufferedReader(_Download(self, path), 1 << 20)
 
     @contextlib.contextmanager
     def writer(self, path: str) -> Iterator[IO[bytes]]:
-        self.ask("create", path)
+        self.ask(_Pieces.create, path)
         with io.BufferedWriter(upload := _Upload(self, path), _PIECE_BYTES) as file:
             yield file
         upload.wait(0)
-        self.ask("sync", path)
+        self.ask(_Pieces.sync, path)
 
     def move(self, source: str, target: str, last: str) -> None:
-        self.ask("move", source, target, last)
+        self.ask(_Pieces.move, source, target, last)
 
     def remove(self, path: str, first: str) -> None:
-        self.ask("remove", path, first)
+        self.ask(_Pieces.remove, path, first)
 
     def size(self, path: str) -> int:
-        return int(self.ask("size", path))
+        return int(self.ask(_Pieces.size, path))
 
     def free(self, path: str) -> int | None:
-        return int(self.ask("free", path))
+        return int(self.ask(_Pieces.free, path))
 
 
 @contextlib.contextmanager
@@ -187,7 +191,7 @@ class _Upload(io.RawIOBase):
     def write(self, data: Any) -> int:
         piece = bytes(data[:_PIECE_BYTES])
         self.wait(_PIECES_IN_FLIGHT - 1)
-        self._answers.append(self._store.send("write", self._path, self._offset, piece))
+        self._answers.append(self._store.send(_Pieces.write, self._path, self._offset, piece))
         self._offset += len(piece)
         return len(piece)
 
@@ -199,7 +203,7 @@ class _Upload(io.RawIOBase):
 class _Download(io.RawIOBase):
     def __init__(self, store: _ServedStore, path: str) -> None:
         self._store, self._path, self._offset = store, path, 0
-        self._length: int = store.ask("length", path)
+        self._length: int = store.ask(_Pieces.length, path)
 
     def readable(self) -> bool:
         return True
@@ -213,7 +217,7 @@ class _Download(io.RawIOBase):
 
     def readinto(self, buffer: Any) -> int:
         view = memoryview(buffer).cast("B")
-        data = self._store.ask("read", self._path, self._offset, min(len(view), _PIECE_BYTES))
+        data = self._store.ask(_Pieces.read, self._path, self._offset, min(len(view), _PIECE_BYTES))
         view[: len(data)] = data
         self._offset += len(data)
         return len(data)
@@ -225,6 +229,6 @@ def use(server: Any) -> None:
         locations.provided[_SCHEME] = _ServedStore(server)
 
 
-def with_plain_path(event: Event) -> Event:
-    """As it reads on the controller's machine."""
+def with_plain_path(event: Json) -> Json:
+    """The event, with its `path` as that reads on the controller's machine."""
     return event | {"path": event["path"].removeprefix(PREFIX)} if "path" in event else event

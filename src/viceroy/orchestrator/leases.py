@@ -1,6 +1,9 @@
-"""Which of a detached run's watchdogs keeps its controller: the one that made the newest `reign-N` file.
+"""The two leases that a run keeps as files in its job folder.
 
-It rewrites that file every second. Clocks are never compared, and locks are not needed.
+The *leader lease* says which of a detached run's watchdogs keeps its controller: the one that made the newest
+`reign-N` file. It rewrites that file every second. Clocks are never compared, and locks are not needed.
+
+A lighthouse's *lease file*, `warrant-...`, lets it go on while it hears from no manager.
 """
 
 import contextlib
@@ -11,75 +14,74 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from viceroy.job._workers import Companion
-from viceroy.launch.provider import job_folder
+from viceroy.runlog.folder import job_folder
 
-VARIABLE = "VICEROY_REIGN"
+VARIABLE = "VICEROY_LEADER_LEASE"
+"""In a controller's environment: the number of its watchdog's lease."""
 RENEW_SECONDS = 1.0
+"""How often the leader rewrites its file."""
+
 _MISSED_RENEWALS = 20
-
-
-def daemon_arguments(role: str, out: Path) -> list[str]:
-    return ["-m", "viceroy.launch.daemon", role, str(out)]
-
-
-def watchdog(out: Path, needs: str | None = None) -> Companion:
-    return Companion(daemon_arguments("watchdog", out), str(job_folder(out) / "controller.log"), needs)
+_LEADER, _LIGHTHOUSE = "reign-", "warrant-"
 
 
 def _path(out: Path, number: int) -> Path:
-    return job_folder(out) / f"reign-{number}"
+    return job_folder(out) / f"{_LEADER}{number}"
 
 
 def _newest(out: Path) -> tuple[int, bytes]:
-    number = max((int(path.name[6:]) for path in job_folder(out).glob("reign-*")), default=0)
+    numbers = (int(path.name.removeprefix(_LEADER)) for path in job_folder(out).glob(f"{_LEADER}*"))
+    number = max(numbers, default=0)
     return number, _path(out, number).read_bytes() if number else b""
 
 
 def acquire(out: Path, wanted: Callable[[], object], may_begin: bool) -> int | None:
-    """Waits until nobody reigns, and returns the new reign's number. None once it is no longer `wanted`."""
-    seen, silent = None, 0
+    """Waits until the leader stops renewing, and returns the new lease's number. None once not `wanted`."""
+    seen, missed = None, 0
     while wanted():
-        with contextlib.suppress(OSError):  # Another was quicker, or the file system is in trouble.
+        with contextlib.suppress(OSError):  # Another watchdog was quicker, or the file system is in trouble.
             now = _newest(out)
-            seen, silent = now, silent + 1 if now == seen else 0
-            if (may_begin and now[0] == 0) or silent >= _MISSED_RENEWALS:
+            seen, missed = now, missed + 1 if now == seen else 0
+            if (may_begin and now[0] == 0) or missed >= _MISSED_RENEWALS:
                 _path(out, now[0] + 1).touch(exist_ok=False)
                 return now[0] + 1
         time.sleep(RENEW_SECONDS)
     return None
 
 
-def is_over(out: Path, number: int) -> bool:
+def is_superseded(out: Path, number: int) -> bool:
+    """Whether another watchdog has acquired a later lease."""
     return os.path.exists(_path(out, number + 1))
 
 
 def renew(out: Path, number: int) -> None:
-    """In place, since the disk may be full."""
+    """Rewrites the file in place, since the disk may have no room for another."""
     with contextlib.suppress(OSError), _path(out, number).open("r+b") as file:
         file.write(secrets.token_bytes(8))
 
 
 def exit_if_superseded(out: Path) -> None:
-    """For a controller, before it acts. It may have been frozen, or cut off, for longer than it knows."""
-    if VARIABLE in os.environ and is_over(out, int(os.environ[VARIABLE])):
+    """A controller calls this before it acts, since it may have been frozen or cut off without knowing."""
+    if VARIABLE in os.environ and is_superseded(out, int(os.environ[VARIABLE])):
         os.kill(os.getpid(), signal.SIGKILL)
 
 
+def clear_leaders(out: Path) -> None:
+    """For a new launch in that folder."""
+    for path in job_folder(out).glob(f"{_LEADER}*"):
+        path.unlink()
+
+
 def issue_lease_file(out: Path, name: str) -> Path | None:
-    """A file without which a lighthouse does not go on alone."""
+    """Makes one for a new lighthouse. None if the folder cannot be written."""
     try:
-        (path := job_folder(out) / f"warrant-{name}").touch()
+        (path := job_folder(out) / f"{_LIGHTHOUSE}{name}").touch()
     except OSError:
         return None
     return path
 
 
 def revoke_lease_files(out: Path) -> None:
-    for path in job_folder(out).glob("warrant-*"):
+    """Every lighthouse that has no manager then ends."""
+    for path in job_folder(out).glob(f"{_LIGHTHOUSE}*"):
         path.unlink(missing_ok=True)
-
-
-def clear(out: Path) -> None:
-    for path in job_folder(out).glob("reign-*"):
-        path.unlink()

@@ -1,160 +1,329 @@
-"""The root of a run's supervision tree. It watches and logs; no step waits for it."""
+"""The root of a run's supervision tree. It feeds the policy and carries out its effects.
+
+It decides nothing itself, and no step waits for it.
+"""
 
 import asyncio
 import contextlib
+import dataclasses
 import secrets
-from collections.abc import Callable, Coroutine
-from typing import Any
+import socket
+import time
+from typing import Any, assert_never
 
 from viceroy._base.text import printable
+from viceroy._base.usage import UsageError
 from viceroy.actor import (
     Actor,
+    ActorError,
     Channel,
     MeshFailure,
     PortReceiver,
+    SupervisionError,
     concurrent_endpoint,
     endpoint,
     this_host,
 )
 from viceroy.job._trait import say
-from viceroy.launch.hosts import Cluster
-from viceroy.orchestrator import leases, liveness, scale_socket
+from viceroy.orchestrator import leases, scale_socket
+from viceroy.orchestrator.cluster import Cluster
 from viceroy.orchestrator.faults.injector import Injector
 from viceroy.orchestrator.file_server import FileService
-from viceroy.orchestrator.lighthouse_client import LighthouseClient, LighthouseFailed
+from viceroy.orchestrator.finished_run import Finalizing
+from viceroy.orchestrator.lighthouse_client import LighthouseClient, Owner
 from viceroy.orchestrator.manager_state import ManagerState
-from viceroy.orchestrator.placement import Placement
-from viceroy.orchestrator.reactions import Reactions
-from viceroy.orchestrator.replica import backoff, cause_of
-from viceroy.orchestrator.replica_table import ReplicaTable
+from viceroy.orchestrator.policy import Policy, Setup, effects, inputs
+from viceroy.orchestrator.replica import cause_of
 from viceroy.orchestrator.supervisors import Supervisors
-from viceroy.orchestrator.trainer import RunContext, Workload
-from viceroy.runlog.events import FORMAT, Event, EventLog, proc_started
-from viceroy.settings.run import Fault, RunConfig
-from viceroy.storage.checkpoint_store import CheckpointStore
-from viceroy.train import finalize
-from viceroy.train.config import Config
-from viceroy.train.finalize import RunFailed
-from viceroy.train.view import open_view
+from viceroy.orchestrator.tasks import Tasks
+from viceroy.orchestrator.trainer import RunContext
+from viceroy.orchestrator.workload import Workload
+from viceroy.runlog import events
+from viceroy.runlog.folder import running_path
+from viceroy.runlog.writer import EventLog
+from viceroy.settings.run import RunConfig
+from viceroy.storage import checkpoint_store
 
 _WARNING_POLL_SECONDS = 0.25
-_CONFIRM_SECONDS = 0.25  # Between tries to write a log that has failed, and words on what is logged.
+_CONFIRM_SECONDS = 0.25  # Between tries to write a log that has failed, and between words on what is logged.
 _LAST_FLUSH_SECONDS = 30.0
-_LONGEST_STOP_SECONDS = 6 * 3600.0
-_REPORT_SECONDS = 3.0  # How long a run that has failed waits for the causes.
+_KILL_SECONDS = 3.0
+_SAVE_EVERY = 1024  # Commits. A successor reads those since from the log.
+
+
+@dataclasses.dataclass(frozen=True)
+class FirstStart:
+    """What the first manager of a launch starts from. A successor starts from a `ManagerState`."""
+
+    event: events.RunStarted
+    lighthouse_term: int
+
+
+def _new_policy(config: RunConfig, workload: Workload, cluster: Cluster) -> Policy:
+    setup = Setup(
+        steps=workload.steps,
+        can_allocate=cluster.provider is not None,
+        preemptible=cluster.provider is not None and cluster.provider.preemptible,
+        lighthouse_on_hosts=cluster.lighthouse is None,
+        logs_agents=cluster.network is not None or config.detach,
+    )
+    return Policy(config, setup, [cluster.described(host) for host in range(len(cluster.hosts))])
+
+
+def _is_routine(message: inputs.Input, done: list[effects.Effect]) -> bool:
+    """Whether a successor can do without the state after this step. Saving at each commit would be slow."""
+    if isinstance(message, events.Commit):
+        return len(done) <= 1 and message.round % _SAVE_EVERY > 0
+    waits = isinstance(message, inputs.Tick | inputs.HostProbed)
+    return waits and all(isinstance(effect, effects.ProbeHost) for effect in done)
 
 
 class OrchestrationManager(Actor):
+    """It lives in the controller's process, and is the only writer of the log while it does."""
+
     def __init__(
         self,
         config: RunConfig,
         workload: Workload,
         cluster: Cluster,
-        first_term: int,
-        about: Event,
-        saved_state: ManagerState | None,
+        origin: FirstStart | ManagerState,
         controller: Any,
     ) -> None:
-        self._controller = controller
-        self._files = FileService(config, controller, needed=not cluster.shared_checkpoints)
-        self._config, self._workload, self._cluster = config, workload, cluster
-        self._first_term, self._about = first_term, about
-        self._saved_state = saved_state
-        self._job, self._term = (
-            (saved_state.job, saved_state.term + 1) if saved_state else (secrets.token_hex(8), 0)
-        )
-        self._table = (
-            saved_state.table
-            if saved_state
-            else ReplicaTable(config, config.steps if isinstance(config, Config) else None)
-        )
-        self._placement = Placement(config, cluster, self._table, lambda event: self._reactions.handle(event))
-        self._port, receiver = Channel[Event].open()
-        self._events: PortReceiver[Event] = receiver
-        self._changed = asyncio.Event()
+        saved = origin if isinstance(origin, ManagerState) else None
+        self._config, self._workload, self._cluster, self._origin = config, workload, cluster, origin
+        self._policy = saved.policy if saved else _new_policy(config, workload, cluster)
+        self._clock_offset = time.time() - time.monotonic()
+        self._port, receiver = Channel[inputs.Input].open()
+        self._inbox: PortReceiver[inputs.Input] = receiver
+        self._tasks = Tasks()
+        files = FileService(config, controller, needed=not cluster.shared_checkpoints)
+        self._supervisors = Supervisors(self._context, self._tasks, saved.supervisors if saved else {})
+        job, term = (saved.job, saved.term + 1) if saved else (secrets.token_hex(8), 0)
+        self._owner = Owner(job, term, controller, files, self._feed, self._supervisors.redirect)
         self._lighthouse = LighthouseClient(
-            config, cluster, self._placement, self._job, self._term, controller, self._files
+            self._policy, cluster, self._owner, self._tasks, saved.lighthouse if saved else None
         )
-        self._lighthouse.handle = saved_state.lighthouse if saved_state else None
-        self._reactions: Reactions = Reactions(
-            config,
-            cluster.provider,
-            self._table,
-            self._placement,
-            self._lighthouse,
-            self._record,
-            self._save_state,
-        )
-        self._lighthouse_is_up = False
-        self._interruptions = int(bool(saved_state and saved_state.stopping))
 
-    @property
-    def _supervisors(self) -> Supervisors | None:
-        return self._reactions.supervisors
+    def _now(self) -> float:
+        """Unix time, as it would be if nobody had set the clock since this manager started."""
+        return time.monotonic() + self._clock_offset
+
+    def _context(self) -> RunContext:
+        owner, seat = self._owner, self._lighthouse.seat()
+        return RunContext(
+            self._config, self._workload, seat, self._port, owner.term, owner.controller, owner.files.server
+        )
 
     @concurrent_endpoint
     async def run(self) -> int:
-        """Returns the exit status."""
-        config = self._config
-        with contextlib.closing(EventLog(config.out)) as self._log, open_view(config) as self._display:
-            if self._saved_state:
-                self._record({"event": "manager_replaced", "term": self._term, "step": self._table.step})
-            else:
-                about = {"launcher": config.launcher, **self._about}
-                self._record({"event": "run_started", "format": FORMAT, "config": config.as_dict(), **about})
-            with contextlib.suppress(OSError):
-                liveness.marker(config.out).touch()
+        """Sees the run to its end, and returns the exit status."""
+        out, files, tasks = self._config.out, self._owner.files, self._tasks
+        with (
+            contextlib.closing(EventLog(out)) as self._log,
+            contextlib.closing(self._workload.open_view()) as self._view,
+        ):
             logging = asyncio.create_task(self._keep_log())
-            serving = asyncio.create_task(self._files.keep(self._record, self._use_new_file_server))
-            last: Event = {"event": "run_interrupted"}
+            serving = asyncio.create_task(files.keep(self._record, self._use_new_file_server))
             try:
-                last = (
-                    await self._first_of(
-                        self._conduct(), self._listen(), self._until(lambda: self._interruptions > 1)
-                    )
-                    or last
-                )
-            except RunFailed as error:
-                last = {"event": "run_failed", "cause": str(error)}
-                await self._let_trainers_save()
-            except Exception:
-                await self._let_trainers_save()
-                raise
+                self._begin()
+                await tasks.until(lambda: self._policy.ending.end or tasks.error)
             finally:
-                if self._supervisors:
-                    await self._supervisors.stop()
-                await self._lighthouse.end(_REPORT_SECONDS)
-                self._files.end()
+                tasks.cancel()
+                await self._end_procs()
+                files.end()
                 serving.cancel()
                 with contextlib.suppress(OSError):
-                    liveness.marker(config.out).unlink()
-            self._record(last | {"step": self._table.step})
-            if self._interruptions > 1 and (saved := self._table.saved_step) not in (
-                None,
-                self._table.step,
-            ):
-                say(f"stopped at once, so the steps after the checkpoint of step {saved} are not saved")
-            await self._until(lambda: not self._log.error or self._interruptions > 1, _LAST_FLUSH_SECONDS)
+                    running_path(out).unlink()
+            if not (end := self._policy.ending.end):
+                assert tasks.error
+                raise tasks.error
+            if end.abandon_from is not None:
+                await self._abandon(end.abandon_from)
+            self._record(end.event)
+            if end.note:
+                say(end.note)
+            await tasks.until(lambda: not self._log.error or self._hurried(), _LAST_FLUSH_SECONDS)
             logging.cancel()
             if self._log.error:
                 say(printable(f"the last events are not in the log: {self._log.error}"))
-            if config.detach:
-                ManagerState.revoke(config.out)
-        self._display.summary()
-        return {"run_finished": 0, "run_failed": 1, "run_interrupted": 130}[last["event"]]
+            if self._config.detach:
+                ManagerState.revoke(out)
+        self._view.summary()
+        return end.event.status
 
-    async def _let_trainers_save(self) -> None:
-        """With no lighthouse they do so by themselves, unless their state is saved already."""
-        if self._supervisors and self._table.commits and not self._table.stopped:
-            await self._lighthouse.end(_REPORT_SECONDS)
-            await self._first_of(
-                self._supervisors.until_saved(), self._until(lambda: self._interruptions > 1)
-            )
+    def _begin(self) -> None:
+        with contextlib.suppress(OSError):
+            running_path(self._config.out).touch()
+        if isinstance(self._origin, ManagerState):
+            self._feed(inputs.TookOver(self._owner.term, self._origin.later_commits))
+        else:
+            self._record(self._origin.event)
+            self._feed(inputs.Launched(self._origin.lighthouse_term))
+        self._record(events.proc_started("controller"))
+        injector = Injector(self._policy.run, self._workload.steps_per_commit, self._tasks.until, self._feed)
+        for work in (
+            self._log_own_agent(),
+            self._listen(),
+            self._keep_time(),
+            self._heed_warning(),
+            scale_socket.serve(self._config.out, self._scale),
+            injector.run(),
+        ):
+            self._tasks.start(work)
+
+    async def _end_procs(self) -> None:
+        """Trainers that have lost their lighthouse save by themselves, so it is killed first if they must."""
+        end, progress = self._policy.ending.end, self._policy.run.progress
+        if end.save_first if end else progress.commits and not progress.stopped:
+            await self._lighthouse.kill(_KILL_SECONDS)
+            saving = self._tasks.start(self._supervisors.until_saved(self._config.patience))
+            await self._tasks.until(lambda: saving.done() or self._hurried())
+            saving.cancel()
+        await self._supervisors.stop()
+        await self._lighthouse.kill(_KILL_SECONDS)
+
+    def _hurried(self) -> bool:
+        return self._policy.run.interruptions > 1
+
+    # Effects
+
+    def _feed(self, message: inputs.Input) -> None:
+        """One step of the policy. No effect waits, and none feeds the policy before this has returned."""
+        done = self._policy.step(message, self._now())
+        for effect in done:
+            self._perform(effect)
+        if not _is_routine(message, done):
+            self._save_state()
+        self._tasks.notify()
+
+    def _perform(self, effect: effects.Effect) -> None:
+        lighthouse, supervisors, tasks = self._lighthouse, self._supervisors, self._tasks
+        match effect:
+            case effects.Log():
+                self._record(effect.event)
+            case effects.ProbeHost():
+                tasks.start(self._probe(effect))
+            case effects.RequestHost():
+                tasks.start(self._request(effect))
+            case effects.AbandonCheckpoints():
+                tasks.start(self._abandon_and_tell(effect.first))
+            case effects.Finalize():
+                tasks.start(
+                    Finalizing(self._policy, supervisors, lighthouse, tasks, self._feed).run(self._workload)
+                )
+            case effects.EndRun():
+                pass  # `run` is waiting for it.
+            case effects.StartSupervisor():
+                supervisors.start(effect, self._cluster.mesh(effect.hosts))
+            case effects.AdoptSupervisor():
+                supervisors.adopt(effect.replica)
+            case effects.EndSupervisor():
+                supervisors.end(effect.replica)
+            case effects.StartLighthouse():
+                lighthouse.start(effect)
+            case effects.ClaimLighthouse():
+                lighthouse.claim()
+            case effects.MeetLighthouse():
+                lighthouse.meet()
+            case effects.DrainLighthouse():
+                lighthouse.drain()
+            case effects.EndLighthouse():
+                lighthouse.end(effect.seconds)
+            case _:
+                if isinstance(effect, effects.SupervisorOrder):
+                    supervisors.tell(effect)
+                elif isinstance(effect, effects.LighthouseOrder):
+                    lighthouse.tell(effect)
+                else:
+                    assert_never(effect)
+
+    def _record(self, event: events.Event) -> None:
+        if not isinstance(event, events.Commit):  # The lighthouse's client checks after each batch of those.
+            leases.exit_if_superseded(self._config.out)
+        self._view.on_event(self._log.append(event))
+
+    async def _probe(self, effect: effects.ProbeHost) -> None:
+        self._feed(inputs.HostProbed(effect.probe, await self._cluster.probe(effect.host)))
+
+    async def _request(self, effect: effects.RequestHost) -> None:
+        cluster = self._cluster
+        assert cluster.provider
+        try:
+            worker, mesh = await cluster.provider.replace(cluster.workers[effect.lost], effect.avoid)
+        except (RuntimeError, OSError, ValueError, UsageError, ActorError, SupervisionError) as error:
+            return self._feed(inputs.HostDenied(effect.lost, str(error)))
+        cluster.workers.append(worker)
+        cluster.hosts.append(mesh)
+        host = cluster.described(len(cluster.hosts) - 1)
+        self._feed(inputs.HostGranted(effect.lost, host.name, host.local))
+
+    async def _abandon(self, first: int) -> int | None:
+        """Returns the step of the newest checkpoint that is left. If the store fails, none counts as left."""
+        store = checkpoint_store.CheckpointStore(self._config.checkpoints, self._config.keep_checkpoints)
+        try:
+            return await asyncio.to_thread(store.abandon, first)
+        except Exception as error:  # Each store's library has errors of its own.
+            what = "those from this step on must not be used, and could not be renamed"
+            self._record(events.CheckpointFailed(first, f"{what}: {checkpoint_store.describe(error)}"))
+            return None
+
+    async def _abandon_and_tell(self, first: int) -> None:
+        self._feed(inputs.CheckpointsAbandoned(await self._abandon(first)))
+
+    # Inputs
+
+    async def _log_own_agent(self) -> None:
+        for pid in await this_host().agent_pids():
+            self._record(events.ProcStarted("host", pid, socket.gethostname()))
+
+    async def _listen(self) -> None:
+        while True:
+            message = await self._inbox.recv()
+            if isinstance(message, inputs.Departed):  # The signal that made it leave may have been a warning.
+                self._look_for_warning()
+            self._feed(message)
+
+    async def _keep_time(self) -> None:
+        while True:
+            wake_at = self._policy.wake_at
+            if wake_at is not None and wake_at <= self._now():
+                self._feed(inputs.Tick())
+                continue
+            seconds = None if wake_at is None else wake_at - self._now()
+            await self._tasks.until(lambda: self._policy.wake_at != wake_at, seconds)  # noqa: B023
+
+    def _look_for_warning(self) -> None:
+        if (provider := self._cluster.provider) and not self._policy.run.interruptions and provider.warned():
+            self._feed(events.Warned())
+
+    async def _heed_warning(self) -> None:
+        while self._policy.run.setup.preemptible:
+            self._look_for_warning()
+            await asyncio.sleep(_WARNING_POLL_SECONDS)
+
+    def _scale(self, replicas: int) -> None:
+        dataclasses.replace(
+            self._config, replicas=replicas, fault=()
+        )  # It raises if the number is impossible.
+        self._feed(inputs.ScaleAsked(replicas))
+
+    @endpoint
+    async def interrupt(self) -> None:
+        """The first call stops the run with a checkpoint. The second does not wait for that."""
+        self._feed(inputs.Interrupted())
+
+    def __supervise__(self, failure: MeshFailure) -> bool:
+        self._supervisors.on_failure(failure.mesh_name, cause_of(failure))
+        return True  # The lighthouse's and the file server's failures also fail a call that is waiting.
+
+    def _handle_undeliverable_message(self, envelope: object) -> bool:
+        return True  # Its addressee has died, which is reported as well.
+
+    # What outlives the manager
 
     def _use_new_file_server(self) -> None:
         self._lighthouse.use_new_file_server()
-        if self._supervisors:
-            self._supervisors.redirect(files=self._files.server)
+        self._supervisors.redirect()
 
     async def _keep_log(self) -> None:
         """Until the lighthouse hears that a commit is logged, it and the replicas keep the record."""
@@ -162,240 +331,38 @@ class OrchestrationManager(Actor):
         while True:
             await asyncio.sleep(_CONFIRM_SECONDS)
             if self._log.error:
-                leases.exit_if_superseded(self._config.out)  # It would open its successor's log.
+                leases.exit_if_superseded(self._config.out)  # It would open its successor's log otherwise.
                 if not self._log.flush():
                     if not complained:
-                        self._record({"event": "log_failed", "cause": str(self._log.error)})
+                        self._record(events.LogFailed(str(self._log.error)))
                     complained = True
                     continue
                 complained = False
-                self._changed.set()
+                self._tasks.notify()
                 self._save_state()
             self._lighthouse.mark_logged()
-            if (last := self._table.last) and last is not confirmed:
-                self._lighthouse.tell("logged", last["round"], last["epoch"])
+            if (last := self._policy.run.progress.last) and last is not confirmed:
+                self._lighthouse.tell(effects.ConfirmLogged(last.round, last.epoch))
                 confirmed = last
 
-    @endpoint
-    async def interrupt(self) -> None:
-        """The first saves a checkpoint; the second does not wait for it."""
-        self._interrupt()
-
-    def _interrupt(self) -> None:
-        self._interruptions += 1 if self._table.commits else 2
-        self._changed.set()
-
-    async def _heed_warning(self) -> None:
-        while self._config.launcher == "slurm" and self._cluster.provider and not self._interruptions:
-            if self._cluster.provider.warned():
-                self._record({"event": "warned"})
-                self._interrupt()
-            await asyncio.sleep(_WARNING_POLL_SECONDS)
-        await asyncio.Event().wait()
-
     def _save_state(self) -> None:
-        """What a successor needs to take this manager's place."""
-        if self._config.detach and self._supervisors and self._lighthouse.handle and not self._log.error:
-            leases.exit_if_superseded(self._config.out)
-            self._lighthouse.mark_logged()
-            cluster, live = self._cluster, self._supervisors.live
-            saved_state = ManagerState(
-                self._term,
-                self._job,
-                self._lighthouse.handle,
-                self._table,
-                live,
-                cluster.workers,
-                cluster.shared_out,
-                cluster.shared_checkpoints,
-                cluster.network,
-                self._workload,
-                self._reactions.stopping,
-            )
-            with contextlib.suppress(OSError):  # The disk is full. Training goes on.
-                saved_state.write(self._config.out)
-
-    @staticmethod
-    async def _first_of(*jobs: Coroutine[Any, Any, Event | None]) -> Event | None:
-        tasks = [asyncio.create_task(job) for job in jobs]
-        try:
-            done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
-        finally:
-            for task in tasks:
-                task.cancel()
-        return done.pop().result()
-
-    async def _until(self, condition: Callable[[], object], seconds: float | None = None) -> None:
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(seconds):
-                while not condition():
-                    self._changed.clear()
-                    await self._changed.wait()
-
-    def _record(self, event: Event) -> Event:
-        if event["event"] != "commit":
-            leases.exit_if_superseded(self._config.out)
-        event = self._log.append(event)
-        self._display.on_event(event)
-        return event
-
-    async def _conduct(self) -> Event | None:
-        config, table = self._config, self._table
-        self._record(proc_started("controller"))
-        for pid in await this_host().agent_pids():
-            self._record(proc_started("host", pid))
-        if not self._saved_state:
-            for replica in range(len(table.replicas)):
-                self._placement.assign(replica)
-            try:
-                await self._lighthouse.start(self._first_term, None)
-                await self._meet_lighthouse()
-            except LighthouseFailed as error:
-                raise RunFailed(f"The lighthouse did not start: {error}") from None
-        run = RunContext(
-            config,
-            self._workload,
-            self._lighthouse.seat(),
-            self._port,
-            self._term,
-            self._controller,
-            self._files.server,
-        )
-        supervisors = Supervisors(run, table, self._placement, self._reactions.handle, self._save_state)
-        self._reactions.supervisors = supervisors
-        for replica, state in enumerate(table.replicas):
-            if not self._saved_state:
-                supervisors.add(replica)
-            elif not state.gone:
-                supervisors.adopt(replica, self._saved_state.supervisors.get(replica), self._term)
-        self._save_state()
-        return await self._first_of(
-            self._train(supervisors),
-            self._keep_lighthouse(supervisors),
-            self._heed_warning(),
-            scale_socket.serve(config.out, self._reactions.scale),
-            Injector(config, table, self._until, self._inject).run(),
-        )
-
-    async def _train(self, supervisors: Supervisors) -> Event | None:
-        config, table = self._config, self._table
-
-        def cut_short() -> object:
-            return self._interruptions or table.advice or table.trouble or table.too_few()
-
-        if isinstance(config, Config):
-            finalizer = finalize.Finalizer(
-                config, table, supervisors, self._lighthouse, self._until, cut_short, self._record
-            )
-            if finished := await finalizer.run():
-                return finished
-        else:
-            while not cut_short() and not table.holders_finished():
-                await self._until(lambda: cut_short() or table.holders_finished())
-                # A TorchFT script that is still healing has nobody to finish with. Any other is waited for as
-                # long as its supervisor waits for it.
-                limit = None if table.job_has_ended else 3 * config.silence_timeout
-                await self._until(lambda: cut_short() or table.all_finished(), limit)
-            if not table.advice and (table.all_finished() or (table.holders_finished() and not cut_short())):
-                with contextlib.suppress(LighthouseFailed):
-                    while await self._lighthouse.listen(self._hear_lighthouse, wait=0):
-                        pass
-                return {"event": "run_finished", "digests": {}}
-
-        # Too few is no failure if the others were told to leave.
-        failure = table.trouble or (any(s.retired for s in table.replicas) and table.too_few())
-        self._reactions.stopping = True
-        if table.commits and not table.stopped:
-            self._record({"event": "stopping"})
-            self._save_state()
-            self._lighthouse.tell("stop")
-            # The lighthouse gives up a step or a save that makes no progress. A large save may take hours.
-            await self._until(lambda: table.stopped, _LONGEST_STOP_SECONDS)
-            # A TorchFT script writes its own checkpoint after that commit.
-            await self._until(table.managers_have_left, config.step_timeout)
-        if table.parted_at:  # One of them has saved its state before it could be compared.
-            await asyncio.to_thread(CheckpointStore(config.checkpoints, 1).abandon, table.parted_at)
-        if table.advice:
-            raise RunFailed(table.advice)
-        if not failure:
-            if unsaved := table.unsaved():
-                raise RunFailed(f"The run has stopped without saving. {unsaved}")
-            return None
-        await self._until(table.all_reported, _REPORT_SECONDS)
-        raise RunFailed(f"{failure} {table.first_cause()}")
-
-    async def _meet_lighthouse(self) -> None:
-        """Tells it all that it may not know, and the trainers where it is."""
-        lighthouse, table = self._lighthouse, self._table
-        for replica, state in enumerate(table.replicas):
-            if state.incarnation:
-                lighthouse.tell("declare_dead", replica, state.incarnation - 1)
-        if self._reactions.stopping:
-            lighthouse.tell("stop")
-        if self._supervisors:
-            self._reactions.tell_wanted()
-        if started := await lighthouse.meet():
-            self._record(started)
-        self._lighthouse_is_up = True
-        if self._supervisors:
-            self._supervisors.redirect(seat=lighthouse.seat())
-        self._save_state()
-
-    async def _keep_lighthouse(self, supervisors: Supervisors) -> None:
-        config, lighthouse, table = self._config, self._lighthouse, self._table
-        tries, commits = 0, table.commits
-        while lighthouse.handle:
-            try:
-                if self._saved_state and lighthouse.handle is self._saved_state.lighthouse:
-                    await lighthouse.inherit()
-                    # A failure that nobody was told of comes before the commits that followed it.
-                    await self._until(lambda: not supervisors.adopting, _REPORT_SECONDS)
-                if not self._lighthouse_is_up:
-                    await self._meet_lighthouse()
-                while True:
-                    await lighthouse.listen(self._hear_lighthouse)
-            except LighthouseFailed as failure:
-                cause, lost = str(failure), failure.lost_host
-            self._lighthouse_is_up = False
-            self._record({"event": "lighthouse_failed", "cause": cause})
-            tries, commits = tries + 1 if table.commits == commits else 1, table.commits
-            if tries > config.max_restarts:
-                raise RunFailed(f"The lighthouse keeps failing: {cause}")
-            # Two cannot listen at one address, so a successor is safe even if this wait times out.
-            # One that moves gets another address, and waits out the lease of any that may still live.
-            moves = self._cluster.lighthouse is None
-            await lighthouse.end(config.silence_timeout if not moves else 1 if lost is None else 0)
-            await lighthouse.confirm_end()
-            if lost is not None:
-                supervisors.fence_host(lost)
-            await asyncio.sleep(backoff(tries))
-            await lighthouse.start(lighthouse.handle.term + 1, table.last)
-            self._save_state()
-
-    def _inject(self, kind: Fault, replica: int) -> None:
-        assert self._supervisors
-        if self._reactions.stopping:  # The victim might be the one that writes the last checkpoint.
+        """A successor takes the log to hold all that this state has seen, so it waits for a log that lags."""
+        cluster, handle = self._cluster, self._lighthouse.handle
+        if not (self._config.detach and self._policy.run.under_way and handle) or self._log.error:
             return
-        if kind != "lighthouse":
-            self._supervisors.tell(replica, "inject", kind)
-        elif self._lighthouse_is_up:
-            self._record({"event": "fault_injected", "replica": None, "rank": None, "kind": kind})
-            self._lighthouse_is_up = False
-            self._lighthouse.inject()
-
-    async def _listen(self) -> None:
-        while True:
-            self._reactions.handle(await self._events.recv())
-            self._save_state()
-            self._changed.set()
-
-    def _hear_lighthouse(self, event: Event) -> None:
-        self._changed.set()
-        self._reactions.hear_lighthouse(event)
-
-    def __supervise__(self, failure: MeshFailure) -> bool:
-        self._port.send({"event": "mesh_failed", "name": failure.mesh_name, "cause": cause_of(failure)})
-        return True
-
-    def _handle_undeliverable_message(self, envelope: object) -> bool:
-        return True  # Its addressee has died, which is reported as well.
+        leases.exit_if_superseded(self._config.out)
+        self._lighthouse.mark_logged()
+        state = ManagerState(
+            self._owner.term,
+            self._owner.job,
+            self._policy,
+            handle,
+            self._supervisors.live,
+            cluster.workers,
+            cluster.shared_out,
+            cluster.shared_checkpoints,
+            cluster.network,
+            self._workload,
+        )
+        with contextlib.suppress(OSError):  # The disk is full, and training goes on.
+            state.write(self._config.out)

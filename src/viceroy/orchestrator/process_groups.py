@@ -13,7 +13,7 @@ from viceroy import ft
 from viceroy._base import sockets
 from viceroy._base.fabric import nccl_networks
 from viceroy.actor._binding import cpu_numbers
-from viceroy.orchestrator.trainer import RankPlacement
+from viceroy.orchestrator.workload import RankPlacement
 
 _PCI = Path("/sys/bus/pci/devices")
 _stores: list[dist.TCPStore] = []
@@ -50,6 +50,7 @@ def reach_store(seat: ft.Seat, placement: RankPlacement) -> RankPlacement:
 
 
 def share_cores(procs: int) -> None:
+    """Takes this trainer's share of the cores that so many use, unless the user has chosen a number."""
     if "OMP_NUM_THREADS" not in os.environ:
         torch.set_num_threads(max(1, len(os.sched_getaffinity(0)) // procs))
 
@@ -109,6 +110,7 @@ def stand_in_for_torchrun(
 
 
 def join_ranks(seat: ft.Seat, device: torch.device, placement: RankPlacement) -> None:
+    """Makes the default process group, of just this replica's ranks."""
     _stay_on_loopback()
     store = _stores[0] if _stores else dist.TCPStore(placement.store_host, placement.store)
     backend = "gloo" if device.type == "cpu" else "nccl"
@@ -118,5 +120,5 @@ def join_ranks(seat: ft.Seat, device: torch.device, placement: RankPlacement) ->
 
 
 def is_collective_error(error: Exception) -> bool:
-    """Whether this may be no more than the echo of another rank's death."""
+    """Whether this may only be the effect of another rank's death."""
     return isinstance(error, dist.DistError) or (isinstance(error, RuntimeError) and "gloo" in str(error))

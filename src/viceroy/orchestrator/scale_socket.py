@@ -24,6 +24,8 @@ def _short_path(out: Path) -> Iterator[str]:
 
 
 async def serve(out: Path, scale: Callable[[int], None]) -> None:
+    """Calls `scale` with each number that is sent, until it is cancelled."""
+
     async def attend(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
         with contextlib.closing(writer), contextlib.suppress(OSError):
             try:
@@ -48,6 +50,7 @@ async def serve(out: Path, scale: Callable[[int], None]) -> None:
 
 
 def scale(out: Path, replicas: int) -> None:
+    """Sends that number to the run in `out`. Raises UsageError if it is refused."""
     try:
         with _short_path(out) as path, socket.socket(socket.AF_UNIX) as link:
             link.settimeout(_SECONDS)

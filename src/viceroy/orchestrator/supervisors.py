@@ -1,195 +1,129 @@
-"""The manager's `ReplicaActor`s: where each is started, and what is tried when one is not enough."""
+"""The manager's links to its `ReplicaActor`s. It carries out the policy's effects, and decides nothing."""
 
 import asyncio
 import contextlib
-import dataclasses
 import secrets
 import time
 from collections.abc import Callable, Iterator
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, TypeVar
 
-from viceroy.actor import ActorError, Future, ProcMesh, SupervisionError
+from viceroy.actor import ActorError, Future, HostMesh, ProcMesh, SupervisionError
 from viceroy.actor._future import join
-from viceroy.orchestrator.placement import NoHost, Placement
-from viceroy.orchestrator.replica import ReplicaActor, backoff
-from viceroy.orchestrator.replica_table import ReplicaTable
+from viceroy.orchestrator.policy import effects, inputs
+from viceroy.orchestrator.replica import ReplicaActor
+from viceroy.orchestrator.tasks import Tasks
 from viceroy.orchestrator.trainer import RunContext
-from viceroy.runlog.events import Event
+
+T = TypeVar("T")
 
 _STOP_SECONDS = 3.0
 
 
-Handle = tuple[str, ProcMesh, Any]  # A supervisor's name, its proc and itself.
+@dataclass(frozen=True)
+class SupervisorHandle:
+    """One supervisor, with all that a manager's successor needs to adopt it."""
+
+    name: str
+    generation: int
+    procs: ProcMesh
+    actor: Any
 
 
 def end_procs(procs: ProcMesh) -> Future[None]:
+    """Kills them, unless they were an earlier manager's and have ended before they could be claimed."""
     try:
         return procs.kill()
-    except ValueError:  # It was an earlier manager's, and had ended before it could be claimed.
+    except ValueError:
         return join()
 
 
 class Supervisors:
+    """Their reports go to the manager's port, and so do those about them, which keeps both in order."""
+
     def __init__(
-        self,
-        run: RunContext,
-        table: ReplicaTable,
-        placement: Placement,
-        handle: Callable[[Event], None],
-        on_spawn: Callable[[], None],
+        self, context: Callable[[], RunContext], tasks: Tasks, live: dict[int, SupervisorHandle]
     ) -> None:
-        self._run, self._table, self._placement = run, table, placement
-        self._handle, self._on_spawn = handle, on_spawn
-        self.live: dict[int, Handle] = {}
-        self.adopting: set[int] = set()
-        self._tasks: dict[int, asyncio.Task[None]] = {}
-        self._agents: dict[int, int] = {}
+        self.live = live
+        """By replica."""
+        self._context, self._tasks = context, tasks
+        self._calls: dict[int, asyncio.Task[None]] = {}
 
-    def add(self, replica: int) -> None:
-        self._tasks[replica] = asyncio.create_task(self._supervise(replica))
+    def start(self, order: effects.StartSupervisor, hosts: HostMesh) -> None:
+        """Starts one on the first of its hosts."""
+        run, name = self._context(), f"supervisor-{order.replica}.{secrets.token_hex(4)}."
+        procs = hosts.slice(hosts=0).spawn_procs(name=name, lease=run.config.lease)
+        actor = procs.spawn(name, ReplicaActor, run, order, hosts)
+        self.live[order.replica] = handle = SupervisorHandle(name, order.generation, procs, actor)
+        self._calls[order.replica] = self._tasks.start(self._supervise(handle))
 
-    def adopt(self, replica: int, handle: Handle | None, term: int) -> None:
-        """From the manager before this one, which may have been between two supervisors."""
-        self._tasks[replica] = asyncio.create_task(
-            self._adopt(replica, handle, term) if handle else self._supervise(replica)
-        )
-        if handle:
-            self.live[replica] = handle
-            self.adopting.add(replica)
+    def adopt(self, replica: int) -> None:
+        """Claims one from the manager before this one."""
+        self._calls[replica] = self._tasks.start(self._adopt(replica, self.live[replica]))
 
-    async def _adopt(self, replica: int, handle: Handle, term: int) -> None:
-        name, procs, actor = handle
-        if not await procs.claim(term):
-            return self._run.manager.send({"event": "mesh_failed", "name": name, "cause": "it had ended"})
-        with self._reporting(name):
-            missed = await actor.follow.call_one(term, self._run)
-            for event, age in missed:
-                if (
-                    event["event"] == "failure"
-                    and event["incarnation"] < self._table.replicas[replica].incarnation
-                ):
-                    continue
-                self._run.manager.send({"time": time.time() - age, **event})
-            self._run.manager.send({"event": "adopted", "replica": replica})
-            await actor.supervise.call_one()
+    async def _adopt(self, replica: int, handle: SupervisorHandle) -> None:
+        if not await handle.procs.claim(self._context().term):
+            return self.on_failure(handle.name, "it had ended")
+        with self._reporting(handle):
+            replayed = await handle.actor.follow.call_one(self._context())
+            missed = [inputs.dated(message, time.time() - age) for message, age in replayed]
+            self._context().manager.send(inputs.SupervisorAdopted(replica, handle.generation, missed))
+            await handle.actor.supervise.call_one()
+
+    async def _supervise(self, handle: SupervisorHandle) -> None:
+        with self._reporting(handle):
+            await handle.actor.supervise.call_one()
 
     @contextlib.contextmanager
-    def _reporting(self, name: str) -> Iterator[None]:
+    def _reporting(self, handle: SupervisorHandle) -> Iterator[None]:
         try:
             yield
         except (ActorError, SupervisionError) as error:
-            self._run.manager.send({"event": "mesh_failed", "name": name, "cause": str(error)})
+            self.on_failure(handle.name, str(error))
 
-    def redirect(self, **changes: Any) -> None:
-        """The lighthouse may have a new address, or the file server a successor."""
-        if "seat" in changes and changes["seat"].lighthouse == self._run.seat.lighthouse:
-            return
-        self._run = dataclasses.replace(self._run, **changes)
-        for replica in self.live:
-            self.tell(replica, "follow", self._run)
+    def on_failure(self, mesh_name: str, cause: str) -> None:
+        """Tells the policy, if that mesh is a supervisor."""
+        for replica, handle in list(self.live.items()):
+            if handle.name in mesh_name:
+                self._context().manager.send(inputs.SupervisorDown(replica, handle.generation, cause))
 
-    async def _supervise(self, replica: int) -> None:
-        state, placement = self._table.replicas[replica], self._placement
-        await asyncio.sleep(backoff(state.supervisor_tries))
-        try:
-            agents = await placement.find(replica)
-        except NoHost as error:
-            state.cause = f"{state.cause}; {error}" if state.cause else str(error)
-            return self._run.manager.send({"event": "retired", "replica": replica})
-        run, hosts = self._run, placement.mesh(replica)
-        for host, agent in zip(state.hosts, agents, strict=True):
-            if self._agents.get(host) != agent and (run.seat.network or run.config.detach):
-                run.manager.send(
-                    {"event": "proc_started", "role": "host", "pid": agent, "host": placement.name(host)}
-                )
-            self._agents[host] = agent
-        name = f"supervisor-{replica}.{secrets.token_hex(4)}."
-        procs = hosts.slice(hosts=0).spawn_procs(name=name, lease=run.config.lease)
-        blank = self._table.step > 0 or run.config.resume
-        actor = procs.spawn(name, ReplicaActor, run, replica, state.incarnation, state.slot, blank, hosts)
-        self.live[replica] = name, procs, actor
-        self._on_spawn()
-        with self._reporting(name):
-            await actor.supervise.call_one()
+    def end(self, replica: int) -> None:
+        """Kills one, and does not wait for that."""
+        self._calls.pop(replica).cancel()
+        end_procs(self.live.pop(replica).procs)
 
-    def failed(self, mesh_name: str, cause: str) -> None:
-        """Its trainers end with it. This level of escalation has a budget of its own."""
-        for replica in [index for index, (name, _, _) in self.live.items() if name in mesh_name]:
-            state = self._table.replicas[replica]
-            self.remove(replica)
-            # It may have started one more incarnation than it had time to report.
-            failure = {"replica": replica, "rank": None, "incarnation": state.incarnation + 1}
-            found = {"host": self._placement.name(state.hosts[0]), "log": []}
-            self._handle({"event": "failure", **failure, "cause": f"its supervisor failed: {cause}", **found})
-            state.supervisor_tries += 1
-            if state.dismissed:
-                self._handle({"event": "departed", **failure})
-            elif state.supervisor_tries <= self._run.config.max_restarts:
-                self._tasks[replica] = asyncio.create_task(self._supervise(replica))
-            elif not self.move(replica, None, "its supervisor keeps failing"):
-                self._handle({"event": "retired", "replica": replica})
+    def tell(self, order: effects.SupervisorOrder) -> None:
+        """If the supervisor has died, the order is lost and the death is reported."""
+        with contextlib.suppress(SupervisionError):
+            self.live[order.replica].actor.obey.broadcast(self._context().term, order)
 
-    def fence_host(self, host: int) -> None:
-        """A lighthouse's successor needs a majority, of those that have not been declared dead.
+    def redirect(self) -> None:
+        """Tells all of them of the lighthouse's new address, or of a new file server."""
+        for handle in self.live.values():
+            with contextlib.suppress(SupervisionError):
+                handle.actor.follow.broadcast(self._context())
 
-        They may only be cut off. Their lighthouse then commits nothing, since it has lost the manager too.
-        """
-        members = [replica for replica in self.live if self._table.replicas[replica].contributing]
-        there = [replica for replica in members if host in self._table.replicas[replica].hosts]
-        if len(there) < len(members) <= 2 * len(there):
-            for replica in there:
-                self.failed(self.live[replica][0], "its host fell silent, with the lighthouse")
-
-    def move(self, replica: int, rank: int | None, cause: str, proven: bool = False) -> bool:
-        """Off that rank's host, if there is a spare one or the scheduler may give one."""
-        state = self._table.replicas[replica]
-        if not self._placement.set_aside(replica, rank, cause, proven):
-            return False
-        self.remove(replica)
-        state.supervisor_tries = 0
-        state.incarnation += 1
-        self._tasks[replica] = asyncio.create_task(self._supervise(replica))
-        return True
-
-    def remove(self, replica: int) -> None:
-        self._tasks[replica].cancel()
-        self.adopting.discard(replica)
-        if replica in self.live:
-            end_procs(self.live.pop(replica)[1])
-
-    def tell(self, replica: int, endpoint: str, *arguments: object) -> bool:
-        with contextlib.suppress(SupervisionError):  # Reported to `__supervise__`.
-            if replica in self.live:
-                getattr(self.live[replica][2], endpoint).broadcast(self._run.term, *arguments)
-                return True
-        return False
-
-    async def ask(self, replica: int, request: str) -> Event | None:
-        """None if the replica died first."""
+    async def ask(self, replica: int, call: Callable[[Any], T]) -> T | None:
+        """Calls it with the workload of the replica's rank 0. None if the replica died first."""
         with contextlib.suppress(SupervisionError):
             if replica in self.live:
-                answer: Event | None = await self.live[replica][2].ask.call_one(request)
+                answer: T | None = await self.live[replica].actor.ask.call_one(call)
                 return answer
         return None
 
-    async def until_saved(self) -> None:
+    async def _call_all(self, call: Callable[[SupervisorHandle], Any], seconds: float) -> None:
         answers = []
-        for _, _, actor in self.live.values():
+        for handle in self.live.values():
             with contextlib.suppress(SupervisionError):
-                answers.append(actor.until_saved.call_one())
+                answers.append(call(handle))
         with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(
-                asyncio.gather(*answers, return_exceptions=True), self._run.config.patience
-            )
+            await asyncio.wait_for(asyncio.gather(*answers, return_exceptions=True), seconds)
+
+    async def until_saved(self, seconds: float) -> None:
+        """Waits, at most that long, until the state of all trainers is in a checkpoint."""
+        await self._call_all(lambda handle: handle.actor.until_saved.call_one(), seconds)
 
     async def stop(self) -> None:
-        """Trainers first, as they would take the end of the others for a fault."""
-        for task in self._tasks.values():
-            task.cancel()
-        kills = []
-        for _, _, actor in self.live.values():
-            with contextlib.suppress(SupervisionError):
-                kills.append(actor.kill.call_one(self._run.term))
-        for stage in (lambda: kills, lambda: [end_procs(procs) for _, procs, _ in self.live.values()]):
-            with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(asyncio.gather(*stage(), return_exceptions=True), _STOP_SECONDS)
+        """Kills the trainers first, since they would take the end of another replica for a fault."""
+        await self._call_all(lambda handle: handle.actor.kill.call_one(self._context().term), _STOP_SECONDS)
+        await self._call_all(lambda handle: end_procs(handle.procs), _STOP_SECONDS)

@@ -4,193 +4,188 @@ The file is only a cache. Whoever reads far beyond it writes a newer one, and on
 log or of another release is passed over.
 """
 
-from __future__ import annotations
-
 import contextlib
 import hashlib
 import io
 import math
-import os
 import pickle
-import re
 import secrets
 from collections import Counter, deque
-from pathlib import Path, PosixPath
-from typing import IO, Any
+from pathlib import Path
+from typing import Any, TypeVar
 
 from viceroy import __version__
-from viceroy._base.usage import UsageError
+from viceroy._base.text import printable
 from viceroy.runlog import events, wording
-from viceroy.runlog.events import MALFORMED, Event
+from viceroy.runlog.events import Commit, Event, Requeued, RunEnded, RunFailed, RunInterrupted, RunStarted
+from viceroy.runlog.folder import summary_path
 from viceroy.runlog.incidents import Incident, Incidents
-from viceroy.runlog.status import Replicas, Status
+from viceroy.runlog.reader import BLOCK_BYTES, MALFORMED, Reader
+from viceroy.runlog.status import Status
 from viceroy.runlog.timeline import Pace, Timeline
-from viceroy.train.config import Config, DiLoCo, Optimizer, Schedule, Shape
 
-_FORMAT = 1  # Raise it when any class in _CLASSES changes its attributes.
-_BLOCK_BYTES = 1 << 18
-_TAIL_BYTES = 1 << 16
-_EVENT_COST = 1 << 15  # Taking in one event lasts about as long as skimming this many bytes.
+E = TypeVar("E", bound=Event)
+
+EVERY_BYTES = 1 << 17
+"""How much the log grows before its summary is written again."""
 BRIEF = 160 << 20
 """The effort, in bytes skimmed, that takes about a quarter of a second."""
-_NOT_A_COMMIT = re.compile(rb'\n(?!\{"time": [\d.]+, "event": "commit")')
+NO_ENDING = "Ended without a word"
+"""The outcome of a run that is gone, and whose log does not say how it ended."""
 
-
-def path(out: Path) -> Path:
-    return out / "events.summary"
+_FORMAT = 2  # Raise it when any class in _ALLOWED changes its attributes.
+_HEADING = f"viceroy summary {_FORMAT} {__version__}\n".encode()
+_TAIL_BYTES = 1 << 16
+_EVENT_COST = 1 << 15  # Taking in one event lasts about as long as skimming this many bytes.
 
 
 class Summary:
+    """The events before `offset`, in bounded memory."""
+
     def __init__(self) -> None:
         self.offset = 0
-        self.unread = 0  # Bytes before `offset` that were left out. Such a summary is never saved.
+        self.unread = 0
+        """Bytes before `offset` that were left out. Such a summary is never saved."""
         self.timeline = Timeline()
-        self.last: dict[str | None, Event] = {}  # Of each kind, and under None of any.
-        self.standing: Replicas | None = None  # Since the last start, as is the news.
+        self.status: Status | None = None
+        """Of the last launch, as `news` is."""
         self.news: deque[str] = deque(maxlen=100)
-        self.idle_starts = 0  # Since the last commit.
-        self._effort = 0.0
+        self.idle_starts = 0
+        """The launches since the last commit."""
+        self._last: dict[str, Event] = {}  # By tag, with the newest at the end.
+
+    def last(self, kind: type[E]) -> E | None:
+        """The newest event of that class."""
+        return next((event for event in reversed(self._last.values()) if isinstance(event, kind)), None)
 
     def _add(self, event: Event) -> None:
-        kind = event["event"]
-        self._effort -= _EVENT_COST
-        self.last[kind] = self.last[None] = event
-        if kind == "run_started":
-            self.idle_starts += 1
-            self._begin(event)
-        elif kind == "commit":
+        tag = str(event.__struct_config__.tag)  # All unknown events share one.
+        self._last.pop(tag, None)
+        self._last[tag] = event
+        if isinstance(event, RunStarted):
+            self.idle_starts, self.status = self.idle_starts + 1, None
+            self.news.clear()
+            with contextlib.suppress(*MALFORMED):
+                self.status = Status(event.config)
+        elif isinstance(event, Commit):
             self.idle_starts = 0
         with contextlib.suppress(*MALFORMED):
             self.timeline.add(event)
-        with contextlib.suppress(*MALFORMED):
-            if self.standing:
-                self.standing.add(event)
+            if self.status:
+                self.status.add(event)
             if line := wording.news(event):
                 self.news.append(line)
 
-    def _begin(self, start: Event) -> None:
-        self.standing = None
-        self.news.clear()
-        with contextlib.suppress(UsageError, *MALFORMED):
-            config = start["config"]
-            count = config.get("replicas", 0) + config.get("spares", 0)
-            self.standing = Status(Config.as_logged(config)) if "model" in config else Replicas(count)
-
-    def _add_line(self, line: bytes) -> None:
-        self._effort -= _EVENT_COST // 8
-        if event := events.parse(line):
-            self._add(event)
-
-    def _skim(self, lines: bytes) -> None:
-        """They are all commits. Within an epoch those are consecutive, so the last stands for the others."""
-        second, final = lines.find(b"\n") + 1, lines.rfind(b"\n", 0, -1) + 1
-        if second >= final:
-            for line in lines.splitlines():
-                self._add_line(line)
-            return
-        first, last = events.parse(lines[:second]), events.parse(lines[final:])
-        with contextlib.suppress(*MALFORMED):
-            if first and last and first["epoch"] == last["epoch"] and first["round"] < last["round"]:
-                count = last["round"] - first["round"]
-                rest = last | {"stands_for": count, "tokens": count * last["tokens"]}
-                self._add(first)
-                self._add(rest)
-                return
-        middle = min(final, lines.index(b"\n", len(lines) // 2) + 1)
-        self._skim(lines[:middle])
-        self._skim(lines[middle:])
-
-    def _read(self, log: IO[bytes], size: int) -> bool:
-        """Returns whether it got to the end with the effort that it may spend."""
-        while self.offset < size:
-            log.seek(self.offset)
-            skims = size - self.offset > 2 * _BLOCK_BYTES  # The newest commits give the pace.
-            block = log.read(_BLOCK_BYTES) + log.readline()
-            if not (whole := block.rfind(b"\n") + 1):
-                break
-            at = 0
-            while at < whole:
-                if self._effort <= 0:
-                    return False
-                end = block.index(b"\n", at) + 1
-                self._add_line(block[at:end])
-                if skims and (other := _NOT_A_COMMIT.search(block, end - 1, whole)) and other.end() > end:
-                    self._skim(block[end : other.end()])
-                    end = other.end()
-                self.offset, self._effort, at = self.offset + end - at, self._effort - (end - at), end
+    def _read(self, out: Path, effort: float) -> bool:
+        reader = Reader(out, self.offset)
+        for found in reader.skim():
+            for event in found:
+                self._add(event)
+            effort -= reader.offset - self.offset + max(1, len(found)) * _EVENT_COST
+            self.offset = reader.offset
+            if effort <= 0:
+                return False
         return True
 
     def advance(self, out: Path, effort: float = math.inf) -> bool:
         """Takes in what is new, and returns whether that effort was enough."""
-        began, self._effort = self.offset, effort
-        with contextlib.suppress(FileNotFoundError), events.log_path(out).open("rb") as log:
-            done = self._read(log, os.fstat(log.fileno()).st_size)
-            if self.offset - began >= events.SUMMARY_EVERY or not done:
-                self._save(out, log)
-            return done
-        return True
+        began = self.offset
+        done = self._read(out, effort)
+        if self.offset - began >= EVERY_BYTES or not done:
+            self._save(out)
+        return done
 
     def leap(self, out: Path, with_settings: bool) -> None:
         """Goes on at the log's last lines. What happened to the replicas in between is not known."""
-        with events.log_path(out).open("rb") as log:
-            size = os.fstat(log.fileno()).st_size
-            log.seek(max(self.offset, size - _TAIL_BYTES) - 1)
-            log.readline()
-            if unread := log.tell() - self.offset:
-                end = log.tell()
-                start = events.search(log, "run_started", self.offset, end) if with_settings else None
-                commit = events.search(log, "commit", max(self.offset, end - 16 * _BLOCK_BYTES), end)
-                with contextlib.suppress(*MALFORMED):
-                    for event in sorted(filter(None, (start, commit)), key=lambda event: event["time"]):
-                        self.timeline.pace.pause()
-                        self._add(event)
-                self.unread, self.offset = unread, self.offset + unread
-                if self.standing:
-                    self.standing.forget()
-            self._effort = math.inf
-            self._read(log, size)
+        (tail := Reader(out, self.offset)).skip_to_tail(_TAIL_BYTES)
+        if (end := tail.offset) > self.offset:
+            start = Reader(out, self.offset).last(RunStarted, end) if with_settings else None
+            commit = Reader(out, max(self.offset, end - 16 * BLOCK_BYTES)).last(Commit, end)
+            found: list[Event] = [event for event in (start, commit) if event]
+            for event in sorted(found, key=lambda event: event.time):
+                self.timeline.pace.pause()
+                self._add(event)
+            self.unread, self.offset = end - self.offset, end
+            if self.status:
+                self.status.forget()
+        self._read(out, math.inf)
 
-    def _seal(self, log: IO[bytes], body: bytes) -> bytes:
-        """It ties the file to this release and this log, whose lines begin with their times."""
-        ends = [os.pread(log.fileno(), min(self.offset, 4096), at) for at in (0, max(0, self.offset - 4096))]
+    def _checksum(self, out: Path, body: bytes) -> bytes:
+        """It covers both ends of what was read, so that the summary of another log does not match."""
+        ends = [Reader(out).raw(at, min(self.offset, 4096)) for at in (0, max(0, self.offset - 4096))]
         return hashlib.sha256(b"".join([*ends, body])).digest()
 
-    def _save(self, out: Path, log: IO[bytes]) -> None:
-        body, draft = pickle.dumps(self, 5), out / f".{path(out).name}-{secrets.token_hex(4)}"
+    def _save(self, out: Path) -> None:
+        path = summary_path(out)
+        draft = path.with_name(f".{path.name}-{secrets.token_hex(4)}")
+        _Pickler(buffer := io.BytesIO(), 5).dump(self)
         with contextlib.suppress(OSError):
             try:
-                draft.write_bytes(_HEADING + self._seal(log, body) + body)
-                draft.replace(path(out))
+                draft.write_bytes(_HEADING + self._checksum(out, body := buffer.getvalue()) + body)
+                draft.replace(path)
             finally:
                 draft.unlink(missing_ok=True)
 
 
-_HEADING = f"viceroy summary {_FORMAT} {__version__}\n".encode()
-_CLASSES = {
-    (each.__module__, each.__name__): each
-    for each in (
-        Summary, Timeline, Pace, Incidents, Incident, Replicas, Status, Config, Shape, Optimizer, Schedule,
-        DiLoCo, Counter, deque, PosixPath,
-    )
-}  # fmt: skip
+_ALLOWED: list[Any] = [
+    Summary,
+    Timeline,
+    Pace,
+    Incidents,
+    Incident,
+    Status,
+    Counter,
+    deque,
+    events.from_any_json,
+]
+
+
+class _Pickler(pickle.Pickler):
+    def reducer_override(self, value: Any) -> Any:
+        return (
+            (events.from_any_json, (events.to_json(value),)) if isinstance(value, Event) else NotImplemented
+        )
 
 
 class _Unpickler(pickle.Unpickler):
+    """Looking at somebody's run must run no code of theirs."""
+
     def find_class(self, module: str, name: str) -> Any:
-        return _CLASSES[module, name]  # Looking at somebody's run must run no code of theirs.
+        return {(each.__module__, each.__name__): each for each in _ALLOWED}[module, name]
 
 
 def stored(out: Path) -> Summary:
-    """An empty one if none fits the log."""
-    with contextlib.suppress(Exception), events.log_path(out).open("rb") as log:  # Damage can raise anything.
-        if (data := path(out).read_bytes()).startswith(_HEADING):
-            seal, body = data[len(_HEADING) :][:32], data[len(_HEADING) + 32 :]
+    """The summary beside the log, or an empty one if none fits the log."""
+    with contextlib.suppress(Exception):  # Damage can raise anything.
+        if (data := summary_path(out).read_bytes()).startswith(_HEADING):
+            checksum, body = data[len(_HEADING) :][:32], data[len(_HEADING) + 32 :]
             summary = _Unpickler(io.BytesIO(body)).load()
-            if isinstance(summary, Summary) and summary._seal(log, body) == seal:
+            if isinstance(summary, Summary) and summary._checksum(out, body) == checksum:
                 return summary
     return Summary()
 
 
 def whole(out: Path) -> Summary:
+    """The summary of all that the log holds now."""
     (summary := stored(out)).advance(out)
     return summary
+
+
+def last_event(out: Path, kind: type[E]) -> E | None:
+    """The log's newest event of that class. It reads only what is newer than the stored summary."""
+    known = stored(out)
+    return Reader(out, known.offset).last(kind) or known.last(kind)
+
+
+def outcome(out: Path) -> tuple[str, int]:
+    """How a run that is no longer going has ended: in words, and as an exit status."""
+    match last_event(out, Event):
+        case RunFailed(cause=cause):
+            return f"{RunFailed.word}: {printable(cause)}", RunFailed.status
+        case RunEnded() as ending:
+            return ending.word, ending.status
+        case Requeued():
+            return RunInterrupted.word, RunInterrupted.status
+        case None:
+            return "Never started", 1
+    return NO_ENDING, 1

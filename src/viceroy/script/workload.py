@@ -12,11 +12,12 @@ from typing import Self
 from viceroy import ft
 from viceroy.actor._main_thread import on_main_thread
 from viceroy.actor._source import is_users
-from viceroy.orchestrator.trainer import Failed, Fatal, Joined, Outdated, RankPlacement
+from viceroy.orchestrator.workload import Failed, Fatal, Joined, Outdated, RankPlacement, Workload
 from viceroy.script import pinning
 from viceroy.script.sources import Sources
 from viceroy.spmd import run_as_main
 
+PRELOAD = ["viceroy.script.preload"]
 COPIED = ".viceroy-copy.json"  # In a workspace that the controller's folder has been copied to.
 _JOBLESS = (
     "The script steps an optimizer but has made no ft.Job or Manager, so each replica would train a model of "
@@ -45,7 +46,9 @@ def _exit_as_python_does(earlier: set[threading.Thread]) -> None:
 
 
 @dataclass(frozen=True)
-class Script:
+class Script(Workload):
+    """Runs the script, with the code that it had at the launch."""
+
     arguments: list[str]
     preload: list[str]
     replicas: int
@@ -55,12 +58,7 @@ class Script:
     imported: str  # The folder for modules that `sources` lacks, if the hosts see it.
     postponed: tuple[str, ...] = ()  # Those of `--preload` that each trainer imports for itself.
 
-    def on_this_host(self) -> Self:
-        return self
-
     def without_own_preloads(self) -> Self:
-        from viceroy.train.workload import PRELOAD
-
         installed = list(filter(_is_installed, self.preload))
         kept = PRELOAD if installed == self.preload else installed  # An installed one imports the user's.
         dropped = (module for module in self.preload if module not in kept)
@@ -75,8 +73,6 @@ class Script:
         return there and os.access(self.directory, os.X_OK)
 
     def _pin_code(self, seat: ft.Seat, placement: RankPlacement) -> None:
-        from viceroy.train.workload import PRELOAD
-
         pins = pinning.Pins(self.sources, os.getcwd(), self.imported)
         # Straight to the supervisor, since the script may catch the error.
         pins.on_refusal = lambda cause: placement.report(Failed(seat.rank, cause, fatal="replica"))

@@ -233,11 +233,14 @@ class CheckpointStore:
             return commit, str(path)
         return None
 
-    def abandon(self, step: int) -> None:
-        """Sets aside the checkpoint of that step, if there is one."""
-        for path in retried(lambda: published(self.folder)):
-            if step_of(path) == step:
-                self._set_aside(path, "abandoned")
+    def abandon(self, first: int) -> int | None:
+        """Sets aside the checkpoints from that step on. Returns the step of the newest that is left."""
+        paths = retried(lambda: published(self.folder))
+        for path in reversed(paths):
+            if step_of(path) < first:
+                return step_of(path)
+            self._set_aside(path, "abandoned")
+        return None
 
     def start_anew(self) -> None:
         """Another job's checkpoints must not be taken for this one's."""

@@ -11,7 +11,7 @@ from viceroy import ft
 from viceroy._base.tensors import local, sum_over_ranks
 from viceroy.actor import ActorError, Future, this_proc
 from viceroy.rdma import RDMABuffer
-from viceroy.runlog.events import Event
+from viceroy.runlog.events import EvaluationFailed, EvaluationSkipped, Event
 from viceroy.train.config import Config
 from viceroy.train.data import Corpus
 from viceroy.train.evaluator import Block, Copy, EvaluatorOwner
@@ -43,28 +43,28 @@ class Evaluations:
         if min(commit["replicas"], default=None) != seat.replica:
             return
         if sum_over_ranks([self._running is not None], seat.ranks, self._device)[0]:
-            return self._report(number, "evaluation_skipped", cause="an earlier one was still running")
+            return self._report(EvaluationSkipped("an earlier one was still running", number, seat.replica))
         copies = self._from_all_ranks()
         if seat.rank:
             return
         if errors := [each for each in copies if isinstance(each, str)]:
-            return self._report(number, "evaluation_failed", cause=errors[0])
+            return self._report(EvaluationFailed(errors[0], number, seat.replica))
         if self._owner is None:
             threads = torch.get_num_threads()
             self._owner = this_proc().spawn(
                 "evaluations", EvaluatorOwner, config, self._corpus, threads, self._tell
             )
-        self._running = number, self._owner.evaluate.call_one(copies)
+        self._running = number, self._owner.evaluate.call_one(copies, number, seat.replica)
 
     def finish(self) -> None:
         """Reports the last evaluation. One that still runs is skipped, and its proc ends with the trainer."""
         self._collect()
         if self._running:
-            self._report(self._running[0], "evaluation_skipped", cause="training ended first")
+            self._report(EvaluationSkipped("training ended first", self._running[0], self._job.seat.replica))
 
-    def _report(self, step: int, event: str, **fields: Any) -> None:
+    def _report(self, event: Event) -> None:
         if self._job.seat.rank == 0:
-            self._tell({"event": event, "step": step, "replica": self._job.seat.replica, **fields})
+            self._tell(event)
 
     def _collect(self) -> None:
         if not self._running:
@@ -75,9 +75,9 @@ class Evaluations:
         except TimeoutError:
             return
         except ActorError as error:
-            outcome = {"event": "evaluation_failed", "cause": str(error)}
+            outcome = EvaluationFailed(str(error), step, self._job.seat.replica)
         self._running = None
-        self._report(step, **outcome)
+        self._report(outcome)
 
     def _from_all_ranks(self) -> list[Any]:
         """On rank 0, each rank's copy or else why it has none."""

@@ -10,11 +10,11 @@ import torch
 
 from viceroy.actor import Actor, ActorError, MeshFailure, SupervisionError, endpoint, this_host
 from viceroy.rdma import RDMABuffer
-from viceroy.runlog.events import Event, proc_started
+from viceroy.runlog.events import Evaluated, EvaluationFailed, Event, proc_started
 from viceroy.train.config import Config
 from viceroy.train.data import Corpus
 from viceroy.train.model import build_model, mean_loss
-from viceroy.train.workload import PRELOAD
+from viceroy.train.preload import PRELOAD
 
 HELD_OUT_TOKENS = 16_384
 _NICENESS = 10
@@ -78,7 +78,7 @@ class EvaluatorOwner(Actor):
         self._config, self._corpus, self._threads, self._tell = config, corpus, threads, tell
 
     @endpoint
-    def evaluate(self, copies: list[Copy]) -> Event:
+    def evaluate(self, copies: list[Copy], step: int, replica: int) -> Event:
         """By the time that it returns, nothing reads the copies."""
         config = self._config
         procs = this_host().spawn_procs(name="evaluator", preload=PRELOAD)
@@ -86,12 +86,12 @@ class EvaluatorOwner(Actor):
             evaluator = procs.spawn("evaluator", Evaluator, self._threads, self._tell)
             loss = evaluator.loss.call_one(config, self._corpus, copies).get(config.patience)
         except TimeoutError:
-            return {"event": "evaluation_failed", "cause": f"it took over {config.patience:g} s"}
+            return EvaluationFailed(f"it took over {config.patience:g} s", step, replica)
         except (ActorError, SupervisionError) as error:
-            return {"event": "evaluation_failed", "cause": str(error)}
+            return EvaluationFailed(str(error), step, replica)
         finally:
             procs.kill().get(config.patience)
-        return {"event": "evaluated", "loss": loss}
+        return Evaluated(loss, step, replica)
 
     def __supervise__(self, failure: MeshFailure) -> bool:
         return True  # The call has failed too.

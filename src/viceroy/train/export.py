@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from viceroy._base.usage import UsageError
-from viceroy.runlog.events import Event
+from viceroy.runlog.events import Json
 from viceroy.train import hub
 from viceroy.train.config import Config
 from viceroy.train.data import Corpus, tokenizer
@@ -29,12 +29,12 @@ _STALE_IN_TOKENIZER = {
 }
 
 
-def plan(config: Config, corpus: Corpus, start: Event) -> Event:
+def plan(config: Config, corpus: Corpus, start: Json) -> Json:
     """What `describe` needs of the data and the source, which may be gone when the run ends. It is logged.
 
     `start` is the start that this one resumes, if there is one.
     """
-    fields: Event = {"byte_tokens": all(stream.of_bytes for stream in corpus.streams)}
+    fields: Json = {"byte_tokens": all(stream.of_bytes for stream in corpus.streams)}
     if "model_settings" in start:
         fields["model_settings"] = start["model_settings"]
     elif config.pretrained:
@@ -66,7 +66,7 @@ def _numbers(value: object) -> list[int]:
     return [value] if isinstance(value, int) and value >= 0 else []
 
 
-def describe(config: Config, planned: Event, folder: Path) -> Callable[[list[int]], str]:
+def describe(config: Config, planned: Json, folder: Path) -> Callable[[list[int]], str]:
     """Writes the files. Returns how to read the model's tokens."""
     words, source = tokenizer.of(config), planned.get("model_settings", {})
     settings = {name: {k: v for k, v in each.items() if k not in _STALE} for name, each in source.items()}

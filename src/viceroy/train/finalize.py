@@ -5,16 +5,15 @@ import errno
 import os
 import shutil
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from viceroy._base.usage import UsageError
-from viceroy.actor import ActorError
-from viceroy.orchestrator.lighthouse_client import LighthouseClient
-from viceroy.orchestrator.replica_table import ReplicaTable
-from viceroy.orchestrator.supervisors import Supervisors
+from viceroy.orchestrator.workload import FinalizeError, FinishedRun
 from viceroy.runlog import events
-from viceroy.runlog.events import Event
+from viceroy.runlog.folder import model_path, write_model
 from viceroy.storage.checkpoint_store import describe
 from viceroy.storage.locations import Location
 from viceroy.train import export
@@ -22,9 +21,7 @@ from viceroy.train.config import Config
 
 _LONGEST_PAUSE_SECONDS = 10.0
 
-
-class RunFailed(Exception):
-    pass
+_Decode = Callable[[list[int]], str]
 
 
 def _copy_model(source: Path, folder: Location) -> None:
@@ -43,102 +40,69 @@ def _copy_model(source: Path, folder: Location) -> None:
         folder.store.move(draft.text, target.text, "")
 
 
+@dataclass(frozen=True)
 class Finalizer:
-    def __init__(
-        self,
-        config: Config,
-        table: ReplicaTable,
-        supervisors: Supervisors,
-        lighthouse: LighthouseClient,
-        until: Callable[..., Awaitable[None]],
-        cut_short: Callable[[], object],
-        record: Callable[[Event], Event],
-    ) -> None:
-        self._config, self._table, self._supervisors = config, table, supervisors
-        self._lighthouse = lighthouse
-        self._until, self._cut_short, self._record = until, cut_short, record
+    """It runs in the manager. `save` and `evaluate` are called with a finished trainer's workload."""
 
-    async def run(self) -> Event | None:
-        """None if training did not get to its end."""
+    config: Config
+    export_plan: events.Json
+    run: FinishedRun
+    save: Callable[[Any], bytes]
+    evaluate: Callable[[Any], dict[str, Any]]
+
+    async def finalize(self) -> events.RunFinished | None:
+        """None if no replica was left to save the model."""
         if not (decode := await self._save_patiently()):
             return None
-        path = events.model_path(self._config.out)
-        try:
-            evaluated = await self._ask("evaluate")
-            if evaluated:
-                evaluated |= {key: decode(evaluated[key]) for key in ("prompt", "sample")}
-                outcome = {"event": "evaluated", **evaluated}
-            else:
-                outcome = {"event": "evaluation_failed", "cause": "no replica was left"}
-        except RunFailed as error:  # The model is safe, and that is what the run was for.
-            outcome = {"event": "evaluation_failed", "cause": str(error)}
-        self._record(outcome | {"step": self._config.steps})
-        digests = self._table.digests()
+        self.run.log(await self._evaluate(decode))
+        path, digests = model_path(self.config.out), self.run.digests()
         if len(set(digests.values())) > 1:
-            raise RunFailed(f"The replicas ended with different weights; those that most have are in {path}.")
-        return {"event": "run_finished", "digests": digests, "model": str(path)}
+            raise FinalizeError(
+                f"The replicas ended with different weights; those that most have are in {path}."
+            )
+        return events.RunFinished(digests, str(path))
 
-    async def _save_patiently(self) -> Callable[[list[int]], str] | None:
+    async def _evaluate(self, decode: _Decode) -> events.Evaluated | events.EvaluationFailed:
+        """Its failure does not fail the run, since the model is safe by then."""
+        step = self.config.steps
+        try:
+            if not (result := await self.run.ask(self.evaluate, "evaluate")):
+                return events.EvaluationFailed("no replica was left", step)
+        except FinalizeError as error:
+            return events.EvaluationFailed(str(error), step)
+        return events.Evaluated(
+            result["loss"], step, None, decode(result["prompt"]), decode(result["sample"])
+        )
+
+    async def _save_patiently(self) -> _Decode | None:
         """The replicas keep the weights meanwhile."""
-        limit, pause, deadline = self._config.step_timeout, 0.5, None
+        limit, pause, deadline = self.config.step_timeout, 0.5, None
         while True:
             try:
                 return await self._save()
             except Exception as error:  # Each store's library has errors of its own.
-                cause = str(error) if isinstance(error, RunFailed | UsageError) else describe(error)
+                cause = str(error) if isinstance(error, FinalizeError | UsageError) else describe(error)
             if deadline is None:
                 deadline = time.monotonic() + limit
-                self._record({"event": "model_failed", "cause": cause, "seconds": limit})
+                self.run.log(events.ModelFailed(cause, limit))
             if os.strerror(errno.ENOSPC) in cause or os.strerror(errno.EDQUOT) in cause:
-                self._lighthouse.tell("make_room")
-            await self._until(self._cut_short, pause)
-            if self._cut_short() or time.monotonic() > deadline:
+                self.run.make_room()
+            if not await self.run.pause(pause) or time.monotonic() > deadline:
                 rest = (
-                    self._table.unsaved()
-                    or "Its checkpoint is whole, and --resume writes the model from that."
+                    self.run.unsaved() or "Its checkpoint is whole, and --resume writes the model from that."
                 )
-                raise RunFailed(f"Could not save the final model: {cause.strip().splitlines()[-1]}. {rest}")
+                raise FinalizeError(
+                    f"Could not save the final model: {cause.strip().splitlines()[-1]}. {rest}"
+                )
             pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
 
-    async def _save(self) -> Callable[[list[int]], str] | None:
-        if (saved := await self._ask("save")) is None:
+    async def _save(self) -> _Decode | None:
+        if (contents := await self.run.ask(self.save, "save")) is None:
             return None
-        path = events.model_path(self._config.out)
-        if contents := saved["contents"]:
-            await asyncio.to_thread(events.write_model, path, lambda draft: draft.write_bytes(contents))
-        decode = await asyncio.to_thread(export.describe, self._config, saved["plan"], path.parent)
-        if self._config.checkpoint_dir:
-            await asyncio.to_thread(_copy_model, path.parent, self._config.checkpoints)
+        path = model_path(self.config.out)
+        if contents:
+            await asyncio.to_thread(write_model, path, lambda draft: draft.write_bytes(contents))
+        decode = await asyncio.to_thread(export.describe, self.config, self.export_plan, path.parent)
+        if self.config.checkpoint_dir:
+            await asyncio.to_thread(_copy_model, path.parent, self.config.checkpoints)
         return decode
-
-    async def _ask(self, request: str) -> Event | None:
-        """Waits for the end of training. If the replica that is asked dies, another is asked."""
-        table = self._table
-        while True:
-            await self._until(
-                lambda: self._cut_short() or (table.step == table.steps and table.finisher() is not None)
-            )
-            if table.step == table.steps:  # A stop that comes this late lets the model be saved.
-                await self._until(
-                    lambda: table.finisher() is not None or table.trouble or table.advice or table.too_few(),
-                    self._config.patience,
-                )
-            if request == "save":  # One that hangs or has lost its host is not waited for long.
-                await self._until(
-                    lambda: self._cut_short() or table.all_finished(), 3 * self._config.silence_timeout
-                )
-            if (replica := table.finisher()) is None:
-                if self._cut_short():
-                    return None
-                continue
-            state = table.replicas[replica]
-            try:
-                async with asyncio.timeout(self._config.patience):
-                    answer = await self._supervisors.ask(replica, request)
-            except (ActorError, TimeoutError) as error:
-                raise RunFailed(
-                    f"Could not {request} the final weights: {str(error) or 'timed out'}"
-                ) from None
-            if answer is not None:
-                return answer
-            state.finished = False

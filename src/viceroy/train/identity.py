@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from viceroy._base.usage import UsageError
-from viceroy.runlog.events import Event, model_path
+from viceroy.runlog.events import Json
+from viceroy.runlog.folder import model_path
 from viceroy.train import hub
 from viceroy.train.config import PRESETS, Config
 
@@ -18,7 +19,7 @@ if TYPE_CHECKING:
 _PROBES, _PROBE_BYTES = 256, 4096
 
 
-def of_data(config: Config, corpus: "Corpus") -> Event:
+def of_data(config: Config, corpus: "Corpus") -> Json:
     """Fields for `run_started`."""
     from viceroy.train.data import tokenizer  # Late, since NumPy would slow down --help.
 
@@ -27,7 +28,7 @@ def of_data(config: Config, corpus: "Corpus") -> Event:
     return {"data": corpus.fingerprint(), "data_digests": corpus.digests(), "tokenizer_digest": digest}
 
 
-def difference(start: Event, now: Event) -> str:
+def difference(start: Json, now: Json) -> str:
     """What is not as it was at that start, if anything. An older log has only the fingerprint."""
     if start.get("tokenizer_digest", now["tokenizer_digest"]) != now["tokenizer_digest"]:
         return "tokenizer"
@@ -52,7 +53,7 @@ def exists(name: str) -> bool:
     return os.path.exists(name) or os.path.exists(f"{name}.idx") or any(glob.iglob(name, recursive=True))
 
 
-def places(name: str, start: Event, out: Path) -> list[str]:
+def places(name: str, start: Json, out: Path) -> list[str]:
     """Where that start's path may be now, the likeliest first: in place, or moved with the run's folder."""
     path, before = Path(os.path.expanduser(name)), Path(start["config"]["out"])
     pattern = glob.escape(name) != name and not path.exists()
@@ -73,7 +74,7 @@ def places(name: str, start: Event, out: Path) -> list[str]:
     return list(dict.fromkeys(found))
 
 
-def whereabouts(start: Event, given: dict[str, Any]) -> Iterator[dict[str, Any]]:
+def whereabouts(start: Json, given: dict[str, Any]) -> Iterator[dict[str, Any]]:
     """Settings that may find the files of that start again, for those that are not `given` anew."""
     from viceroy.train.data import manifests
 

@@ -12,8 +12,8 @@ from torch.distributed.tensor import DTensor
 from viceroy import ft
 from viceroy.ft._step.exact import pin_kernels
 from viceroy.orchestrator import process_groups
-from viceroy.orchestrator.trainer import RankPlacement
-from viceroy.runlog.events import model_path, write_model
+from viceroy.orchestrator.workload import RankPlacement
+from viceroy.runlog.folder import model_path, write_model
 from viceroy.train import hub, memory, parallel
 from viceroy.train.config import Config
 from viceroy.train.data import Corpus

@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from viceroy._base.usage import UsageError
-from viceroy.runlog.events import Event
+from viceroy.launch.resuming import last_start
+from viceroy.runlog.events import Json
 from viceroy.settings import launch
 from viceroy.settings.flags import flags_given
 from viceroy.settings.parsing import checked, read_toml
@@ -22,15 +23,15 @@ from viceroy.train.config import MICRO_BATCHES, PRESETS, PRETRAINED, Config, DiL
 _LOGGED = {"resume", "out", "fault_every", "text_field", "mix", "tensor_parallel", "shape", "diloco"}
 
 
-def _earlier_start(settings: dict[str, Any]) -> Event | None:
+def _earlier_start(settings: dict[str, Any]) -> Json | None:
     if not settings.get("resume"):
         return None
     if "out" not in settings:
         raise UsageError("--resume needs --out, the folder of the run to go on with.")
-    return resuming.last_start(settings["out"], settings.get("checkpoint_dir", ""))
+    return last_start(settings["out"], settings.get("checkpoint_dir", ""))
 
 
-def _after(start: Event | None, settings: dict[str, Any], schema: type[RunConfig]) -> dict[str, Any]:
+def _after(start: Json | None, settings: dict[str, Any], schema: type[RunConfig]) -> dict[str, Any]:
     if not start:
         return settings
     earlier = resuming.earlier_settings(start, settings["out"])
@@ -70,7 +71,7 @@ def from_flags(flags: argparse.Namespace) -> Config:
     return make_config(**first)
 
 
-def _check_model(name: str, start: Event, out: Path) -> None:
+def _check_model(name: str, start: Json, out: Path) -> None:
     before, config = start["config"]["model"], Config.as_logged(start["config"])
     if before in PRESETS or name.strip().lower() in PRESETS:
         same = name.strip().lower() == before

@@ -6,17 +6,22 @@ full pipe never holds up training.
 
 import contextlib
 import os
+import statistics
 import sys
 import threading
 import time
 from collections import deque
-from collections.abc import Iterable, Iterator
-from typing import IO, TYPE_CHECKING, TextIO, cast
+from collections.abc import Iterable
+from typing import IO, TYPE_CHECKING, cast
 
+from viceroy._base.text import printable
 from viceroy.runlog import wording
-from viceroy.runlog.events import Event
+from viceroy.runlog.events import Event, RunFailed, RunFinished
+from viceroy.runlog.folder import log_path
+from viceroy.runlog.reader import MALFORMED
 from viceroy.runlog.status import Status
-from viceroy.settings.run import RunConfig
+from viceroy.runlog.view import Output
+from viceroy.runlog.wording import count, duration, short_path
 from viceroy.train.config import Config
 
 if TYPE_CHECKING:
@@ -24,7 +29,6 @@ if TYPE_CHECKING:
 
 REFRESH_SECONDS = 0.25
 LINE_EVERY_SECONDS = 2.0
-HEAL_LINE_EVERY_SECONDS = 5.0
 LATEST_NEWS = 6
 
 _COLOURS = {
@@ -39,53 +43,29 @@ _COLOURS = {
 }
 
 
-class _Output:
-    """A stream that never raises and holds no buffer, which Python would fail to flush at exit."""
+class LiveView:
+    """The `View` of `viceroy train`. `viceroy attach` gives it the status and the news so far."""
 
-    def __init__(self, stream: TextIO | None) -> None:
-        self._stream = stream
-        self.encoding = getattr(stream, "encoding", None) or "utf-8"
-        try:
-            self._fd = stream.fileno() if stream else None
-        except (OSError, ValueError):  # Not a real file, as in a notebook.
-            self._fd = None
-
-    def isatty(self) -> bool:
-        return self._fd is not None and os.isatty(self._fd)
-
-    def write(self, text: str) -> None:
-        with contextlib.suppress(OSError, ValueError):
-            if self._fd is not None:
-                data = text.encode(self.encoding, "backslashreplace")
-                while data:
-                    data = data[os.write(self._fd, data) :]
-            elif self._stream:
-                self._stream.write(text)
-
-    def flush(self) -> None:
-        pass
-
-
-class View:
     def __init__(self, config: Config, status: Status | None = None, news: Iterable[str] = ()) -> None:
-        self._out = _Output(sys.stdout)
+        self._out = Output(sys.stdout)
         self._lock = threading.Lock()  # Guards the status and the news; never held while writing.
-        self._status = status or Status(config)
+        self._config, self._status = config, status or Status(config.as_dict())
         self._news: deque[str] = deque(news, maxlen=1000)
         self._closing = threading.Event()
         live = self._out.isatty() and os.environ.get("TERM") not in ("dumb", "unknown")
         self._writer = threading.Thread(target=self._live if live else self._plain, name="view", daemon=True)
-        self._out.write(wording.heading(config) + "\n")
+        self._out.write(_heading(config) + "\n")
         self._writer.start()
 
     def on_event(self, event: Event) -> None:
-        # An event of a form that the view does not know is still in the log, and must not end the run.
-        with self._lock, contextlib.suppress(LookupError, TypeError, ValueError, AttributeError):
+        """Takes the next event. One that it cannot show is still in the log, and must not end the run."""
+        with self._lock, contextlib.suppress(*MALFORMED):
             self._status.add(event)
             if line := wording.news(event):
                 self._news.append(line)
 
     def close(self) -> None:
+        """Writes what is left."""
         self._closing.set()
         self._writer.join(timeout=2)
 
@@ -93,11 +73,11 @@ class View:
         """Ends the live view and prints the outcome. The cause of a failed run goes to standard error."""
         self.close()
         with self._lock:
-            lines, ending = wording.summary(self._status), self._status.ending
+            lines, ending = outcome(self._config, self._status), self._status.ending
         self._out.write("\n".join(["", *lines, ""]))
-        if ending and ending["event"] == "run_failed":
-            cause = "\n".join(wording.safe_lines(ending["cause"]))
-            _Output(sys.stderr).write(f"viceroy: the run failed: {cause}\n")
+        if isinstance(ending, RunFailed):
+            cause = "\n".join(wording.safe_lines(ending.cause))
+            Output(sys.stderr).write(f"viceroy: the run failed: {cause}\n")
 
     def _plain(self) -> None:
         shown, due, last = (0, ""), 0.0, False
@@ -124,7 +104,7 @@ class View:
 
         console = Console(file=cast(IO[str], self._out))
         # Other output of this process is printed above the panel, unless it is bound elsewhere.
-        with Live(console=console, auto_refresh=False, redirect_stderr=_Output(sys.stderr).isatty()) as live:
+        with Live(console=console, auto_refresh=False, redirect_stderr=Output(sys.stderr).isatty()) as live:
             live.update(self._panel(), refresh=True)
             while not self._closing.wait(REFRESH_SECONDS):
                 live.update(self._panel(), refresh=True)
@@ -140,63 +120,58 @@ class View:
         with self._lock:
             status = self._status
             top = Table.grid(padding=(0, 2), expand=True)
-            top.add_column(width=min(66, 56 + 2 * len(str(status.config.steps))), no_wrap=True)
+            top.add_column(width=min(66, 56 + 2 * len(str(self._config.steps))), no_wrap=True)
             top.add_column(ratio=1)
-            top.add_row(Text(wording.progress(status), "bold"), ProgressBar(status.config.steps, status.step))
+            top.add_row(Text(wording.progress(status), "bold"), ProgressBar(self._config.steps, status.step))
             replicas = [
                 Text.assemble(f"{n}: ", (f"{text:<10}", _COLOURS[status.states[n]]))
                 for n, text in status.described().items()
             ]
-            tally = Text(f"faults {status.faults}  steps lost {status.steps_lost}")
+            totals = Text(f"faults {status.faults}  steps lost {status.steps_lost}")
             news = [
                 Text(f"  {line}", "dim", no_wrap=True, overflow="ellipsis")
                 for line in list(self._news)[-LATEST_NEWS:]
             ]
-        return Group(top, Columns([Text("replicas"), *replicas], padding=(0, 2)), tally, *news)
+        return Group(top, Columns([Text("replicas"), *replicas], padding=(0, 2)), totals, *news)
 
 
-class PlainView:
-    """For a user's script, which has the terminal to itself: only news, on standard error."""
-
-    def __init__(self, news: Iterable[str] = ()) -> None:
-        self._out = _Output(sys.stderr)
-        self._lines: deque[str | None] = deque(news, maxlen=1000)
-        self._waiting = threading.Semaphore(len(self._lines))
-        self._heal_line_due = 0.0
-        self._writer = threading.Thread(target=self._write, name="view", daemon=True)
-        self._writer.start()
-
-    def on_event(self, event: Event) -> None:
-        if event["event"] == "run_failed":
-            self._say("the run failed: " + "\n".join(wording.safe_lines(event["cause"])))
-        elif event["event"] == "heal_progress" and time.monotonic() >= self._heal_line_due:
-            self._heal_line_due = time.monotonic() + HEAL_LINE_EVERY_SECONDS
-            self._say(f"replica {event['replica']} is healing: {wording.heal_progress(event)}")
-        elif line := wording.news(event):
-            self._say(line)
-
-    def _say(self, line: str | None) -> None:
-        self._lines.append(line)
-        self._waiting.release()
-
-    def _write(self) -> None:
-        while self._waiting.acquire():
-            if not self._lines:  # Some were dropped while standard error was blocked.
-                continue
-            if (line := self._lines.popleft()) is None:
-                return
-            self._out.write(f"viceroy: {line}\n")
-
-    def close(self) -> None:
-        self._say(None)
-        self._writer.join(timeout=2)
-
-    def summary(self) -> None:
-        pass
+def _heading(config: Config) -> str:
+    procs = f" of {config.procs_per_replica} procs" if config.procs_per_replica > 1 else ""
+    sync = f", DiLoCo every {count(config.sync_every, 'step')}" if config.sync == "diloco" else ""
+    return (
+        f"Training {config.model} ({config.shape.parameters:,} parameters)"
+        f" on {count(config.replicas, 'replica')}{procs}{sync}, into {short_path(config.out)}"
+    )
 
 
-@contextlib.contextmanager
-def open_view(config: RunConfig) -> Iterator[View | PlainView]:
-    """`summary` may be called inside the block or after it."""
-    with contextlib.closing(View(config) if isinstance(config, Config) else PlainView()) as view:
-        yield view
+def outcome(config: Config, status: Status) -> list[str]:
+    """The lines that end a run's output."""
+    ending = status.ending
+    rows = {"Faults": str(status.faults), "Steps lost": str(status.steps_lost)}
+    if times := status.recoveries:
+        median, worst = duration(statistics.median(times)), duration(max(times))
+        rows["Recovery"] = f"median {median}, worst {worst}, over {count(len(times), 'restart')}"
+    if status.peak_flops and (rates := status.rates()):
+        rows["MFU"] = f"{rates[0] * config.shape.flops_per_token(config.seq_len) / status.peak_flops:.1%}"
+    if retired := [str(replica) for replica, state in status.states.items() if state == "retired"]:
+        rows["Retired"] = f"replica {', '.join(retired)}"
+    if status.evaluated:
+        rows["Held-out loss"] = wording.loss(status.evaluated.loss)
+    if isinstance(ending, RunFinished) and ending.digests:
+        first, *others = {printable(digest) for digest in ending.digests.values()}
+        replicas = count(len(ending.digests), "replica")
+        rows["Weights"] = f"DIFFER among {replicas}" if others else f"one digest on {replicas} ({first[:16]})"
+    if isinstance(ending, RunFinished) and ending.model:
+        rows["Model"] = short_path(ending.model)
+    elif status.checkpoint:
+        rows["Checkpoint"] = f"{short_path(status.checkpoint)}; go on with --resume"
+    rows["Events"] = short_path(log_path(config.out))
+
+    verb = "Finished" if isinstance(ending, RunFinished) else f"{ending.word if ending else 'Stopped'} after"
+    lines = [f"{verb} {status.step} of {count(config.steps, 'step')} in {duration(status.seconds)}."]
+    lines += [f"  {name:<15}{value}" for name, value in rows.items()]
+    if status.evaluated:
+        prompt, sample = status.evaluated.prompt or "", status.evaluated.sample or ""
+        lines.append(f"Sample, continuing {prompt!r}:")
+        lines += [f"  | {line}" for line in wording.safe_lines(prompt + sample)]
+    return lines

@@ -9,18 +9,23 @@ from typing import TYPE_CHECKING, Any, Self
 
 from viceroy import ft
 from viceroy._base.usage import UsageError
-from viceroy.orchestrator.trainer import Fatal, RankPlacement
+from viceroy.orchestrator.workload import Fatal, FinishedRun, RankPlacement, Workload
+from viceroy.runlog.events import RunFinished
 from viceroy.train.config import Config
 from viceroy.train.data import Corpus, prepare
+from viceroy.train.finalize import Finalizer
+from viceroy.train.view import LiveView
 
 if TYPE_CHECKING:
     from viceroy.train.loop import Training
 
-PRELOAD = ["viceroy.train.warm"]
+COPIED_TOKENS = ".tokens"  # The folder in a host's workspace.
 
 
 @dataclass
-class Llama:
+class Llama(Workload):
+    """Trains, and then saves and evaluates the model."""
+
     config: Config
     corpus: Corpus
     fingerprint: tuple[str, dict[str, str]]  # With the digests.
@@ -31,18 +36,31 @@ class Llama:
     export_plan: dict[str, Any]
     _training: Training = dataclasses.field(init=False, repr=False)
 
+    @property
+    def steps(self) -> int:
+        """`--steps`."""
+        return self.config.steps
+
+    @property
+    def steps_per_commit(self) -> int:
+        """Those of one round."""
+        return self.config.steps_in_round
+
+    def open_view(self) -> LiveView:
+        """A live panel on a terminal, and plain lines anywhere else."""
+        return LiveView(self.config)
+
     def on_this_host(self) -> Self:
-        self.corpus.find_copies(os.path.join(os.environ.get("WORKSPACE_DIR", ""), ".tokens"))
+        """Finds or makes the tokens here, and checks that they are the controller's."""
+        self.corpus.find_copies(os.path.join(os.environ.get("WORKSPACE_DIR", ""), COPIED_TOKENS))
         if not all(map(os.path.exists, self.corpus.paths())):
             self.corpus = prepare(self.config)
         if (self.corpus.fingerprint(), self.corpus.digests()) != self.fingerprint:
             raise RuntimeError("the data on this host differs from the controller's")
         return self
 
-    def without_own_preloads(self) -> Self:
-        return self
-
     def train(self, seat: ft.Seat, placement: RankPlacement) -> str:
+        """Returns the SHA-256 of the final weights."""
         from viceroy.train import memory
         from viceroy.train.loop import Training
 
@@ -62,12 +80,16 @@ class Llama:
             raise
         return self._training.digest()
 
-    def save(self) -> dict[str, Any]:
-        """On rank 0 alone, like `evaluate`. Where it cannot write the file, it sends the contents."""
-        if not self.shared_out:
-            return {"contents": self._training.weights_file(), "plan": self.export_plan}
-        self._training.save()
-        return {"contents": None, "plan": self.export_plan}
+    async def finalize(self, run: FinishedRun) -> RunFinished | None:
+        """Has one replica save the model and evaluate it."""
+        return await Finalizer(self.config, self.export_plan, run, Llama._save, Llama._evaluate).finalize()
 
-    def evaluate(self) -> dict[str, Any]:
+    def _save(self) -> bytes:
+        """On rank 0 alone. Where that cannot write the file, it returns the contents."""
+        if not self.shared_out:
+            return self._training.weights_file()
+        self._training.save()
+        return b""
+
+    def _evaluate(self) -> dict[str, Any]:
         return self._training.evaluate()

@@ -1,73 +1,78 @@
-"""Chooses when and whom `--fault` strikes, so that a run can always survive it."""
+"""Chooses the time and the victim of each `--fault`, so that a run can always survive it."""
 
 import asyncio
+import functools
 import itertools
 import random
-import time
 from collections.abc import Awaitable, Callable
 
 from viceroy.orchestrator.faults.actor import SLOW_STEPS
-from viceroy.orchestrator.replica_table import ReplicaTable
-from viceroy.settings.run import Fault, RunConfig
+from viceroy.orchestrator.policy.inputs import FaultDue
+from viceroy.orchestrator.policy.state import RunState
+from viceroy.settings.run import Fault
 
-_FAULT_SECONDS = 30.0  # A fault that has had no effect by then is forgotten.
-_FOUND_WITHIN = {
-    "corrupt": 3,
-    "flip-gradient": 3,
-    "flip-activation": 3,
-    "flip-sum": 3,
-    "bad-chip": 200,
-}  # Commits.
+# The commits within which wrong numbers are found.
+_FOUND_WITHIN = {"corrupt": 3, "flip-gradient": 3, "flip-activation": 3, "flip-sum": 3, "bad-chip": 200}
 _MAY_RETIRE = ("flip-gradient", "flip-activation", "bad-chip")
 
 
+def targets(run: RunState, kind: Fault, steps_per_commit: int) -> list[int]:
+    """The replicas that may be given that fault now. One that holds the state is always spared."""
+    # A bit that flips after the last audit cannot be repaired.
+    margin = 2 * (steps_per_commit if kind == "corrupt" else 1)
+    if run.setup.steps and run.progress.step + margin >= run.setup.steps:
+        return []
+    healthy = {
+        i: each for i, each in enumerate(run.replicas) if each.contributing and each.faulted_until < run.now
+    }
+    if kind == "host":
+        return [
+            i for i, each in healthy.items() if any(not {*o.hosts} & {*each.hosts} for o in healthy.values())
+        ]
+    if len(healthy) < {"bad-chip": 3, "lighthouse": 1}.get(kind, 2):
+        return []
+    # A straggler may get no work for long, and a fault in its next forward pass would come too late.
+    return [replica for replica, each in healthy.items() if not each.straggles]
+
+
 class Injector:
+    """It reads the policy's state, and feeds it a `FaultDue` for each fault."""
+
     def __init__(
         self,
-        config: RunConfig,
-        table: ReplicaTable,
+        run: RunState,
+        steps_per_commit: int,
         until: Callable[[Callable[[], object]], Awaitable[None]],
-        inject: Callable[[Fault, int], None],
+        feed: Callable[[FaultDue], None],
     ) -> None:
-        self._config, self._table, self._until, self._inject = config, table, until, inject
-
-    def _targets(self, kind: Fault) -> list[int]:
-        """The state lives only in the replicas, so one that holds it is always spared."""
-        table = self._table
-        # A bit that flips after the last audit cannot be repaired.
-        margin = 2 * (getattr(self._config, "steps_in_round", 1) if kind == "corrupt" else 1)
-        if table.steps and table.step + margin >= table.steps:
-            return []
-        now = time.monotonic()
-        healthy = {i: s for i, s in enumerate(table.replicas) if s.contributing and s.faulted_until < now}
-        if kind == "host":
-            return [
-                i for i, s in healthy.items() if any(not {*o.hosts} & {*s.hosts} for o in healthy.values())
-            ]
-        if len(healthy) < {"bad-chip": 3, "lighthouse": 1}.get(kind, 2):
-            return []
-        # A straggler may get no work for long, and a fault in its next forward pass would come too late.
-        return [replica for replica, state in healthy.items() if not state.straggles]
+        self._run, self._steps_per_commit, self._until, self._feed = run, steps_per_commit, until, feed
 
     async def run(self) -> None:
-        config, table = self._config, self._table
-        await self._until(lambda: config.fault and table.commits)
+        """Takes the kinds in turn, from the first commit on."""
+        config = self._run.config
+        await self._until(lambda: not config.fault or self._run.progress.commits)
         for kind in itertools.cycle(config.fault):
             await asyncio.sleep(config.fault_every * random.uniform(0.75, 1.25))
-            if kind in _MAY_RETIRE and len(table.staying()) < 3:
-                continue
-            await self._until(lambda: self._targets(kind))  # noqa: B023
-            victim = table.replicas[replica := random.choice(self._targets(kind))]
-            for state in table.replicas if kind not in ("slow", "lighthouse", "flip-sum") else ():
-                if state is victim or (kind == "host" and {*state.hosts} & {*victim.hosts}):
-                    state.faulted_until = time.monotonic() + _FAULT_SECONDS
-            failed_at = victim.failed_at
-            self._inject(kind, replica)
-            if kind == "slow":  # Another fault would break the streak by which it is found.
-                over = table.step + SLOW_STEPS
-                await self._until(lambda: table.step >= over)  # noqa: B023
-            found_by = table.commits + _FOUND_WITHIN.get(kind, 0)
-            if kind in _FOUND_WITHIN:  # The majority must last until it has been needed.
-                await self._until(lambda: not victim.contributing or table.commits > found_by)  # noqa: B023
-            if kind == "bad-chip":  # A restart would mend this chip, unlike a real one.
-                await self._until(lambda: victim.failed_at != failed_at or table.commits > found_by)  # noqa: B023
+            if kind not in _MAY_RETIRE or len(self._run.staying()) >= 3:
+                await self._inject(kind)
+
+    async def _inject(self, kind: Fault) -> None:
+        """Returns when the next fault would not hide this one."""
+        progress, possible = (
+            self._run.progress,
+            functools.partial(targets, self._run, kind, self._steps_per_commit),
+        )
+        await self._until(possible)
+        victim = self._run.replicas[replica := random.choice(possible())]
+        failed_at, step, found_by = (
+            victim.failed_at,
+            progress.step,
+            progress.commits + _FOUND_WITHIN.get(kind, 0),
+        )
+        self._feed(FaultDue(kind, replica))
+        if kind == "slow":  # Another fault would break the streak by which it is found.
+            await self._until(lambda: progress.step >= step + SLOW_STEPS)
+        if kind in _FOUND_WITHIN:  # The majority must last until it has been needed.
+            await self._until(lambda: not victim.contributing or progress.commits > found_by)
+        if kind == "bad-chip":  # A restart would mend this chip, unlike a real one.
+            await self._until(lambda: victim.failed_at != failed_at or progress.commits > found_by)

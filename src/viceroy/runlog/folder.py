@@ -1,0 +1,77 @@
+"""The files in a run's folder, `--out`."""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+
+from viceroy._base.usage import UsageError
+
+
+def log_path(out: Path) -> Path:
+    """The event log."""
+    return out / "events.jsonl"
+
+
+def summary_path(out: Path) -> Path:
+    """The cache of what the log comes to."""
+    return out / "events.summary"
+
+
+def model_path(out: Path) -> Path:
+    """The final weights."""
+    return out / "model" / "model.safetensors"
+
+
+def stop_path(out: Path) -> Path:
+    """Whoever makes this file asks the run to stop."""
+    return out / "stop"
+
+
+def running_path(out: Path) -> Path:
+    """It is there until the run has ended. Procs that may yet have to save hold a shared lock on it."""
+    return out / ".running"
+
+
+def job_folder(out: Path) -> Path:
+    """What a launcher or a detached run keeps: the workers' logs, locks and saved state."""
+    return out / "job"
+
+
+def state_path(out: Path) -> Path:
+    """The saved job, from which any terminal can release the run's machines."""
+    return job_folder(out) / "state.pkl"
+
+
+def program_path(out: Path) -> Path:
+    """What a detached run is to run. Its watchdogs end once this file is gone."""
+    return job_folder(out) / "program.pkl"
+
+
+def is_run(out: Path) -> bool:
+    """Whether a run has been started or submitted there."""
+    return os.path.exists(log_path(out)) or os.path.exists(job_folder(out))
+
+
+def check_free(out: Path) -> None:
+    """Raises UsageError unless a new run may use the folder."""
+    try:
+        if log_path(out).exists() or model_path(out).parent.exists() or (out / "checkpoints").exists():
+            raise UsageError(f"{out} already holds a run; choose another --out, or --resume it.")
+        if out.exists() and not out.is_dir():
+            raise UsageError(f"--out must be a folder, and {out} is not one.")
+    except OSError as error:
+        raise UsageError(f"Cannot use {out} as --out: {error.strerror}.") from None
+
+
+def write_model(path: Path, write: Callable[[Path], object]) -> None:
+    """Has `write` fill a file beside `path`, which gets that name only when all of it is on the disk."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    draft = path.with_suffix(".partial")
+    try:
+        write(draft)
+        draft.chmod(path.parent.stat().st_mode & 0o666)  # safetensors makes it private, whatever the umask.
+        with draft.open("rb") as file:
+            os.fsync(file)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
