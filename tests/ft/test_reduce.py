@@ -37,15 +37,21 @@ class Watcher:
         os.environ.update(NCCL_HOSTID=f"replica-{seat.replica}", NCCL_SOCKET_IFNAME="lo")
         self.calls, self.sabotage = [], sabotage
         self.settled, self.reducing = threading.Event(), threading.Event()
-        self.patch(Communicator, "_connect", lambda: (self.settled.clear(), self.note("connect")))
-        self.patch(Communicator, "_start", lambda: (self.note("allreduce"), self.reducing.set()))
-        self.patch(Communicator, "_try_out", after=self.settled.set)
-        self.patch(Communicator, "_fail", after=self.settled.set)
+        self.latest = None
+        self.patch(Communicator, "__init__", before=self.begin)
+        self.patch(Communicator, "_connect", before=lambda _: self.note("connect"))
+        self.patch(Communicator, "_start", before=lambda _: (self.note("allreduce"), self.reducing.set()))
+        for name in ("_try_out", "_fail"):
+            self.patch(Communicator, name, after=lambda one: one is self.latest and self.settled.set())
 
     @staticmethod
-    def patch(kind, name, before=lambda: None, after=lambda: None):
+    def patch(kind, name, before=lambda _: None, after=lambda _: None):
         method = getattr(kind, name)
-        setattr(kind, name, lambda *arguments: (before(), method(*arguments), after())[1])
+        setattr(kind, name, lambda one, *rest: (before(one), method(one, *rest), after(one))[1])
+
+    def begin(self, communicator):
+        self.latest = communicator
+        self.settled.clear()
 
     def note(self, call):
         self.calls.append(call)
@@ -145,6 +151,34 @@ def test_buckets_leave_during_the_backward_pass(start, reduce, device):
     _lighthouse, seats = lighthouse_and_seats(2, min_replicas=2, absence_timeout=10)
     futures = [start(overlapping, seat, reduce, device) for seat in seats]
     assert all(any(future.get(100)) for future in futures)
+
+
+def graphed(seat, device):
+    """A slow capture, while the communicator is being made."""
+    watcher = Watcher(seat)
+    torch.cuda.set_stream(stream := torch.cuda.Stream())
+    model = torch.nn.Linear(8, 1, device=device)
+    optimizer, inputs = torch.optim.SGD(model.parameters(), 0.1), torch.ones(8, device=device)
+    graph = None
+    with ft.Job(
+        model, optimizer, seat=seat, reduce="nccl", steps=6, global_batch=2, micro_batch=1, graphed=True
+    ) as job:
+        for step in job.steps():
+            for _ in step:
+                if step.number > 1 and not graph:
+                    with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), stream=stream):
+                        model(inputs).sum().backward()
+                        watcher.settled.wait(30)
+                graph.replay() if graph else model(inputs).sum().backward()
+            optimizer.step()
+        return job._member.route()[0]
+
+
+@pytest.mark.parametrize("device", [pytest.param("cuda", marks=needs_gpu)])
+def test_connecting_does_not_spoil_the_capture_of_a_graph(start, device):
+    _lighthouse, seats = lighthouse_and_seats(2, min_replicas=2, absence_timeout=10)
+    futures = [start(graphed, seat, device) for seat in seats]
+    assert all(future.get(100) for future in futures)
 
 
 def loop_through(seat, options):

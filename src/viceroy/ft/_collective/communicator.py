@@ -25,6 +25,7 @@ _TIMEOUT = timedelta(seconds=600)  # A last resort: the lighthouse finds a lost 
 _RENDEZVOUS_TIMEOUT = timedelta(seconds=20)  # All members were there a moment ago.
 # NCCL connects the channels for each size of message at its first use, and cannot be aborted meanwhile.
 _TRIAL_ELEMENTS = 1, 1 << 16, 1 << 22
+_changing_variables = threading.Lock()
 _log = logging.getLogger("viceroy.ft")
 
 
@@ -169,7 +170,7 @@ class Communicator:
         options.is_high_priority_stream, options.config.blocking = True, 0
         if library.networks and not order.one_host:
             options.config.net_name = library.networks[order.failures % len(library.networks)]
-        with _without_watchdog():
+        with _changing_variables, _without_watchdog():
             self._group = dist.ProcessGroupNCCL(store, order.rank, order.ranks, options)
         self._group.eager_connect_single_device(library.device)
 
