@@ -15,7 +15,7 @@ namespace viceroy::host {
 namespace {
 
 // A proc's mark is this plus its pid. The value itself is that of a job's processes, which outlive whoever
-// started them: see src/viceroy/job/_system.py.
+// started them: see src/viceroy/job/processes.py.
 constexpr rlim_t kFree = rlim_t{1} << 40;
 
 void set_mark(rlim_t mark) {

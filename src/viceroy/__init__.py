@@ -15,7 +15,7 @@ extensions.register("ProcMesh.activate", "viceroy.tensor:activate")
 extensions.register("ProcMesh.rank_tensor", "viceroy.tensor:rank_tensor")
 extensions.register("ProcMesh.process_group", "viceroy.tensor:RemoteProcessGroup")
 extensions.register("Endpoint.rref", "viceroy.tensor._endpoints:rref")
-extensions.register("HostMesh.sync_workspace", "viceroy.job._sync:sync_workspace")
+extensions.register("HostMesh.sync_workspace", "viceroy.job.sync:sync_workspace")
 extensions.register("serve_inspection", "viceroy.inspection:serve")
 
 _CONFIG = ("configure", "configured", "get_global_config", "get_runtime_config", "clear_runtime_config")

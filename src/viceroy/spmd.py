@@ -14,7 +14,7 @@ import types
 import zipfile
 
 from viceroy.actor import Actor, ProcMesh, context, endpoint, returns_future
-from viceroy.actor._main_thread import on_main_thread
+from viceroy.actor.main_thread import on_main_thread
 
 __all__ = ["AddrType", "SPMDActor", "setup_torch_elastic_env", "setup_torch_elastic_env_async"]
 

@@ -35,7 +35,7 @@ def test_a_description_of_format_1_opens(name, detail):
 @pytest.mark.parametrize("name", SCHEDULERS)
 def test_an_allocation_of_format_1_becomes_plain_data_and_loses_nothing(name):
     job = job_loads((STORED / f"{name}-applied.job").read_bytes())
-    assert (job.apply_id, job.credentials, job.companion.needs) == ("0123abcd", (b"ca", b"key"), "/runs/a")
+    assert (job.apply_id, job.credentials, job.sidecar.needs) == ("0123abcd", (b"ca", b"key"), "/runs/a")
     assert (
         str(job)
         == {
@@ -50,6 +50,7 @@ def test_an_allocation_of_format_1_becomes_plain_data_and_loses_nothing(name):
     assert b"pickle" not in saved
     assert b"viceroy.job" not in saved
     assert contents(job_loads(saved)) == contents(job)
+    assert contents(job_loads((STORED / f"{name}-applied.json").read_bytes())) == contents(job)
 
 
 @pytest.mark.parametrize("job", [ProcessJob({"a": 1}, {"A": "\udcff"}), LocalJob(["x"])], ids=str)

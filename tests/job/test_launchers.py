@@ -16,10 +16,10 @@ from cluster import AWKWARD
 
 from viceroy.actor import this_host
 from viceroy.cli import main
-from viceroy.job import SlurmJob, _kube_api, _slurm, _sync, job_load, job_loads, kubernetes, slurm
+from viceroy.job import SlurmJob, _slurm, job_load, job_loads, kube_api, kubernetes, slurm, sync
 from viceroy.job._mounts import GatherMount
-from viceroy.job._workers import Worker
 from viceroy.job.kubernetes import ImageSpec, KubeConfig, KubernetesJob
+from viceroy.job.worker_job import Worker
 from viceroy.launch.schedulers import make_job
 from viceroy.settings.run import RunConfig
 
@@ -30,7 +30,7 @@ def _alone(tmp_path, monkeypatch):
     for name in [name for name in os.environ if name.startswith(("SLURM_", "SBATCH_", "KUBERNETES_"))]:
         monkeypatch.delenv(name)
     monkeypatch.setenv("KUBECONFIG", str(tmp_path / "kubeconfig"))
-    _kube_api._configuration.cache_clear()
+    kube_api._configuration.cache_clear()
 
 
 @pytest.fixture
@@ -69,12 +69,12 @@ def test_gathering_keeps_an_earlier_allocations_results(tmp_path):
 
 def test_gathering_removes_what_it_has_seen_go(tmp_path):
     (remote := tmp_path / "remote").mkdir()
-    source, target = _sync.here(remote), _sync.here(tmp_path / "results", gathering=True)
+    source, target = sync.here(remote), sync.here(tmp_path / "results", gathering=True)
     (remote / "old").touch()
-    asyncio.run(_sync.copy(source, target))
+    asyncio.run(sync.copy(source, target))
     (remote / "old").rename(remote / "new")
-    asyncio.run(_sync.copy(source, target))
-    assert list(_sync.list_files(tmp_path / "results")) == ["new"]
+    asyncio.run(sync.copy(source, target))
+    assert list(sync.list_files(tmp_path / "results")) == ["new"]
 
 
 @pytest.mark.slow
@@ -411,7 +411,7 @@ def use_context(current, path="kubeconfig", **servers):
         "contexts": [{"name": name, "context": {"cluster": name}} for name in servers],
     }
     Path(path).write_text(json.dumps(config))
-    _kube_api._configuration.cache_clear()  # As in the next process.
+    kube_api._configuration.cache_clear()  # As in the next process.
 
 
 def pods(namespace="lab", **options):

@@ -7,7 +7,7 @@ import sys
 import pytest
 
 from viceroy.job import SlurmJob, _slurm
-from viceroy.job._workers import Companion
+from viceroy.job.worker_job import Sidecar
 from viceroy.runlog.folder import state_path
 
 TIMEOUT = "echo 'sbatch: error: Socket timed out on send/recv operation' >&2; exit 1"
@@ -61,7 +61,7 @@ def test_a_job_that_was_never_accepted_is_not_taken_for_another(stubs, tmp_path)
 def visit(stubs, tmp_path):
     """Runs a command on a detached run's folder, from a machine where SLURM's commands say only `words`."""
     job = SlurmJob({"w": 1})
-    job.companion = Companion([], os.devnull)
+    job.sidecar = Sidecar([], os.devnull)
     job.apply()
     state_path(tmp_path / "run").parent.mkdir(parents=True)
     job.dump(state_path(tmp_path / "run"))

@@ -1,4 +1,6 @@
-"""A short test of a GPU, before a restarted replica trusts it."""
+"""The device that a rank trains on: a short test of it, its name, and deterministic kernels."""
+
+import os
 
 import torch
 
@@ -25,3 +27,15 @@ def name_of(device: torch.device) -> str:
         return "the CPU"
     properties = torch.cuda.get_device_properties(device)
     return f"GPU {device.index} ({properties.name}, {properties.uuid})"
+
+
+def pin_kernels(device: torch.device) -> object:
+    """Makes torch deterministic. Returns all else that the bits depend on, which the replicas must share."""
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    torch.use_deterministic_algorithms(True)
+    torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
+    torch.backends.cudnn.benchmark = False
+    if device.type != "cpu":
+        return torch.__version__, torch.cuda.get_device_name(device)
+    torch.set_num_threads(int(os.environ.get("OMP_NUM_THREADS", "1").split(",")[0]))
+    return torch.__version__, torch.backends.cpu.get_cpu_capability(), torch.get_num_threads()

@@ -1,9 +1,11 @@
 """Text as people save it, and text that is safe to show."""
 
 import codecs
+import contextlib
 import io
 import itertools
 import re
+import sys
 from collections.abc import Iterable, Iterator
 
 from viceroy._base.usage import UsageError
@@ -49,3 +51,9 @@ def check_utf8(name: str, path: object) -> None:
 def printable(text: str) -> str:
     """One line that cannot steer a terminal: control characters become escapes."""
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def say(text: str) -> None:
+    """Tells the user something on stderr. A terminal that has closed is no reason to fail."""
+    with contextlib.suppress(OSError, ValueError):
+        print("viceroy:", text, file=sys.stderr, flush=True)

@@ -15,7 +15,6 @@ from ._context import Instance as Instance
 from ._controllers import debug_controller, get_or_spawn_controller
 from ._endpoint import Accumulator, Endpoint, as_endpoint, cancel, send
 from ._errors import ActorError, CallCancelled, MeshFailure, SupervisionError
-from ._future import Future, returns_future
 from ._hosts import HostMesh
 from ._launch import BootstrapCommand, default_bootstrap_cmd
 from ._mesh import ActorMesh, select
@@ -25,7 +24,8 @@ from ._recovery import Restart, replace, supervise
 from ._shape import Extent, Point, Shape
 from ._telemetry import get_meter, span, traced
 from ._values import ValueMesh
-from ._workers import (
+from .futures import Future, returns_future
+from .workers import (
     attach,
     attach_to_workers,
     enable_transport,

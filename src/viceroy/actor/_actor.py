@@ -27,8 +27,8 @@ import cloudpickle
 if TYPE_CHECKING:
     from ._channel import Port
     from ._endpoint import Endpoint
-    from ._future import Future
     from ._shape import Extent
+    from .futures import Future
 
 P = ParamSpec("P")
 R = TypeVar("R")

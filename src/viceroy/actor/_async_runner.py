@@ -13,9 +13,9 @@ from viceroy import _core, config
 from viceroy._core import ANY, URGENT, Kind, Message
 
 from ._frames import handles_message
-from ._future import until_ready
 from ._ownership import failure_of
 from ._runner import End, Handler, Runner
+from .futures import until_ready
 
 _CALL = Kind.CALL
 

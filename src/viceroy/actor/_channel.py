@@ -10,8 +10,8 @@ from viceroy import config
 from viceroy._core import ANY, NO_SENDER, Kind, Message, ProcList, Queue, Route
 
 from ._context import Instance, context
-from ._future import Future, Wait
 from ._pickling import pack
+from .futures import Future, Wait
 
 R = TypeVar("R")
 ProcAddress = tuple[str, tuple[int, int]]

@@ -13,15 +13,15 @@ import time
 from viceroy import _core
 from viceroy._base import extensions
 
-from . import _notebook, _runtime
+from . import _notebook, runtime
 from ._context import new_id
 from ._controllers import Controllers
 from ._errors import MeshFailure, format_error
-from ._future import Future, in_background, join
 from ._hosts import HostMesh
 from ._launch import start_agent
 from ._procs import ProcMesh
 from ._shape import Shape
+from .futures import Future, in_background, join
 
 _agent = 0  # The pid of the agent's monitor, for as long as this client's runtime is up.
 _closing = False
@@ -41,24 +41,24 @@ def _start() -> None:
     threading.Thread(target=root.serve, name="viceroy-root", daemon=True).start()
     _notebook.prepare()
     atexit.register(_shut_down, 1.0)
-    _runtime.controllers = procs.spawn("controllers", Controllers)
+    runtime.controllers = procs.spawn("controllers", Controllers)
     if folder := os.environ.get("VICEROY_INSPECT"):
         extensions.load("serve_inspection")(folder)
 
 
-_runtime.start_client = _start
+runtime.start_client = _start
 
 
 def _shut_down(grace: float) -> None:
     global _closing, _agent
-    with _runtime.lock:
-        if _runtime.root is None or not _agent:
+    with runtime.lock:
+        if runtime.root is None or not _agent:
             return
         _closing = True
         try:
-            _runtime.root.stop_all("the client has ended", grace)
+            runtime.root.stop_all("the client has ended", grace)
         finally:
-            agent, _agent, _runtime.shut_down = _agent, 0, True
+            agent, _agent, runtime.shut_down = _agent, 0, True
             with contextlib.suppress(ChildProcessError):
                 if os.waitpid(agent, os.WNOHANG)[0] == 0:
                     os.kill(agent, signal.SIGHUP)
@@ -68,7 +68,7 @@ def _shut_down(grace: float) -> None:
 
 def shutdown_context(host_timeout: float | None = None) -> Future[None]:
     """Stops all that the client owns, and then its runtime, for good."""
-    if _runtime.root is None or not _agent:
+    if runtime.root is None or not _agent:
         return join()
     return in_background(lambda: _shut_down(10.0 if host_timeout is None else host_timeout))
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from viceroy._core import Kind, Queue, Route
 
-from . import _runtime
+from . import runtime
 from ._errors import printable
 from ._pickling import NOTHING
 from ._shape import Point
@@ -102,7 +102,7 @@ os.register_at_fork(after_in_child=lambda: current.set(None))
 
 def context() -> Context:
     """The current actor's context; outside any actor, that of the process's root."""
-    return current.get() or _runtime.root_context()
+    return current.get() or runtime.root_context()
 
 
 def current_rank() -> Point:

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from . import _runtime
+from . import runtime
 from ._actor import Actor, endpoint
 from ._context import context, this_proc
 from ._errors import MeshFailure
-from ._future import Future
+from .futures import Future
 
 if TYPE_CHECKING:
     from ._debug.controller import DebugController
@@ -37,8 +37,8 @@ class Controllers(Actor):
 def get_or_spawn_controller(name: str, Class: type[T], *args: Any, **kwargs: Any) -> Future[T]:
     """The one actor of this name in the whole program. The first request spawns it."""
     context()
-    assert _runtime.controllers is not None
-    return _runtime.controllers.get.call_one(name, Class, args, kwargs)
+    assert runtime.controllers is not None
+    return runtime.controllers.get.call_one(name, Class, args, kwargs)
 
 
 def debug_controller() -> DebugController:

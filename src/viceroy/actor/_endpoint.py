@@ -13,15 +13,15 @@ from viceroy import config
 from viceroy._base import extensions
 from viceroy._core import Call, Cause, Kind, Message, Packed, Route
 
-from . import _trace
+from . import tracing
 from ._actor import Parameters, check_arguments, pickled_rule
 from ._channel import Finishing, Port
 from ._context import context
 from ._errors import CallCancelled, SupervisionError
-from ._future import Future, Replies, _check_timeout, returns_future
 from ._pickling import pack
 from ._shape import Shape
 from ._values import ValueMesh
+from .futures import Future, Replies, _check_timeout, returns_future
 
 if TYPE_CHECKING:
     from ._mesh import ActorMesh
@@ -97,9 +97,9 @@ class Endpoint(Generic[P, R]):
     def broadcast(self, /, *args: P.args, **kwargs: P.kwargs) -> None:
         """Calls every member, and wants no reply. An exception fails the actor that raised it."""
         sender = context().actor_instance._id
-        if _trace.sink is None:
+        if tracing.sink is None:
             return self._all.send(self._prepare(self._all, None, args, kwargs), sender)
-        with _trace.timed("send", f"broadcast {self._name}"):
+        with tracing.timed("send", f"broadcast {self._name}"):
             self._all.send(self._prepare(self._all, None, args, kwargs), sender)
 
     def rref(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
@@ -160,9 +160,9 @@ class Endpoint(Generic[P, R]):
 
     def _call(self, only: int | None, args: Any, kwargs: Any, settle: bool = False) -> Call:
         route = self._all if only is None else self._route(only)
-        if _trace.sink is None:
+        if tracing.sink is None:
             return route.call(self._prepare(route, only, args, kwargs, None, settle), settle, self._timeout)
-        with _trace.timed("send", f"send {self._name}") as details:
+        with tracing.timed("send", f"send {self._name}") as details:
             call = route.call(self._prepare(route, only, args, kwargs, None, settle), settle, self._timeout)
             details["port"] = call.port
         return call

@@ -13,17 +13,17 @@ from typing import Any, Self
 import cloudpickle
 
 from viceroy import _core, compat, config
-from viceroy._base import extensions
+from viceroy._base import affinity, extensions
 from viceroy._core import HostCommand, Kind, Message
 
-from . import _binding, _runtime, _trace
+from . import runtime, tracing
 from ._context import context, new_id
 from ._errors import printable
-from ._future import Future, Joined, Replies, in_background, join
 from ._launch import BUILD, Commands, Setup, Surroundings, launch
 from ._ownership import Owned, by_id
 from ._procs import ProcMesh, milliseconds
 from ._shape import Extent, Point, Shape, Shaped
+from .futures import Future, Joined, Replies, in_background, join
 
 
 class _Attachment:
@@ -82,14 +82,14 @@ class HostMesh(Shaped):
             milliseconds(_start_limit() + (600 if preload else 0)),
             milliseconds(config.seconds("get_proc_state_max_idle")),
             procs._captured,
-            tail or (20 if _runtime.journal else 0),
+            tail or (20 if runtime.journal else 0),
             stem if to_files else "",
             milliseconds(lease),
             printable(re.sub(r"\s", " ", procs._name[:200])),
-            _runtime.journal,
+            runtime.journal,
         )
         addresses, here = self._addresses(), owner.actor_id.addr
-        inherited = _runtime.surroundings() if here in addresses else Surroundings()
+        inherited = runtime.surroundings() if here in addresses else Surroundings()
         settings, function = config.get_runtime_config(), cloudpickle.dumps(bootstrap) if bootstrap else None
         # A program that uses torch will want it in its procs. It is not waited for, nor imported ahead of
         # code that may set variables for it.
@@ -97,7 +97,7 @@ class HostMesh(Shaped):
             preload is None
             and "torch" in sys.modules
             and config.get("preload_torch")
-            and _runtime.is_client()
+            and runtime.is_client()
             and not (bootstrap or bootstrap_command or proc_bind)
         )
         modules = ["torch", "torch._dynamo"] if guess else preload or ()
@@ -114,12 +114,12 @@ class HostMesh(Shaped):
                     settings,
                     function,
                     bind,
-                    _runtime.controllers,
+                    runtime.controllers,
                     compat.standing_in(),
                     lease > 0,
-                    _runtime.network_worker,
-                    _runtime.journal,
-                    _trace.sink,
+                    runtime.network_worker,
+                    runtime.journal,
+                    tracing.sink,
                 )
             )
             groups: Any = (
@@ -167,8 +167,8 @@ class HostMesh(Shaped):
         count = math.prod(per_host.values())
         if proc_bind is not None and len(proc_bind) != count:
             raise ValueError(f"proc_bind has {len(proc_bind)} entries for {count} procs on each host")
-        if unknown := sorted({key for entry in proc_bind or () for key in entry} - _binding.KEYS):
-            raise ValueError(f"proc_bind takes the keys {sorted(_binding.KEYS)}, not {unknown}")
+        if unknown := sorted({key for entry in proc_bind or () for key in entry} - affinity.KEYS):
+            raise ValueError(f"proc_bind takes the keys {sorted(affinity.KEYS)}, not {unknown}")
         if isinstance(preload, str):
             raise TypeError("preload takes a list of module names, not one string")
         return count

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING
 from viceroy._core import ANY, HostCommand, Kind, Queue
 
 from ._actor import Actor, endpoint
-from ._future import Future, Joined
+from .futures import Future, Joined
 
 if TYPE_CHECKING:
     from ._procs import ProcMesh

@@ -14,11 +14,11 @@ from ._actor import Interface, check_arguments
 from ._context import actor_path, context, new_id
 from ._endpoint import Endpoint, NotAnEndpoint
 from ._errors import MeshFailure, SupervisionError, printable
-from ._future import Future, Replies, failed, join
 from ._ownership import Owned
 from ._pickling import NOTHING, pack
 from ._shape import Point, Shape, Shaped
-from ._source import find_unpicklable, sources_of
+from .futures import Future, Replies, failed, join
+from .source import find_unpicklable, sources_of
 
 if TYPE_CHECKING:
     from ._procs import ProcMesh

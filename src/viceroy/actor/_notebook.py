@@ -11,7 +11,7 @@ import traceback
 from types import FrameType
 from typing import Any
 
-from ._future import running_loop
+from .futures import running_loop
 
 _SIGNAL = signal.SIGRTMIN + 12
 _last = -1, -1e9  # The cell that was last interrupted, and when.

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from viceroy import _core
 
 from ._errors import MeshFailure
-from ._future import Future, join
+from .futures import Future, join
 
 if TYPE_CHECKING:
     from ._context import Instance

@@ -15,7 +15,7 @@ import cloudpickle
 from viceroy import config
 from viceroy._core import Packed
 
-from ._source import load_code, unsaved_lines
+from .source import load_code, unsaved_lines
 
 if TYPE_CHECKING:
     from ._procs import ProcMesh

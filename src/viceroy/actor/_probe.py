@@ -16,7 +16,7 @@ from typing import Any
 from viceroy._base import activity
 from viceroy._core import Message
 
-from . import _trace
+from . import tracing
 from ._frames import call_in, frames_under
 from ._runner import Runner, runners
 
@@ -73,7 +73,7 @@ def _described(frames: list[FrameType]) -> list[tuple[str, int, str, str]]:
 
 def _answer(question: str) -> dict[str, Any]:
     if question.startswith("trace "):
-        return {"closed": _trace.switch(json.loads(question.removeprefix("trace ")))}
+        return {"closed": tracing.switch(json.loads(question.removeprefix("trace ")))}
     tops, actors = sys._current_frames(), dict(runners)
     del tops[threading.get_ident()]
     if question == "actors":

@@ -14,9 +14,19 @@ import time
 from typing import Any
 
 from viceroy import _core, compat, config, gpu
+from viceroy._base import affinity
 
 # Those that are unused here are loaded before the fork, not after it in each proc.
-from . import _async_runner, _binding, _children, _forkserver, _main_thread, _probe, _root, _runtime, _trace  # noqa: F401
+from . import (  # noqa: F401
+    _async_runner,
+    _probe,
+    _root,
+    children,
+    forkserver,
+    main_thread,
+    runtime,
+    tracing,
+)
 from ._errors import MeshFailure
 from ._launch import Setup
 
@@ -33,7 +43,7 @@ def _enter(launch: _core.Launch, server: _core.Launch | None) -> None:
             os.environb.pop(name, None)
         os.environb.update({name: value for name, value in new.items() if old.get(name) != value})
         time.tzset()
-        _forkserver.reseed()
+        forkserver.reseed()
     if launch.directory:
         os.chdir(launch.directory)
     wanted = [os.fsdecode(entry) for entry in launch.path] or [os.getcwd()]
@@ -50,9 +60,9 @@ def _die(failure: MeshFailure) -> None:
 def _run_proc(assignment: _core.Assignment, server: _core.Launch | None) -> None:
     setup: Setup = pickle.loads(assignment.setup)
     config.configure(**setup.settings)
-    _runtime.controllers, _runtime.leased = setup.controllers, setup.leased
-    _runtime.network_worker, _runtime.journal = setup.network_worker, setup.journal
-    faulthandler.register(_runtime.STACK_SIGNAL, 2)
+    runtime.controllers, runtime.leased = setup.controllers, setup.leased
+    runtime.network_worker, runtime.journal = setup.network_worker, setup.journal
+    faulthandler.register(runtime.STACK_SIGNAL, 2)
     if assignment.crash_fd >= 0 and not faulthandler.is_enabled():
         faulthandler.enable(assignment.crash_fd, all_threads=False)
     problem: Exception | None = None
@@ -62,35 +72,35 @@ def _run_proc(assignment: _core.Assignment, server: _core.Launch | None) -> None
         if setup.as_monarch:
             compat.stand_in_for_monarch()
         if setup.bind:
-            _binding.apply(setup.bind[assignment.rank % len(setup.bind)])
+            affinity.apply(setup.bind[assignment.rank % len(setup.bind)])
     except Exception as error:
         problem = error
     _core.start_node(assignment.host, assignment.mesh, assignment.rank, 3, True)
     path = f"<proc {setup.procs._name}[{assignment.rank}]>"
     root = _root.start_root(setup.procs, assignment.rank, path, _die, setup.surroundings)
-    _trace.sink = setup.trace
+    tracing.sink = setup.trace
     imports = [] if server else assignment.launch.preload
 
     def prepare() -> None:
         if problem is not None:
             raise problem
-        _forkserver.import_all(imports)
+        forkserver.import_all(imports)
         if setup.bootstrap:
             if inspect.iscoroutine(result := pickle.loads(setup.bootstrap)()):
                 asyncio.run(result)
             if assignment.rank == 0:
-                _forkserver.warn_of_late_variables(assignment.launch.preload)
+                forkserver.warn_of_late_variables(assignment.launch.preload)
 
     if problem or imports or setup.bootstrap:
         root.bootstrap(prepare)
-    _main_thread.serve(lambda: root.stop_all(root.serve(), config.seconds("process_exit_timeout")))
+    main_thread.serve(lambda: root.stop_all(root.serve(), config.seconds("process_exit_timeout")))
 
 
 def main() -> None:
     role = sys.argv.pop()
     # A proc has threads, so its own children should not be plain forks of it.
     multiprocessing.set_start_method("forkserver", force=True)
-    _children.send_code_by_value()
+    children.send_code_by_value()
     stdout: Any = sys.stdout
     if stdout is not None:
         stdout.reconfigure(line_buffering=True, write_through=False)  # Whole lines, even under `-u`.
@@ -99,7 +109,7 @@ def main() -> None:
         server = assignment.launch
         if server.preload:
             _enter(server, None)
-        assignment = _core.await_assignment() if _forkserver.serve(server.preload) else None
+        assignment = _core.await_assignment() if forkserver.serve(server.preload) else None
     if assignment is None:
         os._exit(0)
     _run_proc(assignment, server)

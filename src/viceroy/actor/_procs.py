@@ -14,10 +14,10 @@ from viceroy._core import Cause, HostCommand, Kind, Message, ProcList, Route
 from . import _mesh
 from ._context import context
 from ._errors import MeshFailure, SupervisionError
-from ._future import Future, Replies, failed
 from ._ownership import Owned
 from ._pickling import NOTHING
 from ._shape import Extent, Point, Shape, Shaped
+from .futures import Future, Replies, failed
 
 if TYPE_CHECKING:
     from contextlib import AbstractContextManager

@@ -8,10 +8,10 @@ from typing import Any, Literal
 
 from viceroy import _core
 
-from ._future import Future, in_background
 from ._mesh import ActorMesh
 from ._ownership import Owned, by_id, releasing
 from ._procs import ProcMesh
+from .futures import Future, in_background
 
 
 @dataclasses.dataclass(frozen=True)

@@ -14,7 +14,7 @@ from typing import Any
 from viceroy import _core
 from viceroy._core import Cause, Kind, Message, Queue, Route
 
-from . import _runtime, config
+from . import config, runtime
 from ._channel import UndeliverableMessageEnvelope
 from ._context import Context, Creator, Instance, current
 from ._debug.hook import breakpoint_hook
@@ -121,8 +121,8 @@ def start_root(
     """Makes the root of this process, which is the proc of that rank. A client inherits nothing."""
     point = Point(rank, procs.extent)
     identity = Creator(point, procs._only(rank), procs, "root", "", None, path)
-    _runtime.inherited = inherited
-    root = _runtime.root = Root(Context(Instance(identity, Queue.of_actor(0)), point), on_fault)
+    runtime.inherited = inherited
+    root = runtime.root = Root(Context(Instance(identity, Queue.of_actor(0)), point), on_fault)
     _prefix_log_records(root)
     if sys.breakpointhook is sys.__breakpointhook__ and not os.environ.get("PYTHONBREAKPOINT"):
         sys.breakpointhook = breakpoint_hook
@@ -134,7 +134,7 @@ def _prefix_log_records(root: Root) -> None:
 
     def make_prefixed(*args: Any, **kwargs: Any) -> logging.LogRecord:
         record = make_record(*args, **kwargs)
-        is_current = root is _runtime.root  # A forked child has another root, or none.
+        is_current = root is runtime.root  # A forked child has another root, or none.
         if config.prefix_python_logs_with_actor and is_current and isinstance(record.msg, str) and record.msg:
             prefix = f"[actor={(current.get() or root.context).actor_instance}] "
             record.msg = (prefix.replace("%", "%%") if record.args else prefix) + record.msg

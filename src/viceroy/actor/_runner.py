@@ -15,17 +15,17 @@ from typing import TYPE_CHECKING, Any
 from viceroy import config
 from viceroy._core import Cause, Kind, Message, Queue
 
-from . import _runtime, _source, _trace
+from . import runtime, source, tracing
 from ._actor import EndpointProperty
 from ._channel import Port, UndeliverableMessageEnvelope
 from ._context import Context, Creator, Instance, actor_path, current
 from ._errors import ActorError, MeshFailure, format_error, printable
 from ._frames import handles_message
-from ._future import Future
 from ._ownership import failure_of, stop_owned
 from ._pickling import pack
 from ._procs import ProcMesh
 from ._shape import Extent, Point
+from .futures import Future
 
 if TYPE_CHECKING:
     import asyncio
@@ -96,7 +96,7 @@ class Runner:
         request, self._request = self._request, None
         try:
             procs, creator, sources, cls, args, kwargs = request.load()
-            _source.remember(sources)
+            source.remember(sources)
             rank = Point(request.rank, procs.extent)
             path = actor_path(creator.path, self._class_name, self._name, rank)
             identity = Creator(rank, self._proc, procs, self._name, self._class_name, creator, path)
@@ -129,8 +129,8 @@ class Runner:
                 not declared or member._instrument,
             )
         current.set(handler.context)
-        if _trace.sink is not None and handler.instrument:
-            timed = _trace.around(handler.function, f"{self._title(handler)}()", message)
+        if tracing.sink is not None and handler.instrument:
+            timed = tracing.around(handler.function, f"{self._title(handler)}()", message)
             return dataclasses.replace(handler, function=timed)
         return handler
 
@@ -170,7 +170,7 @@ class Runner:
         assert self._instance is not None
         if message.kind is Kind.STOP:
             raise End(Cause(f"it was stopped: {message.selector.decode()}", fault=False))
-        if message.kind is Kind.ORPHANED and not _runtime.leased:
+        if message.kind is Kind.ORPHANED and not runtime.leased:
             raise End(Cause("its owner has gone"))
         if message.kind is Kind.ERROR:
             raise End(Cause(f"it aborted: {message.raw.decode()}"))

@@ -14,7 +14,7 @@ from typing import Any, TypeVar, overload
 
 from viceroy._base.extras import install_command
 
-from . import _runtime, _trace
+from . import runtime, tracing
 from ._context import context
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -81,10 +81,10 @@ def get_meter() -> Any:
 def span(name: str) -> Iterator[Any]:
     """Gives an OpenTelemetry span, which is the current one for the length of the block."""
     with _tracer().start_as_current_span(name) as current:
-        if current.is_recording() and _runtime.started():
+        if current.is_recording() and runtime.started():
             actor = context().actor_instance
             current.set_attributes({"viceroy.actor": actor.name, "viceroy.rank": actor.rank.rank})
-        with _trace.timed("span", name) if _trace.sink else contextlib.nullcontext():
+        with tracing.timed("span", name) if tracing.sink else contextlib.nullcontext():
             yield current
 
 
@@ -118,8 +118,8 @@ class TracingForwarder(logging.Handler):
         try:
             if trace := sys.modules.get("opentelemetry.trace"):
                 trace.get_current_span().add_event(self.format(record), {"level": record.levelname})
-            if _trace.sink:
-                with _trace.timed("log", self.format(record), level=record.levelname):
+            if tracing.sink:
+                with tracing.timed("log", self.format(record), level=record.levelname):
                     pass
         except Exception:
             self.handleError(record)

@@ -31,11 +31,15 @@ def _dashboard(flags: argparse.Namespace) -> int:
     if not os.path.isdir(flags.out):
         raise UsageError(f"There is no folder {flags.out}.")
     from viceroy.dashboard import server
-    from viceroy.inspection import _address
+    from viceroy.inspection import dashboard_address
 
     with contextlib.ExitStack() as stack:
         try:
-            token, listener, on_event = _address.make_token(), _address.listen(flags.listen), None
+            token, listener, on_event = (
+                dashboard_address.make_token(),
+                dashboard_address.listen(flags.listen),
+                None,
+            )
             if flags.tensorboard:
                 from viceroy.dashboard.board import Board
 
@@ -43,7 +47,7 @@ def _dashboard(flags: argparse.Namespace) -> int:
                 on_event = stack.enter_context(contextlib.closing(board)).add
         except (ValueError, OSError) as error:
             raise UsageError(f"{error}.") from None
-        print("Dashboard:", _address.url(listener, token), flush=True)
+        print("Dashboard:", dashboard_address.url(listener, token), flush=True)
         server.serve(flags.out.resolve(), listener, token, on_event)
     return 0
 
@@ -79,7 +83,7 @@ def dashboard_if_asked(flags: argparse.Namespace, config: RunConfig) -> Iterator
         raise UsageError(
             "--dashboard would end with this command. For a detached run, use `viceroy dashboard`."
         )
-    from viceroy.inspection._dashboard import Dashboard
+    from viceroy.inspection.dashboard_process import Dashboard
 
     try:
         dashboard = Dashboard(config.out, flags.dashboard_at)

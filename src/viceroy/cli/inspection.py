@@ -13,7 +13,7 @@ from typing import Any
 from viceroy._base.usage import UsageError, positive, within
 from viceroy.cli import display
 from viceroy.dashboard.history import History
-from viceroy.inspection import Inspector, Unavailable, _journal
+from viceroy.inspection import Inspector, Unavailable, journal
 from viceroy.launch import commands
 from viceroy.launch.occupancy import is_going
 from viceroy.runlog.folder import is_run, log_path
@@ -79,11 +79,11 @@ def stack(flags: argparse.Namespace) -> int:
 class _Elsewhere:
     """The lines of hosts that cannot write to the folder, each given once."""
 
-    def __init__(self, folder: Path, wanted: _journal.Filter) -> None:
+    def __init__(self, folder: Path, wanted: journal.Filter) -> None:
         self._inspector, self._wanted = Inspector(folder), wanted
         self._latest: dict[tuple[str, str, int], float] = {}
 
-    def read(self) -> list[_journal.Line]:
+    def read(self) -> list[journal.Line]:
         wanted, latest = self._wanted, dict(self._latest)
         lines = []
         for line in self._inspector._ask("unwritten", wanted.name, wanted.rank, wanted.text, _MOST_LINES):
@@ -96,8 +96,8 @@ class _Elsewhere:
 def logs(flags: argparse.Namespace) -> int:
     """`viceroy logs`: prints the procs' last lines, and with `--follow` the later ones too."""
     within("--lines", flags.lines, 0, _MOST_LINES)
-    folder, wanted = flags.folder, _journal.Filter(_name(flags), flags.rank, flags.grep)
-    files, elsewhere = _journal.Follower(folder, wanted), _Elsewhere(folder, wanted)
+    folder, wanted = flags.folder, journal.Filter(_name(flags), flags.rank, flags.grep)
+    files, elsewhere = journal.Follower(folder, wanted), _Elsewhere(folder, wanted)
     limit, asked, going = flags.lines, -_ASK_SECONDS, True
     while going:
         lines = []
@@ -105,11 +105,11 @@ def logs(flags: argparse.Namespace) -> int:
             try:
                 lines = elsewhere.read()
             except Unavailable as error:
-                if asked < 0 and not os.path.isdir(_journal.home(folder)):
+                if asked < 0 and not os.path.isdir(journal.home(folder)):
                     raise UsageError(f"There are no logs in {folder}. {error}") from None
                 going = not error.absent or (is_run(folder) and is_going(folder))
             asked = time.monotonic()
-        lines = _journal.newest(lines + files.read(limit), limit)
+        lines = journal.newest(lines + files.read(limit), limit)
         _print(map(json.dumps if flags.json else display.log_line, lines))
         limit, going = _MOST_LINES, going and flags.follow
         time.sleep(_POLL_SECONDS * going)

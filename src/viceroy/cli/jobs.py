@@ -11,13 +11,12 @@ from pathlib import Path
 from typing import Any
 
 from viceroy import actor
-from viceroy._base.text import printable
+from viceroy._base.text import printable, say
 from viceroy._base.usage import UsageError
 from viceroy.actor import HostMesh, SupervisionError
-from viceroy.actor._future import in_background
+from viceroy.actor.futures import in_background
 from viceroy.compat import stand_in_for_monarch
-from viceroy.job import _contexts, exec_command, job_load, load_current_job, set_current_job, shell
-from viceroy.job._trait import JobTrait, say
+from viceroy.job import JobTrait, contexts, exec_command, job_load, load_current_job, set_current_job, shell
 
 
 def _pairs(flag: str, texts: list[str], value: Callable[[str], Any]) -> dict[str, Any]:
@@ -93,7 +92,7 @@ def _shell(flags: argparse.Namespace) -> int:
 
 
 def _kill_context(name: str) -> None:
-    path = _contexts.state_path(name).resolve()
+    path = contexts.state_path(name).resolve()
     if not path.exists():
         return print(f"The context {name} has no job.")
     sys.path.insert(0, str(Path.cwd()))  # Its class may be the user's own.
@@ -108,7 +107,7 @@ def _kill_context(name: str) -> None:
 
 
 def _kill(flags: argparse.Namespace) -> int:
-    _kill_context(flags.context or _contexts.current())
+    _kill_context(flags.context or contexts.current())
     return 0
 
 
@@ -116,17 +115,17 @@ def _context(flags: argparse.Namespace) -> int:
     if (flags.name is None) != (flags.action == "ls"):
         raise UsageError("`viceroy context ls` takes no name, and the other actions need one.")
     if flags.action == "ls":
-        for name in _contexts.names():
-            print("*" if name == _contexts.current() else " ", name)
+        for name in contexts.names():
+            print("*" if name == contexts.current() else " ", name)
     elif flags.action == "create":
-        _contexts.folder(flags.name).mkdir(parents=True, exist_ok=True)
+        contexts.folder(flags.name).mkdir(parents=True, exist_ok=True)
     elif flags.action == "use":
-        _contexts.use(flags.name)
+        contexts.use(flags.name)
     else:
         _kill_context(flags.name)
-        if flags.name == _contexts.current():
-            _contexts.use()
-        shutil.rmtree(_contexts.folder(flags.name), ignore_errors=True)
+        if flags.name == contexts.current():
+            contexts.use()
+        shutil.rmtree(contexts.folder(flags.name), ignore_errors=True)
     return 0
 
 

@@ -47,7 +47,7 @@ def _run(flags: argparse.Namespace) -> int:
 
 
 def _worker(flags: argparse.Namespace) -> int:
-    from viceroy.actor._workers import TRUST_ALL, start_worker
+    from viceroy.actor.workers import TRUST_ALL, start_worker
 
     folder = flags.credentials
     if folder is None and not flags.trust_all_connections:

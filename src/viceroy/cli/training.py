@@ -104,7 +104,7 @@ def _export(flags: argparse.Namespace) -> int:
 
 
 def _prepare(flags: argparse.Namespace) -> int:
-    from viceroy.job._trait import say
+    from viceroy._base.text import say
     from viceroy.train.data import prepared, tokenizer
 
     within("--jobs", flags.jobs, 1, 1024)

@@ -9,9 +9,11 @@ from pathlib import Path
 os.nice(10)
 
 from viceroy.dashboard.server import serve  # noqa: E402
-from viceroy.inspection import _address  # noqa: E402
+from viceroy.inspection import dashboard_address  # noqa: E402
 
 listener = socket.socket(fileno=int(sys.argv[2]))
-threading.Thread(target=serve, args=[Path(sys.argv[1]), listener, _address.make_token()], daemon=True).start()
+threading.Thread(
+    target=serve, args=[Path(sys.argv[1]), listener, dashboard_address.make_token()], daemon=True
+).start()
 sys.stdin.read()
 os._exit(0)

@@ -28,7 +28,7 @@ from viceroy.ft._step import discovery
 from viceroy.ft._step.buffer_sync import STATISTICS, is_statistic
 from viceroy.ft._step.contents import Catalogue, Contents
 from viceroy.ft._step.diloco import Rounds
-from viceroy.ft._step.exact import ExactGradients, pin_kernels
+from viceroy.ft._step.exact import ExactGradients
 from viceroy.ft._step.gradients import Gradients, GraphedGradients
 from viceroy.ft._step.lockstep import Lockstep
 from viceroy.ft._step.loop_checks import LoopChecks
@@ -137,7 +137,7 @@ class Job:
             raise ValueError("an exact job cannot have a GradScaler")
 
         device = Layout.device_of(parameters)
-        kernels = pin_kernels(device) if exact else None
+        kernels = devices.pin_kernels(device) if exact else None
         if seat.incarnation:
             devices.check(device)
         buffers = Buffers(model, device)

@@ -8,7 +8,7 @@ from typing import Any
 
 from viceroy._base import local_sockets
 
-from . import _journal
+from . import journal
 
 __all__ = ["Inspector", "Unavailable", "serve", "trace"]
 
@@ -28,12 +28,12 @@ def serve(folder: str | Path) -> None:
     """Lets an `Inspector` of `folder` see this program. Procs spawned from now on log to `folder/logs`."""
     from . import _server
 
-    _server.start(local_sockets.name_for("inspect", folder), _journal.home(Path(folder)))
+    _server.start(local_sockets.name_for("inspect", folder), journal.home(Path(folder)))
 
 
 def trace(path: str | Path) -> contextlib.AbstractContextManager[object]:
     """Records the calls and spans of every proc, for the length of a block, in a file for Perfetto."""
-    from viceroy.actor._trace import await_own_procs
+    from viceroy.actor.tracing import await_own_procs
 
     from ._recorder import recording
 
@@ -59,14 +59,14 @@ class Inspector:
         self, name: str = "", rank: int | None = None, text: str = "", limit: int = 500
     ) -> list[dict[str, Any]]:
         """The last lines that have `text`, from procs that have `name` in theirs. The newest is last."""
-        wanted = _journal.Filter(name, rank, text)
-        lines = _journal.Follower(self._folder, wanted).read(limit)
+        wanted = journal.Filter(name, rank, text)
+        lines = journal.Follower(self._folder, wanted).read(limit)
         try:
             lines += self._ask("unwritten", name, rank, text, limit)
         except Unavailable:
-            if not os.path.isdir(_journal.home(self._folder)):
+            if not os.path.isdir(journal.home(self._folder)):
                 raise
-        return _journal.newest(lines, limit)
+        return journal.newest(lines, limit)
 
     def trace(self, path: str | Path, seconds: float) -> dict[str, int]:
         """As `trace` for that long, which it waits. Returns how many `slices` it wrote, and `dropped`."""

@@ -5,7 +5,7 @@ import json
 from collections.abc import Iterator
 from typing import Any, TextIO
 
-from viceroy.actor._trace import Slice
+from viceroy.actor.tracing import Slice
 
 Event = dict[str, Any]
 

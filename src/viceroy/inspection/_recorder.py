@@ -1,4 +1,4 @@
-"""Collects the slices that every proc sends while a trace is on (actor/_trace.py)."""
+"""Collects the slices that every proc sends while a trace is on (actor/tracing.py)."""
 
 import contextlib
 import json
@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from viceroy.actor import Channel, PortReceiver
-from viceroy.actor._trace import Slice
+from viceroy.actor.tracing import Slice
 
 from . import _perfetto
-from ._survey import all_addresses, survey
+from .survey import all_addresses, survey
 
 _MOST_SLICES = 250_000
 _END_SECONDS = 10.0

@@ -10,13 +10,13 @@ from pathlib import Path
 from typing import Any
 
 from viceroy._base import local_sockets
-from viceroy.actor import _runtime
+from viceroy.actor import runtime
 
-from . import _journal, _stacks
+from . import journal, stacks
 from ._names import has
 from ._recorder import recording
-from ._survey import all_addresses, survey
 from ._tree import Tree
+from .survey import all_addresses, survey
 
 _SECONDS = 5.0
 _connections = threading.Semaphore(16)
@@ -24,10 +24,10 @@ _tree = Tree()
 
 
 def start(name: str, logs: Path) -> None:
-    if _runtime.journal != os.fsencode(logs):
+    if runtime.journal != os.fsencode(logs):
         with contextlib.suppress(OSError):  # The agents then keep the last lines in memory.
-            _journal.prepare(logs)
-        _runtime.journal = os.fsencode(logs)
+            journal.prepare(logs)
+        runtime.journal = os.fsencode(logs)
     # This program may have the name already, or an earlier one that still runs.
     with contextlib.suppress(OSError):
         listener = local_sockets.listen(name)
@@ -64,7 +64,7 @@ def _answer(link: socket.socket, request: str, *arguments: Any) -> list[dict[str
             departure.register(link, select.POLLIN)
             departure.poll(seconds * 1000)
         return [counts]
-    if not _runtime.started():
+    if not runtime.started():
         return []
     addresses = all_addresses()
     match request, arguments:
@@ -72,11 +72,11 @@ def _answer(link: socket.socket, request: str, *arguments: Any) -> list[dict[str
             return _tree.look(addresses)
         case "stacks", (name, rank):
             procs = [proc for host in survey(addresses, "stacks").get() for proc in host.procs]
-            return _stacks.grouped(p for p in procs if has(p.name, name) and rank in (None, p.rank))
+            return stacks.grouped(p for p in procs if has(p.name, name) and rank in (None, p.rank))
         case "unwritten", (name, rank, text, limit):
             hosts = survey(addresses, prefix="\0", output=True).get()
-            wanted = _journal.Filter(name, rank, text)
-            return _journal.newest(
+            wanted = journal.Filter(name, rank, text)
+            return journal.newest(
                 [line for host in hosts for line in wanted.last(host.unwritten, limit)], limit
             )
     raise ValueError(f"it does not know the request {request!r}")

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from ._names import replica_of
-from ._survey import Host, Proc, Usage, survey
+from .survey import Host, Proc, Usage, survey
 
 Node = dict[str, Any]
 

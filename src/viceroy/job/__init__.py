@@ -12,12 +12,9 @@ from viceroy.compat.service_ids import (
     service_proc_addrs,
 )
 
-from ._contexts import load_current_job, set_current_job
 from ._exec import exec_command, shell
 from ._forward import PortForwarder
-from ._local import LocalJob, ProcessJob
 from ._login import LoginJob, ProcessState, SSHJob
-from ._sync import Workspace
 from ._trait import (
     DEFAULT_JOB_PATH,
     JobState,
@@ -27,8 +24,11 @@ from ._trait import (
     job_load,
     job_loads,
 )
+from .contexts import load_current_job, set_current_job
+from .local import LocalJob, ProcessJob
 from .skypilot import SkyPilotJob
 from .slurm import SlurmJob
+from .sync import Workspace
 
 __all__ = [
     "DEFAULT_JOB_PATH",

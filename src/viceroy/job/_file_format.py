@@ -22,6 +22,7 @@ import cloudpickle
 
 FORMAT = 2
 _FORMAT_1 = b"Vviceroy job 1\n0"
+_KINDS_IN_FORMAT_1 = {"Companion": "Sidecar"}  # Each other class has its own name there.
 _KIND = "$"
 
 T = TypeVar("T", bound=type)
@@ -121,7 +122,7 @@ class _Unpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         top, *parts = module.split(".")
         if top == "viceroy" and parts:
-            if parts[0] == "job" and (cls := _class_of(name.lstrip("_"))):
+            if parts[0] == "job" and (cls := _class_of(_KINDS_IN_FORMAT_1.get(name, name.lstrip("_")))):
                 return cls
             if (
                 parts[0] in ("job", "actor")
@@ -132,4 +133,7 @@ class _Unpickler(pickle.Unpickler):
 
 
 def _from_format_1(data: bytes) -> object:
-    return _Unpickler(io.BytesIO(data.removeprefix(_FORMAT_1))).load()
+    job = _Unpickler(io.BytesIO(data.removeprefix(_FORMAT_1))).load()
+    if isinstance(job, _classes["WorkerJob"]):
+        job.sidecar = vars(job).pop("companion")
+    return job

@@ -12,8 +12,8 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 from ._file_format import stored
-from ._system import Log, Process, end
-from ._workers import START_SECONDS, Start, Worker, WorkerJob, beside_worker, changing, tcp
+from .processes import Log, Process, end
+from .worker_job import START_SECONDS, Start, Worker, WorkerJob, beside_worker, changing, tcp
 
 # After the user's own arguments, which therefore win. There is no terminal to ask for a password on.
 _SSH_OPTIONS = ["-T", "-oBatchMode=yes", "-oConnectTimeout=30", "-oServerAliveInterval=15"]
@@ -135,7 +135,7 @@ class LoginJob(WorkerJob):
 
         A worker with a sidecar ends with that, so one that another machine started is left alone.
         """
-        end(each for each in processes if not self.companion or each.is_here)
+        end(each for each in processes if not self.sidecar or each.is_here)
 
     def _kill(self) -> None:
         self._end(process for process, _ in self._started.values())

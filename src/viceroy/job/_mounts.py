@@ -14,7 +14,7 @@ from typing import Any
 
 from viceroy.actor import HostMesh, Point, SupervisionError, returns_future
 
-from . import _sync
+from . import sync
 from ._file_format import stored
 
 _GATHER_SECONDS = 2.0
@@ -49,7 +49,7 @@ class RemoteMount:
                 f"there is no {self._source / self._python}; pass python_exe=None to use the workers'"
             )
         for name in _chosen(hosts, self._meshes):
-            future = returns_future(_sync.send)(hosts[name], self._source, self._target)
+            future = returns_future(sync.send)(hosts[name], self._source, self._target)
             future._block(None)
             future._result()
             if self._python:
@@ -89,18 +89,18 @@ class GatherMount:
         async with contextlib.AsyncExitStack() as stack:
             pairs = []
             for name, mesh in meshes.items():
-                folders = await stack.enter_async_context(_sync.folders_on(mesh))
+                folders = await stack.enter_async_context(sync.folders_on(mesh))
                 for point in (Point(rank, mesh.extent) for rank in range(len(mesh))):
                     key = point_name(point)
-                    source = _sync.there(folders.slice(**point), self._remote.replace("$SUBDIR", key))
+                    source = sync.there(folders.slice(**point), self._remote.replace("$SUBDIR", key))
                     local = self._local / (name if len(meshes) > 1 else "") / key
-                    pairs.append((source, _sync.here(local, gathering=True)))
+                    pairs.append((source, sync.here(local, gathering=True)))
             told, last = set(), False
             while not last:
                 last = ending.wait(_GATHER_SECONDS)
                 for source, target in pairs:
                     try:
-                        await _sync.copy(source, target)
+                        await sync.copy(source, target)
                     except (OSError, ValueError, RuntimeError, SupervisionError) as error:
                         if str(error) not in told:
                             print(f"viceroy: gather_mount: {error}", file=sys.stderr)

@@ -13,8 +13,10 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import TypeVar
 
-from . import _sbatch
-from ._trait import BATCH, BATCH_STATE, say
+from viceroy._base.text import say
+
+from . import sbatch
+from ._trait import BATCH, BATCH_STATE
 
 QUERY_SECONDS = 2.0
 FINAL = {
@@ -154,9 +156,9 @@ class Entry:
         return Entry(os.environ["SLURM_JOB_ID"], task=f"{array}_{index}" if array and index else "")
 
     @staticmethod
-    def submit(script: str, options: Sequence[_sbatch.Option]) -> Entry:
+    def submit(script: str, options: Sequence[sbatch.Option]) -> Entry:
         """Submits a batch script, whose directives are `options`."""
-        env = {name: value for name, value in _environment().items() if not _sbatch.overrides(name, options)}
+        env = {name: value for name, value in _environment().items() if not sbatch.overrides(name, options)}
         given, label = {each.name: each.value for each in options}, f"viceroy-{secrets.token_hex(6)}"
         command = ["sbatch", "--parsable", "--comment=" + f"{given.get('comment', '')} {label}".lstrip()]
         try:

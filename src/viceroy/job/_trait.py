@@ -8,7 +8,6 @@ import fcntl
 import functools
 import os
 import shutil
-import sys
 import tempfile
 import uuid
 from abc import ABC, abstractmethod
@@ -18,8 +17,10 @@ from pathlib import Path
 from typing import Any, NoReturn, Self
 
 from viceroy import inspection
+from viceroy._base.files import write_private
+from viceroy._base.text import say
 from viceroy.actor import HostMesh
-from viceroy.inspection._dashboard import Dashboard
+from viceroy.inspection.dashboard_process import Dashboard
 
 from . import _file_format
 from ._mounts import GatherMount, RemoteMount
@@ -30,25 +31,6 @@ BATCH_STATE = "VICEROY_BATCH_STATE"
 FilePath = str | os.PathLike[str]
 
 _ADMIN_PORT = 1729
-
-
-def say(text: str) -> None:
-    with contextlib.suppress(OSError, ValueError):
-        print("viceroy:", text, file=sys.stderr, flush=True)
-
-
-def write_private(path: FilePath, data: bytes) -> None:
-    """All or nothing, readable by this user alone, and through a symlink."""
-    target = Path(os.path.realpath(path))
-    target.parent.mkdir(parents=True, exist_ok=True)
-    descriptor, draft = tempfile.mkstemp(dir=target.parent, prefix=f".{target.name}.")
-    try:
-        with open(descriptor, "wb") as file:
-            file.write(data)
-        os.replace(draft, target)
-    except BaseException:
-        os.unlink(draft)
-        raise
 
 
 @dataclass

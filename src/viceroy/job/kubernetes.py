@@ -13,10 +13,12 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from viceroy._base.text import say
+
 from ._file_format import stored
-from ._kube_api import Api, ApiError, KubeConfig, forward, pinned, plain, server
-from ._trait import JobTrait, say
-from ._workers import Start, Worker, WorkerJob, beside_worker, changing, tcp
+from ._trait import JobTrait
+from .kube_api import Api, ApiError, KubeConfig, forward, pinned, plain, server
+from .worker_job import Start, Worker, WorkerJob, beside_worker, changing, tcp
 
 __all__ = ["ImageSpec", "KubeConfig", "KubernetesJob"]
 

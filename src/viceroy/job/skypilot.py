@@ -16,10 +16,11 @@ from pathlib import Path
 from typing import Any
 
 from viceroy._base.extras import install_command
+from viceroy._base.files import write_private
+from viceroy._base.text import say
 
 from ._file_format import stored
-from ._trait import say, write_private
-from ._workers import START_SECONDS, Start, Worker, WorkerJob, beside_worker, changing, tcp
+from .worker_job import START_SECONDS, Start, Worker, WorkerJob, beside_worker, changing, tcp
 
 _POLL_SECONDS = 2.0
 _UNDER_WAY = {"INIT", "PENDING", "SETTING_UP", "RUNNING"}

@@ -13,12 +13,15 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from . import _sbatch, _slurm
+from viceroy._base.files import write_private
+from viceroy._base.text import say
+
+from . import _slurm, sbatch
 from ._file_format import stored
 from ._slurm import FINAL, QUERY_SECONDS, Entry, Status
-from ._system import MARK, Log, Process, end
-from ._trait import BATCH, BATCH_STATE, say, write_private
-from ._workers import START_SECONDS, Start, Worker, WorkerJob, beside_worker, changing
+from ._trait import BATCH, BATCH_STATE
+from .processes import MARK, Log, Process, end
+from .worker_job import START_SECONDS, Start, Worker, WorkerJob, beside_worker, changing
 
 _STEP_SECONDS = 30.0  # For another worker on a node that is still the job's.
 _APART_SECONDS = 20.0  # For a replacement on a node that the job does not have yet.
@@ -58,7 +61,7 @@ class SlurmJob(WorkerJob):
     """
 
     _clients_own = (*WorkerJob._clients_own, "_timeout", "_outside", "_attach_to")
-    _inherited: Sequence[_sbatch.Option] = ()  # From the enclosing job, for the replacements of its nodes.
+    _inherited: Sequence[sbatch.Option] = ()  # From the enclosing job, for the replacements of its nodes.
 
     def __init__(
         self,
@@ -147,7 +150,7 @@ class SlurmJob(WorkerJob):
 
     def _directives(
         self, nodes: int, alone: bool = False, avoid: Collection[str] = ()
-    ) -> list[_sbatch.Option]:
+    ) -> list[sbatch.Option]:
         """`alone` is for one of the nodes, in a job of its own. Of two with one name, the last counts."""
         if "\\" in str(self.folder):
             raise ValueError("sbatch cannot take a backslash in the log folder")
@@ -159,28 +162,28 @@ class SlurmJob(WorkerJob):
             "output": output,
             "open-mode": "append",
         }
-        options = [_sbatch.option(name, value) for name, value in values.items() if value]
-        options += _sbatch.parse(["--no-kill", "--requeue", *["--exclusive"] * self._exclusive])
-        theirs = _sbatch.parse(self._arguments)
-        options += _sbatch.for_one_node(theirs, self.size) if alone else theirs
-        return _sbatch.excluding(_sbatch.filled(options, self._inherited), avoid)
+        options = [sbatch.option(name, value) for name, value in values.items() if value]
+        options += sbatch.parse(["--no-kill", "--requeue", *["--exclusive"] * self._exclusive])
+        theirs = sbatch.parse(self._arguments)
+        options += sbatch.for_one_node(theirs, self.size) if alone else theirs
+        return sbatch.excluding(sbatch.filled(options, self._inherited), avoid)
 
-    def _first_jobs(self) -> list[list[_sbatch.Option]]:
+    def _first_jobs(self) -> list[list[sbatch.Option]]:
         """With a job for each node, the user's list of nodes is shared out among them."""
         if not self._job_per_node:
             return [self._directives(self.size)]
         given = [
-            each.value for each in _sbatch.parse(self._arguments) if each.name in ("nodelist", "nodefile")
+            each.value for each in sbatch.parse(self._arguments) if each.name in ("nodelist", "nodefile")
         ]
         names = given[-1].split(",") if given else []
         if given and re.search(r"[\[/]", given[-1]):
             names = _slurm.host_names(given[-1])
         return [
-            self._directives(1, True) + [_sbatch.option("nodelist", name) for name in names[rank : rank + 1]]
+            self._directives(1, True) + [sbatch.option("nodelist", name) for name in names[rank : rank + 1]]
             for rank in range(self.size)
         ]
 
-    def _script(self, nodes: int, options: Sequence[_sbatch.Option], client: Sequence[str] = ()) -> str:
+    def _script(self, nodes: int, options: Sequence[sbatch.Option], client: Sequence[str] = ()) -> str:
         lines = ["#!/bin/bash -l" if self._how.setup else "#!/bin/bash"]
         lines += [f"#SBATCH {each.text}" for each in options]
         lines.append(f"""echo '{MARK}{{"began": '"${{SLURM_RESTART_COUNT:-0}}"'}}'""")
@@ -199,7 +202,7 @@ class SlurmJob(WorkerJob):
         return "\n".join([*lines, ""])
 
     def _submit(
-        self, nodes: int, options: Sequence[_sbatch.Option], client: Sequence[str] = ()
+        self, nodes: int, options: Sequence[sbatch.Option], client: Sequence[str] = ()
     ) -> _Allocation:
         script = self._script(nodes, options, client)
         write_private(self._private("json"), self._worker_settings())
@@ -230,7 +233,7 @@ class SlurmJob(WorkerJob):
 
     def _enclosing(self) -> Entry | None:
         enough = int(os.environ.get("SLURM_JOB_NUM_NODES", 0)) >= self.size
-        return Entry.enclosing() if enough and os.environ.get("SLURM_JOB_ID") and not self.companion else None
+        return Entry.enclosing() if enough and os.environ.get("SLURM_JOB_ID") and not self.sidecar else None
 
     @property
     def _nodes_per_job(self) -> int:
@@ -254,7 +257,7 @@ class SlurmJob(WorkerJob):
             if client:
                 self.dump(self._private("pkl"))
             if not client and (job := self._enclosing()):
-                self._inherited = _sbatch.like_a_node_of(job.description())
+                self._inherited = sbatch.like_a_node_of(job.description())
                 self._allocations.append(self._start_step(job, self.size))
                 return
             for options in self._first_jobs():
@@ -469,7 +472,7 @@ class SlurmJob(WorkerJob):
             each.released = True
             if not each.submitted:
                 continue
-            # Such workers would sit out scancel's SIGTERM. One that has a companion leaves with that.
+            # Such workers would sit out scancel's SIGTERM. One that has a sidecar leaves with that.
             with contextlib.suppress(RuntimeError):
                 if self._worker["warned"] and not each.holds_this_process and each.query().state == "RUNNING":
                     each.cancel("--signal=HUP")

@@ -18,9 +18,9 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from viceroy import _core
-from viceroy.actor._workers import TRUST_ALL, drain_workers, start_worker
-from viceroy.job._system import MARK
-from viceroy.job._workers import SETTINGS_FORMAT, Companion, is_own, tcp
+from viceroy.actor.workers import TRUST_ALL, drain_workers, start_worker
+from viceroy.job.processes import MARK
+from viceroy.job.worker_job import SETTINGS_FORMAT, Sidecar, is_own, tcp
 
 
 def _announce(output: int = 1, **fields: object) -> None:
@@ -35,18 +35,19 @@ def _pass_on_warning(logs: str) -> None:
         log.write(f"{MARK}{json.dumps({'warned': True})}\n")
 
 
-def _companion(settings: dict[str, Any]) -> Companion | None:
-    companion = Companion(*settings["companion"]) if settings.get("companion") else None
-    return companion if companion and (not companion.needs or is_own(companion.needs)) else None
+def _sidecar(settings: dict[str, Any]) -> Sidecar | None:
+    """The sidecar to run on this machine. Its key is the one in the settings files that jobs have stored."""
+    sidecar = Sidecar(*settings["companion"]) if settings.get("companion") else None
+    return sidecar if sidecar and (not sidecar.needs or is_own(sidecar.needs)) else None
 
 
-def _keep_company(companion: Companion, must_stay: bool) -> None:
+def _run_sidecar(sidecar: Sidecar, must_stay: bool) -> None:
     """Runs the sidecar, and then ends the worker.
 
     If the sidecar was killed, the worker stays, unless `must_stay` says that nothing else would ever end it.
     """
     with contextlib.suppress(OSError):
-        if companion.run() < 0 and not must_stay:
+        if sidecar.run() < 0 and not must_stay:
             return
     signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGHUP)
 
@@ -105,14 +106,14 @@ def _serve(settings: dict[str, Any], workspace: str) -> None:
     )
     # All that the worker starts inherits this, and so outlives a scheduler's warning.
     signal.signal(signal.SIGTERM, signal.SIG_IGN if settings.get("warned") else _leave)
-    address, companion, output = settings.get("address") or _listen(settings), _companion(settings), os.dup(1)
-    if companion and settings.get("ssh"):
-        _write_beside(companion.output)
+    address, sidecar, output = settings.get("address") or _listen(settings), _sidecar(settings), os.dup(1)
+    if sidecar and settings.get("ssh"):
+        _write_beside(sidecar.output)
     address, wait = start_worker(key, ca, address)
     if settings.get("warned"):
         signal.signal(signal.SIGTERM, lambda *_: _pass_on_warning(settings["logs"]))
-    if companion:
-        threading.Thread(target=_keep_company, args=[companion, settings.get("ssh")], daemon=True).start()
+    if sidecar:
+        threading.Thread(target=_run_sidecar, args=[sidecar, settings.get("ssh")], daemon=True).start()
     elif settings.get("ssh"):
         threading.Thread(target=_leave_with_output, args=[settings.get("drains")], daemon=True).start()
     host = os.environ.get("SLURMD_NODENAME") or socket.gethostname()

@@ -5,11 +5,10 @@ from __future__ import annotations
 import signal
 from pathlib import Path
 
-from viceroy._base.text import printable
+from viceroy._base.text import printable, say
 from viceroy._base.usage import UsageError
 from viceroy.job import SlurmJob, job_load
-from viceroy.job._trait import say
-from viceroy.job._workers import WorkerJob
+from viceroy.job.worker_job import WorkerJob
 from viceroy.runlog.folder import state_path
 
 
@@ -107,7 +106,7 @@ class _SlurmAllocation(Allocation):
 
     @property
     def tracks_run(self) -> bool:
-        return bool(self.job.companion) and self.job.can_ask
+        return bool(self.job.sidecar) and self.job.can_ask
 
     def is_going(self) -> bool:
         return self.tracks_run and bool(self.job.states())

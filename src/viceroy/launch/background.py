@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any, Literal
 
 from viceroy import compat
-from viceroy.job._system import Process, end
-from viceroy.job._trait import write_private
-from viceroy.job._workers import Companion
+from viceroy._base.files import write_private
+from viceroy.job.processes import Process, end
+from viceroy.job.worker_job import Sidecar
 from viceroy.launch.program import Program
 from viceroy.runlog.folder import job_folder, program_path
 
@@ -30,9 +30,9 @@ def _output(out: Path) -> Path:
     return job_folder(out) / "controller.log"
 
 
-def watchdog_sidecar(out: Path, needs: str | None = None) -> Companion:
+def watchdog_sidecar(out: Path, needs: str | None = None) -> Sidecar:
     """A watchdog to run beside a worker. With `needs`, only beside one that sees that file."""
-    return Companion(daemon_arguments("watchdog", out), str(_output(out)), needs)
+    return Sidecar(daemon_arguments("watchdog", out), str(_output(out)), needs)
 
 
 def start_watchdog(out: Path, lock: int) -> None:

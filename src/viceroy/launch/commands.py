@@ -6,9 +6,8 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from viceroy._base.text import printable
+from viceroy._base.text import printable, say
 from viceroy._base.usage import UsageError
-from viceroy.job._trait import say
 from viceroy.launch import occupancy
 from viceroy.launch.allocation import Allocation
 from viceroy.runlog import events, summary, wording

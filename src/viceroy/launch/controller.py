@@ -10,11 +10,10 @@ from pathlib import Path
 from typing import Any
 
 from viceroy import actor, inspection
-from viceroy._base.text import printable
+from viceroy._base.text import printable, say
 from viceroy._base.usage import UsageError
 from viceroy.actor import ActorError, SupervisionError, this_proc
 from viceroy.config import configure
-from viceroy.job._trait import say
 from viceroy.launch import hosts, resuming, standby
 from viceroy.launch.allocation import Allocation
 from viceroy.launch.program import Program

@@ -15,9 +15,9 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
+from viceroy._base.text import say
 from viceroy._base.usage import UsageError
-from viceroy.job._trait import say
-from viceroy.job._workers import beside_worker
+from viceroy.job.worker_job import beside_worker
 from viceroy.launch import background, controller, occupancy
 from viceroy.launch.allocation import Allocation
 from viceroy.launch.watch import Watch

@@ -22,7 +22,7 @@ from viceroy.actor import (
 )
 from viceroy.config import configured
 from viceroy.ft.seat import read_credentials
-from viceroy.job._workers import Worker, tcp
+from viceroy.job.worker_job import Worker, tcp
 from viceroy.launch.provider import JobHosts
 from viceroy.orchestrator.cluster import Cluster
 from viceroy.settings.run import RunConfig

@@ -9,9 +9,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from viceroy._base.locks import is_locked
-from viceroy._base.text import printable
+from viceroy._base.text import printable, say
 from viceroy._base.usage import UsageError
-from viceroy.job._trait import say
 from viceroy.launch.allocation import Allocation
 from viceroy.orchestrator import leases
 from viceroy.orchestrator.liveness import some_may_save

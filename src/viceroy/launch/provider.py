@@ -12,9 +12,9 @@ from typing import Any
 
 from viceroy._base.usage import UsageError
 from viceroy.actor import Actor, HostMesh, SupervisionError, endpoint, returns_future
-from viceroy.actor._future import in_background
-from viceroy.job import _sync
-from viceroy.job._workers import Worker
+from viceroy.actor.futures import in_background
+from viceroy.job import sync
+from viceroy.job.worker_job import Worker
 from viceroy.launch.allocation import Allocation
 from viceroy.launch.program import Seen
 
@@ -42,20 +42,20 @@ async def copy_code(arguments: list[str], hosts: HostMesh, seen: Seen) -> None:
             marker = stack.enter_context(tempfile.TemporaryDirectory(prefix=".viceroy-", dir=marker))
         if await seen([marker]):
             return
-    listing, why = _sync.list_files(Path.cwd(), _is_clutter), f"The hosts do not see {Path.cwd()}"
+    listing, why = sync.list_files(Path.cwd(), _is_clutter), f"The hosts do not see {Path.cwd()}"
     if (size := sum(size for _, size, _ in listing.values())) > _MOST_CODE:
         raise UsageError(f"{why}, and at {size >> 20} MiB it is too large to copy; the limit is 256 MiB.")
     if arguments[0] != "-m" and os.path.relpath(arguments[0]) not in listing:
         raise UsageError(f"{why}, so it is copied to them, but {arguments[0]} would not be in the copy.")
-    await _sync.send(hosts, Path.cwd(), "$WORKSPACE_DIR", listing)
+    await sync.send(hosts, Path.cwd(), "$WORKSPACE_DIR", listing)
 
 
 async def copy_files(paths: list[Path], hosts: HostMesh, target: str) -> None:
     """Copies those files into a folder of that name in each host's workspace."""
     for folder in {path.parent for path in paths}:
-        there = _sync.list_files(folder, lambda _: True)
+        there = sync.list_files(folder, lambda _: True)
         listing = {path.name: there[path.name] for path in paths if path.parent == folder}
-        await _sync.send(hosts, folder, f"$WORKSPACE_DIR/{target}", listing)
+        await sync.send(hosts, folder, f"$WORKSPACE_DIR/{target}", listing)
 
 
 class JobHosts:

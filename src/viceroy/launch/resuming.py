@@ -8,9 +8,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TypeVar
 
-from viceroy._base.text import printable
+from viceroy._base.text import printable, say
 from viceroy._base.usage import UsageError
-from viceroy.job._trait import say
 from viceroy.runlog import events, folder
 from viceroy.runlog.summary import last_event
 from viceroy.settings.run import RunConfig

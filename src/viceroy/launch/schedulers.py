@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from viceroy._base.extras import install_command
+from viceroy._base.text import say
 from viceroy._base.usage import UsageError
-from viceroy.job import ProcessJob, SkyPilotJob, SlurmJob, SSHJob, _sbatch
-from viceroy.job._kube_api import plain
-from viceroy.job._trait import say
-from viceroy.job._workers import WorkerJob
+from viceroy.job import ProcessJob, SkyPilotJob, SlurmJob, SSHJob, sbatch
+from viceroy.job.kube_api import plain
 from viceroy.job.kubernetes import KubernetesJob
+from viceroy.job.worker_job import WorkerJob
 from viceroy.runlog.folder import state_path
 from viceroy.settings.run import RunConfig
 
@@ -52,7 +52,7 @@ def _slurm_arguments(config: RunConfig, nodes: int, gpus: int) -> list[str]:
     arguments = [f"--mincpus={cores}"] if cores > 1 and not config.cpus_per_node else []
     for each in config.slurm_option:
         name, equals, value = each.partition("=")
-        arguments.append(each if each.startswith("-") else f"--{name}{equals}{_sbatch.one_word(value)}")
+        arguments.append(each if each.startswith("-") else f"--{name}{equals}{sbatch.one_word(value)}")
     return arguments
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from viceroy._base import linux
 from viceroy.actor import Actor, HostMesh, endpoint
-from viceroy.job._workers import is_own
+from viceroy.job.worker_job import is_own
 from viceroy.launch.background import watchdog_sidecar
 from viceroy.launch.hosts import TRUST_ALL
 from viceroy.runlog.folder import program_path

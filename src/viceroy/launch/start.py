@@ -10,11 +10,10 @@ from pathlib import Path
 from typing import Any
 
 from viceroy import actor
-from viceroy._base.text import printable
+from viceroy._base.text import printable, say
 from viceroy._base.usage import UsageError
-from viceroy.actor import _workers
-from viceroy.job import _local
-from viceroy.job._trait import say
+from viceroy.actor import runtime
+from viceroy.job import local
 from viceroy.launch import background, controller, occupancy, resuming
 from viceroy.launch.allocation import Allocation
 from viceroy.launch.program import Program
@@ -44,7 +43,7 @@ def _plan(config: RunConfig) -> Allocation | None:
         allocation = Allocation.of(job) if (job := make_job(config)) else None
         if allocation and config.detach and config.launcher != "local":
             needs = None if allocation.starts_watchdog else str(program_path(config.out))
-            allocation.job.companion = background.watchdog_sidecar(config.out, needs)
+            allocation.job.sidecar = background.watchdog_sidecar(config.out, needs)
         if config.dry_run:
             print(job.dry_run() if job else "Nothing would be submitted: the run needs no new workers.")
     return allocation
@@ -131,7 +130,7 @@ def run_on_cluster(config: RunConfig, arguments: list[str]) -> int:
             stack.enter_context(_holding(config.out, allocation))
             workers = allocation.job.workers()
             JobHosts(allocation, functools.partial(copy_code, arguments)).take_up(workers)
-        _local.lent, _workers.launched = (allocation.job, workers), True
+        local.launcher_hosts, runtime.launched = (allocation.job, workers), True
         # Procs that the program leaves running end with their hosts, which is no failure.
         stack.callback(setattr, actor, "unhandled_fault_hook", lambda failure: None)
         run_as_main(arguments)

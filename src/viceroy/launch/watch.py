@@ -8,8 +8,8 @@ import threading
 from pathlib import Path
 
 from viceroy.actor import this_host
-from viceroy.job._system import MARK
-from viceroy.job._workers import WorkerJob
+from viceroy.job.processes import MARK
+from viceroy.job.worker_job import WorkerJob
 from viceroy.runlog.folder import stop_path
 
 _POLL_SECONDS = 0.25

@@ -7,7 +7,7 @@ from typing import Protocol
 from viceroy import ft
 from viceroy._base import routes
 from viceroy.actor import Extent, HostMesh, Shape
-from viceroy.job._workers import Worker
+from viceroy.job.worker_job import Worker
 from viceroy.orchestrator.policy import Host
 
 _ANSWER_SECONDS = 3.0

@@ -7,8 +7,8 @@ import statistics
 from dataclasses import dataclass, field
 
 from viceroy.actor import Future, HostMesh
-from viceroy.inspection import _stacks
-from viceroy.inspection._survey import Proc, survey
+from viceroy.inspection.stacks import Waiting, grouped, stack_of, waiting
+from viceroy.inspection.survey import Proc, survey
 from viceroy.runlog.events import StackGroup
 
 _LINE_LENGTH = 1000
@@ -63,7 +63,7 @@ class Diagnostics:
             procs = await self._ask("stacks")
             for proc in procs:
                 inside = not proc.answer or proc.answer["in_micro_batches"]
-                if inside and _stacks.waiting(proc) < _stacks.Waiting.YES:
+                if inside and waiting(proc) < Waiting.YES:
                     seen[proc.rank].append(proc)
             if not procs or any(len(samples) >= _SAMPLES for samples in seen.values()):
                 break
@@ -74,13 +74,13 @@ class Diagnostics:
 
 
 def _usual(samples: list[Proc]) -> Proc:
-    stacks = list(map(_stacks.stack_of, samples))
+    stacks = list(map(stack_of, samples))
     return samples[stacks.index(statistics.mode(stacks))]
 
 
 def _busiest(seen: dict[int, list[Proc]]) -> Proc | None:
     """The rank that is mostly at its own work, if the others are so far less often."""
-    busy = [[p for p in samples if _stacks.waiting(p) == _stacks.Waiting.NO] for samples in seen.values()]
+    busy = [[p for p in samples if waiting(p) == Waiting.NO] for samples in seen.values()]
     busy.sort(key=len, reverse=True)
     second = max(map(len, busy[1:]), default=0)
     return busy[0][0] if busy and len(busy[0]) > max(_SAMPLES / 2, 1.5 * second) else None
@@ -88,14 +88,14 @@ def _busiest(seen: dict[int, list[Proc]]) -> Proc | None:
 
 def _odd_one(procs: list[Proc]) -> Proc | None:
     """The only one that the others could be waiting for, or else the only one with a stack of its own."""
-    least = min(map(_stacks.waiting, procs), default=None)
-    busy = [proc for proc in procs if _stacks.waiting(proc) == least]
-    groups = [group["procs"] for group in _stacks.grouped(busy)]
+    least = min(map(waiting, procs), default=None)
+    busy = [proc for proc in procs if waiting(proc) == least]
+    groups = [group["procs"] for group in grouped(busy)]
     alone = [proc for proc in busy if [proc.label] in groups]
     return alone[0] if len(alone) == 1 else None
 
 
 def _findings(culprit: Proc | None, procs: list[Proc], log: list[str]) -> Findings:
-    stacks = [StackGroup(procs=group["procs"], stack=group["stack"]) for group in _stacks.grouped(procs)]
+    stacks = [StackGroup(procs=group["procs"], stack=group["stack"]) for group in grouped(procs)]
     rank, host = (culprit.rank, culprit.host) if culprit else (None, None)
     return Findings(rank, host, stacks, shortened(log))

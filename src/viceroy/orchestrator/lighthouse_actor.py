@@ -17,7 +17,7 @@ from msgspec.structs import replace
 from viceroy import ft
 from viceroy._base.locks import is_locked
 from viceroy.actor import Actor, SupervisionError, concurrent_endpoint, endpoint
-from viceroy.job._workers import tcp
+from viceroy.job.worker_job import tcp
 from viceroy.orchestrator import file_server, liveness
 from viceroy.orchestrator.policy import effects, inputs
 from viceroy.runlog import events

@@ -12,7 +12,7 @@ from typing import Any
 from viceroy import ft
 from viceroy._base import routes
 from viceroy.actor import ActorError, ProcMesh, SupervisionError, this_host
-from viceroy.job._workers import tcp
+from viceroy.job.worker_job import tcp
 from viceroy.orchestrator import file_server, leases, lighthouse_actor
 from viceroy.orchestrator.cluster import Cluster
 from viceroy.orchestrator.lighthouse_actor import LEASE_SECONDS, LighthouseActor, LighthouseSpec

@@ -11,7 +11,7 @@ import socket
 import time
 from typing import Any, assert_never
 
-from viceroy._base.text import printable
+from viceroy._base.text import printable, say
 from viceroy._base.usage import UsageError
 from viceroy.actor import (
     Actor,
@@ -24,7 +24,6 @@ from viceroy.actor import (
     endpoint,
     this_host,
 )
-from viceroy.job._trait import say
 from viceroy.orchestrator import leases, scale_socket
 from viceroy.orchestrator.cluster import Cluster
 from viceroy.orchestrator.faults.injector import Injector

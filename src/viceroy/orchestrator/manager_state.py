@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from viceroy import ft
-from viceroy.job._trait import write_private
-from viceroy.job._workers import Worker
+from viceroy._base.files import write_private
+from viceroy.job.worker_job import Worker
 from viceroy.orchestrator import leases
 from viceroy.orchestrator.lighthouse_client import LighthouseHandle
 from viceroy.orchestrator.policy import Policy

@@ -11,8 +11,8 @@ import torch.distributed as dist
 
 from viceroy import ft
 from viceroy._base import sockets
+from viceroy._base.affinity import cpu_numbers
 from viceroy._base.fabric import nccl_networks
-from viceroy.actor._binding import cpu_numbers
 from viceroy.orchestrator.workload import RankPlacement
 
 _PCI = Path("/sys/bus/pci/devices")

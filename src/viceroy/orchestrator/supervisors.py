@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from viceroy.actor import ActorError, Future, HostMesh, ProcMesh, SupervisionError
-from viceroy.actor._future import join
+from viceroy.actor.futures import join
 from viceroy.orchestrator.policy import effects, inputs
 from viceroy.orchestrator.replica import ReplicaActor
 from viceroy.orchestrator.tasks import Tasks

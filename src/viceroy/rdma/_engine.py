@@ -13,13 +13,13 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from viceroy import _core, config
 from viceroy._base import fast_paths
-from viceroy.actor import Future, _runtime
+from viceroy.actor import Future, runtime
 
 from ._local import HOST, Local
 
 if TYPE_CHECKING:
     from viceroy.actor import Instance
-    from viceroy.actor._future import Wait
+    from viceroy.actor.futures import Wait
 
     from ._buffer import RDMABuffer
 
@@ -157,7 +157,7 @@ class _Engine:
 
     def lender(self, agent: str) -> Lender:
         """It listens on the network only if the program is known to have other hosts."""
-        toward = agent if agent.startswith("tcp://") else _runtime.network_worker
+        toward = agent if agent.startswith("tcp://") else runtime.network_worker
         key = config.get("rdma_host"), toward
         with self.process.lock:
             if key not in self.lenders:

@@ -14,7 +14,7 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from viceroy import ft
-from viceroy.actor._source import users_files
+from viceroy.actor.source import users_files
 from viceroy.script.sources import Sources
 
 _MOST_STEPS_BEFORE_IMPORT = 128

@@ -13,9 +13,9 @@ from pathlib import Path
 from types import CodeType, ModuleType
 from typing import IO, Any
 
-from viceroy.actor._children import repeat_in_children
-from viceroy.actor._forkserver import preloaded_files
-from viceroy.actor._source import is_users
+from viceroy.actor.children import repeat_in_children
+from viceroy.actor.forkserver import preloaded_files
+from viceroy.actor.source import is_users
 from viceroy.script.sources import Sources
 
 _LOADERS = [

@@ -14,7 +14,7 @@ from importlib.machinery import EXTENSION_SUFFIXES
 from pathlib import Path
 from typing import Any, Self, SupportsIndex
 
-from viceroy.actor._source import is_users
+from viceroy.actor.source import is_users
 
 _MOST_BYTES = 16 << 20
 _MOST_FOLDERS, _MOST_ENTRIES = 5_000, 200_000  # The working directory may hold a dataset.

@@ -10,8 +10,8 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 from viceroy import ft
-from viceroy.actor._main_thread import on_main_thread
-from viceroy.actor._source import is_users
+from viceroy.actor.main_thread import on_main_thread
+from viceroy.actor.source import is_users
 from viceroy.orchestrator.workload import Failed, Fatal, Joined, Outdated, RankPlacement, Workload
 from viceroy.script import pinning
 from viceroy.script.sources import Sources

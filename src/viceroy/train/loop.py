@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 
 from viceroy import ft
-from viceroy.ft._step.exact import pin_kernels
+from viceroy._base.devices import pin_kernels
 from viceroy.orchestrator import process_groups
 from viceroy.orchestrator.workload import RankPlacement
 from viceroy.runlog.folder import model_path, write_model

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING
 
 from viceroy._base import local_sockets
 
-from .. import _runtime
+from .. import runtime
 from .._actor import Actor, concurrent_endpoint, endpoint
 from .._errors import SupervisionError
 from .console import serve, table
@@ -75,7 +75,7 @@ def _listen() -> tuple[list[socket.socket], str]:
             break
     else:
         raise RuntimeError(f"other programs have the debugger's {_MOST_PROGRAMS} ports from {first} on")
-    if folder := os.path.dirname(os.fsdecode(_runtime.journal)):
+    if folder := os.path.dirname(os.fsdecode(runtime.journal)):
         with contextlib.suppress(OSError):  # Another program has the same folder.
             listeners.append(local_sockets.listen(local_sockets.name_for("debug", folder)))
             return listeners, f"viceroy debug {shlex.quote(folder)}"

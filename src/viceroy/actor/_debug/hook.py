@@ -5,7 +5,7 @@ import sys
 import threading
 from typing import Any
 
-from .. import _runtime
+from .. import runtime
 from .._runner import runners
 
 
@@ -13,7 +13,7 @@ def breakpoint_hook(*arguments: Any, **options: Any) -> Any:
     """Stops an actor for `viceroy debug`. The client's own code has a terminal, and gets the usual pdb."""
     if os.environ.get("PYTHONBREAKPOINT"):  # It was set after the runtime had started.
         return sys.__breakpointhook__(*arguments, **options)
-    if not _runtime.started() or (_runtime.is_client() and threading.get_ident() not in runners):
+    if not runtime.started() or (runtime.is_client() and threading.get_ident() not in runners):
         import pdb
 
         return pdb.Pdb().set_trace(sys._getframe(1))

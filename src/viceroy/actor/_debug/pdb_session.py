@@ -16,15 +16,15 @@ from typing import Any
 from viceroy import _core
 from viceroy._core import Message
 
-from .. import _async_runner, _main_thread, _runner, _trace
+from .. import _async_runner, _runner, main_thread, tracing
 from .._context import context
 from .._controllers import debug_controller
 from .._errors import ActorError, SupervisionError, format_error
 from .._frames import HANDLERS, call_in, frames_under
-from .._future import Future
+from ..futures import Future
 from .controller import DebugSessionInfo
 
-_RUNNERS = (_runner.__name__, _async_runner.__name__, _main_thread.__name__, _trace.__name__)
+_RUNNERS = (_runner.__name__, _async_runner.__name__, main_thread.__name__, tracing.__name__)
 
 
 def _result(future: Future[Any]) -> Any:

@@ -1,7 +1,5 @@
 """Gradients whose sum does not depend on who computed which micro-batch, or in what order."""
 
-import os
-
 import torch
 from torch import Tensor, nn
 
@@ -12,18 +10,6 @@ from viceroy.ft._step.gradients import Gradients
 # The resolution is 6e-14, far below Adam's epsilon, and a micro-batch's gradient may reach 2**18.
 _ONE = 2.0**44
 _LIMIT = 2.0**18
-
-
-def pin_kernels(device: torch.device) -> object:
-    """Makes torch deterministic. Returns all else that the bits depend on, which the replicas must share."""
-    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-    torch.use_deterministic_algorithms(True)
-    torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
-    torch.backends.cudnn.benchmark = False
-    if device.type != "cpu":
-        return torch.__version__, torch.cuda.get_device_name(device)
-    torch.set_num_threads(int(os.environ.get("OMP_NUM_THREADS", "1").split(",")[0]))
-    return torch.__version__, torch.backends.cpu.get_cpu_capability(), torch.get_num_threads()
 
 
 class ExactGradients(Gradients):

@@ -38,7 +38,7 @@ _CODE = re.compile(
 )
 _MEDIA = re.compile(r"\.(png|jpe?g|gif|svg|webp|pkl|pickle)")
 _PROSE = r"(\.(md|txt|rst|cff|bib))?"
-_COMPANIONS = {
+_ACCESSORIES = {
     "documentation": rf"(?i:(readme([._-]\w\w)?|licen[cs]e|copying|citation|changelog|datasheet"
     rf"|data(set)?[_-]?card){_PROSE})|(README|LICEN[CS]E|COPYING|NOTICE|AUTHORS)([_-][\w-]+)?{_PROSE}",
     "metadata": r"(dataset_infos?|dataset_dict|state|config|meta|metadata|manifest|stats|statistics|index"
@@ -78,7 +78,7 @@ def accessory(path: PurePath) -> str:
         return "Spark's own"
     if shards.is_shard(path.name) and _NOT_TOKENS.fullmatch(" ".join(_words(path.stem))):
         return "a mask or an index"
-    return next((what for what, names in _COMPANIONS.items() if re.fullmatch(names, path.name)), "")
+    return next((what for what, names in _ACCESSORIES.items() if re.fullmatch(names, path.name)), "")
 
 
 def split_in(name: str) -> str:

@@ -21,7 +21,7 @@ from viceroy._base import linux
 from viceroy._base.extras import install_command
 
 from ._file_format import stored
-from ._workers import tcp
+from .worker_job import tcp
 
 _SECONDS = 30
 _RETRY_SECONDS = 60.0

@@ -16,13 +16,13 @@ from viceroy import _core, config
 from viceroy._core import Access, HostCommand
 from viceroy.compat.settings import ChannelTransport
 
-from . import _runtime
+from . import runtime
 from ._context import context
-from ._future import Future, in_background
 from ._hosts import HostMesh
 from ._launch import start_agent
 from ._procs import milliseconds
 from ._shape import Extent, Shape
+from .futures import Future, in_background
 
 if TYPE_CHECKING:
     from pathlib import Path
@@ -31,7 +31,6 @@ if TYPE_CHECKING:
 
 TRUST_ALL = "trust_all_connections"
 
-launched = False  # By `viceroy run --launcher`, which starts the runtime before the program.
 _transport: ChannelTransport | str | None = None
 _gateway: str | None = None
 
@@ -156,7 +155,7 @@ def _expect(addresses: list[str], access: Access, agent: str, gateway: bool = Fa
         for key in ("mesh_attach_config_timeout", "message_delivery_timeout")
     ]
     if remote := [address for address in addresses if address.startswith("tcp://")]:
-        _runtime.network_worker = remote[0]
+        runtime.network_worker = remote[0]
     commands = [
         HostCommand.attach(address, access, gateway, limits[0], limits[1], via) for address in addresses
     ]
@@ -220,7 +219,7 @@ def attach_to_workers(
 def attach(addr: str, *, private_key: Pem | None = None, ca: Pem | str = TRUST_ALL) -> None:
     """Reaches every other host through this one worker. It must come before any other use of the runtime."""
     global _gateway
-    if _runtime.started():
+    if runtime.started():
         raise RuntimeError("attach() must be called before the runtime has started")
     access, _gateway = _access(ca, private_key), _parse(addr)[0]
     _expect([_gateway], access, context().actor_instance.actor_id.addr, gateway=True)
@@ -233,7 +232,7 @@ def enable_transport(transport: ChannelTransport | str) -> None:
         transport = ChannelTransport(transport)
     if isinstance(transport, ChannelTransport) and transport.name.startswith(("Quic", "Meta")):
         raise NotImplementedError(f"Viceroy does not have the transport {transport.name}")
-    if transport != _transport and (_transport is not None or (_runtime.started() and not launched)):
+    if transport != _transport and (_transport is not None or (runtime.started() and not runtime.launched)):
         raise RuntimeError(
             "enable_transport() must be called with one transport, before the runtime has started"
         )

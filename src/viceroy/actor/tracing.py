@@ -15,9 +15,9 @@ from viceroy._core import Kind, Message, QueueFull, Route
 
 from ._channel import Port
 from ._context import context
-from ._future import running_loop
 from ._ownership import by_id
 from ._pickling import NOTHING
+from .futures import running_loop
 
 sink: Port[Any] | None = None  # The recorder's port. While there is none, a call pays only for this check.
 _START_SECONDS = 30.0

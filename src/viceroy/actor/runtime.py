@@ -25,6 +25,7 @@ start_client: Callable[[], None] | None = None  # Set by `_client.py`, which imp
 root: Root | None = None
 inherited: Surroundings | None = None  # In a proc, what its spawner gave it.
 shut_down = False
+launched = False  # By `viceroy run --launcher`, which starts the runtime before the program.
 controllers: Controllers | None = None
 leased = False  # This proc outlives its owner, and its actors outlive theirs.
 network_worker = ""  # The last `tcp://` worker that this process, or its spawner, has attached.

@@ -16,13 +16,13 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from viceroy.actor import HostMesh, attach_to_workers, make_credentials
-from viceroy.actor._workers import TRUST_ALL
+from viceroy.actor.workers import TRUST_ALL
 
 from ._file_format import stored
 from ._trait import JobState, JobTrait
 
 SETTINGS_FORMAT = 1
-COMPANION = "VICEROY_COMPANION"
+SIDECAR = "VICEROY_SIDECAR"
 START_SECONDS = 600.0  # From having a machine until its worker listens.
 
 changing = threading.RLock()
@@ -84,18 +84,18 @@ class Start:
         ]
 
 
-@stored("Companion")
-class Companion(NamedTuple):
+@stored("Sidecar")
+class Sidecar(NamedTuple):
     """A Python process beside each worker. When it exits, so does the worker."""
 
     arguments: list[str]
     output: str
-    needs: str | None = None  # A file. A worker that does not see it, as its owner, has no companion.
+    needs: str | None = None  # A file. A worker that does not see it, as its owner, has no sidecar.
 
     def run(self, **options: Any) -> int:
         """Returns its exit status. The options are those of `Popen`."""
         with open(self.output, "ab") as log:
-            command, env = [sys.executable, *self.arguments], os.environ | {COMPANION: "1"}
+            command, env = [sys.executable, *self.arguments], os.environ | {SIDECAR: "1"}
             return subprocess.call(command, stdout=log, stderr=log, env=env, **options)
 
 
@@ -108,8 +108,8 @@ def is_own(path: str | Path) -> bool:
 
 
 def beside_worker() -> bool:
-    """Whether this process is a companion or comes from one, and so is inside the cluster."""
-    return COMPANION in os.environ
+    """Whether this process is a sidecar or comes from one, and so is inside the cluster."""
+    return SIDECAR in os.environ
 
 
 @stored("WorkerJob")
@@ -127,7 +127,7 @@ class WorkerJob(JobTrait):
         super().__init__()
         self._meshes: dict[str, int] = {}
         self.credentials: tuple[bytes, bytes] | None = None
-        self.companion: Companion | None = None
+        self.sidecar: Sidecar | None = None
         self.folder: Path | None = None
         """Where logs go. By default, a new folder for each allocation."""
         for name, count in meshes.items():
@@ -225,7 +225,7 @@ class WorkerJob(JobTrait):
         credentials = self.credentials and [pem.decode() for pem in self.credentials]
         common = {"format": SETTINGS_FORMAT, "credentials": credentials, "directory": os.getcwd()}
         return (
-            json.dumps({**common, "companion": self.companion, "drains": self._drains, **settings}).encode()
+            json.dumps({**common, "companion": self.sidecar, "drains": self._drains, **settings}).encode()
             + b"\n"
         )
 

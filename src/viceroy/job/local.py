@@ -16,11 +16,11 @@ from viceroy.actor import this_host
 
 from ._file_format import stored
 from ._login import LoginJob, ProcessState
-from ._system import set_free
 from ._trait import BATCH, JobState, JobTrait
-from ._workers import Start, Worker, WorkerJob
+from .processes import set_free
+from .worker_job import Start, Worker, WorkerJob
 
-lent: tuple[WorkerJob, list[Worker]] | None = None
+launcher_hosts: tuple[WorkerJob, list[Worker]] | None = None
 """The hosts of `viceroy run --launcher`, which these jobs then hand out in place of this machine."""
 
 
@@ -39,22 +39,22 @@ class ProcessJob(LoginJob):
         return self._env
 
     def _use_cache(self, path: str) -> None:
-        if lent is None:
+        if launcher_hosts is None:
             super()._use_cache(path)
 
     def _create(self, client_script: str | None) -> None:
-        if lent is None or client_script is not None:
+        if launcher_hosts is None or client_script is not None:
             return super()._create(client_script)
-        if self.size > (most := len(lent[1])):
+        if self.size > (most := len(launcher_hosts[1])):
             raise RuntimeError(f"the job needs {self.size} hosts, and the launcher was asked for {most}")
         if self._env:
             raise RuntimeError("a launcher's workers have started already; set their variables with --setup")
 
     def _state(self) -> JobState:
-        if lent is None:
+        if launcher_hosts is None:
             return super()._state()
         ends = itertools.pairwise(itertools.accumulate(self._meshes.values(), initial=0))
-        job, workers = lent
+        job, workers = launcher_hosts
         return JobState({name: job.attach(workers[slice(*next(ends))]) for name in self._meshes})
 
     def _start_host(self, host: str) -> ProcessState:
@@ -101,7 +101,10 @@ class LocalJob(JobTrait):
 
     def _state(self) -> JobState:
         return JobState(
-            {name: this_host() if lent is None else lent[0].attach(lent[1]) for name in self._names}
+            {
+                name: this_host() if launcher_hosts is None else launcher_hosts[0].attach(launcher_hosts[1])
+                for name in self._names
+            }
         )
 
     def can_run(self, spec: JobTrait) -> bool:

@@ -8,8 +8,8 @@ from typing import Any
 from viceroy import _core
 from viceroy._core import HostCommand, Kind, Message
 from viceroy.actor import Future, this_host
-from viceroy.actor._future import Replies
-from viceroy.actor._runtime import STACK_SIGNAL
+from viceroy.actor.futures import Replies
+from viceroy.actor.runtime import STACK_SIGNAL
 
 _TRAVEL_SECONDS = 1.0
 

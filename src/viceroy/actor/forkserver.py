@@ -15,7 +15,7 @@ from typing import Any
 from viceroy import _core
 from viceroy._base.vendors import VENDORS
 
-from ._source import users_files
+from .source import users_files
 
 # These threads' libraries put things right after a fork. OpenBLAS needs no entry: it ends its own first.
 _SAFE_THREADS = {"jemalloc_bg_thd"}

@@ -8,7 +8,7 @@ import socket
 from collections.abc import Iterable
 from typing import Any
 
-from ._survey import Proc
+from .survey import Proc
 
 Frame = tuple[str, int, str, str]  # Its file, line, function and source.
 

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar
 
 from viceroy._core import Message
 
-from . import _runtime
+from . import runtime
 from ._frames import call_in, frames_under, handles_message
 from ._runner import runners
 
@@ -64,7 +64,7 @@ def carry_out(
         finish = functools.partial(outcome.set_result, function())
     except BaseException as error:
         finish = functools.partial(outcome.set_exception, error)
-    if _runtime.is_client():  # The script has forked, and this is its child, where no actor waits.
+    if runtime.is_client():  # The script has forked, and this is its child, where no actor waits.
         os._exit(finish.func == outcome.set_exception)
     if runner:
         runners[caller] = runners.pop(threading.get_ident())
@@ -77,7 +77,7 @@ def on_main_thread(function: Callable[P, R]) -> Callable[P, R]:
 
     @functools.wraps(function)
     def wrapper(*args: P.args, **kwargs: P.kwargs) -> R:
-        if _runtime.is_client() or threading.current_thread() is threading.main_thread():
+        if runtime.is_client() or threading.current_thread() is threading.main_thread():
             return function(*args, **kwargs)
         from concurrent.futures import Future
 
