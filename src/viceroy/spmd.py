@@ -38,6 +38,24 @@ def _own_address(kind: AddrType) -> tuple[socket.AddressFamily, str]:
     raise RuntimeError(f"{socket.gethostname()} has no {kind.name} address")
 
 
+def set_torchrun_variables(master_addr: str, master_port: int, rank: int, ranks: int, per_host: int) -> None:
+    """Sets what torchrun would, in the process of that rank."""
+    variables = {
+        "MASTER_ADDR": master_addr,
+        "MASTER_PORT": master_port,
+        "RANK": rank,
+        "WORLD_SIZE": ranks,
+        "LOCAL_RANK": rank % per_host,
+        "LOCAL_WORLD_SIZE": per_host,
+        "GROUP_RANK": rank // per_host,
+        "GROUP_WORLD_SIZE": ranks // per_host,
+        "ROLE_NAME": "rank",
+        "ROLE_RANK": rank,
+        "ROLE_WORLD_SIZE": ranks,
+    }
+    os.environ.update({name: str(value) for name, value in variables.items()})
+
+
 class SPMDActor(Actor):
     """Runs one rank of a torchrun program. The last dimension of its mesh is the one within a host."""
 
@@ -75,20 +93,7 @@ class SPMDActor(Actor):
         return True
 
     def _set_variables(self, master_addr: str, master_port: int) -> None:
-        variables = {
-            "MASTER_ADDR": master_addr,
-            "MASTER_PORT": master_port,
-            "RANK": self.rank,
-            "WORLD_SIZE": self.world_size,
-            "LOCAL_RANK": self.local_rank,
-            "LOCAL_WORLD_SIZE": self.local_world_size,
-            "GROUP_RANK": self.group_rank,
-            "GROUP_WORLD_SIZE": self.group_world_size,
-            "ROLE_NAME": "rank",
-            "ROLE_RANK": self.rank,
-            "ROLE_WORLD_SIZE": self.world_size,
-        }
-        os.environ.update({name: str(value) for name, value in variables.items()})
+        set_torchrun_variables(master_addr, master_port, self.rank, self.world_size, self.local_world_size)
 
 
 def _run_file(path: str) -> None:

@@ -81,6 +81,7 @@ def test_gathering_removes_what_it_has_seen_go(tmp_path):
 @pytest.mark.parametrize(
     ("arguments", "folder"), [(["main.py"], "code"), (["-m", "main"], "code"), (["theirs.py"], "elsewhere")]
 )
+@pytest.mark.slow
 def test_a_script_starts_in_the_controllers_directory(tmp_path, arguments, folder):
     for path in (tmp_path / "code/main.py", tmp_path / "elsewhere/theirs.py"):
         path.parent.mkdir()

@@ -15,7 +15,7 @@ from datetime import timedelta
 from typing import NoReturn
 
 from viceroy.ft.lighthouse import Lighthouse, term_by_clock
-from viceroy.ft.seat import Network, Seat, network_from_environment
+from viceroy.ft.seat import Network, Seat, from_environment, network_from_environment
 
 _ANY_NUMBER = 2**32 - 1
 _RANDOM_BITS = 20
@@ -112,20 +112,12 @@ def seat_for(
         or os.environ.get("VICEROY_LIGHTHOUSE")
         or _variable("TORCHFT_LIGHTHOUSE", "lighthouse_addr")
     )
-    rank = int(os.environ.get("RANK", 0)) if rank is None else rank
-    ranks = ranks or int(os.environ.get("WORLD_SIZE", 1))
     # Ids need not be unique, but their numbers give the replicas their order.
     number = re.search(r"\d*$", replica_id or "")
     order = int(number[0] or 0) % (_ANY_NUMBER >> _RANDOM_BITS) if number else 0
-    replica = os.environ.get("VICEROY_REPLICA") or str(order << _RANDOM_BITS | secrets.randbits(_RANDOM_BITS))
-    if not replica.isdecimal():
-        raise ValueError("VICEROY_REPLICA must be this replica's number, from 0")
-    job, reduce = os.environ.get("VICEROY_JOB", "job"), os.environ.get("VICEROY_REDUCE", "auto")
-    incarnation = time.time_ns() // 1000
-    seat = Seat(
-        _native(lighthouse), job, int(replica), incarnation, rank, ranks, _network(lighthouse), reduce
-    )
-    return seat if ranks == 1 else _as_first_rank_has_it(seat, *store, timeout)
+    replica = str(order << _RANDOM_BITS | secrets.randbits(_RANDOM_BITS))
+    seat = from_environment(_native(lighthouse), _network(lighthouse), replica, rank, ranks)
+    return seat if seat.ranks == 1 else _as_first_rank_has_it(seat, *store, timeout)
 
 
 def _as_first_rank_has_it(seat: Seat, host: str | None, port: int | None, timeout: float) -> Seat:

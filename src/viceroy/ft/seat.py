@@ -6,7 +6,7 @@ import os
 import sys
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal, NoReturn
 
@@ -67,9 +67,11 @@ class Seat:
         """The one from `viceroy run`, or else from the environment. All of a replica's ranks must call it."""
         if launcher.seat or "VICEROY_LIGHTHOUSE" not in os.environ:
             return launcher.seat
-        if not os.environ.get("VICEROY_REPLICA", "").isdecimal():
-            raise ValueError("VICEROY_REPLICA must be this replica's number, from 0")
-        return from_environment(os.environ["VICEROY_LIGHTHOUSE"], int(os.environ["VICEROY_REPLICA"]))
+        lighthouse = os.environ["VICEROY_LIGHTHOUSE"]
+        seat = from_environment(
+            lighthouse, network_from_environment() if lighthouse.startswith("tcp://") else None
+        )
+        return _with_first_ranks_incarnation(seat)
 
 
 class Stopped(SystemExit):
@@ -112,13 +114,24 @@ def refuse(cause: str, kind: type[Exception] = RuntimeError) -> NoReturn:
     raise kind(cause)
 
 
-def from_environment(lighthouse: str, replica: int) -> Seat:
-    """The seat of this rank of that replica, with the rest from torchrun's and Viceroy's variables."""
-    rank, ranks = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
-    job = os.environ.get("VICEROY_JOB", "job")
-    network = network_from_environment() if lighthouse.startswith("tcp://") else None
-    reduce = os.environ.get("VICEROY_REDUCE", "auto")
-    return Seat(lighthouse, job, replica, _new_incarnation(ranks), rank, ranks, network, reduce)
+def from_environment(
+    lighthouse: str,
+    network: Network | None,
+    replica: str = "",
+    rank: int | None = None,
+    ranks: int | None = None,
+) -> Seat:
+    """A seat from torchrun's and Viceroy's variables. `replica` is for when `VICEROY_REPLICA` is not set.
+
+    Its incarnation is this process's clock, so a replica of several ranks must still agree on rank 0's. A
+    launcher's count of restarts would not do, since it may differ among ranks and may start again.
+    """
+    if not (replica := os.environ.get("VICEROY_REPLICA") or replica).isdecimal():
+        raise ValueError("VICEROY_REPLICA must be this replica's number, from 0")
+    rank = int(os.environ.get("RANK", 0)) if rank is None else rank
+    ranks = ranks or int(os.environ.get("WORLD_SIZE", 1))
+    job, reduce = os.environ.get("VICEROY_JOB", "job"), os.environ.get("VICEROY_REDUCE", "auto")
+    return Seat(lighthouse, job, int(replica), time.time_ns() // 1000, rank, ranks, network, reduce)
 
 
 def network_from_environment(default_credentials: str | None = None) -> Network:
@@ -136,18 +149,12 @@ def network_from_environment(default_credentials: str | None = None) -> Network:
     )
 
 
-def _new_incarnation(ranks: int) -> int:
-    """A higher number than any before: rank 0's clock.
+def _with_first_ranks_incarnation(seat: Seat) -> Seat:
+    if seat.ranks == 1:
+        return seat
+    import torch.distributed as dist
 
-    A launcher's count of restarts would not do, since it may differ among ranks and may start again.
-    """
-    now = [time.time_ns() // 1000]
-    if ranks > 1:
-        import torch.distributed as dist
-
-        if not dist.is_initialized():
-            raise RuntimeError(
-                "a replica of several ranks must call init_process_group before it joins a job"
-            )
-        dist.broadcast_object_list(now, 0)
-    return now[0]
+    if not dist.is_initialized():
+        raise RuntimeError("a replica of several ranks must call init_process_group before it joins a job")
+    dist.broadcast_object_list(shared := [seat.incarnation], 0)
+    return replace(seat, incarnation=shared[0])

@@ -14,6 +14,7 @@ from viceroy._base import sockets
 from viceroy._base.affinity import cpu_numbers
 from viceroy._base.fabric import nccl_networks
 from viceroy.orchestrator.workload import RankPlacement
+from viceroy.spmd import set_torchrun_variables
 
 _PCI = Path("/sys/bus/pci/devices")
 _stores: list[dist.TCPStore] = []
@@ -89,16 +90,12 @@ def stand_in_for_torchrun(
     _stay_on_loopback()
     prepare_nccl(seat, placement, replicas_per_host)
     gpus = torch.cuda.device_count()
+    port = placement.store or open_store()
+    set_torchrun_variables(placement.store_host, port, seat.rank, seat.ranks, placement.local_ranks)
     if gpus:
-        stay_near(placement.gpu(seat.rank, gpus))
+        stay_near(gpu := placement.gpu(seat.rank, gpus))
+        os.environ["LOCAL_RANK"] = str(gpu)  # Scripts take it for the GPU.
     variables = {
-        "RANK": seat.rank,
-        "WORLD_SIZE": seat.ranks,
-        # Scripts take it for the GPU.
-        "LOCAL_RANK": placement.gpu(seat.rank, gpus) if gpus else seat.rank % placement.local_ranks,
-        "LOCAL_WORLD_SIZE": placement.local_ranks,
-        "MASTER_ADDR": placement.store_host,
-        "MASTER_PORT": placement.store or open_store(),
         "TORCHELASTIC_USE_AGENT_STORE": True,
         "TORCHELASTIC_RESTART_COUNT": seat.incarnation,
         "VICEROY_REPLICA": seat.replica,
