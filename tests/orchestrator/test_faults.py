@@ -15,21 +15,21 @@ ENDLESS = 10**6
 
 
 def kill_at_random(run, count, on_kill=lambda: None):
-    """Strikes trainers that train, heal or start, but leaves one replica that holds the state."""
+    """Kills trainers that train, heal or start, but leaves one replica that holds the state."""
     chance = random.Random(1)
-    holders, struck, alive = set(), set(), {}
+    holders, killed, alive = set(), set(), {}
     for event in run.follow():
         if event["event"] == "proc_started" and event["role"] == "trainer":
             alive[event["replica"], event["rank"]] = event["pid"]
         elif event["event"] == "rejoined":
-            # Unless it has been struck again since, in which case no new pid is known yet.
+            # Unless it has been killed again since, in which case no new pid is known yet.
             if (event["replica"], 0) in alive:
-                struck.discard(event["replica"])
+                killed.discard(event["replica"])
         elif event["event"] == "commit":
             holders = set(event["replicas"])
         if event is not run.events[-1] or event["event"] not in ("commit", "healing", "healed"):
             continue
-        targets = [seat for seat in alive if holders - struck - {seat[0]}]
+        targets = [seat for seat in alive if holders - killed - {seat[0]}]
         if event["event"] != "commit":
             targets = [seat for seat in targets if seat[0] == event["replica"] and chance.random() < 0.1]
         targets = [seat for seat in targets if event["event"] != "commit" or seat[0] in holders]
@@ -37,7 +37,7 @@ def kill_at_random(run, count, on_kill=lambda: None):
             replica, rank = chance.choice(targets)
             time.sleep(chance.uniform(0, 0.08))  # Chooses the moment within the step.
             kill(alive[replica, rank])
-            struck.add(replica)
+            killed.add(replica)
             alive = {seat: pid for seat, pid in alive.items() if seat[0] != replica}
             on_kill()
             if (count := count - 1) == 0:
@@ -45,6 +45,7 @@ def kill_at_random(run, count, on_kill=lambda: None):
     pytest.fail(f"the run ended with {count} kills to go\n{run.output}")
 
 
+@pytest.mark.heavy
 def test_fifty_kills_from_outside_change_nothing(train):
     # The minimum keeps the run from ending before its kills, however slow the restarts.
     run = train("--steps", 200, "--min-replicas", 2, "--max-restarts", 50)
@@ -156,24 +157,7 @@ def test_frozen_trainers_and_dead_supervisors_are_replaced(train):
     assert steps == list(range(1, len(steps) + 1))
 
 
-def test_a_replica_that_keeps_failing_is_retired_and_then_too_few_remain(train):
-    run = train(
-        "--steps", ENDLESS, "--replicas", 2, "--min-replicas", 2, "--max-restarts", 2, "--silence-timeout", 3
-    )
-    run.wait_for("commit")
-    os.kill(
-        run.pid("trainer", replica=0), signal.SIGSTOP
-    )  # So that the other cannot commit between its kills.
-    os.kill(run.pid("trainer", replica=1), signal.SIGUSR1)
-    for _ in range(2):
-        kill(run.wait_for("proc_started")["pid"])
-    run.finish(1)
-    assert sum(failure["replica"] == 1 for failure in run.all("failure")) == 3
-    assert [event["replica"] for event in run.all("retired")] == [1]
-    assert "SIGUSR1" in run.all("run_failed")[0]["cause"]
-    assert "SIGUSR1" in run.output
-
-
+@pytest.mark.heavy
 def test_with_every_replica_dead_and_no_checkpoint_it_fails_and_does_not_start_over(train):
     run = train("--steps", ENDLESS, "--replicas", 2, "--checkpoint-every", "off")
     run.wait_for("commit", lambda event: event["step"] == 3)

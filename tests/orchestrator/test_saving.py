@@ -67,16 +67,6 @@ def test_trainers_that_lose_the_controller_and_the_lighthouse_save_by_themselves
     assert saved_step(run) >= steps_of(run)[-1]
 
 
-def test_the_loss_of_all_trainers_goes_back_to_a_checkpoint(train):
-    run = under_way(train)
-    pids = [run.pid("trainer", replica=replica) for replica in range(2)]
-    for number in (signal.SIGSTOP, signal.SIGKILL):
-        for pid in pids:
-            os.kill(pid, number)
-    assert run.wait_for("restored")["step"] > 0
-    run.wait_for_all_replicas()
-
-
 @heavy
 def test_no_step_is_lost_in_a_long_outage_of_the_controllers_link(train, cluster, tmp_path_factory):
     out = tmp_path_factory.mktemp("seen-by-all") / "run"

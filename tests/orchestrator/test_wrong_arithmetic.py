@@ -1,10 +1,12 @@
 """Whole runs through wrong arithmetic, with default settings."""
 
+import os
+import shutil
 import signal
 
 import pytest
 import torch
-from runs import DEVICES, check_against_plain_loop
+from runs import DEVICES, check_against_plain_loop, kill
 
 from viceroy.storage.checkpoint_files import read_model
 
@@ -18,20 +20,20 @@ torch.manual_seed(0)
 inputs, model = torch.randn(64, 8), torch.nn.Linear(8, 8)
 optimizer = torch.optim.AdamW(model.parameters(), 0.01, eps=1e-4)
 
-def strike(place, step):
+def inject(place, step):
     replica = os.environ.get("VICEROY_REPLICA")
-    if (place, replica) == (sys.argv[1], "0") and step.number >= 6 and not Path("struck").exists():
+    if (place, replica) == (sys.argv[1], "0") and step.number >= 6 and not Path("injected").exists():
         while not list(Path("run/checkpoints").glob("step-*")):
             time.sleep(0.02)
-        Path("struck").touch()
+        Path("injected").touch()
         flip(model.weight.data, 3, 22)
 
 for step in ft.Job(model, optimizer, steps=12, global_batch=4, micro_batch=2).steps():
     for batch in step:
-        strike("batch", step)
+        inject("batch", step)
         batch.backward((model(inputs[list(batch.samples)]) - 1).square().mean())
     optimizer.step()
-    strike("update", step)
+    inject("update", step)
     time.sleep(0.3 * (step.number == 2))
 torch.save(model.state_dict(), f"{os.environ.get('VICEROY_REPLICA', 'alone')}.pt")
 """
@@ -54,14 +56,25 @@ def test_a_flip_that_no_peer_can_repair_goes_back_to_a_checkpoint(
         torch.testing.assert_close(torch.load(f"{replica}.pt"), torch.load("alone.pt"), atol=1e-5, rtol=0)
 
 
+OFTEN_CHECKED = ["--exact", "--global-batch", 24, "--micro-batch", 1, "--seq-len", 32]
+
+
 @pytest.mark.parametrize("device", DEVICES)
-def test_a_bad_chip_is_named_and_set_aside_and_its_steps_are_done_again(train, device):
-    flags = ["--exact", "--device", device, "--global-batch", 24, "--micro-batch", 1, "--seq-len", 32]
+@pytest.mark.parametrize("lighthouse_dies", [False, pytest.param(True, marks=pytest.mark.heavy)])
+def test_a_bad_chip_is_named_and_set_aside_and_its_steps_are_done_again(train, device, lighthouse_dies):
+    flags = [*OFTEN_CHECKED, "--device", device]
     steady = "[schedule]\ndecay = 'none'\nwarmup_steps = 20"
     faults = ["--fault", "bad-chip", "--fault-every", 3, "--keep-checkpoints", 100, "--checkpoint-every", 4]
     run = train(*flags, "--replicas", 3, "--steps", 10**6, *faults, toml=steady)
     victim = run.wait_for("fault_injected")["replica"]
+    if lighthouse_dies:  # Its next look at the checkpoints hangs, so it dies before it has gone back.
+        (trap := run.out / "checkpoints/step-000000000").mkdir()
+        os.mkfifo(trap / "manifest.json")
     aside = run.wait_for("set_aside")
+    if lighthouse_dies:
+        run.wait_for("retired")
+        shutil.rmtree(trap)
+        kill(run.pid("lighthouse"))
     assert (aside["replica"], aside["device"][:3]) == (victim, "the" if device == "cpu" else "GPU")
     assert aside["host"]
     doubt, restored = run.wait_for("in_doubt"), run.wait_for("restored")
@@ -69,13 +82,25 @@ def test_a_bad_chip_is_named_and_set_aside_and_its_steps_are_done_again(train, d
     run.wait_for("commit", lambda event: event["step"] > doubt["last"])
     run.process.send_signal(signal.SIGINT)
     run.finish(130)
-    assert [event["replica"] for event in run.all("retired")] == [victim]
+    assert [event["replica"] for event in run.all("failure") + run.all("retired")] == [victim, victim]
+    assert {event["replica"] for event in run.all("restarted")} == {0, 1, 2} - {victim}
+    assert len(run.all("restored")) == 1
+    assert not lighthouse_dies or doubt["time"] > run.all("lighthouse_failed")[0]["time"]
     assert f"on {aside['host']} computes wrongly" in run.output
 
     last = run.all("checkpoint")[-1]
     calm = train(*flags, "--replicas", 1, "--steps", last["step"], out="calm", toml=steady)
     calm.finish()
     torch.testing.assert_close(read_model(run.out / last["path"]), calm.weights(), atol=0, rtol=0)
+
+
+@pytest.mark.heavy
+def test_a_bad_chip_with_no_older_checkpoint_fails_the_run_and_leaves_none_to_resume_from(train):
+    faults = ["--fault", "bad-chip", "--fault-every", 1, "--checkpoint-every", "off"]
+    run = train(*OFTEN_CHECKED, "--replicas", 3, "--steps", 10**6, *faults)
+    run.finish(1)
+    assert f"The steps from {run.all('in_doubt')[0]['first']} on may be wrong" in run.output
+    assert [path.name[:9] for path in run.out.glob("checkpoints/*step-*")] == ["abandoned"]
 
 
 @pytest.mark.parametrize("device", DEVICES)

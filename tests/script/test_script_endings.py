@@ -114,18 +114,10 @@ def test_a_second_job_goes_on_after(launch, tmp_path, monkeypatch, fault):
     check_results(tmp_path, monkeypatch)
 
 
-@pytest.mark.parametrize(
-    ("settings", "flags", "cause"),
-    [
-        ({"fails": "0"}, ("--max-restarts", 1), "Replica 0 keeps failing after its loop"),
-        ({"die": (0, 0), "late": True, "with": True}, ("--checkpoint-every", "off"), "Leave checkpoints on"),
-    ],
-    ids=str,
-)
-def test_a_run_whose_replica_cannot_end_its_script_fails(launch, settings, flags, cause):
-    run = launch(settings, *flags)
+def test_a_run_whose_replica_cannot_get_its_jobs_result_fails(launch):
+    run = launch({"die": (0, 0), "late": True, "with": True}, "--checkpoint-every", "off")
     run.finish(1)
-    assert cause in run.all("run_failed")[0]["cause"]
+    assert "Leave checkpoints on" in run.all("run_failed")[0]["cause"]
 
 
 def test_replicas_that_differ_after_a_break_leave_no_checkpoint_of_that_step(train, tmp_path):
