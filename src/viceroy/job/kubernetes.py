@@ -16,6 +16,7 @@ from typing import Any
 from viceroy._base.text import say
 
 from ._file_format import stored
+from ._interface import on_interface
 from ._trait import JobTrait
 from .kube_api import Api, ApiError, KubeConfig, forward, pinned, plain, server
 from .worker_job import Start, Worker, WorkerJob, beside_worker, changing, tcp
@@ -344,7 +345,8 @@ class KubernetesJob(WorkerJob):
                 if r not in pods or not _ready(pods[r]) or pods[r]["metadata"]["uid"] == not_uid
             ]
             if not late:
-                return [self._worker(mesh, rank, pods[rank]) for rank in ranks]
+                workers = [self._worker(mesh, rank, pods[rank]) for rank in ranks]
+                return on_interface(self, workers) if self._how.interface else workers
             news = f"the mesh {mesh} has no pod of rank {late[0]}"
             if own and late[0] not in pods and time.monotonic() - started > _RETURN_SECONDS:
                 news += self._refusal(mesh)

@@ -20,6 +20,7 @@ from viceroy._base.files import write_private
 from viceroy._base.text import say
 
 from ._file_format import stored
+from ._interface import on_interface
 from .worker_job import START_SECONDS, Start, Worker, WorkerJob, beside_worker, changing, tcp
 
 _POLL_SECONDS = 2.0
@@ -174,11 +175,14 @@ class SkyPilotJob(WorkerJob):
     def workers(self) -> list[Worker]:
         """Waits until the workers' task runs. If it has ended, this kills the job and raises."""
         try:
-            return self._await()
+            return self._locate(self._await())
         except _Ended:
             with contextlib.suppress(RuntimeError):
                 self.kill()
             raise
+
+    def _locate(self, workers: list[Worker]) -> list[Worker]:
+        return on_interface(self, workers) if self._how.interface else workers
 
     def _await(self) -> list[Worker]:
         """A launch returns before its `setup_commands` have run, and those may take any time."""
@@ -231,7 +235,7 @@ class SkyPilotJob(WorkerJob):
                 self._launch()
             elif launches == self._launches and lost.host in avoid:
                 raise RuntimeError(f"SkyPilot cannot replace the single node {lost.host}")
-            return self._await()[int(rank)]
+            return self._locate([self._await()[int(rank)]])[0]
 
     def _kill(self) -> None:
         if self._request:  # One that waits in the server's queue has no cluster yet, and would make one.
