@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from diaries import Diary
+from fake_logs import FakeLog
 from runs import command
 from visitor import Visitor
 
@@ -125,13 +125,13 @@ def test_a_crash_a_straggler_and_a_hang_are_traced_from_the_page(page, troubled,
 
 
 def test_a_report_of_two_runs_needs_no_server(page, tmp_path):
-    calm, stormy = Diary(tmp_path / "calm"), Diary(tmp_path / "<a href='x'>stormy<b>")
+    calm, stormy = FakeLog(tmp_path / "calm"), FakeLog(tmp_path / "<a href='x'>stormy<b>")
     calm.commits(300, gap=0.9)
     for replica in (0, 2, 1, 2, 3):
         stormy.commits(50)
         stormy.crash(replica, MARKUP)
-    for diary in (calm, stormy):
-        diary.add("run_finished", step=diary.step)
+    for fake in (calm, stormy):
+        fake.add("run_finished", step=fake.step)
     assert command("report", calm.write(), stormy.write()).returncode == 0
     page.goto((calm.folder / "report.html").as_uri())
     page.get_by_label("Run", exact=True).select_option(index=1)
@@ -148,13 +148,13 @@ def test_a_report_of_two_runs_needs_no_server(page, tmp_path):
 
 
 def test_a_million_steps_are_drawn_from_a_few_points_and_zooming_brings_more(page, tmp_path):
-    diary = Diary(tmp_path / "long", replicas=32)
+    fake = FakeLog(tmp_path / "long", replicas=32)
     for fault in range(1100):
-        diary.commits(901)
-        diary.crash(fault * 7 % 32)
-        diary.write()
-    diary.add("run_finished", step=diary.step)
-    serve = [sys.executable, "-m", "viceroy", "dashboard", diary.write(), "--listen", "0"]
+        fake.commits(901)
+        fake.crash(fault * 7 % 32)
+        fake.write()
+    fake.add("run_finished", step=fake.step)
+    serve = [sys.executable, "-m", "viceroy", "dashboard", fake.write(), "--listen", "0"]
     with subprocess.Popen(serve, stdout=subprocess.PIPE, text=True) as server:
         try:
             visitor = Visitor(server.stdout.readline())

@@ -5,7 +5,7 @@ import sys
 from xml.etree import ElementTree
 
 import pytest
-from diaries import Diary
+from fake_logs import FakeLog
 from runs import command
 from tensorboard.backend.event_processing import plugin_event_accumulator
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
@@ -19,7 +19,7 @@ AWKWARD = "_a $x$ <b>&"
 
 
 def test_two_runs_as_a_page_two_figures_and_tensorboard_files(tmp_path):
-    calm, stormy = Diary(tmp_path / AWKWARD / "run"), Diary(tmp_path / "stormy/run")
+    calm, stormy = FakeLog(tmp_path / AWKWARD / "run"), FakeLog(tmp_path / "stormy/run")
     calm.commits(20, loss=2.5)
     stormy.commits(5)
     stormy.crash(1, "</script><!-- {data}")
@@ -71,7 +71,7 @@ def test_tensorboard_drops_the_steps_that_the_first_restore_abandons(tmp_path):
     ],
 )
 def test_mistakes_are_named(tmp_path, arguments, cause):
-    Diary(tmp_path).write()
+    FakeLog(tmp_path).write()
     without_extras = (
         "import sys; sys.modules.update(matplotlib=None, tensorboard=None)\n"
         "from viceroy.cli import main; sys.exit(main())"

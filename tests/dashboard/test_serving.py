@@ -5,7 +5,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from diaries import Diary
+from fake_logs import FakeLog
 from prometheus_client.parser import text_string_to_metric_families
 from runs import all_end
 from visitor import Visitor
@@ -102,9 +102,9 @@ def test_it_follows_a_folder_into_its_next_run(tmp_path):
             assert visitor.get("/api/tree")[0] == 503
             for replicas, steps in ((4, 30), (2, 3)):
                 (tmp_path / "events.jsonl").unlink(missing_ok=True)
-                diary = Diary(tmp_path, replicas, start=1000 * steps)
-                diary.commits(steps)
-                diary.write()
+                fake = FakeLog(tmp_path, replicas, start=1000 * steps)
+                fake.commits(steps)
+                fake.write()
                 assert (
                     visitor.until("/api/run", lambda view, n=steps: view["step"] == n)["wanted"] == replicas
                 )

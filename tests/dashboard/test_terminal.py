@@ -4,7 +4,7 @@ import subprocess
 import sys
 
 import pytest
-from diaries import Diary
+from fake_logs import FakeLog
 from runs import command
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
@@ -58,19 +58,19 @@ def test_a_trainer_at_a_breakpoint_outlasts_the_step_timeout(troubled, tmp_path)
 
 
 def test_a_run_that_was_killed_is_over_and_its_hang_counts_once(tmp_path):
-    diary = Diary(tmp_path / "run")
-    diary.commits(3)
-    diary.add("suspended", replica=1, kind="stalled", cause="no progress")
-    diary.add("failure", 2, replica=1, rank=0, incarnation=0, cause="killed")
-    diary.commits(1, [1])
-    with (diary.write() / "events.jsonl").open("a") as log:
+    fake = FakeLog(tmp_path / "run")
+    fake.commits(3)
+    fake.add("suspended", replica=1, kind="stalled", cause="no progress")
+    fake.add("failure", 2, replica=1, rank=0, incarnation=0, cause="killed")
+    fake.commits(1, [1])
+    with (fake.write() / "events.jsonl").open("a") as log:
         log.write('{"event": "commit"}\n')
-    status = json.loads(command("status", diary.folder, "--json").stdout)
+    status = json.loads(command("status", fake.folder, "--json").stdout)
     assert status["state"] == "Ended without a word"
     assert [(each["outcome"], each["seconds"]) for each in status["faults"]] == [("the run ended", 3)]
 
-    assert command("report", diary.folder, "--out", tmp_path / "r.html", "--tensorboard", tmp_path).stdout
+    assert command("report", fake.folder, "--out", tmp_path / "r.html", "--tensorboard", tmp_path).stdout
     assert '"Ended without a word","quiet"' in (tmp_path / "r.html").read_text().replace(", ", ",")
-    assert EventAccumulator(str(diary.folder)).Reload().Scalars("faults")[-1].value == 1
-    refused = command("report", diary.folder, "--tensorboard", tmp_path / os.fsdecode(b"\xff"))
+    assert EventAccumulator(str(fake.folder)).Reload().Scalars("faults")[-1].value == 1
+    refused = command("report", fake.folder, "--tensorboard", tmp_path / os.fsdecode(b"\xff"))
     assert (refused.returncode, "UTF-8" in refused.stderr) == (2, True)

@@ -7,7 +7,7 @@ import tomllib
 from pathlib import Path
 
 import pytest
-from diaries import Diary
+from fake_logs import FakeLog
 
 from viceroy._base.extras import EXTRAS
 
@@ -44,6 +44,6 @@ def test_the_package_and_the_manual_have_the_same_extras():
 
 @pytest.mark.parametrize(("extra", "use"), USES)
 def test_a_missing_one_names_its_packages_and_this_python(extra, use, tmp_path):
-    Diary(tmp_path).write()
+    FakeLog(tmp_path).write()
     done = subprocess.run([sys.executable, "-c", WITHOUT + use], cwd=tmp_path, capture_output=True, text=True)
     assert shlex.join([sys.executable, "-m", "pip", "install", *EXTRAS[extra]]) in done.stderr

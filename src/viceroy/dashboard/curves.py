@@ -24,6 +24,8 @@ MOST_POINTS = 800
 
 
 class Curves:
+    """Rows of running totals. When there are too many, every second one is dropped."""
+
     def __init__(self) -> None:
         self._rows = array("d", [0.0] * WIDTH)
         self._stride = 1

@@ -33,6 +33,7 @@ _STYLE: Any = {
 
 
 def draw(runs: list[dict[str, Any]], path: Path, form: str) -> None:
+    """Writes the picture to `target`, as a PNG or an SVG."""
     laned = [run for run in runs if run["stretches"]]
     counts = [1 + max(stretch[0] for stretch in run["stretches"]) for run in laned]
     heights = [2.0, 1.1, 1.1, *(min(3.0, 0.4 + 0.17 * count) for count in counts)]

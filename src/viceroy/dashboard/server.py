@@ -18,31 +18,35 @@ from viceroy.dashboard.history import Listener
 from viceroy.dashboard.watcher import Watcher
 from viceroy.inspection import Unavailable
 
-MOST_VISITORS = 32
+MOST_REQUESTS = 32
 _JSON = "application/json"
 
 
 class Server(ThreadingTCPServer):
+    """A thread for each request, up to a limit."""
+
     daemon_threads = True
 
     def __init__(self, listener: socket.socket, token: str, watcher: Watcher) -> None:
-        super().__init__(("", 0), _Visit, bind_and_activate=False)
+        super().__init__(("", 0), _Request, bind_and_activate=False)
         self.socket.close()
         self.socket, self.token, self.watcher, self.page = listener, token, watcher, page.render()
-        self._seats = threading.Semaphore(MOST_VISITORS)
+        self._slots = threading.Semaphore(MOST_REQUESTS)
 
     def verify_request(self, request: Any, client_address: Any) -> bool:
-        return self._seats.acquire(blocking=False)
+        """Refuses a request while all slots are taken."""
+        return self._slots.acquire(blocking=False)
 
     def finish_request(self, request: Any, client_address: Any) -> None:
+        """Answers it, and frees its slot."""
         try:
-            with contextlib.suppress(OSError):  # The visitor has left.
+            with contextlib.suppress(OSError):  # The browser has closed the connection.
                 super().finish_request(request, client_address)
         finally:
-            self._seats.release()
+            self._slots.release()
 
 
-class _Visit(BaseHTTPRequestHandler):
+class _Request(BaseHTTPRequestHandler):
     server: Server
     timeout = 10
 
@@ -103,7 +107,7 @@ class _Visit(BaseHTTPRequestHandler):
             self.wfile.write(body[start : start + (1 << 16)])
 
     def log_message(self, format: str, *args: Any) -> None:
-        pass  # The token is in the request's line.
+        pass  # The request's line holds the token, so it must not be logged.
 
 
 def serve(folder: Path, listener: socket.socket, token: str, on_event: Listener | None = None) -> None:

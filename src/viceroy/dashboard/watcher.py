@@ -1,4 +1,4 @@
-"""Follows a run for any number of visitors, who together cost the job no more than one."""
+"""Follows a run for any number of browsers, who together cost the job no more than one."""
 
 import contextlib
 import threading
@@ -13,12 +13,14 @@ from viceroy.runlog.reader import Reader
 
 _POLL_SECONDS = 0.5
 _LOOK_SECONDS = 3.0  # It may cost a query of the scheduler.
-_BATCH = 5000  # Events, between chances for a visitor.
+_BATCH = 5000  # Events, after which the lock is released for a request.
 _TREE_SECONDS = 1.5
 _SECONDS_A_NODE = 0.002  # A large tree is looked at less often.
 
 
 class Watcher:
+    """Keeps one History and one tree of procs, which all requests share."""
+
     def __init__(self, folder: Path, listener: Listener | None = None) -> None:
         self.inspector = Inspector(folder)
         self._folder, self._listener = folder, listener
@@ -53,14 +55,17 @@ class Watcher:
             self._trouble, self._behind = str(error), False
 
     def view(self, first: float, last: float) -> dict[str, Any]:
+        """What the page shows between two times."""
         with self._lock:
             return self._history.view(first, last) | {"reading": self._behind, "trouble": self._trouble}
 
     def overview(self) -> dict[str, Any]:
+        """Where the run is now."""
         with self._lock:
             return self._history.overview()
 
     def tree(self) -> list[dict[str, Any]]:
+        """The run's procs and actors. Raises Unavailable if its controller cannot be asked."""
         with self._tree_lock:
             if time.monotonic() >= self._tree_due:
                 try:

@@ -48,14 +48,17 @@ class TorchFTLighthouse(Actor):
 
     @endpoint
     def address(self) -> str:
+        """Where TorchFT's managers find it."""
         return self._address
 
     @endpoint
     def committed(self, rounds: int) -> None:
+        """A replica has made that many commits."""
         self._rounds = max(self._rounds, rounds)
 
     @endpoint
     def finished(self) -> None:
+        """A replica has taken the last step."""
         self._finished = True
 
     @endpoint

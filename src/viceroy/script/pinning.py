@@ -53,9 +53,11 @@ class Pins:
         return path
 
     def has_file(self, path: str) -> bool:
+        """Whether the launch has kept the text of that module."""
         return self._at_launch(path) in self.sources.texts
 
     def has_folder(self, path: str) -> bool:
+        """Whether the launch has kept a module from somewhere in that folder."""
         return self._at_launch(path) in self.sources.folders
 
     def check_unchanged(self, path: str) -> None:

@@ -97,4 +97,5 @@ class Sources:
         return Sources, (self.time_ns, self.directory, self.texts, self.times, self.folders, packed)
 
     def text(self, path: str) -> bytes | None:
+        """The contents of that file at the launch, if they were kept."""
         return zlib.decompress(self.packed[slice(*self.texts[path])]) if path in self.texts else None

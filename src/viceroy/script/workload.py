@@ -59,6 +59,7 @@ class Script(Workload):
     postponed: tuple[str, ...] = ()  # Those of `--preload` that each trainer imports for itself.
 
     def without_own_preloads(self) -> Self:
+        """Leaves the user's modules out of the fork server. Each trainer imports them by itself."""
         installed = list(filter(_is_installed, self.preload))
         kept = PRELOAD if installed == self.preload else installed  # An installed one imports the user's.
         dropped = (module for module in self.preload if module not in kept)
@@ -90,6 +91,7 @@ class Script(Workload):
 
     @on_main_thread
     def train(self, seat: ft.Seat, placement: RankPlacement) -> None:
+        """Runs the script as `__main__`, with torchrun's variables."""
         from viceroy.orchestrator import process_groups
         from viceroy.script import jobless
 

@@ -34,17 +34,17 @@ _SO_ATTACH_FILTER, _SO_DETACH_FILTER = 26, 27
 
 
 class InjectedFault(RuntimeError):
-    pass
+    """What `--fault exception` raises."""
 
 
 def outage_seconds(config: RunConfig) -> float:
-    """Long enough to be left out, and by default too short to be killed."""
+    """The length of a freeze or partition: enough to be left out, and by default too short to be killed."""
     return 2 * config.absence_timeout
 
 
 async def inject(procs: ProcMesh, rank: int, kind: Fault, config: RunConfig) -> None:
-    """From the replica's supervisor, which shares its host."""
-    fault_actor = (procs if kind == "partition" else procs.slice(ranks=rank)).spawn("saboteur", FaultActor)
+    """Causes the fault in that rank. The replica's supervisor calls it, which is on the same host."""
+    fault_actor = (procs if kind == "partition" else procs.slice(ranks=rank)).spawn("fault", FaultActor)
     if kind == "freeze":
         victim = linux.pidfd_open(await fault_actor.pid.call_one())
         with contextlib.suppress(ProcessLookupError), contextlib.closing(open(victim, "rb", 0)):
@@ -57,14 +57,16 @@ async def inject(procs: ProcMesh, rank: int, kind: Fault, config: RunConfig) -> 
 
 
 class FaultActor(Actor):
-    """Shares a trainer's proc but not its thread, so it strikes at any point of a step."""
+    """Shares a trainer's proc but not its thread, so a fault can come at any point of a step."""
 
     @endpoint
     def pid(self) -> int:
+        """That of the trainer's process."""
         return os.getpid()
 
     @endpoint
     def inject(self, kind: Fault, outage: float) -> None:
+        """Causes the fault in this process. A partition lasts `outage` seconds."""
         match kind:
             case "kill":
                 os.kill(os.getpid(), signal.SIGKILL)

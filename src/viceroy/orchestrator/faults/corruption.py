@@ -17,6 +17,7 @@ _READ_SECONDS = 0.5  # In which the peers have read a sum.
 
 
 def flip(tensor: Tensor, index: int, bit: int) -> None:
+    """Inverts one bit of one element, in place."""
     import torch
 
     byte, bit = divmod(bit, 8)
@@ -24,6 +25,7 @@ def flip(tensor: Tensor, index: int, bit: int) -> None:
 
 
 def flip_a_weight() -> None:
+    """Inverts a bit of a random weight, in each of this process's jobs."""
     for job in ft.launcher.jobs:
         weights = random.choice([shard for shard in job.shards() if shard.numel() > 1])
         flip(weights, random.randrange(weights.numel()), 8 * weights.itemsize - random.randrange(10, 17))
@@ -40,10 +42,12 @@ def _flipped(tensor: Tensor) -> Tensor:
 
 
 def with_a_flipped_gradient(output: Tensor) -> None:
+    """Makes the backward pass flip a bit in the gradient of that output."""
     output.register_hook(_flipped)
 
 
 def with_a_flipped_value(output: Tensor) -> Tensor:
+    """That output with a bit flipped. Its gradient passes through unchanged."""
     return output + (_flipped(output) - output.detach())
 
 

@@ -3,7 +3,7 @@
 import json
 
 
-class Diary:
+class FakeLog:
     def __init__(self, folder, replicas=4, start=1_700_000_000):
         folder.mkdir(parents=True, exist_ok=True)
         self.folder, self.path = folder, folder / "events.jsonl"
