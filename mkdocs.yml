@@ -35,7 +35,7 @@ nav:
       [training.md, models.md, data.md, fault-tolerance.md, corruption.md, run-files.md, own-loop.md, torchtitan.md,
        reinforcement-learning.md]
   - Programming: [actors.md, hosts.md, jobs.md, rdma.md, tensors.md, gpus.md]
-  - Clusters: [clusters.md, ssh.md, slurm.md, kubernetes.md, skypilot.md]
+  - Clusters: [clusters.md, network.md, ssh.md, slurm.md, kubernetes.md, skypilot.md]
   - Operating: [dashboard.md, debugging.md, troubleshooting.md, security.md, limits.md]
   - Moving: [monarch.md, torchft.md]
   - Figures: [benchmarks.md, case-study.md]

@@ -1,5 +1,6 @@
 #include "collective/backend.h"
 
+#include "base/site_settings.h"
 #include "gil.h"
 #include "gpu/vendor.h"
 #include "seat.h"
@@ -39,6 +40,9 @@ void bind_backend(nb::module_& module) {
       .def("connected", &Backend::connected, "communicator"_a)
       .def("failed", &Backend::failed, "communicator"_a)
       .def("finished", &Backend::finished);
+  module.def(
+      "nccl_setting", [](const char* name) { return SiteSetting{nullptr, name}.text(); }, "name"_a,
+      "As NCCL would read it, from the environment or its files. Empty if it is not set.");
   module.def(
       "ignore_graph_captures",
       [] {

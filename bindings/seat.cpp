@@ -5,6 +5,7 @@
 #include <csignal>
 #include <cstdlib>
 
+#include "base/site_settings.h"
 #include "memory/routing/endpoint.h"
 #include "net/interfaces.h"
 #include "net/socket.h"
@@ -72,8 +73,8 @@ std::unique_ptr<memory::Transport> Seat::make_transport() const {
   } else if (!options.limits.tls && !options.limits.open) {
     throw std::invalid_argument("a tcp:// lighthouse needs a Network");
   } else if (chosen.host.empty()) {
-    const char* interfaces = std::getenv("NCCL_SOCKET_IFNAME");
-    chosen.host = net::choose_address(net::interface_addresses(), interfaces ? interfaces : "",
+    const std::string interfaces = SiteSetting{nullptr, "NCCL_SOCKET_IFNAME"}.text();
+    chosen.host = net::choose_address(net::interface_addresses(), interfaces,
                                       net::local_host_toward(options.lighthouse));
   }
   return memory::make_transport(chosen);

@@ -55,7 +55,7 @@ assert "finds no device" in finding.text and not finding.serious, finding
 def test_the_self_test(platform):
     report = python(*DOCTOR, "--self-test", timeout=880, GPU_PLATFORM=platform).stdout
     print(report)
-    assert "use `--reduce " in report
+    assert "On this host, `--reduce " in report
     assert "A kill and a heal: ok" in report
     assert ("and its abort: ok" in report) == (platform != "none")
 

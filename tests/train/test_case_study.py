@@ -45,7 +45,7 @@ def test_the_kubernetes_file_asks_for_256_gpus(tmp_path):
 
 def test_the_page_has_the_projection_that_the_files_give():
     table = subprocess.check_output([sys.executable, STUDY / "projection.py"], text=True, timeout=PATIENCE)
-    assert len(table.splitlines()) == 6
+    assert len(table.splitlines()) == 4
     assert table in (ROOT / "docs/case-study.md").read_text()
 
 

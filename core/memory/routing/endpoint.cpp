@@ -22,12 +22,12 @@ void print_once(PathFallback fallback, const std::string& text) {
 }
 
 // Enough threads to fill the link, as far as the cores go: each stream has one to send and one to receive.
-// A virtual card may understate its speed, so that never lowers the number.
+// Loopback and many virtual cards give no speed or too low a one, so the link's speed only raises the number.
 unsigned default_streams(const Options& options) {
+  constexpr unsigned kUsualStreams = 8;
   const unsigned megabits_each = options.tls && !options.plain ? 8'000 : 15'000;
-  const unsigned for_link = (net::link_megabits(options.host) + megabits_each - 1) / megabits_each;
-  return std::max(std::clamp(usable_cores() / 4, 1U, 4U),
-                  std::min({for_link, usable_cores() / 2, kMostStreams}));
+  const unsigned wanted = std::max(kUsualStreams, net::link_megabits(options.host) / megabits_each);
+  return std::clamp(usable_cores() / 2, 1U, std::min(wanted, kMostStreams));
 }
 
 bool uses_cards(const Options& options) {

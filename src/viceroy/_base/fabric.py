@@ -1,7 +1,8 @@
 """Whether this host has a GPU fabric, and what NCCL or RCCL calls it."""
 
-import os
 from pathlib import Path
+
+from viceroy import _core
 
 _CARDS = Path("/sys/class/infiniband")
 _DEVICE_FILES = Path("/dev/infiniband")
@@ -15,7 +16,7 @@ def nccl_networks(cards: Path = _CARDS, device_files: Path = _DEVICE_FILES) -> t
     A communicator is bound to one of these by name, since NCCL would otherwise fall back to sockets, which
     it does not encrypt.
     """
-    if chosen := os.environ.get("NCCL_NET"):
+    if chosen := _core.nccl_setting("NCCL_NET"):
         return () if chosen.lower() == "socket" else (chosen,)
     if not any(device_files.glob("uverbs*")):  # A container sees the host's cards even if it was given none.
         return ()
@@ -27,4 +28,4 @@ def nccl_networks(cards: Path = _CARDS, device_files: Path = _DEVICE_FILES) -> t
     }
     if "efa" in drivers:
         return _EFA_NETWORKS
-    return ("IB",) if drivers and os.environ.get("NCCL_IB_DISABLE", "0") == "0" else ()
+    return ("IB",) if drivers and _core.nccl_setting("NCCL_IB_DISABLE") in ("", "0") else ()

@@ -56,10 +56,9 @@ def _all_reduces(on_gpu: bool) -> str:
     backend = "nccl" if on_gpu else "gloo"
     ours = collectives.our_seconds(size, ranks, on_gpu, 5)
     theirs = collectives.their_seconds(size, ranks, on_gpu, 5, backend)
-    # Ours overlaps the backward pass and keeps a step through a fault, which is worth a little time.
-    advice = backend if theirs < 0.8 * ours else "viceroy"
+    advice = backend if theirs < ours else "viceroy"
     times = f"viceroy {ours * 1e3:.1f} ms, {backend} {theirs * 1e3:.1f} ms"
-    return f"{size >> 20} MiB among {ranks}: {times}. On this host, use `--reduce {advice}`"
+    return f"{size >> 20} MiB among {ranks}: {times}. On this host, `--reduce {advice}` is faster"
 
 
 def trials() -> Iterator[Trial]:

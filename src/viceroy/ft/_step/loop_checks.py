@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.optim import Optimizer
@@ -110,6 +111,8 @@ class LoopChecks:
     def _on_forward(self, module: nn.Module, arguments: tuple[Any, ...]) -> None:
         """Notes the first tensors that any module is given for a micro-batch."""
         tensors = [local(each) for each in arguments if isinstance(each, Tensor)]
+        if tensors and tensors[0].is_cuda and torch.cuda.is_current_stream_capturing():
+            return  # Reading a tensor would spoil the graph.
         if tensors and activity.in_micro_batches and self._batches not in self._inputs:
             self._inputs[self._batches] = hash(snapshot.encode(tensors))
 
