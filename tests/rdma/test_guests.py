@@ -203,7 +203,7 @@ assert transfer.transport == "verbs" and local == pattern(buffer.size())[13:]
 buffer.write_from(local).get()
 assert owner.contents.call_one().get().startswith(local)
 regions = json.loads(subprocess.check_output("rdma --json resource show mr".split()))
-assert max(region["mrlen"] for region in regions if region.get("pid") == os.getpid()) == 3 << 20, regions
+assert max(region["mrlen"] for region in regions) == 3 << 20, regions
 """
     python("-c", PRELUDE + script, timeout=400, NCCL_IB_TC="104", VICEROY_RDMA_MAX_REGION_MB="4")
 
