@@ -219,6 +219,17 @@ assert "it has no GID 77" in str(buffer.read_into(bytearray(buffer.size())).exce
     python("-c", PRELUDE + script, VICEROY_RDMA_GID="77")
 
 
+def test_an_explicit_wish_for_encryption_keeps_bytes_off_the_cards():
+    script = """
+import viceroy
+viceroy.configure(rdma_bulk="tls")
+before = received(0) + received(1)
+assert read() == ("tcp", [])
+assert received(0) + received(1) - before < 1 << 16
+"""
+    python("-c", PRELUDE + script)
+
+
 def test_a_fork_leaves_the_cards_to_its_parent():
     script = """
 assert read() == ("verbs", [])
