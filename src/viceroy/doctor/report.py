@@ -152,7 +152,7 @@ _CARD_REMEDIES = {
     "VICEROY_RDMA_CARDS": "Correct or unset that variable.",
     "libibverbs": "Install libibverbs1 and ibverbs-providers, and give a container /dev/infiniband.",
     "memory": "Raise `ulimit -l`, or give the container IPC_LOCK.",
-    "": "A card without reliable connections, such as EFA, serves only NCCL, and heals take TCP. See `ibv_devinfo`.",
+    "": "A card without reliable connections, such as EFA, serves only NCCL. See `ibv_devinfo`.",
 }
 
 
