@@ -52,7 +52,9 @@ class Supervisors:
     def start(self, order: effects.StartSupervisor, hosts: HostMesh) -> None:
         """Starts one on the first of its hosts."""
         run, name = self._context(), f"supervisor-{order.replica}.{secrets.token_hex(4)}."
-        procs = hosts.slice(hosts=0).spawn_procs(name=name, lease=run.config.lease)
+        # Otherwise each supervisor on a host would import these by itself.
+        preload = [ReplicaActor.__module__, type(run.workload).__module__]
+        procs = hosts.slice(hosts=0).spawn_procs(name=name, preload=preload, lease=run.config.lease)
         actor = procs.spawn(name, ReplicaActor, run, order, hosts)
         self.live[order.replica] = handle = SupervisorHandle(name, order.generation, procs, actor)
         self._calls[order.replica] = self._tasks.start(self._supervise(handle))
