@@ -12,7 +12,8 @@ from ._channel import Channel, Port, PortReceiver
 from ._client import shutdown_context
 from ._context import Context, context, current_actor_name, current_rank, current_size, this_host, this_proc
 from ._context import Instance as Instance
-from ._controllers import debug_controller, get_or_spawn_controller
+from ._controllers import get_or_spawn_controller
+from ._debug import debug_controller
 from ._endpoint import Accumulator, Endpoint, as_endpoint, cancel, send
 from ._errors import ActorError, CallCancelled, MeshFailure, SupervisionError
 from ._hosts import HostMesh

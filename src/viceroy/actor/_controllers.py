@@ -2,16 +2,13 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 from . import runtime
 from ._actor import Actor, endpoint
 from ._context import context, this_proc
 from ._errors import MeshFailure
 from .futures import Future
-
-if TYPE_CHECKING:
-    from ._debug.controller import DebugController
 
 T = TypeVar("T")
 
@@ -39,12 +36,3 @@ def get_or_spawn_controller(name: str, Class: type[T], *args: Any, **kwargs: Any
     context()
     assert runtime.controllers is not None
     return runtime.controllers.get.call_one(name, Class, args, kwargs)
-
-
-def debug_controller() -> DebugController:
-    """The program's one debug server. The first request, or the first breakpoint, starts it."""
-    from ._debug.controller import DebugController
-
-    found = get_or_spawn_controller("debug_controller", DebugController)
-    found.wait()
-    return found.get()

@@ -18,10 +18,10 @@ from viceroy._core import Message
 
 from .. import _async_runner, _runner, main_thread, tracing
 from .._context import context
-from .._controllers import debug_controller
 from .._errors import ActorError, SupervisionError, format_error
 from .._frames import HANDLERS, call_in, frames_under
 from ..futures import Future
+from . import debug_controller
 from .controller import DebugSessionInfo
 
 _RUNNERS = (_runner.__name__, _async_runner.__name__, main_thread.__name__, tracing.__name__)
