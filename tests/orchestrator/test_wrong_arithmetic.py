@@ -64,9 +64,19 @@ OFTEN_CHECKED = ["--exact", "--global-batch", 24, "--micro-batch", 1, "--seq-len
 def test_a_bad_chip_is_named_and_set_aside_and_its_steps_are_done_again(train, device, lighthouse_dies):
     flags = [*OFTEN_CHECKED, "--device", device]
     steady = "[schedule]\ndecay = 'none'\nwarmup_steps = 20"
-    faults = ["--fault", "bad-chip", "--fault-every", 3, "--keep-checkpoints", 100, "--checkpoint-every", 4]
+    # The next fault comes 16 steps after `slow`. By then a check has passed, so some checkpoint is trusted.
+    faults = [
+        "--fault",
+        "slow,bad-chip",
+        "--fault-every",
+        0.1,
+        "--keep-checkpoints",
+        100,
+        "--checkpoint-every",
+        4,
+    ]
     run = train(*flags, "--replicas", 3, "--steps", 10**6, *faults, toml=steady)
-    victim = run.wait_for("fault_injected")["replica"]
+    victim = run.wait_for("fault_injected", lambda event: event["kind"] == "bad-chip")["replica"]
     if lighthouse_dies:  # Its next look at the checkpoints hangs, so it dies before it has gone back.
         (trap := run.out / "checkpoints/step-000000000").mkdir()
         os.mkfifo(trap / "manifest.json")

@@ -190,6 +190,9 @@ def test_a_resumed_run_that_writes_no_checkpoint_names_the_one_that_it_began_fro
     status = Status(make_config().as_dict())
     status.add(event("restored", step=14, path="/runs/a/checkpoints/step-14"))
     assert "step-14; go on with --resume" in "".join(outcome(make_config(), status))
+    status.add(event("in_doubt", first=3, last=20, cause="replica 1 computes wrongly", checkpoint=14))
+    status.add(event("run_failed", cause="The steps from 3 on may be wrong"))
+    assert "--resume" not in "".join(outcome(make_config(), status))
 
 
 @pytest.mark.parametrize("config", [make_config(replicas=2).as_dict(), {"replicas": 2, "spares": 0}])

@@ -45,6 +45,7 @@ class Status:
         if config.get("sync") == "diloco":
             self._steps_per_commit = config["sync_every"] // config.get("diloco", {}).get("fragments", 1)
         self._started: float | None = None
+        self._in_doubt = False  # For good, so the run's checkpoints are abandoned at its end.
         self._healed: dict[int, float] = {}  # The share of its state that each healer holds.
         self._commits: deque[tuple[float, int, int]] = deque(maxlen=4096)  # Time, step and tokens.
 
@@ -79,8 +80,11 @@ class Status:
                 self._healed[event.replica] = event.bytes / max(event.total, 1)
             case events.Evaluated(sample=str()):
                 self.evaluated = event
+            case events.InDoubt(stays=True):
+                self._in_doubt = True
             case events.RunEnded():
                 self.ending = self.ending or event
+                self.checkpoint = None if self._in_doubt else self.checkpoint
         if isinstance(event, _WAITS):
             self.waiting = event
         elif type(event) in _STATE_AFTER and (subject := events.replica_of(event)) is not None:

@@ -33,7 +33,7 @@ BRIEF = 160 << 20
 NO_ENDING = "Ended without a word"
 """The outcome of a run that is gone, and whose log does not say how it ended."""
 
-_FORMAT = 2  # Raise it when any class in _ALLOWED changes its attributes.
+_FORMAT = 3  # Raise it when any class in _ALLOWED changes its attributes.
 _HEADING = f"viceroy summary {_FORMAT} {__version__}\n".encode()
 _TAIL_BYTES = 1 << 16
 _EVENT_COST = 1 << 15  # Taking in one event lasts about as long as skimming this many bytes.
