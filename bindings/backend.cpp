@@ -2,7 +2,7 @@
 
 #include "base/site_settings.h"
 #include "gil.h"
-#include "gpu/vendor.h"
+#include "gpu/device.h"
 #include "seat.h"
 
 using namespace nanobind::literals;
@@ -10,7 +10,26 @@ using namespace viceroy;
 using namespace viceroy::bindings;
 using Backend = ft::CollectiveBackend;
 
+namespace {
+
+struct GpuStream {
+  gpu::Resource stream;
+};
+
+}  // namespace
+
 void bind_backend(nb::module_& module) {
+  nb::class_<GpuStream>(module, "GpuStream",
+                        "A stream of high priority that nothing else in the process uses.")
+      .def(
+          "__init__",
+          [](GpuStream* self, int device) {
+            const gpu::KeptChoice kept;
+            new (self) GpuStream{gpu::make_stream(device)};
+          },
+          "device"_a)
+      .def_prop_ro("pointer",
+                   [](const GpuStream& self) { return reinterpret_cast<std::uintptr_t>(self.stream.get()); });
   nb::enum_<memory::Dtype>(module, "Dtype")
       .value("float32", memory::Dtype::kFloat32)
       .value("bfloat16", memory::Dtype::kBfloat16)

@@ -30,7 +30,11 @@ def project(config: Config, gpu: str) -> list[str]:
         max(0, exchange - config.diloco.fragments * config.diloco.delay * step) + UNHIDDEN_SECONDS * shard
     )
     whole_round = config.sync_every * step + waiting
-    away = RESTART_SECONDS + 4 * shard / rate  # The weights, their momentum and AdamW's two moments.
+    # A healer reads each fragment's result, and in the remaining time the weights, their momentum and AdamW's
+    # two moments. The others wait for it only if that leaves under half of its time.
+    following = shard / rate / whole_round
+    assert following < 0.5
+    away = RESTART_SECONDS + 4 * shard / rate / (1 - following)
     # It loses the steps since its fragments last left, and those that pass while it is away.
     kept = 1 - (whole_round + away) / (replicas * config.fault_every)
     shares = [kept, 1 - waiting / whole_round, kept * (1 - waiting / whole_round)]

@@ -57,10 +57,18 @@ void CollectiveBackend::connected(std::uint64_t communicator) {
   if (communicator == status_.communicator) status_.ready = 1;
 }
 
-// The first failure is usually a peer's death, which is no reason to pause.
 void CollectiveBackend::failed(std::uint64_t communicator) {
   const std::lock_guard lock(mutex_);
-  if (communicator != status_.communicator) return;
+  if (communicator == status_.communicator) fail();
+}
+
+void CollectiveBackend::give_up() {
+  const std::lock_guard lock(mutex_);
+  fail();
+}
+
+// The first failure is usually a peer's death, which is no reason to pause.
+void CollectiveBackend::fail() {
   drop();
   if (const std::uint32_t earlier = status_.failures++; earlier > 0)
     not_before_ = memory::Clock::now() + std::chrono::seconds(1U << std::min(earlier - 1, kMostDoublings));
@@ -88,10 +96,21 @@ void CollectiveBackend::enter_epoch(std::uint64_t epoch) {
   drop();
 }
 
-BackendStatus CollectiveBackend::status() {
+// A round may be repeated because the library's sum was wrong. If the library made that sum again, the
+// lighthouse would look for a bad chip among healthy replicas. So the repeat takes Viceroy's own path.
+BackendStatus CollectiveBackend::status(std::uint64_t round) {
   const std::lock_guard lock(mutex_);
-  status_.willing = memory::Clock::now() >= not_before_;
-  return status_;
+  const bool repeated = round != 0 && round == completed_round_;
+  if (repeated && std::exchange(repeated_round_, round) == round - 1 && round > 1) fail();
+  BackendStatus status = status_;
+  status.willing = memory::Clock::now() >= not_before_;
+  if (repeated) status.ready = 0;
+  return status;
+}
+
+void CollectiveBackend::completed(std::uint64_t round) {
+  const std::lock_guard lock(mutex_);
+  completed_round_ = round;
 }
 
 bool CollectiveBackend::agree(std::span<const BackendStatus> members, std::size_t rank, std::uint64_t epoch,

@@ -89,7 +89,10 @@ class CollectiveBackend {
   void set_listener(std::function<void()> on_change);
   // Drops a communicator of an earlier epoch.
   void enter_epoch(std::uint64_t epoch);
-  BackendStatus status();
+  // For an attempt at that round. Zero stands for a Prefix, of which a round has many.
+  BackendStatus status(std::uint64_t round = 0);
+  // The library has carried an attempt at that round to its end.
+  void completed(std::uint64_t round);
   // Acts on the members' choice, and returns whether the attempt is to use the library.
   bool agree(std::span<const BackendStatus> members, std::size_t rank, std::uint64_t epoch,
              std::uint64_t attempt);
@@ -101,10 +104,13 @@ class CollectiveBackend {
   };
   Progress progress();
   void abort();
+  void give_up();  // The same, and it counts as a failure.
   void close();
 
  private:
-  void drop();  // With the lock held.
+  // With the lock held.
+  void drop();
+  void fail();
 
   std::mutex mutex_;
   std::condition_variable ordered_;
@@ -112,6 +118,8 @@ class CollectiveBackend {
   std::function<void()> on_change_;
   BackendStatus status_;
   std::uint64_t epoch_ = 0;
+  std::uint64_t completed_round_ = 0;
+  std::uint64_t repeated_round_ = 0;
   std::size_t running_ = 0;
   memory::Clock::time_point not_before_;
   bool closed_ = false;

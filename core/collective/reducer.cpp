@@ -163,6 +163,7 @@ void Reducer::copy_own_chunks(const Plan& plan, memory::Span to, memory::Span fr
 }
 
 void Reducer::committed(const Plan& plan, bool followed) {
+  committed_round_ = plan.round;
   if (!followed || buckets_.solo)
     return transport_.publish(kCommittedSlot, 1, slot_version(plan.attempt) + 1);
   stashed_ = plan;

@@ -53,7 +53,7 @@ class Reducer {
   // How the last all-reduce with other members went.
   struct alignas(4) Route {
     bool backend = false;
-    std::uint16_t paths = 0;  // A bit for each memory::Path by which the peers were read.
+    std::uint16_t paths = 0;  // A bit for each memory::Path by which the peers were last read.
     std::vector<std::string> path_names() const;
   };
   struct Outcome {
@@ -134,6 +134,7 @@ class Reducer {
   const std::unique_ptr<memory::Reader> reader_;
 
   std::atomic<std::uint64_t> progress_ = 0;
+  std::atomic<std::uint64_t> committed_round_ = 0;
   std::atomic<Route> route_{Route{false, 0}};
 
   // For the caller's thread alone.

@@ -33,6 +33,7 @@ std::optional<Reducer::Outcome> Reducer::Reduction::run() {
   reducer_.reader_->cancel();
   if (!done) return failure_;
   if (gradient_.data && !sketch_) sketch_ = reducer_.processor_->sketch(dtype_, gradient_);
+  if (route_.backend) route_.paths = reducer_.route().paths;
   if (!follows() && peers_.size() > 1) reducer_.route_ = route_;
   return Outcome{.attempt = plan_.attempt, .sketch = sketch_};
 }
@@ -61,7 +62,7 @@ void Reducer::Reduction::announce() {
   announcements_.resize(peers_.size());
   Announcement& own = announcements_[self_];
   if (prefix_) prefix_->call.copy(own.call.data(), own.call.size() - 1);
-  if (backend) own.backend = backend->status();
+  if (backend) own.backend = backend->status(prefix_ ? 0 : plan_.round);
   reducer_.announce(plan_.attempt, own);
   if (!prefix_ && !backend) return;
   const std::size_t index = announcement_index(plan_.attempt);
@@ -84,7 +85,11 @@ void Reducer::Reduction::take_result() {
   if (std::exchange(result_taken_, true)) return;
   const memory::Version changing = slot_version(plan_.attempt) - 1;
   reducer_.transport_.publish(kFirstResultSlot, reducer_.result_slots_, changing);
-  if (!prefix_) reducer_.transport_.publish(kCommittedSlot, 1, changing);
+  // A round that reduces another fragment leaves the committed one alone, so a follower has all of it to
+  // read.
+  const bool elsewhere = reducer_.buckets_.fragments.size() > 1 && !plan_.final && !follows() &&
+                         plan_.round == reducer_.committed_round_ + 1;
+  if (!prefix_ && !elsewhere) reducer_.transport_.publish(kCommittedSlot, 1, changing);
   reducer_.result_epoch_ = plan_.view->epoch;
 }
 
@@ -109,8 +114,7 @@ void Reducer::Reduction::post_to_others(PendingRead::Kind kind, const memory::Re
 void Reducer::Reduction::exchange(bool wait) {
   for (memory::Read& read : std::exchange(unposted_, {})) reducer_.reader_->post(std::move(read));
   if (!wait) return;
-  for (const memory::Completion& completion : reducer_.reader_->poll(memory::Clock::time_point::max()))
-    complete(completion);
+  for (const memory::Completion& completion : reducer_.reader_->poll(deadline_)) complete(completion);
 }
 
 bool Reducer::Reduction::wait_until(const std::function<bool()>& done) {
@@ -134,7 +138,7 @@ void Reducer::Reduction::complete(const memory::Completion& completion) {
     if (!failure_) failure_ = Outcome{plan_.attempt, status, peer};
     return;
   }
-  if (pending.kind != Kind::kAnnouncement && pending.kind != Kind::kFirstChunk)
+  if (pending.kind == Kind::kPart || pending.kind == Kind::kChunk)
     route_.paths |= 1U << static_cast<unsigned>(completion.path);
   reducer_.round_trip_ = std::max(reducer_.round_trip_, completion.round_trip);
 

@@ -79,6 +79,7 @@ class Reducer::Reduction {
 
   // The all-reduce through a collective library.
   bool reduce_through_backend();
+  void expect_bucket(std::size_t bucket);
   void stop_backend();
 
   Reducer& reducer_;
@@ -98,6 +99,7 @@ class Reducer::Reduction {
   std::uint64_t serial_ = 0;
   std::vector<Announcement> announcements_;  // By peer.
   bool result_taken_ = false;
+  memory::Clock::time_point deadline_ = memory::Clock::time_point::max();  // Of a wait for news.
 
   std::vector<std::size_t> segment_of_;       // By chunk. Each segment has a slot, which publishes it.
   std::vector<std::size_t> left_in_segment_;  // This member's chunks that are not added up yet.

@@ -7,6 +7,11 @@ namespace {
 // Longer than the library may take to connect, during which it cannot be aborted.
 constexpr auto kAbortTime = std::chrono::seconds(90);
 
+// When the fabric fails under it, NCCL spins for ever while TCP and the heartbeats still work. So a bucket is
+// given up after this long, plus its time at this rate. That costs only the communicator.
+constexpr double kSlowestBytesPerSecond = 5e6;
+constexpr auto kLeastTime = std::chrono::seconds(10);
+
 }  // namespace
 
 // A bucket goes to the library only once every member has released it. Otherwise a slow peer would keep the
@@ -25,7 +30,7 @@ bool Reducer::Reduction::reduce_through_backend() {
   std::size_t started = 0, finished = 0;
   const auto has_news = [&] {
     const auto [running, intact] = backend.progress();
-    return !intact || started - running > finished ||
+    return !intact || memory::Clock::now() >= deadline_ || started - running > finished ||
            (started < buckets && missing_releases_[started] == 0 &&
             reducer_.released_[first_bucket_ + started]);
   };
@@ -36,7 +41,12 @@ bool Reducer::Reduction::reduce_through_backend() {
     } else if (started - running > finished) {
       finished = started - running;
       ++reducer_.progress_;
+      deadline_ = memory::Clock::time_point::max();
+      if (finished < started) expect_bucket(finished);
+    } else if (memory::Clock::now() >= deadline_) {
+      backend.give_up();
     } else {
+      if (finished == started) expect_bucket(started);
       take_result();
       const Chunk &first = chunks_[bucket_starts_[started]], &last = chunks_[bucket_starts_[started + 1] - 1];
       backend.all_reduce(dtype_, first.offset, last.offset + last.size - first.offset);
@@ -44,7 +54,15 @@ bool Reducer::Reduction::reduce_through_backend() {
     }
   }
   if (finished < buckets) stop_backend();
+  if (finished == buckets && !prefix_) backend.completed(plan_.round);
   return finished == buckets;
+}
+
+void Reducer::Reduction::expect_bucket(std::size_t bucket) {
+  const std::chrono::duration<double> sending(
+      static_cast<double>(reducer_.buckets_.sizes[first_bucket_ + bucket]) / kSlowestBytesPerSecond);
+  deadline_ =
+      memory::Clock::now() + kLeastTime + std::chrono::duration_cast<memory::Clock::duration>(sending);
 }
 
 // If nothing is running, the communicator is kept. A peer that had started one bucket more drops its own, and

@@ -99,7 +99,8 @@ void Participant::catch_up() {
 }
 
 void Participant::react() {
-  reducer_.enter_epoch(voter_.view()->epoch);
+  // A sum between steps is among the last commit's members, and goes on when another joins.
+  if (!reducing_ || step_.open) reducer_.enter_epoch(voter_.view()->epoch);
   catch_up();
   if (step_.open && !step_.end) {
     const auto plan = voter_.reducible();

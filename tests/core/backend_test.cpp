@@ -66,6 +66,16 @@ TEST_F(TwoBackends, BothConnectAgainWhenOneHasAborted) {
   EXPECT_TRUE(agree(3));
 }
 
+TEST_F(TwoBackends, LeaveARepeatedRoundToOurOwnPathAndCountTwoInARowAsAFailure) {
+  agree(1);
+  connect(first), connect(second);
+  first.completed(7);
+  EXPECT_EQ(choice({first.status(7), second.status(7)}), kWait);
+  EXPECT_EQ(choice({first.status(8), second.status(8)}), kUse);
+  first.completed(8);
+  EXPECT_EQ(first.status(8).failures, 1U);
+}
+
 TEST_F(TwoBackends, PauseAfterRepeatedFailures) {
   const BackendStatus willing[] = {first.status(), second.status()};
   for (std::uint64_t attempt = 1; attempt <= 8; ++attempt) {

@@ -24,11 +24,11 @@ float value(ReplicaId replica, std::size_t index) {
 
 class Rank {
  public:
-  Rank(ReplicaId id, Dtype dtype, memory::Troubles troubles)
+  Rank(ReplicaId id, Dtype dtype, memory::Troubles troubles, std::vector<std::size_t> fragments = {})
       : id_(id),
         dtype_(dtype),
         transport(troubles),
-        reducer(transport, id, buckets(), [this](const Reducer::Outcome& outcome) {
+        reducer(transport, id, buckets(std::move(fragments)), [this](const Reducer::Outcome& outcome) {
           const std::lock_guard lock(mutex_);
           outcomes_[outcome.attempt] = outcome;
           changed_.notify_all();
@@ -75,8 +75,8 @@ class Rank {
   }
 
  private:
-  Buckets buckets() {
-    Buckets all{dtype_};
+  Buckets buckets(std::vector<std::size_t> fragments) {
+    Buckets all{.dtype = dtype_, .fragments = std::move(fragments)};
     for (const std::size_t count : kElements) all.sizes.push_back(count * size_of(dtype_));
     return all;
   }
@@ -156,6 +156,27 @@ TEST_P(AllReduce, IsFinishedAmongSurvivorsAfterSomeBucketsWereDone) {
   ranks[1]->release();
   for (auto& [id, rank] : ranks) rank->expect_sum(plan, 5);
   ranks[2]->expect_sum(start(3, {2}));
+}
+
+TEST(Fragments, AFollowerReadsTheLastOneWhileTheNextIsReduced) {
+  const auto make = [](ReplicaId id) { return Rank(id, Dtype::kFloat32, {}, {2, 2}); };
+  Rank first = make(0), second = make(1), follower = make(2);
+  const auto view =
+      std::make_shared<View>(View{1, {{0, first.transport.address()}, {1, second.transport.address()}}});
+  for (const std::uint64_t round : {1, 2}) {
+    for (Rank* rank : {&first, &second}) {
+      if (round == 2) rank->update({1, view, 1});
+      rank->fill();
+      rank->reducer.run(Plan{round, view, round});
+      rank->release();
+    }
+    for (Rank* rank : {&first, &second}) ASSERT_EQ(rank->outcome(round).status, Status::kOk);
+  }
+  follower.reducer.run(Plan{1, view, 1});
+  ASSERT_EQ(follower.outcome(1).status, Status::kOk);
+  const auto* sums = reinterpret_cast<const float*>(follower.reducer.result().data);
+  for (std::size_t index = 0; index < kElements[0]; ++index)
+    ASSERT_EQ(sums[index], value(0, index) + value(1, index));
 }
 
 TEST_P(AllReduce, LetsAnOutsiderReadTheResultUntilTheNextIsMade) {

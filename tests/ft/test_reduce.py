@@ -9,7 +9,7 @@ import threading
 import cloudpickle
 import pytest
 import torch
-from loops import lighthouse_and_seats, loop, loss_of, make, plain_loop, wait_for
+from loops import events, lighthouse_and_seats, loop, loss_of, make, plain_loop, wait_for
 from runs import needs_gpu
 
 from viceroy import ft
@@ -123,6 +123,32 @@ def test_a_library_that_cannot_connect_costs_only_speed(start):
     check_weights(first, second)
     assert not any(carried)
     assert calls.count("connect") >= 2
+
+
+def stuck_in_the_library(seat):
+    """As NCCL is when its fabric fails: every process lives, TCP works, and only an abort ends the wait."""
+    from viceroy.ft._collective.communicator import Communicator
+
+    start, stuck = Communicator._start, []
+
+    def start_or_stick(communicator, *buffers):
+        stuck[:] = stuck or [communicator]
+        if communicator is not stuck[0]:
+            return start(communicator, *buffers)
+        Watcher.patch(Communicator, "_abort", after=lambda _: aborted.set())
+        return aborted.wait
+
+    aborted, Communicator._start = threading.Event(), start_or_stick
+    return member(seat, "gloo", "cpu", None)
+
+
+def test_a_library_that_hangs_is_given_up_and_nobody_is_evicted(start):
+    lighthouse, seats = lighthouse_and_seats(2, min_replicas=2)
+    futures = [start(stuck_in_the_library, seat) for seat in seats]
+    (first, calls, carried, _), (second, *_) = (future.get(100) for future in futures)
+    check_weights(first, second)
+    assert (calls.count("connect"), carried[-1]) == (2, True)
+    assert not events(lighthouse, "evicted")
 
 
 def overlapping(seat, reduce, device):

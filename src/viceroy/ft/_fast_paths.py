@@ -12,8 +12,11 @@ from viceroy.ft.seat import Seat, launcher
 _RETRY_SECONDS = 600
 
 
-def check_fast_paths(seat: Seat, device: torch.device, solo: bool = False) -> None:
-    """Call it before the rank makes its transport. It puts each path that is turned off in the run's log."""
+def check_fast_paths(seat: Seat, device: torch.device, solo: bool = False) -> bool:
+    """Call it before the rank makes its transport. It puts each path that is turned off in the run's log.
+
+    Returns whether none was.
+    """
     transport = seat.network.transport if seat.network else os.environ.get("VICEROY_TRANSPORT") or "auto"
     gpu = None
     if device.type != "cpu" and not solo:
@@ -27,3 +30,4 @@ def check_fast_paths(seat: Seat, device: torch.device, solo: bool = False) -> No
     for path, cause in failed.items():
         place = {"replica": seat.replica, "rank": seat.rank, "host": socket.gethostname()}
         launcher.on_event({"event": "fast_path_off", **place, "path": path, "cause": cause})
+    return not failed

@@ -152,11 +152,10 @@ class Job:
         feed = Feed(data, seat, global_batch, micro_batch, period, seed) if data else None
         if device.type != "cpu":
             torch.cuda.empty_cache()  # The all-reduce takes its buffers from the driver.
-        check_fast_paths(seat, device, solo)
+        sound = check_fast_paths(seat, device, solo)
         reduce = reduce or seat.reduce
-        alone_or_quantised = solo or (diloco and diloco.quantise)  # No library would have anything to add up.
         self._backend = backend = backend_for(
-            "viceroy" if reduce == "auto" and alone_or_quantised else reduce, seat, device
+            reduce, seat, device, sound and not solo and not (diloco and diloco.quantise)
         )
         writers = writers_group(seat)
         self._member = member = _core.Member(

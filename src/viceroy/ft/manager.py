@@ -154,8 +154,8 @@ class Manager:
             raise RuntimeError("this Manager has been shut down")
         if not self._sums:
             device, size = buffer_place()
-            check_fast_paths(self._seat, device)
-            backend = backend_for(self._reduce, self._seat, device)
+            sound = check_fast_paths(self._seat, device)
+            backend = backend_for(self._reduce, self._seat, device, sound)
             native = _core.Participant(
                 self._seat,
                 min_replicas=self._min_replica_size,

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from viceroy import ft
-from viceroy._base import sockets
+from viceroy import _core, ft
+from viceroy._base import routes, sockets
 from viceroy._base.affinity import cpu_numbers
 from viceroy._base.fabric import nccl_networks
 from viceroy.orchestrator.workload import RankPlacement
@@ -75,8 +75,11 @@ def _stay_on_loopback() -> None:
 def prepare_nccl(seat: ft.Seat, placement: RankPlacement, replicas_per_host: int) -> None:
     """NCCL refuses two ranks on one card, unless they seem to be on different hosts."""
     among_replicas = seat.reduce == "nccl"
-    on_fabric = seat.reduce == "auto" and seat.network and seat.network.bulk != "tls" and nccl_networks()
-    if not (among_replicas and seat.network) and not on_fabric:
+    bulk = seat.network.bulk if seat.network else "tls"
+    # With plain bulk traffic, a script may ask for NCCL itself.
+    may_cross_hosts = bulk == "plain" or (bulk == "auto" and (among_replicas or nccl_networks()))
+    on_one_host = routes.host_of(seat.lighthouse) == sockets.LOOPBACK or not seat.network
+    if on_one_host or not (may_cross_hosts or _core.nccl_setting("NCCL_SOCKET_IFNAME")):
         os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
     if 0 < torch.cuda.device_count() < placement.local_ranks * (replicas_per_host if among_replicas else 1):
         os.environ["NCCL_HOSTID"] = f"rank-{seat.replica}-{seat.rank}"

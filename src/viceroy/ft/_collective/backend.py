@@ -20,8 +20,11 @@ from viceroy.ft._collective.communicator import ABORT_SECONDS, CONNECT_SECONDS, 
 from viceroy.ft.seat import Seat
 
 
-def backend_for(reduce: str, seat: Seat, device: torch.device) -> CollectiveBackend | None:
-    """None if only Viceroy's own all-reduce may be used."""
+def backend_for(reduce: str, seat: Seat, device: torch.device, suitable: bool) -> CollectiveBackend | None:
+    """None if only Viceroy's own all-reduce may be used.
+
+    "auto" takes NCCL only if it is `suitable`. It is not if a driver that NCCL calls has failed its trial.
+    """
     if reduce not in ("auto", "viceroy", "nccl", "gloo"):
         raise ValueError(f"reduce must be auto, viceroy, nccl or gloo, not {reduce!r}")
     has_nccl = device.type != "cpu" and dist.is_nccl_available()
@@ -31,7 +34,7 @@ def backend_for(reduce: str, seat: Seat, device: torch.device) -> CollectiveBack
         if seat.network and seat.network.credentials and seat.network.bulk != "plain":
             raise ValueError(f"{reduce} encrypts nothing, so it needs bulk traffic to be set to plain")
         return CollectiveBackend(reduce, seat, device, (), required=True)
-    if reduce == "viceroy" or not has_nccl or not _allows_nccl(seat):
+    if reduce == "viceroy" or not suitable or not has_nccl or not _allows_nccl(seat):
         return None
     networks = nccl_networks() if seat.network else ()
     if not networks and torch.cuda.device_count() < 2:
@@ -82,7 +85,14 @@ class CollectiveBackend:
             fabric=bool(networks),
             required=required,
         )
-        self._library = Library(name, address, device, credentials, networks)
+        self._library = Library(
+            name,
+            address,
+            device,
+            credentials,
+            networks,
+            None if device.type == "cpu" else _core.GpuStream(device.index),
+        )
         self._thread = threading.Thread(target=self._dispatch, name="viceroy-backend", daemon=True)
         # A communicator cannot be aborted while it connects, and torch would let that take half an hour.
         if name == "nccl":

@@ -21,7 +21,7 @@ from viceroy._base import sockets, torch_private
 
 ABORT_SECONDS = 5.0
 CONNECT_SECONDS = 60
-_TIMEOUT = timedelta(seconds=600)  # A last resort: the lighthouse finds a lost peer long before.
+_TIMEOUT = timedelta(seconds=3600)  # The core gives up on an all-reduce long before.
 _RENDEZVOUS_TIMEOUT = timedelta(seconds=20)  # All members were there a moment ago.
 # NCCL connects the channels for each size of message at its first use, and cannot be aborted meanwhile.
 _TRIAL_ELEMENTS = 1, 1 << 16, 1 << 22
@@ -39,6 +39,9 @@ class Library:
     credentials: tuple[bytes, bytes] | None
     networks: tuple[str, ...]
     """If there are any, NCCL may use only one of these between hosts."""
+    stream: _core.GpuStream | None
+    """Torch hands out its streams in turn. On one that FSDP also had, ranks could queue the two kinds of
+    collective in different orders, and wait for each other for ever."""
 
 
 class Communicator:
@@ -62,6 +65,7 @@ class Communicator:
         self._group: Any = None
         self._relay: sockets.Relay | None = None
         self._aborted = False
+        self._calling = threading.Lock()  # From torch 2.15, an abort frees what a running call still uses.
         self._deadline = threading.Timer(CONNECT_SECONDS, self._fail, ["it took too long to connect"])
         self._deadline.daemon = True
         self._starter, self._waiter = (
@@ -97,10 +101,10 @@ class Communicator:
         self._native.failed(self._order.communicator)
 
     def _use_own_stream(self) -> None:
-        if (device := self._library.device).type != "cpu":
-            torch.cuda.set_device(device)
+        if stream := self._library.stream:
+            torch.cuda.set_device(self._library.device)
             _core.ignore_graph_captures()  # Or a call on this thread would spoil one on the loop's.
-            torch.cuda.set_stream(torch.cuda.Stream(device, priority=-1))
+            torch.cuda.set_stream(torch.cuda.ExternalStream(stream.pointer))
 
     def _start_all(self) -> None:
         try:
@@ -123,22 +127,35 @@ class Communicator:
         """Returns a function that waits until nothing writes to `result` any longer."""
         if self._aborted:
             return lambda: None
-        work = None
         try:
-            work = self._group.allreduce([result.copy_(source)])
+            return self._call(result.copy_(source))
         except Exception as error:
             self._fail(error)
-        stream = torch.cuda.current_stream() if result.is_cuda else None
+            return self._wait_for_stream
+
+    def _call(self, tensor: Tensor) -> Callable[[], object]:
+        """Starts to add up `tensor` in place, and returns a function that waits for that."""
+        options, nccl = dist.AllreduceOptions(), self._library.name == "nccl"
+        options.timeout, options.asyncOp = _TIMEOUT, not nccl  # NCCL then runs on this thread's stream.
+        with self._calling:
+            if self._aborted:
+                raise RuntimeError("it was aborted")
+            work = self._group.allreduce([tensor], options)
+        if nccl:
+            return torch.cuda.current_stream().record_event(torch.cuda.Event(blocking=True)).synchronize
 
         def wait() -> None:
             try:
-                if work:
-                    work.wait()  # On a GPU this only orders the current stream after it.
+                work.wait()  # On a GPU this only orders the stream after it.
             finally:
-                if stream:
-                    _wait_for_stream(torch.cuda.current_stream() if work else stream)
+                self._wait_for_stream()
 
         return wait
+
+    def _wait_for_stream(self) -> None:
+        """Asleep, where the stream's own `synchronize` would take a core from the training loop."""
+        if self._library.stream:
+            torch.cuda.current_stream().record_event(torch.cuda.Event(blocking=True)).synchronize()
 
     def _wait_for_all(self) -> None:
         with contextlib.suppress(RuntimeError):  # The other thread meets the same error, and reports it.
@@ -166,8 +183,8 @@ class Communicator:
             return
         if self._earlier_abort:  # It frees the memory that this one needs.
             self._earlier_abort.join(ABORT_SECONDS)
-        options = torch_private.nccl_options(_TIMEOUT)
-        options.is_high_priority_stream, options.config.blocking = True, 0
+        options = torch_private.nccl_options(timedelta(seconds=CONNECT_SECONDS))
+        options.config.blocking = 0
         if library.networks and not order.one_host:
             options.config.net_name = library.networks[order.failures % len(library.networks)]
         with _changing_variables, _without_watchdog():
@@ -177,12 +194,8 @@ class Communicator:
     def _try_out(self) -> None:
         rank, ranks = self._order.rank, self._order.ranks
         for size in _TRIAL_ELEMENTS if self._library.name == "nccl" else (1,):
-            if self._aborted:
-                raise RuntimeError("it was aborted")
             numbers = torch.full((size,), rank + 1.0, dtype=torch.float32, device=self._library.device)
-            self._group.allreduce([numbers]).wait()
-            if numbers.is_cuda:
-                _wait_for_stream(torch.cuda.current_stream())
+            self._call(numbers)()
             if not (numbers[:: max(1, size // 64)].cpu() == ranks * (ranks + 1) // 2).all():
                 raise RuntimeError("a trial gave a wrong sum")
 
@@ -190,18 +203,17 @@ class Communicator:
         if (group := self._group) is None:
             return
         if self._library.name == "nccl":
+            # A call may itself be waiting for room behind a stuck kernel, which only the abort can end.
+            locked = self._calling.acquire(timeout=ABORT_SECONDS)
             with contextlib.suppress(RuntimeError):
                 group.abort()
+            if locked:
+                self._calling.release()
             return
         # Gloo has no abort, but closes all its connections when any wait times out.
         for peer in set(range(self._order.ranks)) - {self._order.rank}:
             with contextlib.suppress(RuntimeError):
                 group.recv([torch.empty(1)], peer, 1).wait(timedelta(milliseconds=1))
-
-
-def _wait_for_stream(stream: torch.cuda.Stream) -> None:
-    """Asleep, where the stream's own `synchronize` would take a core from the training loop."""
-    stream.record_event(torch.cuda.Event(blocking=True)).synchronize()
 
 
 @contextlib.contextmanager

@@ -5,16 +5,16 @@ from viceroy.ft.seat import Seat, launcher
 
 
 class RouteReport:
-    """The first rank of the first replica speaks for all."""
+    """The first rank speaks for its replica."""
 
     def __init__(self, seat: Seat, backend: CollectiveBackend | None) -> None:
-        self._speaks = bool(launcher.seat) and seat.replica == seat.rank == 0
+        self._speaks = bool(launcher.seat) and seat.rank == 0
         self._library = backend.name if backend else ""
         self._tls = bool(seat.network and seat.network.credentials and seat.network.bulk != "plain")
         self._last: tuple[bool, list[str]] = False, []
 
     def update(self, route: tuple[bool, list[str]]) -> None:
-        """Takes whether the last all-reduce went through the library, and the paths of its own reads."""
+        """Takes whether the last all-reduce went through the library, and the paths of Viceroy's own."""
         if not self._speaks or route == self._last:
             return
         self._last = through_library, paths = route

@@ -22,6 +22,7 @@ class Policy:
         self._rollback = Rollback(run, self._replicas)
         self._lighthouse = LighthouseFailover(run, self._placement, self._replicas, self._rollback)
         self.ending = Ending(run, self._lighthouse, self._rollback)
+        self._route: object = None
 
     @property
     def wake_at(self) -> float | None:
@@ -146,6 +147,10 @@ class Policy:
                 return self._replicas.on_set_aside(event)
             case events.InDoubt():
                 return self._rollback.on_in_doubt(event)
+            case events.Route():  # Every replica reports each change.
+                if (route := (event.gradients, event.heals)) == self._route:
+                    return
+                self._route = route
             case events.Warned():
                 self._replicas.warned = True
                 if run.interruptions:
