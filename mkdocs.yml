@@ -34,9 +34,9 @@ nav:
   - Training:
       [training.md, models.md, data.md, fault-tolerance.md, corruption.md, run-files.md, own-loop.md, torchtitan.md,
        reinforcement-learning.md]
-  - Programming: [actors.md, hosts.md, jobs.md, rdma.md, tensors.md, gpus.md]
+  - Programming: [actors.md, jobs.md, rdma.md, tensors.md, gpus.md]
   - Clusters: [clusters.md, network.md, ssh.md, slurm.md, kubernetes.md, skypilot.md]
-  - Operating: [dashboard.md, debugging.md, troubleshooting.md, security.md, limits.md]
+  - Operating: [dashboard.md, debugging.md, troubleshooting.md, security.md]
   - Moving: [monarch.md, torchft.md]
   - Figures: [benchmarks.md, case-study.md]
   - Inside: [architecture.md, runtime.md, memory.md, development.md, contributing.md]

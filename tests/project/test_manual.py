@@ -88,7 +88,7 @@ GIVEN = {
     "actors": ["", MESH],
     "debugging": [MESH],
     "gpus": [GPUS],
-    "hosts": [HOSTS],
+    "jobs": ["", HOSTS],
     "own-loop": [LOOP],
     "tensors": ["", REPLAY],
     **{name: [SCHEDULER] for name in ("kubernetes", "skypilot", "slurm", "ssh")},
