@@ -5,7 +5,7 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/vector.h>
 
-// This one needs Python.h first.
+// marshal.h needs Python.h to be included first.
 #include <marshal.h>
 
 #include "actor/node.h"
@@ -106,7 +106,7 @@ Packed pack(const nb::list& buffers) {
   return {{}, {{}, without_gil([&] { return sender.pack(parts); }), size}};
 }
 
-// Lends one part of a segment to Python, which keeps the mapping alive through it.
+// Exposes one part of a segment through the buffer protocol, and keeps it mapped while Python holds it.
 struct Part {
   std::shared_ptr<net::Segment> segment;
   std::span<char> bytes;

@@ -5,8 +5,8 @@
 
 namespace viceroy {
 
-// Runs `function` without the GIL. A daemon thread that asks for the GIL back while the interpreter
-// is finalising is unwound by pthread_exit, which would abort in the frames above; it is parked instead.
+// Runs `function` without the GIL. Python unwinds a daemon thread that asks for the GIL during finalisation,
+// which would abort in our C++ frames. So such a thread is made to sleep for ever instead.
 template <class Function>
 auto without_gil(Function function) {
   struct Parked {

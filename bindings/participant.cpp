@@ -44,7 +44,7 @@ void make_participant(BoundParticipant* self, nb::handle place, std::uint32_t mi
   new (self) BoundParticipant{std::move(like), {}, std::move(sigterm), std::move(participant)};
 }
 
-// Lets go of the tensors once the participant has.
+// Releases the tensors, unless the answer shows that the participant is still using them.
 template <class Answer>
 Answer settled(BoundParticipant& self, Answer answer) {
   const auto unsettled = []<class Kind>(const Kind&) {

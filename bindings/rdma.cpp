@@ -40,10 +40,12 @@ std::shared_ptr<const net::TlsContext> context_of(const Pems& pems) {
                                                             {pems->second.c_str(), pems->second.size()}});
 }
 
-// Native threads never touch a Python object. What they have done with waits here for a thread of Python's.
+// Native threads must not touch a Python object. So the references that they release are queued here, and a
+// Python thread drops them.
 class Returns {
  public:
-  // One for each process, and never destroyed: its parent's may have been locked at the fork.
+  // A forked child makes its own, since the parent's mutex may have been locked at the fork. It is never
+  // destroyed.
   static Returns& get() {
     static Returns* only = nullptr;
     static unsigned born = 0;
@@ -60,7 +62,8 @@ class Returns {
             }};
   }
 
-  // Lets go of a hold with the GIL. If it was the last, no other thread is troubled.
+  // Releases a hold, for a caller that has the GIL. If it was the last, the object is dropped here and not
+  // queued.
   void release(std::shared_ptr<void> hold) {
     if (hold.use_count() > 1) return;
     auto* object = static_cast<PyObject*>(hold.get());
@@ -137,7 +140,7 @@ std::shared_ptr<Transfer> submit(Transfers& self, const std::vector<Part>& parts
 }
 
 void bind_transfer(nb::module_& module) {
-  // The first three are those of a Waitable.
+  // The first three methods match those of Waitable, so that Python can wait on either.
   nb::class_<Transfer>(module, "Transfer")
       .def(
           "wait",
@@ -153,7 +156,8 @@ void bind_transfer(nb::module_& module) {
           "want"_a, "timeout"_a.none())
       .def("watch",
            [](Transfer& self, std::size_t /*want*/, actor::Notifier& notifier, std::uint64_t token) {
-             // The Notifier's own count, so that no native thread is left to release a Python object.
+             // This holds the C++ shared_ptr and not the Python object, which a native thread could not
+             // release.
              return self.on_end(token,
                                 [notifier = notifier.shared_from_this(), token] { notifier->notify(token); });
            })

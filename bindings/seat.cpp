@@ -16,7 +16,8 @@ namespace {
 std::atomic<bool> terminated = false;
 std::atomic<pid_t> catcher = 0;
 
-// A forked child, such as a pool's worker, inherits this handler, and its parent waits for it to die.
+// A forked child, such as a pool's worker, inherits this handler. It must still die of SIGTERM, or its parent
+// would wait for it for ever.
 void on_sigterm(int signal) {
   terminated = true;
   if (::getpid() != catcher) static_cast<void>(std::raise(signal));  // The handler has been reset.

@@ -77,12 +77,14 @@ void Notifier::sleep(net::Loop* loop, net::Link* likely, int also, net::Clock::t
     if (fds[0].revents != 0) eventfd_read(fd(), &ignored);
     if (count < 0 || fds[1].revents != 0) break;
     readable = fds[2].revents != 0;
-    // The traffic is for another thread, which does better to read it itself.
+    // This thread has woken another, so the traffic is for that one. Give the loop back, so that it can read
+    // the sockets itself.
     if (served_another && std::exchange(borrowed, false)) loop->give_back();
   }
   if (likely) likely->poll_fast_slot(false);
   if (borrowed) loop->give_back();
-  // A sender that shares this core may not get to run until the spin ends: a yield is only a hint.
+  // Spin less often after each miss. A sender on the same core may not run until the spin ends, since a yield
+  // is only a hint.
   if (spins) misses_ = now < spin_until ? 0 : std::min(misses_ + 1, kMostMisses);
   spins_to_skip_ = spins ? (1U << misses_) / 2 : spins_to_skip_ - (spins_to_skip_ > 0);
   busy_ = net::Clock::now() - start < kShortWait;

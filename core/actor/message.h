@@ -30,7 +30,7 @@ enum class Kind : std::uint8_t {
   // From the runtime to a local actor, ahead of its messages.
   directive,
   orphaned,
-  probe,  // To the root: the agent's question, whose number is `port`.
+  probe,  // A question from the agent to the root actor. `port` has its number.
 };
 
 struct Header {
@@ -46,11 +46,11 @@ struct Header {
 
 inline constexpr MeshId kNoSender = UINT64_MAX;
 
-// What a message counts for beyond its bytes, and how much a receiver takes before it says so.
+// Flow control counts this overhead for each message, and a receiver returns credit in batches of this size.
 inline constexpr std::size_t kMessageOverhead = 256;
 inline constexpr std::size_t kCreditBatch = std::size_t{64} << 10;
 
-// Whether the sender's limit covers a message. Replies need none: each was asked for.
+// Whether a message counts against its sender's limit. Replies do not, since each was asked for.
 inline bool is_counted(const Header& header) {
   return header.kind == Kind::call ||
          (header.kind <= Kind::error && header.kind >= Kind::value && header.actor == 0);
@@ -73,7 +73,7 @@ struct Peer {
   // credited.
   std::unordered_map<MeshId, std::size_t> unread;
   std::unordered_map<MeshId, std::size_t> owed;
-  std::unordered_map<MeshId, MeshId> one_way;  // Local sender to its last receiver.
+  std::unordered_map<MeshId, MeshId> one_way;  // For each local actor, where it last sent a one-way message.
 };
 
 struct Message {
@@ -112,7 +112,7 @@ class Notifier : public std::enable_shared_from_this<Notifier> {
 // sockets are the parent's, so nothing from an earlier generation may be used.
 unsigned generation();
 
-// Guarded by the node's mutex. Each kind gives `want` its own meaning.
+// Something that a thread can wait for, guarded by the node's mutex. Each subclass defines what `want` means.
 struct Waitable {
   struct Waiter {
     std::shared_ptr<Notifier> notifier;

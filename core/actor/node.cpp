@@ -10,7 +10,8 @@ namespace viceroy::actor {
 
 using namespace std::chrono_literals;
 
-// Ports start at a random number, so that a reply meant for this rank's previous process finds none.
+// Ports start at a random number, so that a late reply to this rank's previous process matches no call of
+// this one.
 Node::Node(ProcRef self, Fd agent, bool expendable)
     : agent_(net::Link::adopt(loop_, std::move(agent), host::kLimits)),
       self_(std::make_shared<Peer>(Peer{.ref = std::move(self)})),

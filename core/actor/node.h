@@ -60,7 +60,7 @@ class Node {
   // Replies from `first` on, or else the reason why there will be no more.
   std::vector<Message> replies(const Call& call, std::size_t first, std::size_t count);
 
-  // False after the timeout, and on a signal. A thread that is seldom woken should not `read`.
+  // False after the timeout, and on a signal. With `read`, the thread reads the sockets itself as it waits.
   bool wait(Waitable& waitable, std::size_t want, Duration timeout, bool read = true);
   void wait_readable(int fd, Duration timeout);
   // False if it is ready now; otherwise the notifier will fire with the token.

@@ -98,7 +98,8 @@ void Node::receive(Message message) {
     if (!supervisor_.owns(header.actor)) bounce(header.sender, header.actor, message.from, message.bytes);
     return;
   }
-  // The owner's directive is queued first: whoever sees a call fail may rely on that.
+  // The owner's directive is queued before the calls fail, so an owner that sees a call fail already has the
+  // report.
   const ProcId& proc = message.from->ref.id;
   message.from->unread.erase(header.actor);
   ++credits_.count;
@@ -118,7 +119,8 @@ void Node::receive_for_actor(Message message) {
     if (header.kind == Kind::cancel) return;
     const Cause* cause = ended_.find(header.actor);
     if (cause != nullptr && header.kind != Kind::spawn) return refuse(message, *cause);
-    // A handle can travel faster than the message that spawns its actor.
+    // A message from another proc can arrive before the one that spawns the actor, so it gets a mailbox to
+    // wait in.
     found = mailboxes_.emplace(header.actor, std::make_shared<Queue>()).first;
     found->second->id = header.actor;
     if (header.kind != Kind::spawn) {
@@ -166,7 +168,7 @@ void Node::receive_for_port(Message message) {
     call.replies.push_back(std::move(message));
     call.notify();
   } else if (const auto channel = channels_.find(message.header.port); channel != channels_.end()) {
-    // Procs' output comes from agents, which keep no count: past this much, lines are lost.
+    // Agents forward procs' output without flow control, so lines are dropped here to bound the queue.
     if (host::is_agent(message.from->ref.id) && channel->second->messages.size() >= 1 << 14) return;
     channel->second->messages.push_back(std::move(message));
     channel->second->notify();

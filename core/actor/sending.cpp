@@ -39,8 +39,8 @@ void Node::release_held() {
   held_.clear();
 }
 
-// A proc is always reached the same way, which keeps the order: directly on this host, and through
-// the agents otherwise, with one envelope for all of a host's procs.
+// A proc is always reached by the same route, which keeps messages in order: directly on this host, and
+// otherwise through the agents, with one envelope for all of a host's procs.
 void Node::transmit(std::span<const ProcRef> procs, Header header, const Payload& payload) {
   const auto now = net::Clock::now();
   burst_ = now - std::exchange(last_send_, now) < kBurstGap ? burst_ + 1 : 0;
@@ -95,7 +95,8 @@ void Node::send(const Cast& cast) {
                     std::to_string(peer(*full)->unread[cast.header.actor]) +
                     " bytes from this process, and the limit is " + std::to_string(cast.queue_limit));
   }
-  // Under the same lock, so that no call can come between the two, and no failure be missed.
+  // The ranks are revived under the same lock as the spawn is sent. Otherwise a call could come between the
+  // two, or a failure be missed.
   if (cast.header.kind == Kind::spawn) {
     Ranks ranks(cast.procs->size());
     std::iota(ranks.begin(), ranks.end(), cast.header.rank);

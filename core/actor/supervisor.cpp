@@ -66,8 +66,8 @@ Supervisor::Directives Supervisor::actor_ended(MeshId id, const ProcId& proc, co
 
 Supervisor::Directives Supervisor::proc_ended(const ProcRef& proc, const Cause& cause, Time now) {
   Directives directives;
-  // An owner that is told of its actors on a proc is not told of the proc as well, which would be one fault
-  // twice.
+  // An owner that is told of its actors on a proc is not told of the proc as well, or it would handle one
+  // fault twice.
   std::vector<std::pair<MeshId, ProcId>> covered;
   for (const bool of_procs : {false, true}) {
     for (auto& [id, mesh] : meshes_) {

@@ -38,7 +38,7 @@ class Supervisor {
   using Time = net::Clock::time_point;
   using Directives = std::vector<Directive>;
 
-  // A proc mesh is known by its id being the one in its members' ids.
+  // A mesh counts as a proc mesh if its id is the one in its members' ProcIds.
   void adopt(MeshId owner, MeshId mesh, const std::vector<ProcRef>& members);
   void set_policy(MeshId mesh, Policy policy);
   void revive(MeshId mesh, const Ranks& ranks);

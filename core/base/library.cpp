@@ -16,7 +16,7 @@ std::optional<std::filesystem::path> Library::loaded(const std::string& stem) {
   for (const auto& path : all) {
     const std::string name = path.filename();
     if (name.starts_with(stem + ".so")) return path;
-    // Not a companion, such as libnvrtc-builtins.
+    // The suffix must be a hash, or another library such as libnvrtc-builtins would match.
     if (name.starts_with(stem + "-") &&
         name.find_first_not_of("0123456789abcdef", stem.size() + 1) == name.find(".so"))
       return path;
@@ -33,7 +33,7 @@ Library::Library(const std::string& stem, const std::vector<std::string>& suffix
       if (handle_) break;
       handle_ = ::dlopen((folder / (stem + suffix)).c_str(), RTLD_NOW);
       if (handle_) break;
-      // A file that is there and will not load says more than all those that are not.
+      // Prefer the error of a file that exists and will not load: it says more than "not found".
       const std::string text = ::dlerror();
       if (error.empty() || text.find(stem + suffix + ": cannot open") == std::string::npos) error = text;
     }

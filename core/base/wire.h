@@ -75,7 +75,7 @@ T get(std::string_view& in) {
   } else if constexpr (std::is_same_v<T, std::string>) {
     value = take(in, get<std::uint32_t>(in));
   } else if constexpr (is<T, std::vector>) {
-    // Nothing is reserved: the count is a peer's claim until its items have been read.
+    // Nothing is reserved, or a peer could exhaust our memory just by claiming a large count.
     for (auto count = get<std::uint32_t>(in); count > 0; --count) {
       value.push_back(get<typename T::value_type>(in));
     }

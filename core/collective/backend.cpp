@@ -8,7 +8,8 @@
 namespace viceroy::ft {
 namespace {
 
-constexpr std::uint32_t kMostDoublings = 9;  // Of the pause after a failure, which starts at a second.
+// The pause after a failure starts at 1 s, and doubles this often.
+constexpr std::uint32_t kMostDoublings = 9;
 
 bool on_one_host(std::span<const BackendStatus> members) {
   return std::ranges::count(members, members[0].host, &BackendStatus::host) == std::ssize(members);

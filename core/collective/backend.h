@@ -2,8 +2,8 @@
 // The reducer gives orders, and a thread of the caller's carries them out.
 //
 // Making a communicator takes seconds, so no attempt waits for one. At the start of each attempt every member
-// announces how it stands, and all derive the same choice from the same announcements. Until all are ready,
-// Viceroy's own all-reduce carries the steps.
+// announces its BackendStatus, and all derive the same choice from the same announcements. Until all are
+// ready, Viceroy's own all-reduce carries the steps.
 #pragma once
 
 #include <array>
@@ -75,14 +75,14 @@ class CollectiveBackend {
   struct Closed {};
   using Order = std::variant<Connect, AllReduce, Abort, Closed>;
 
-  // The members meet at `rendezvous` to make a communicator, if this one is their first.
+  // `rendezvous` is the address of this member's store. The first member's is used to make a communicator.
   CollectiveBackend(const std::string& rendezvous, BackendPlacement placement);
 
   // For the caller's thread, which waits in `take`.
   Order take();
   void connected(std::uint64_t communicator);
   void failed(std::uint64_t communicator);
-  // An AllReduce can write to the result no longer. If it went wrong, `failed` must come first.
+  // Says that an AllReduce has stopped writing to the result. If it went wrong, call `failed` first.
   void finished();
 
   // For the reducer. `on_change` is called, with a lock held, after `failed` and `finished`.

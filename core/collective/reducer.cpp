@@ -16,15 +16,16 @@ constexpr std::size_t round_up(std::size_t value, std::size_t unit) {
   return (value + unit - 1) / unit * unit;
 }
 
-// On a GPU a chunk must be worth a launch. The scratch memory for a few must be small beside the whole.
+// A chunk must be large enough to be worth a GPU launch, and small enough that scratch memory for a few is
+// small beside the send buffer.
 std::size_t chunk_bytes_for(memory::Span whole, const memory::Transport& transport) {
   const std::size_t most = whole.device == memory::kHost ? transport.best_read_bytes() : 8 << 20;
   const std::size_t share = std::max(whole.size / 64, std::min<std::size_t>(whole.size / 16, 128 << 10));
   return std::clamp<std::size_t>(round_up(share, 256), 256, most);
 }
 
-// Each of the transport's threads needs reads of its own. On a GPU that replicas share, each wait costs a
-// time slice, so more is done between two.
+// How many chunks the scratch memory holds. On the host, each of the transport's threads needs reads of its
+// own. On a GPU that replicas share, each wait costs a time slice, so more chunks are added per wait.
 std::size_t scratch_chunks(memory::Span whole, std::size_t chunk_bytes, const memory::Transport& transport) {
   const std::size_t eighth = whole.size / 8 / chunk_bytes;
   return whole.device == memory::kHost ? std::clamp<std::size_t>(eighth, 6, 6 * transport.parallel_reads())
@@ -89,7 +90,7 @@ void Reducer::allocate() {
     for (const std::size_t end = offset + sizes[bucket]; offset < end; offset += chunks_.back().size)
       chunks_.push_back({offset, std::min(chunk_bytes_, end - offset), bucket});
   }
-  // A scratch is never freed, so it is replaced only by a much larger one.
+  // Old scratch memory is never freed, so new is allocated only if more than twice as much is needed.
   const std::size_t scratch = scratch_chunks(send_buffer_, chunk_bytes_, transport_) * chunk_bytes_;
   if (!buckets_.solo && scratch > 2 * scratch_.size) make_scratch(scratch);
 }
@@ -139,7 +140,8 @@ void Reducer::publish_call(std::uint64_t number, const std::string& call) {
 
 void Reducer::announce(std::uint64_t number, const Announcement& announcement) {
   const std::lock_guard lock(mutex_);
-  if (number <= announced_) return;  // Peers may be reading a later one from the same place.
+  // An older number would overwrite an announcement that peers may be reading.
+  if (number <= announced_) return;
   announced_ = number;
   const std::size_t index = announcement_index(number);
   const auto slot = static_cast<memory::Slot>(kFirstAnnouncementSlot + index);

@@ -5,9 +5,9 @@
 // the same bytes, each rank reads less than twice its size, and the memory that it takes does not depend on
 // who takes part.
 //
-// A follower reads the chunks from their owners after the commit, until the next attempt overwrites them. The
-// owner's update may change its result, so for that long it keeps its chunks in the send buffer, which is
-// free then.
+// A follower (a replica that is healing or is a spare) reads the chunks from their owners after the commit,
+// until the next attempt overwrites them. An owner's update may change its result, as clipping does. So
+// during the update it saves its chunks in the send buffer, which is free then.
 //
 // With a backend, the members leave the adding to a collective library whenever all have it ready.
 #pragma once
@@ -36,9 +36,9 @@ struct Buckets {
   std::size_t tail = 0;  // Bytes at the end that are no part of the gradient.
 };
 
-// The first bytes of the send buffer, for a caller whose tensors pass through it in turn.
+// One all-reduce of a Participant's script. Each uses the first `size` bytes of the send buffer.
 struct Prefix {
-  // Its plan's `attempt` is a number of its own: the attempt's, and in these bits its place in that.
+  // Its plan's `attempt` has the real attempt in the high bits, and the call's position in these low bits.
   static constexpr int kNumberBits = 20;
 
   memory::Dtype dtype;
@@ -61,8 +61,8 @@ class Reducer {
     memory::Completion::Status status = memory::Completion::Status::kOk;
     ReplicaId peer = 0;      // Whose bytes could not be read.
     std::string error;       // Set if this process cannot go on.
-    std::string peers_call;  // Set if that is not this rank's.
-    // Of a member's result, unless that is the send buffer itself or a prefix.
+    std::string peers_call;  // The peer's `Prefix::call`, if that differs from this rank's.
+    // The sketch of a member's result. There is none for a solo job or a prefix.
     std::optional<memory::Sketch> sketch;
   };
   // Called on the reducer's thread, unless the attempt was replaced before it ended.
@@ -77,8 +77,8 @@ class Reducer {
   memory::Span result() const { return result_; }
   void reopen();
   void release(std::size_t bucket, void* stream);
-  // Of the part of the send buffer that this round reduces, once `stream` has done its work. For the caller's
-  // thread.
+  // Sketches the part of the send buffer that this round reduces, once `stream` has done its work. For the
+  // caller's thread.
   memory::Sketch sketch_send_buffer(const Plan& plan, void* stream);
   double rounding() const;  // As `adds_up` takes it.
   bool all_released();      // On a GPU, a release takes effect when the stream gets there.
@@ -90,14 +90,14 @@ class Reducer {
   void run(std::optional<Plan> plan, std::optional<Prefix> prefix = {});
   // Returns when no replaced attempt can write to the result any more.
   void wait_until_idle();
-  // Tells members that wait for the prefix of that number what this rank does in its place.
+  // Announces a call that is no all-reduce, so that members who wait for that prefix see the mismatch.
   void publish_call(std::uint64_t number, const std::string& call);
   // Aborts a communicator of an earlier epoch at once, since it may be waiting for a member that has gone.
   void enter_epoch(std::uint64_t epoch);
   std::uint64_t progress() const { return progress_; }
   Route route() const { return route_; }
 
-  // These two enclose the update, on the caller's thread. The first needs `reopen` before it.
+  // Call these before and after the update, on the caller's thread. Call `reopen` before the first.
   void committed(const Plan& plan, bool followed);
   void serve_followers(void* stream);
 

@@ -85,8 +85,8 @@ void Reducer::Reduction::take_result() {
   if (std::exchange(result_taken_, true)) return;
   const memory::Version changing = slot_version(plan_.attempt) - 1;
   reducer_.transport_.publish(kFirstResultSlot, reducer_.result_slots_, changing);
-  // A round that reduces another fragment leaves the committed one alone, so a follower has all of it to
-  // read.
+  // A round that reduces another fragment does not overwrite the committed one, so followers may go on
+  // reading that.
   const bool elsewhere = reducer_.buckets_.fragments.size() > 1 && !plan_.final && !follows() &&
                          plan_.round == reducer_.committed_round_ + 1;
   if (!prefix_ && !elsewhere) reducer_.transport_.publish(kCommittedSlot, 1, changing);
@@ -110,7 +110,7 @@ void Reducer::Reduction::post_to_others(PendingRead::Kind kind, const memory::Re
   }
 }
 
-// Posting may block, so it waits until here, where the reducer's lock is not held.
+// Posting a read may block, so `post` only queues it. This sends them, without the reducer's lock.
 void Reducer::Reduction::exchange(bool wait) {
   for (memory::Read& read : std::exchange(unposted_, {})) reducer_.reader_->post(std::move(read));
   if (!wait) return;
@@ -129,7 +129,8 @@ void Reducer::Reduction::complete(const memory::Completion& completion) {
   using Kind = PendingRead::Kind;
   PendingRead& pending = pending_reads_.at(completion.id);
   const ReplicaId peer = peers_[pending.peer].replica;
-  if (pending.kind == Kind::kWatch && !completion.timed_out) return;  // A peer that is done may leave.
+  // Only a timeout shows a broken path. A peer that has finished may close its transport.
+  if (pending.kind == Kind::kWatch && !completion.timed_out) return;
   if (completion.status == Status::kFailed && !completion.timed_out && pending.tries++ < kTries)
     return unposted_.push_back(pending.read);
   const bool moved_on = pending.kind == Kind::kRelease && completion.value != pending.read.version;

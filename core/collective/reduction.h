@@ -11,12 +11,12 @@ namespace viceroy::ft {
 
 // What each member publishes at the start of an attempt.
 struct Announcement {
-  std::array<char, 128> call{};  // A Prefix's.
+  std::array<char, 128> call{};  // The `Prefix::call`, if there is a prefix.
   BackendStatus backend;
 };
 static_assert(std::has_unique_object_representations_v<Announcement>);
 
-// A member is never more than one prefix ahead of another, in this attempt or the next.
+// Four places suffice, since a member is at most one prefix and one attempt ahead of another.
 inline constexpr std::size_t kAnnouncements = 4;
 constexpr std::size_t announcement_index(std::uint64_t number) {
   return number % 2 + (number >> Prefix::kNumberBits) % 2 * 2;
@@ -39,10 +39,10 @@ class Reducer::Reduction {
   struct PendingRead {
     enum class Kind : std::uint8_t {
       kAnnouncement,
-      kPart,        // Of a chunk that this member adds up.
-      kChunk,       // That its owner has added up.
-      kFirstChunk,  // Only shows that it has been added up.
-      kRelease,     // Only shows that the peer has released a bucket.
+      kPart,        // A peer's part of a chunk that this member adds up.
+      kChunk,       // A chunk that its owner has added up.
+      kFirstChunk,  // No data: waits until the first chunk has been added up.
+      kRelease,     // No data: waits until the peer has released a bucket.
       kWatch,       // Ends only if the path breaks.
     } kind;
     memory::Read read;

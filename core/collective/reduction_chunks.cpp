@@ -8,9 +8,11 @@ namespace viceroy::ft {
 namespace {
 
 constexpr std::size_t kLargerThanCache = 16 << 20;
-// An owner publishes about this much of its result at a time. Each time may wake all its readers.
+// An owner publishes its result in segments of about this size, since each publication may wake all its
+// readers.
 constexpr std::size_t kSegmentBytes = 1 << 20;
-// The window is sized for a link this fast. On a slower one a read only waits its turn at the owner.
+// The window of reads in flight is sized for a link this fast. On a slower one the extra reads just queue at
+// the owner.
 constexpr double kLinkBytesPerSecond = 12.5e9;
 
 }  // namespace
@@ -47,7 +49,8 @@ bool Reducer::Reduction::reduce_chunks() {
   return true;
 }
 
-// All members cut alike. A segment lies within one bucket, since buckets may be released in any order.
+// Groups the chunks into segments, in the same way on all members. A segment lies within one bucket, since
+// buckets may be released in any order.
 void Reducer::Reduction::cut_segments() {
   const std::size_t length =
       std::max(peers_.size() * std::max<std::size_t>(kSegmentBytes / reducer_.chunk_bytes_, 1),
@@ -94,9 +97,10 @@ void Reducer::Reduction::queue_released_buckets() {
   });
 }
 
-// Peers may still be reading the last result. While the owners of its chunks stay the same, the others'
-// chunks land where nobody reads. Otherwise they wait until a chunk is added up, which shows that every
-// member has left the last attempt.
+// Whether this member may overwrite its result with the others' chunks, though peers may still be reading the
+// last attempt's. Peers read only the chunks that this member owned, so it is safe if the owners are
+// unchanged. Otherwise it waits until a chunk has been added up, which shows that every member has left the
+// last attempt.
 bool Reducer::Reduction::may_gather() const {
   return result_taken_ || (reducer_.result_epoch_ == plan_.view->epoch && !plan_.final);
 }
@@ -139,7 +143,7 @@ void Reducer::Reduction::read_others_chunks() {
 
 void Reducer::Reduction::add_up() {
   if (full_.empty()) return;
-  take_result();  // As late as can be, since a follower may still want the last round's chunks.
+  take_result();  // As late as possible, since a follower may still be reading the last round's chunks.
   for (const std::size_t index : full_) {
     const Chunk& chunk = chunks_[scratch_slots_[index].chunk];
     reducer_.processor_->sum({

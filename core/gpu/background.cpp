@@ -56,7 +56,8 @@ struct BackgroundCalls::Queue {
       ++running;
       if (exiting) {
         --running;
-        for (;;) ::pause();  // To return would destroy the calls' captures, which calls the driver.
+        // Returning would destroy the calls' captures, and their destructors call the driver.
+        for (;;) ::pause();
       }
       call();
       call = nullptr;

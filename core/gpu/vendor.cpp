@@ -27,7 +27,8 @@ std::string platform() {
   }
   if (Library::loaded("libamdhip64")) return "rocm";
   if (Library::loaded("libcudart") || Library::loaded("libcuda")) return "cuda";
-  // NVIDIA's first: a processor with graphics has AMD's driver too. The second is that of Windows' Linux.
+  // NVIDIA's files come first, because a CPU with integrated graphics has AMD's driver too. /dev/dxg is the
+  // GPU under WSL.
   std::error_code ignored;
   if (std::filesystem::exists("/dev/nvidiactl", ignored) || std::filesystem::exists("/dev/dxg", ignored))
     return "cuda";

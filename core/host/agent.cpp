@@ -24,13 +24,13 @@ using namespace std::chrono_literals;
 using Kind = Envelope::Kind;
 using std::chrono::milliseconds;
 
-// How long a handle may run ahead of the command that spawns its procs.
+// A message may arrive before the command that spawns its proc. The agent keeps it for this long.
 constexpr auto kUnknownProcTimeout = 30s;
 
-// How many times over a limit on starting or leaving may pass, while other procs make progress.
+// How many times a proc's timeout for starting or exiting is renewed while other procs make progress.
 constexpr int kMaxPeriods = 20;
 
-// Answers a command when the last holder lets go.
+// Its deleter answers a command, so the answer goes out when the last copy is destroyed.
 using Promise = std::shared_ptr<void>;
 
 struct Proc {
@@ -49,7 +49,7 @@ struct Proc {
   std::shared_ptr<Journal> journal;
   std::unique_ptr<Output> output;
   milliseconds lease{};
-  std::uint64_t term = 0;                       // Its owner's.
+  std::uint64_t term = 0;                       // The term under which its owner claimed it.
   std::optional<net::Loop::Timer> lease_timer;  // While it waits to be claimed.
 };
 
@@ -86,12 +86,12 @@ class Agent {
   AgentOptions options_;
   ProcStarter proc_starter_;
   Inspections inspections_{loop_, agent_of(options_.address)};
-  std::string journal_folder_;  // The latest program's.
+  std::string journal_folder_;  // The folder that the latest Spawn has named.
   std::shared_ptr<Journal> journal_;
   std::unordered_map<ProcId, std::shared_ptr<Proc>, ProcIdHash> procs_;
   std::unordered_map<pid_t, Proc*> children_;
   Recent<ProcId, Cause, ProcIdHash> ended_{1 << 14};
-  // By mesh, so that replacements have them too.
+  // Where captured output goes. It is kept by mesh, so that a replacement proc's output goes there too.
   Recent<std::uint64_t, std::uint64_t> output_ports_{1 << 14};
   net::Clock::time_point last_start_;
   Recent<std::uint64_t, net::Clock::time_point> last_exits_{1 << 10};  // By mesh.
@@ -166,7 +166,7 @@ void Agent::deliver(const Packet& packet, const Target& target) {
 void Agent::connect(Proc& proc, Fd socket) {
   proc.link = net::Link::adopt(loop_, std::move(socket), kLimits);
   const auto on_frame = [this, &proc](std::string_view frame) {
-    if (frame.empty()) {  // It says only that it is up.
+    if (frame.empty()) {  // An empty frame only says that the proc has started.
       if (!proc.stop_cause) loop_.cancel(proc.deadline);
       last_start_ = net::Clock::now();
       return;
@@ -182,7 +182,8 @@ void Agent::connect(Proc& proc, Fd socket) {
   const auto on_close = [this, &proc](const std::string& reason) {
     if (proc.ref.id == options_.client) return loop_.post([this] { lose_client(); });
     if (proc.stop_cause) return;
-    // Nearly always it is exiting, and its status will say more. If not, it is of no use any longer.
+    // The proc is nearly always exiting, and its exit status will be a better cause. If it lives on, nobody
+    // can reach it, so it is killed.
     loop_.cancel(proc.deadline);
     proc.deadline = loop_.after(30s, [this, &proc, reason] {
       stop(proc, {.text = "the proc lost its link to the host agent: " + reason}, {});
@@ -202,7 +203,7 @@ void Agent::handle_command(const ProcRef& sender, const ProcRef& self, std::uint
   if (const auto* inspecting = std::get_if<Inspect>(&command.what)) return inspect(*inspecting, answer);
   if (const auto* probe_reply = std::get_if<ProbeReply>(&command.what))
     return inspections_.on_reply(sender.id, *probe_reply);
-  if (std::holds_alternative<Shutdown>(command.what)) {  // The news of the host's end is the answer.
+  if (std::holds_alternative<Shutdown>(command.what)) {  // No answer: the sender is told when the host ends.
     commanded_ = true;
     return loop_.post([this] { shut_down(); });
   }
@@ -213,7 +214,7 @@ void Agent::handle_command(const ProcRef& sender, const ProcRef& self, std::uint
     for (const std::uint32_t stopped : stopping->ranks) {
       Proc* proc = find({stopping->mesh, stopped});
       if (proc == nullptr || !proc->owner) continue;
-      if (proc->term > 0 && proc->owner->id != sender.id) continue;  // It has been taken from the sender.
+      if (proc->term > 0 && proc->owner->id != sender.id) continue;  // Another owner has claimed it.
       proc->stops.push_back(promise);
       stop(*proc, {.fault = false, .text = "its proc was stopped"}, milliseconds(stopping->grace_ms));
     }
@@ -247,7 +248,7 @@ void Agent::spawn(const ProcRef& owner, const std::string& host, const Spawn& co
     const std::weak_ptr<Proc> weak = procs_.at(proc.ref.id);
     proc_starter_.start(launch, [=, this](pid_t pid, Fd socket, const std::string& error) {
       const auto proc = weak.lock();
-      if (!proc) return;  // It was stopped meanwhile. The process sees its socket close, and leaves.
+      if (!proc) return;  // It was stopped meanwhile. The process exits when it sees its socket close.
       siginfo_t ignored;
       if (pid == 0) return ended(*proc, {.text = "the proc could not start: " + error});
       if (waitid(P_PID, pid, &ignored, WEXITED | WNOHANG | WNOWAIT) != 0) {
@@ -301,7 +302,7 @@ void Agent::inspect(const Inspect& command, const std::function<void(std::string
   });
 }
 
-// While others are still coming up, this one may only be waiting its turn.
+// On a busy host a proc may only be short of CPU, so its timeout is renewed while others are still starting.
 void Agent::await_start(Proc& proc, milliseconds timeout, int periods) {
   proc.deadline = loop_.after(timeout, [=, this, &proc] {
     if (periods < kMaxPeriods && net::Clock::now() - last_start_ < timeout)
@@ -314,7 +315,7 @@ void Agent::await_start(Proc& proc, milliseconds timeout, int periods) {
 void Agent::started(Proc& proc, const Spawn& command, const Launch& launch, Fd socket) {
   connect(proc, std::move(socket));
   const int streams = proc.journal ? 3 : command.capture ? 2 : 0;
-  // Its pid here, which is not its own behind a wrapper.
+  // The proc is sent the pid that the agent knows it by. Under a wrapper command that differs from its own.
   proc.link->send(wire::encode(Assignment{proc.ref, launch, command.setup, streams}) +
                   wire::encode<std::int32_t>(proc.pid));
   if (streams > 0) {
@@ -341,7 +342,7 @@ void Agent::started(Proc& proc, const Spawn& command, const Launch& launch, Fd s
 
 void Agent::on_output(const Proc& proc, int stream, std::string_view lines) {
   if (const std::uint64_t* port = output_ports_.find(proc.ref.id.mesh); port != nullptr && *port != 0) {
-    // Output has no sender to hold back, so what an owner is too slow for is dropped.
+    // The agent must not block a proc that prints, so it drops output when the owner reads too slowly.
     const Proc* local = find(proc.owner->id);
     if (network_->backlog(proc.owner->host) > 4096 || (local != nullptr && local->link->queued() > 64 << 20))
       return;
@@ -365,7 +366,8 @@ void Agent::stop(Proc& proc, Cause stop_cause, milliseconds grace) {
   }
 }
 
-// While others of its mesh are still leaving, this one may only be waiting its turn.
+// On a busy host a proc may only be short of CPU, so its grace is renewed while others of its mesh still
+// exit.
 void Agent::await_exit(Proc& proc, milliseconds grace, int periods) {
   proc.deadline = loop_.after(grace, [=, this, &proc] {
     const auto* last = last_exits_.find(proc.ref.id.mesh);
@@ -387,7 +389,7 @@ void Agent::reap() {
     Proc& proc = *found->second;
     loop_.cancel(proc.frozen);
     if (exited) {
-      kill(-pid, SIGKILL);  // Most of what it started goes at once.
+      kill(-pid, SIGKILL);  // Its process group. `kill_strays` finds the rest.
       if (WIFEXITED(status)) last_exits_.put(proc.ref.id.mesh, net::Clock::now());
       ended(proc, describe_exit(status));
     } else if (WIFSTOPPED(status)) {
@@ -404,7 +406,7 @@ void Agent::ended(Proc& proc, Cause cause) {
   cause.pid = std::exchange(proc.pid, 0);
   children_.erase(cause.pid);
   if (proc.link) {
-    proc.link->drain();  // Its last messages come before the news of its death.
+    proc.link->drain();  // Forward its last messages before reporting its death.
     proc.link->close();
   }
   if (proc.output) {
@@ -422,7 +424,8 @@ void Agent::ended(Proc& proc, Cause cause) {
   loop_.cancel(proc.deadline);
   loop_.cancel(proc.frozen);
   if (proc.lease_timer) loop_.cancel(*proc.lease_timer);
-  const auto removed = procs_.extract(proc.ref.id);  // Its stops are answered last, as this goes.
+  // Destroying it answers pending Stop commands, which must follow the notices below.
+  const auto removed = procs_.extract(proc.ref.id);
   ended_.put(proc.ref.id, cause);
   const std::string body = wire::encode(cause);
   for (const auto& [id, contact] : proc.contacts) tell(contact, Kind::gone, proc.ref, body);
@@ -478,7 +481,8 @@ bool Agent::run() {
   for (int signal = SIGCHLD;; sigwait(&signals, &signal)) {
     bool done = false;
     loop_.run([&] {
-      loop_.poll();  // A command to stop a proc was sent before the proc could obey it.
+      // Read pending commands first, or a proc that was asked to stop would be reported as a fault.
+      loop_.poll();
       reap();
       draining_ |= signal == kDrain;
       if (signal == kDrain && options_.client) lose_client();
@@ -488,8 +492,8 @@ bool Agent::run() {
     });
     if (done) break;
   }
-  // Peers are waiting for the news, so what is slow to die is left to the agent monitor if there still is
-  // one.
+  // Peers are waiting to hear that this host has ended. So descendants that are slow to die are left to the
+  // agent monitor, if that is still alive.
   end_descendants(getppid() == options_.starter ? 200ms : 5s);
   loop_.run([this] {
     for (const auto& [id, proc] : procs_) proc->stops.clear();
@@ -513,7 +517,7 @@ sigset_t agent_signals() {
 }
 
 bool run_agent(AgentOptions options, Fd listener) noexcept {
-  prctl(PR_SET_PDEATHSIG, SIGCHLD);  // A reason to look who the parent is.
+  prctl(PR_SET_PDEATHSIG, SIGCHLD);  // Wakes `run`, which then sees that its parent has changed.
   drop_mark();
   return Agent(std::move(options), std::move(listener)).run();
 }

@@ -23,8 +23,8 @@ struct AgentOptions {
 // The signals that an agent waits for, and which its caller must have blocked. SIGTERM is among them unless
 // it is ignored: SLURM sends it to every process of a job as a warning, minutes before the end.
 sigset_t agent_signals();
-// Asks an agent monitor or an agent to end once no proc with a lease is left. A client's agent also takes it
-// for the client's death, since that one's socket may stay open in a process that it has forked.
+// Asks an agent monitor or an agent to exit once no proc with a lease is left. To a client's agent it also
+// means that the client has died, which its socket does not show if a forked child still holds that open.
 inline constexpr int kDrain = SIGUSR1;
 
 // Takes over the process's children. Returns when the host has been shut down, by a signal, by the

@@ -19,7 +19,7 @@ using namespace std::chrono_literals;
 // An agent that dies this young counts against the restarts, and one that lives longer clears the count.
 constexpr auto kShortLife = 2s;
 constexpr int kMaxRestarts = 10;
-// Peers learn of the loss from the new agent, so the pause before it stays short.
+// Peers learn that the old agent has died only from the new one, so the pause before a restart stays short.
 constexpr auto kFirstPause = 10ms;
 constexpr auto kLongestPause = 1s;
 
@@ -69,7 +69,8 @@ class AgentMonitor {
       _exit(run_agent(std::move(options_), std::move(listener_)) ? 0 : 1);
     }
     if (!options_.client) return;
-    close(kInheritedFd);  // The client learns of the agent's death from this socket.
+    // The client sees the agent's death only if no other process holds this socket open.
+    close(kInheritedFd);
     listener_.reset();
   }
 
@@ -111,7 +112,8 @@ class AgentMonitor {
 std::pair<pid_t, Fd> start_agent_monitor(Strings command, AgentOptions options, const Fd& listener) {
   options.starter = getpid();
   auto [ours, theirs] = net::socket_pair();
-  // Blocked from birth: under nohup, an order to stop that came during Python's start would be dropped.
+  // The signals are blocked from the start, so that they stay pending. Under nohup, a SIGHUP that came while
+  // Python was starting would otherwise be ignored.
   const pid_t pid =
       execute({.command = std::move(command), .env = environment()}, "agent", theirs.get(), agent_signals());
   theirs.reset();
@@ -125,8 +127,9 @@ bool run_agent_monitor() {
   fcntl(kInheritedFd, F_SETFD, FD_CLOEXEC);
   std::signal(SIGCHLD, SIG_DFL);  // If the starter ignored it, no exit status could be read.
   const sigset_t signals = agent_signals();
-  pthread_sigmask(SIG_BLOCK, &signals, nullptr);  // Again: a shell script around Python may have cleared it.
-  // This also comes when only the thread that started the agent monitor ends, so it is a reason to look.
+  pthread_sigmask(SIG_BLOCK, &signals, nullptr);  // A shell script around Python may have cleared the mask.
+  // The kernel also sends this when only the thread that started this process ends. So it is a harmless
+  // signal, after which `wait` checks whether the parent has changed.
   prctl(PR_SET_PDEATHSIG, SIGCHLD);
   prctl(PR_SET_CHILD_SUBREAPER, 1);
   Fd listener;

@@ -73,8 +73,8 @@ std::string process_status(int pid) {
                     1024);
 }
 
-// The handler reads the interpreter's frames with no lock, and may meet one that has just been freed. So it
-// runs in a child, which shares this process's memory but crashes alone.
+// The handler reads the interpreter's frames with no lock, and may crash on one that has just been freed. So
+// it runs in a child that shares this process's memory, and a crash ends only that child.
 std::string output_of_handler(int signal) {
   const Fd file(memfd_create("viceroy-stacks", MFD_CLOEXEC));
   if (!file) return {};

@@ -22,7 +22,7 @@ class Journal {
   std::string unwritten() const;
 
  private:
-  // It has a thread, because an agent that waited for a shared file system would be taken for lost.
+  // Writes on a thread of its own. An agent that blocked on a shared file system would miss its heartbeats.
   struct Writer;
 
   std::string host_;

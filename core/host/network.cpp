@@ -68,7 +68,8 @@ struct Network::PeerSession {
   std::string dialled_us_as;
   bool flush_due = false;
   std::size_t unacknowledged = 0;
-  // Silence is counted in ticks, not read from a clock, so that a pause of our own accuses nobody.
+  // Silence is counted in ticks and not read from a clock, so that a pause of this process is not blamed on
+  // the peer.
   int silent_ticks = 0;
   int link_ticks = 0;
   std::string trouble = "nothing arrived";
@@ -104,7 +105,8 @@ Network::~Network() = default;
 void Network::expect(const Attach& attach) {
   expected_[attach.address] = attach;
   if (attach.gateway) gateway_ = attach.address;
-  // A client has no credentials of its own. For a host that it only hears of, it tries the latest.
+  // A client has no credentials of its own. For a host that it has not attached itself, it uses those of the
+  // latest Attach.
   if (address_.starts_with("ipc://")) defaults_.access = attach.access;
 }
 
@@ -165,7 +167,8 @@ Network::SessionPtr Network::open(const std::string& host) {
   SessionPtr session = add_session(settings.timeout_ms);
   session->address = host;
   session->limits = limits_for(settings.access);
-  // A worker that is attached may not be listening yet. One that has been lost gets no second wait.
+  // A newly attached worker may not be listening yet, so its first session waits for it. Later sessions do
+  // not.
   if (settings.patience_ms > 0)
     session->patient_until = net::Clock::now() + milliseconds(std::exchange(settings.patience_ms, 0));
   session->local = host.starts_with("ipc://");
@@ -175,7 +178,8 @@ Network::SessionPtr Network::open(const std::string& host) {
 
 void Network::dial(const SessionPtr& session) {
   if (session->removed) return;
-  // A name server can take seconds, in which the loop owes other hosts their heartbeats.
+  // The lookup runs on another thread. A name server can take seconds, and the loop must keep sending
+  // heartbeats.
   if (!session->lookup.valid())
     session->lookup = std::async(std::launch::async, net::look_up, session->address);
   if (session->lookup.wait_for(1ms) != std::future_status::ready) {
@@ -306,17 +310,19 @@ void Network::on_record(const SessionPtr& session, std::string_view record) {
   if (!packet) return;
   const Envelope& envelope = packet->envelope;
   if (envelope.to.empty()) return on_host_news(session, *packet);
-  // Answers go back the way the question came, so a client need not be reachable.
+  // Replies return over the session that brought the request, so other hosts need not be able to dial a
+  // client.
   if (!is_here(envelope.from.host)) learn_route(envelope.from.host, session);
   const auto onward = routes_.find(envelope.host);
   if (!is_here(envelope.host) && onward != routes_.end() && onward->second == session)
-    return;  // It would go round for ever.
+    return;  // Forwarding it would send it back to the same peer, for ever.
   handlers_.on_packet(std::move(*packet));
 }
 
 void Network::learn_route(const std::string& host, const SessionPtr& session) {
   const SessionPtr known = routes_.try_emplace(host, session).first->second;
-  // A client's address is of no use on another machine, so what has waited for it goes this way.
+  // This agent may have been dialling a client's ipc:// address, which cannot work from another machine. The
+  // packets that are queued for it move to the session over which the client was heard.
   if (known->agent != 0 || !known->local || known->address != host || host == gateway_) return;
   remove(known);
   routes_[host] = session;
@@ -329,7 +335,8 @@ void Network::on_host_news(const SessionPtr& session, const Packet& news) {
   const std::string& host = news.envelope.from.host;
   const auto route = routes_.find(host);
   if (!news.envelope.is_notice()) {
-    // That host may have restarted. Its procs cannot dial a client, and need to be shown the way.
+    // That host may have restarted. Its agent cannot dial a client, so the client sends it a command, from
+    // which it learns the route.
     if (route != routes_.end() || !expected_.contains(host) || is_here(host)) return;
     return send({{.from = agent_of(address_), .host = host, .to = {{agent_of(host).id}}},
                  wire::encode(Command{.what = Describe{}})});
@@ -341,7 +348,8 @@ void Network::on_host_news(const SessionPtr& session, const Packet& news) {
     routes_.erase(route);
     announce(host, cause);
   } else if (ours->agent != 0 && !ours->live) {
-    // Our link is down too. Waiting for that agent to dial again would swallow messages to its successor.
+    // Our link to that host is down too, so give it up now. Otherwise messages for its restarted agent would
+    // go into the dead session.
     lose(ours, cause);
   }
 }
@@ -351,15 +359,16 @@ void Network::on_close(const SessionPtr& session, const std::string& reason) {
   const bool was_live = std::exchange(session->live, false);
   session->trouble = reason;
   const std::string host = session->peer();
-  // A TLS server answers plain frames with an alert, which is the start of no whole frame.
+  // A TLS server answers plain frames with an alert, which the decoder sees as an incomplete frame.
   if (session->agent == 0 && !session->limits.tls && mentions(reason, "middle of a frame")) {
     return lose(session, {.text = host + " refused the link; it may need credentials"});
   }
-  // A local link never breaks by accident, and a frame that was bad once would be bad again.
+  // Dialling again would not help. A local link breaks only when its peer ends, and a bad frame would be sent
+  // again.
   if (reason.starts_with("malformed") || (was_live && session->local)) {
     return lose(session, {.text = "the link to " + host + " ended: " + reason});
   }
-  if (session->address.empty()) return;  // It is for the other end to dial.
+  if (session->address.empty()) return;  // The peer dialled this session, so it will dial again.
   const auto now = net::Clock::now();
   if (!mentions(reason, "refused") && !mentions(reason, "No such file")) {
     session->refused_since.reset();
@@ -384,7 +393,7 @@ void Network::tick(const SessionPtr& session) {
                          session->trouble});
   }
   if (session->live) session->link->send(tagged(Tag::ack, session->channel.received()));
-  // A link can die without a word while the host lives, so a new one is tried before the host is given up.
+  // A link can go silent while its host lives, so a new link is tried before the host is declared lost.
   if (session->link && !session->local && !session->address.empty() &&
       ++session->link_ticks > kTicksPerTimeout / 2) {
     on_close(session, "nothing arrived");
@@ -399,7 +408,7 @@ void Network::remove(const SessionPtr& session) {
   sessions_.remove(session);
 }
 
-// Two agents that dialled each other have two sessions, which fall together.
+// Two agents that dialled each other have two sessions, and both are removed.
 void Network::lose(const SessionPtr& session, const Cause& cause) {
   if (session->removed) return;
   for (const SessionPtr& other : std::list(sessions_)) {

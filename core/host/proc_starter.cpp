@@ -20,16 +20,16 @@ bool starts_with_any(std::string_view text, std::initializer_list<std::string_vi
   return std::ranges::any_of(prefixes, [&](std::string_view prefix) { return text.starts_with(prefix); });
 }
 
-// Whether a variable says where one process belongs.
+// Whether a variable gives a process's rank or devices, and so differs between the procs of one mesh.
 bool is_placement(std::string_view variable) {
   return variable.substr(0, variable.find('=')).ends_with("_VISIBLE_DEVICES") ||
          starts_with_any(variable, {"RANK=", "LOCAL_RANK=", "WORLD_SIZE=", "LOCAL_WORLD_SIZE=",
                                     "MASTER_ADDR=", "MASTER_PORT=", "NCCL_", "GLOO_"});
 }
 
-// Whether a server that was started with another value would be the wrong one to fork from. The
-// interpreter reads few variables as it starts. A preloaded module may have read any, but seldom those
-// of placement, and importing torch sets some itself.
+// Whether procs with different values of this variable need different fork servers. The interpreter reads few
+// variables as it starts. A preloaded module may have read any, but seldom those of placement, and importing
+// torch sets some itself.
 bool shapes_server(std::string_view variable, bool preloads) {
   if (!preloads) return starts_with_any(variable, {"PYTHON", "LD_", "MALLOC_", "GLIBC_", "LANG", "LC_"});
   return !is_placement(variable) &&
@@ -83,7 +83,8 @@ void ProcStarter::start(const std::shared_ptr<const Launch>& launch, Started sta
 }
 
 void ProcStarter::submit(Request request) {
-  // Two servers have died holding this request. A fresh interpreter will show why, or work.
+  // After two servers have died with this request, start a fresh interpreter. That either works or reports
+  // the error.
   if (request.launch->fresh || request.attempts++ == 2) return start_fresh(request);
   Server& server = server_for(*request.launch);
   server.waiting.push_back(std::move(request));
@@ -106,7 +107,8 @@ ProcStarter::Server& ProcStarter::server_for(const Launch& launch) {
     server.pid = execute(launch, "server", theirs.get());
     server.link = net::Link::adopt(loop_, std::move(ours));
   } catch (const std::system_error&) {
-    server.state = Server::State::unfit;  // Each proc then meets the error itself, and reports it.
+    // Its procs start as fresh interpreters, and each reports the error.
+    server.state = Server::State::unfit;
     return server;
   }
   server.link->send(wire::encode(Assignment{.launch = launch}));
@@ -159,7 +161,7 @@ void ProcStarter::retire(Server& server) {
   std::ranges::move(server.waiting, std::back_inserter(requests));
   servers_.remove_if([&](const Server& other) { return &other == &server; });
   for (Request& request : requests) {
-    request.socket.reset();  // A process that was forked but never announced sees this, and leaves.
+    request.socket.reset();  // If the server had already forked for it, that process now exits.
     submit(std::move(request));
   }
 }

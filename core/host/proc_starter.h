@@ -16,7 +16,7 @@ class ProcStarter {
 
   ProcStarter(net::Loop& loop, Strings command, Strings path);
 
-  // Fills in the host's defaults, and settles `preload_if_warm`.
+  // Fills in the host's defaults. With `preload_if_warm`, it drops the preloads unless their server is ready.
   Launch complete(Launch launch);
   // Takes a completed launch. `started` may run before this returns.
   void start(const std::shared_ptr<const Launch>& launch, Started started);
@@ -36,7 +36,7 @@ class ProcStarter {
     enum class State { importing, ready, unfit };
     std::string key;
     Strings env;
-    Strings read;  // The names that its imports looked up there.
+    Strings read;  // The variables that its imports have read.
     State state = State::importing;
     pid_t pid = 0;
     std::shared_ptr<net::Link> link;

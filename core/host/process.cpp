@@ -126,7 +126,8 @@ std::optional<Assignment> await_assignment() {
   Fd attached;
   const auto frame = net::read_frame(kInheritedFd, attached);
   if (!frame) return std::nullopt;
-  // Only now is the agent known to be the parent. Had it died first, its socket says so next.
+  // Until the Assignment came, the parent could still be the intermediate process, whose exit would kill this
+  // one. If the agent has died already, the next read from its socket shows that.
   prctl(PR_SET_PDEATHSIG, SIGKILL);
   fcntl(kInheritedFd, F_SETFD, FD_CLOEXEC);
   std::string_view rest = *frame;

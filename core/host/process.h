@@ -1,4 +1,4 @@
-// Making processes, and the part that a new one plays.
+// How the agent starts processes, and what a fork server or a new proc does at its start.
 #pragma once
 
 #include <sys/types.h>
@@ -36,8 +36,8 @@ bool serve_forks(const Strings& read, const ForkHooks& hooks);
 // In place of serving: tells the agent to start fresh interpreters.
 void decline_forks();
 
-// Reads this process's orders from descriptor 3, and binds its life to the agent's. A proc's orders
-// are followed by the pid with which it marks what it starts.
+// Reads this process's Assignment from descriptor 3, and arranges to be killed when the agent dies. A proc is
+// also sent the pid with which to mark its descendants (see strays.h).
 std::optional<Assignment> await_assignment();
 
 }  // namespace viceroy::host

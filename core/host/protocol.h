@@ -37,7 +37,7 @@ inline bool is_agent(const ProcId& id) { return id.rank == kAgentRank; }
 
 // Why an actor, a proc or a host has ended.
 struct Cause {
-  bool fault = true;  // False if it was asked to.
+  bool fault = true;  // False if it was stopped on purpose.
   std::string text;
   std::optional<std::string> traceback;
   std::optional<std::int32_t> signal;
@@ -98,7 +98,7 @@ struct Spawn {
   std::uint64_t mesh = 0;
   std::vector<std::uint32_t> ranks;
   Launch launch;
-  std::string setup;  // For the procs' Python.
+  std::string setup;  // Opaque here. The procs' Python code reads it.
   std::uint32_t start_timeout_ms = 0;
   std::uint32_t frozen_timeout_ms = 0;
   bool capture = false;  // Pass their output through the agent.
@@ -156,10 +156,10 @@ struct Attach {
 // Answered with rows of text: one for the host, one of the other hosts that it reaches, and one for each
 // proc.
 struct Inspect {
-  std::string prefix;    // Of the names of the procs that are meant.
-  std::string question;  // For their Python, if any.
+  std::string prefix;    // Only procs whose names start with this are included.
+  std::string question;  // If set, each proc's Python code is asked this.
   std::uint32_t patience_ms = 0;
-  std::int32_t signal = 0;  // If set, its handler answers for a proc that lets a third of that time pass.
+  std::int32_t signal = 0;  // If set, a proc silent for a third of that time sends this handler's output.
   bool output = false;      // Include each proc's last lines, and those that no journal's file took.
   VICEROY_FIELDS(prefix, question, patience_ms, signal, output)
 };

@@ -6,17 +6,18 @@ namespace viceroy::host {
 
 namespace {
 
-// A packet's first record is its envelope, the size of its segment and its body. The segment follows
-// in pieces, each of which is also a sign of life: so a slow transfer is never taken for silence.
+// A packet's first record has its envelope, the size of its segment and its body. The segment follows in
+// pieces. Each piece shows the peer that this host is alive, so a slow transfer is never taken for silence.
 enum class Record : char { head, piece };
 constexpr std::size_t kPiece = std::size_t{64} << 10;
 constexpr std::size_t kWindow = std::size_t{8} << 20;
-// Each waiting segment holds a descriptor. In a long queue the smaller ones, which can be very many, are
-// copied.
+// Each queued segment holds a descriptor. In a long queue the smaller ones are copied and closed, or the
+// agent could run out of descriptors.
 constexpr std::size_t kLongQueue = 64;
 constexpr std::size_t kLargestCopy = std::size_t{8} << 20;
 
-// Commands and news of an end bear on all that their sender sends, and news of a host on everything.
+// Stands for any proc in a flow. No message may overtake its sender's commands or death notice, or any news
+// of a host.
 constexpr ProcId kAnyone{0, kAgentRank};
 
 bool is_between_procs(const Envelope& envelope) {
@@ -63,7 +64,7 @@ void ReliableChannel::push(Packet packet) {
     waiting.copy = segment.bytes();
     waiting.packet.attached.reset();
   } catch (const std::exception&) {
-    return;  // It is met again, and reported, when its turn comes.
+    return;  // `cut` meets the same error when it reaches this packet, and reports it then.
   }
 }
 
@@ -80,7 +81,7 @@ std::deque<Packet> ReliableChannel::take_unsent() {
 }
 
 std::string ReliableChannel::cut() {
-  // The two queues take turns, but nothing passes an older express packet.
+  // The two queues take turns, but a packet in the outbox never overtakes an older express packet.
   outbox_turn_ =
       !outbox_.empty() && express_cut_ >= outbox_.front().after && (express_.empty() || !outbox_turn_);
   if (!outbox_turn_) {
@@ -147,7 +148,7 @@ std::optional<Packet> ReliableChannel::receive(std::string_view record) {
   }
   if (size == 0) return packet;
   if (arriving_left_ > 0) throw Malformed("a segment is shorter than it claims");
-  // It starts empty, and grows only with what arrives.
+  // The segment grows only as pieces arrive, so a peer's claim of a size allocates nothing.
   packet.attached = std::make_shared<Fd>(net::create_memory(0));
   arriving_ = std::move(packet);
   arriving_offset_ = 0;

@@ -14,7 +14,7 @@
 namespace viceroy::host {
 namespace {
 
-// A proc's mark is this plus its pid. The value itself is that of a job's processes, which outlive whoever
+// A proc's mark is this value plus its pid. The value alone marks a job's processes, which outlive whoever
 // started them: see src/viceroy/job/processes.py.
 constexpr rlim_t kFree = rlim_t{1} << 40;
 
@@ -25,7 +25,7 @@ void set_mark(rlim_t mark) {
   setrlimit(RLIMIT_LOCKS, &limit);
 }
 
-// Zero if it was set free.
+// The pid in that process's mark. Zero for a job's process, and nothing if it has no mark.
 std::optional<pid_t> proc_of(pid_t pid) {
   rlimit limit{};
   if (prlimit(pid, RLIMIT_LOCKS, nullptr, &limit) != 0) return std::nullopt;
@@ -34,7 +34,8 @@ std::optional<pid_t> proc_of(pid_t pid) {
   return static_cast<pid_t>(limit.rlim_cur - kFree);
 }
 
-// Not every kernel lists them in /proc. Until a child is reaped, no other process can have its pid.
+// Tries waitid on each pid, because not every kernel lists a process's children in /proc. The result stays
+// valid, since no other process can get a child's pid until it is reaped.
 std::vector<pid_t> children_but(const std::function<bool(pid_t)>& skipped) {
   std::vector<pid_t> found;
   std::error_code error;

@@ -178,12 +178,13 @@ constexpr unsigned kThreads = 256;  // The kernels above rely on it.
 constexpr std::size_t kMostBlocks = 2048;
 constexpr std::size_t kChecksumsAtOnce = 1024;
 
-// One for each processor that a trainer can have: the state's, the healer's, the reducer's two, those of two
-// owners' threads, and those of the two routes of three readers.
+// One stream for each processor that a trainer can have: the state's, the healer's, the reducer's two, those
+// of two listeners' threads, and those of two routes in each of three readers.
 constexpr std::size_t kTrainerStreams = 12;
 
-// Where checksums and sketches are added up. A process has one for each device from its first kernel on, and
-// spare streams, so that a thread which starts to heal or to serve a healer needs no memory on a full card.
+// GPU memory in which checksums and sketches are added up. It is allocated, and spare streams are reserved,
+// when a device's kernels are first loaded. So a thread that later heals or serves a healer needs no new
+// memory on a full GPU.
 struct Totals {
   gpu::Resource memory;
   std::mutex mutex;
@@ -247,7 +248,7 @@ class GpuProcessor final : public Processor {
     }
   }
 
-  // A wait costs a whole time slice when processes share the card, so there is one for many spans.
+  // Each wait costs a whole time slice when processes share the GPU, so this waits once for all the spans.
   std::vector<std::uint64_t> checksums(std::span<const Span> spans) override {
     load_kernels();
     const std::lock_guard lock(totals_->mutex);

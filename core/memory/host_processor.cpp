@@ -10,7 +10,7 @@
 #include <immintrin.h>
 #endif
 
-// The thread sanitizer is not ready when the loader makes that choice.
+// The thread sanitizer has not started yet when the loader makes that choice, so its builds have one version.
 #if defined(__x86_64__) && !defined(__SANITIZE_THREAD__) && !defined(__clang__)
 #define VICEROY_VECTORISED __attribute__((target_clones("arch=x86-64-v4", "arch=x86-64-v3", "default")))
 #else
@@ -20,7 +20,7 @@
 namespace viceroy::memory {
 namespace {
 
-// The hardware's prefetcher stops at each page.
+// How far ahead the loops prefetch. The hardware's own prefetcher stops at each page boundary.
 constexpr std::size_t kAhead = 2048;
 
 VICEROY_ARITHMETIC([[gnu::always_inline]] inline)
@@ -94,7 +94,7 @@ VICEROY_VECTORISED void sum_block8(const Sum& sum) {
         total[i] += static_cast<float>(static_cast<std::int8_t>(part[i])) * scale;
     }
     for (unsigned i = kValues; i < kLanes; ++i) total[i] = 0;
-    std::uint32_t largest = 0;  // As bits, in whose order NaN is above everything.
+    std::uint32_t largest = 0;  // Compared as bits, so that NaN is larger than any number.
     for (const float value : total) {
       const std::uint32_t magnitude = __builtin_bit_cast(std::uint32_t, value) & 0x7FFFFFFFU;
       largest = magnitude > largest ? magnitude : largest;
@@ -118,7 +118,8 @@ VICEROY_VECTORISED std::uint64_t checksum_words(const std::byte* data, std::size
   return total;
 }
 
-// The lanes are those of the vectors. `start` is the place of the first value in the whole gradient.
+// Each lane of the sketch is one lane of the SIMD vectors. `start` is the index of the first value in the
+// whole gradient.
 template <class T>
 [[gnu::always_inline]] inline Sketch sketch_as(const T* values, std::size_t count, unsigned start) {
   constexpr unsigned kLanes = Sketch::kLanes;
@@ -129,7 +130,7 @@ template <class T>
     for (unsigned lane = 0; lane < width; ++lane) {
       const unsigned factor = factor_at(first + lane);
       if constexpr (sizeof(T) == 8) {
-        // Only AVX-512 converts 64 bits, so the halves go by themselves.
+        // Only AVX-512 converts 64-bit integers to doubles, so the two halves are converted separately.
         const double value = static_cast<std::int32_t>(some[lane] >> 32) * 0x1p32 +
                              static_cast<std::int32_t>((some[lane] >> 1) & 0x7FFFFFFFU) * 2.0;
         squares[lane] += value * value;
@@ -220,7 +221,8 @@ class HostProcessor final : public Processor {
   }
   void copy(std::byte* to, const std::byte* from, std::size_t size) override { std::memcpy(to, from, size); }
 #if defined(__x86_64__) && !defined(__SANITIZE_THREAD__)
-  // An ordinary store first reads its line from memory, which is a third of a copy's traffic.
+  // An ordinary store first reads its cache line from memory, which is a third of a copy's traffic. Streaming
+  // stores avoid that.
   void copy_past_cache(std::byte* to, const std::byte* from, std::size_t size) override {
     std::size_t done = std::min(size, -reinterpret_cast<std::uintptr_t>(to) % 64);
     std::memcpy(to, from, done);

@@ -16,7 +16,7 @@ enum class Verb : std::uint8_t {
   kFetchAdd,  // The atomics take eight aligned bytes, and report the old value.
   kCompareSwap,
   kWithdraw,
-  kLocate,  // The rest pass between the two sides of a path.
+  kLocate,  // The rest are used only between a route and its listener.
   kOffer,
   kAccept,
   kStage,     // Copies from the region to a bounce buffer.
@@ -63,7 +63,7 @@ struct Operation {
   std::uint64_t expected = 0;
   std::uint8_t bounce_buffer = 0;
   std::shared_ptr<const net::TlsContext> tls;  // The owner's credentials, if they are not the reader's own.
-  // For a part: where the whole ends, so that no part of one that is out of bounds touches memory.
+  // In a part of an operation, where the whole ends. If that is out of bounds, no part touches memory.
   std::uint64_t reach = 0;
   bool bypass_cache = false;
   Clock::duration timeout{};
@@ -89,7 +89,7 @@ struct Operation {
 
 inline constexpr const char* kRefused = "its owner has no such bytes, or does not allow that";
 
-// Counts its bytes too.
+// Makes the operation's Completion, and adds its bytes to `bytes_moved`.
 Completion completed(const Operation& operation, Path path, Completion::Status status,
                      std::uint64_t value = 0, const std::string& cause = kRefused);
 

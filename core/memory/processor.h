@@ -46,7 +46,7 @@ class Processor {
  public:
   virtual ~Processor() = default;
 
-  // Otherwise that happens at the first sum or checksum, and may wait for all that runs on the device.
+  // Loads them now. Otherwise the first sum or checksum does, and may wait for all that runs on the device.
   virtual void load_kernels() {}
   // Private memory that lives as long as the processor.
   virtual Span scratch(std::size_t size) = 0;

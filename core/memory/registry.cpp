@@ -91,7 +91,7 @@ Span Registry::allocate(Key key, std::size_t size, int device, bool sparse) {
   }
   region.allocation = owned_.back();
   lock.unlock();
-  enter(key, region, !sparse);  // A card would pin every page.
+  enter(key, region, !sparse);  // A sparse region is not registered, since a card would pin every page.
   return region.span;
 }
 
@@ -133,7 +133,8 @@ Export Registry::export_region(Span span, bool writable, std::shared_ptr<void> k
   lock.unlock();
   auto end = [this, handle](void* /*data*/) {
     {
-      // Under the lock, so that whoever sees the version finds the key free, and the reverse.
+      // Both change under one lock, so that a thread which sees the final version also finds the key free,
+      // and the reverse.
       const std::lock_guard ending(mutex_);
       if (version(handle.key) < handle.version + 2) directory_->versions[handle.key] = handle.version + 2;
       free_keys_.push_back(handle.key);
@@ -179,7 +180,8 @@ Registry::Grant Registry::grant(const Request& request) {
   const auto found = regions_.find(request.key);
   auto region = found == regions_.end() ? nullptr : found->second;
   lock.unlock();
-  // The version is checked after the region is held, because only then can its key not pass to another.
+  // The version is checked only after the region is held. In the other order, the key could be reused in
+  // between, and the request would reach another region.
   if (version(request.slot) != request.version) return {Status::kStale};
   if (!region || request.offset > region->span.size || request.size > region->span.size - request.offset ||
       request.reach > region->span.size || (changes(request.verb) && !region->writable)) {

@@ -16,11 +16,11 @@ class Registration;
 
 namespace viceroy::memory {
 
-// It lies at the start of the arena: the owner's one anonymous file, which readers on its host map.
+// The owner's regions and versions. It heads the arena, an anonymous file that readers on the host map.
 struct Directory {
   struct Entry {
     enum class Kind : std::uint32_t { kNone, kArena, kProcess, kGpu };
-    std::atomic<Kind> kind;             // Written last.
+    std::atomic<Kind> kind;             // Written last, so a reader that sees it sees the rest.
     std::atomic<std::uint64_t> serial;  // Keys are used again, and serials are not.
     bool writable;
     std::uint64_t size;
@@ -28,14 +28,14 @@ struct Directory {
     std::uint64_t offset;  // In the arena.
   };
 
-  // Read along with a process's memory, to prove that its pid has not passed to another.
+  // A reader fetches this with each process_vm_readv, to detect that the pid has passed to another process.
   std::uint64_t cookie;
   std::uint64_t cookie_address;
   std::atomic<Version> versions[kSlots];
   Entry entries[kKeys];
 };
 
-// Each thread that works on a region holds it. An export ends when the last of them lets go.
+// Each thread that works on a region holds a shared_ptr to it. An export ends when the last of those is gone.
 struct Region {
   std::shared_ptr<void> keep_alive;  // Ends an export. It is first, so that it is destroyed last.
   std::shared_ptr<void> allocation;  // Keeps the memory allocated. Null for exposed memory.

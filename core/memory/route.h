@@ -33,7 +33,7 @@ class Route {
   virtual bool watch(std::vector<pollfd>& fds) = 0;
   // Is given those back, with their events.
   virtual void notice(std::span<const pollfd> fds) = 0;
-  // These will not complete or touch local memory. A change to a peer's may still take place.
+  // The chosen operations will not complete or touch local memory. They may still change a peer's.
   virtual void forget(const Chosen& chosen) = 0;
 };
 

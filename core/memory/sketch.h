@@ -19,7 +19,7 @@ struct Sketch {
   double squares = 0;
   // Any change within one element alters it. That of a sum of integers is the sum of the checksums.
   std::uint64_t checksum = 0;
-  // The bits of the largest magnitude as a float, in whose order NaN is above everything. Zero for integers.
+  // The bits of the largest magnitude as a float, so NaN compares above any number. Zero for integers.
   std::uint64_t largest = 0;
   VICEROY_FIELDS(lanes, squares, checksum, largest)
 
@@ -29,7 +29,7 @@ struct Sketch {
   // Whether it is finite, and so far from overflow that a sum over any number of replicas is too.
   bool within_range() const { return largest < std::bit_cast<std::uint32_t>(1e33F); }
 
-  // Of two parts of one gradient.
+  // Merges in the sketch of another part of the same gradient.
   void add(const Sketch& other) {
     for (std::size_t lane = 0; lane < kLanes; ++lane) lanes[lane] += other.lanes[lane];
     squares += other.squares;

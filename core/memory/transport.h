@@ -2,10 +2,10 @@
 // read them, and never write. Reads may be slow, fail or be cancelled, and no peer's pointer is ever visible
 // above this interface.
 //
-// An owner also has numbered slots, each holding a version that only rises. An even version vouches for some
-// bytes; the owner publishes a higher, odd one before it changes them. A read names a slot and a version. It
-// waits for that version, and counts only if the slot still holds it when the bytes have been copied. It
-// writes nothing unless the slot has held that very version.
+// An owner also has numbered slots, each holding a version that only rises. An even version says that some
+// bytes are ready; the owner publishes a higher, odd one before it changes them. A read names a slot and a
+// version. It waits for that version, and counts only if the slot still holds it when the bytes have been
+// copied. It writes nothing unless the slot has held that very version.
 #pragma once
 
 #include <chrono>
@@ -72,11 +72,11 @@ struct Completion {
   std::uint64_t value = 0;      // The checksum, the version, or what an atomic found.
   Path path = Path::kShared;
   std::string cause;             // If it failed.
-  bool timed_out = false;        // So another try would take as long.
+  bool timed_out = false;        // If so, a retry would probably wait as long again.
   Clock::duration round_trip{};  // To the owner when the path is idle, if that is known.
 };
 
-inline constexpr const char* kOutOfReach = "its owner has gone, or is out of reach: ";  // Then comes why.
+inline constexpr const char* kOutOfReach = "its owner has gone, or is out of reach: ";  // The cause follows.
 
 // A queue of reads, driven by one thread. The caller bounds how many are outstanding.
 class Reader {
@@ -108,9 +108,9 @@ class Transport {
   virtual Span allocate_sparse(Key key, std::size_t size) { return allocate(key, size, kHost); }
   // The caller's own memory, which must stay valid until `close`.
   virtual void expose(Key key, Span span) = 0;
-  // Frees the key. No version may vouch for its bytes, and later reads need another `generation`. Allocated
-  // memory loses its contents, and stays valid while the result is held. Exposed memory must stay valid until
-  // nothing else shares the result.
+  // Frees the key. The caller must first withdraw any version that covers its bytes, and later reads need
+  // another `generation`. Allocated memory loses its contents, and stays valid while the result is held.
+  // Exposed memory must stay valid until nothing else shares the result.
   virtual std::shared_ptr<const void> retract(Key key) = 0;
   // Raises `count` slots to `version`. A slot that is higher already stays so.
   virtual void publish(Slot first, Slot count, Version version) = 0;
@@ -119,7 +119,7 @@ class Transport {
   virtual std::size_t best_read_bytes() const { return 128 << 10; }
   // How many threads carry the large reads of one reader.
   virtual std::size_t parallel_reads() const { return 1; }
-  // No read succeeds afterwards, unless all its bytes had left.
+  // No read succeeds afterwards, unless all its bytes had already been sent.
   virtual void close() = 0;
 };
 

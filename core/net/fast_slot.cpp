@@ -54,7 +54,7 @@ FastSlot FastSlot::create() {
 FastSlot FastSlot::attach(Key key) {
   FastSlot fast_slot;
   fast_slot.page_.reset(static_cast<Page*>(map(key.id)));
-  // In another IPC namespace the number means something else.
+  // In another IPC namespace the same id names some other segment, which must not be used.
   if (fast_slot && fast_slot.page_->token != key.token) fast_slot.page_.reset();
   return fast_slot;
 }

@@ -1,8 +1,8 @@
 // A page that the two ends of a local link share. While the receiver spins, it holds the fast slot open, and
 // a small frame passes with no system call. At all other times the socket carries it, and wakes the receiver.
 //
-// An open fast slot says how many of the socket's bytes have been read, and takes a frame only if that is all
-// that were sent. The receiver closes it before it reads any more. So the order is kept.
+// An open slot holds the count of bytes that the receiver has read from the socket. The sender uses it only
+// if that is all it has sent, and the receiver closes it before it reads more. So frames stay in order.
 #pragma once
 
 #include <cstdint>
@@ -17,7 +17,7 @@ namespace viceroy::net {
 
 class FastSlot {
  public:
-  // Not a descriptor, so that a process which has run out of those loses nothing by being sent one.
+  // Names a System V segment. A descriptor would break the link of a receiver that has run out of those.
   struct Key {
     std::int32_t id = 0;
     std::uint64_t token = 0;
@@ -37,7 +37,7 @@ class FastSlot {
   void open(std::uint64_t bytes_read);
   bool is_open() const { return open_; }
   bool is_full() const;
-  std::string close();  // What was passed, if anything.
+  std::string close();  // Returns the frame that the sender has left in it, if any.
 
  private:
   struct Page;

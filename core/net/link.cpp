@@ -63,7 +63,8 @@ std::string Link::decrypt(std::string_view bytes) {
     if (!blocked_) write_queue();
     return plain;
   } catch (const Malformed&) {
-    // OpenSSL says nothing to a peer that does not speak TLS at all, which could then only keep trying.
+    // OpenSSL sends no alert to a peer that does not speak TLS at all. Without one, that peer would keep
+    // dialling.
     const std::string alert = tls_->take_output();
     enqueue(alert.empty() ? std::string_view("\x15\x03\x03\x00\x02\x02\x28", 7) : alert);
     write_queue();
@@ -162,7 +163,7 @@ void Link::write_queue() {
   update_interest();
 }
 
-// Reading goes on to the end of the stream: a peer that has gone may have said why.
+// Stops writing. Reading goes on to the end of the stream, because a peer that has gone may have said why.
 void Link::break_off(std::string reason) {
   broken_ = std::move(reason);
   queue_.clear();
@@ -302,7 +303,7 @@ Listener::~Listener() {
 void Listener::accept_one() {
   Fd socket(accept4(socket_.get(), nullptr, nullptr, SOCK_CLOEXEC | SOCK_NONBLOCK));
   if (!socket && (errno == EMFILE || errno == ENFILE)) {
-    // The caller stays in the backlog, and would wake the loop without pause.
+    // The connection stays in the backlog, so without this pause it would make the loop spin.
     loop_.want(watch_, 0);
     loop_.after(100ms, [&loop = loop_, watch = watch_] { loop.want(watch, EPOLLIN); });
   }

@@ -70,8 +70,8 @@ class Link : public std::enable_shared_from_this<Link> {
   // For handlers of a local link only. The receiver makes a fast slot, once, and gets the key to the sender.
   std::optional<FastSlot::Key> make_fast_slot();
   void use_fast_slot(FastSlot::Key key);
-  // For a thread that spins, and never for a handler. Delivers what has come through the fast slot, if there
-  // is one. After a call with `more`, nothing may sleep before one without.
+  // For a spinning thread, never a handler. Delivers any frame in the fast slot. `more` holds the slot open,
+  // so the caller must call again without it before it sleeps, or a frame there would wake nobody.
   void poll_fast_slot(bool more);
 
   Link(Loop& loop, Fd socket, Limits limits);  // Use adopt or connect.

@@ -23,8 +23,8 @@ namespace asio = boost::asio;
 using Executor = asio::io_context::executor_type;
 using SteadyTimer = asio::basic_waitable_timer<Clock, asio::wait_traits<Clock>, Executor>;
 
-// Descriptors are in the epoll set `ready`, which Asio sees through a second set, `gate`. A borrower
-// shuts the gate, so that a message wakes the borrower and leaves the loop's thread asleep.
+// Descriptors are in the epoll set `ready`, which Asio sees through a second set, `gate`. A thread that
+// borrows the loop disables the gate, so that a message wakes that thread and not the loop's.
 struct Loop::State {
   struct Entry {
     int fd;
@@ -63,7 +63,7 @@ struct Loop::State {
 Loop::Loop() : state_(std::make_unique<State>()) {
   state_->set_gate(EPOLL_CTL_ADD, EPOLLIN);
   state_->await_gate(*this);
-  // The thread is born with signals blocked: they are meant for the program's own threads.
+  // The thread starts with all signals blocked, since they are meant for the program's own threads.
   sigset_t all;
   sigset_t before;
   sigfillset(&all);
@@ -140,7 +140,7 @@ void Loop::unwatch(Watch watch) {
   want(watch, 0);
   std::unique_lock lock(state_->tables);
   const auto removed = state_->watches.extract(watch);
-  lock.unlock();  // What the watcher owns may use the loop as it is destroyed.
+  lock.unlock();  // Destroying the watcher may call the loop, which takes this lock.
 }
 
 bool Loop::borrow() {

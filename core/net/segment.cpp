@@ -57,7 +57,8 @@ bool is_unwritten(const Mapping& mapping) {
   const auto offset =
       static_cast<off_t>(reinterpret_cast<std::uintptr_t>(mapping.data) / page * sizeof entries[0]);
   const Fd pagemap(open("/proc/self/pagemap", O_RDONLY | O_CLOEXEC));
-  // The first page has been read, so a table that does not say so is not to be believed.
+  // The first page has been read, so it must show as mapped. If it does not, this kernel's pagemap cannot be
+  // trusted.
   return pread(pagemap.get(), entries.data(), bytes, offset) == static_cast<ssize_t>(bytes) &&
          (entries[0] & kOfFile) != 0 && std::ranges::all_of(entries, [](auto entry) {
            return (entry & kPresentOrSwapped) == 0 || (entry & kOfFile) != 0;
@@ -149,8 +150,8 @@ std::shared_ptr<Segment> SegmentPool::open(int fd) {
     if (!unlocked) return std::make_shared<Segment>(fd);
     seen->mapping = std::make_shared<Mapping>(unlocked.get(), size, MAP_PRIVATE);
   }
-  // The kept mapping holds no lock. One page of the locked descriptor does, for as long as this message is in
-  // use.
+  // The kept mapping holds no lock. So one page of the locked descriptor is mapped while this message is in
+  // use, or the sender would reuse the segment.
   struct InUse {
     InUse(int fd, std::shared_ptr<const Mapping> kept) : locked(fd, 1, MAP_PRIVATE), kept(std::move(kept)) {}
     Mapping locked;

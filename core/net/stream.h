@@ -24,12 +24,12 @@ class Stream {
 
   // Copies as much as it can now, and says how much. `more` promises that another call follows.
   virtual std::size_t send(std::span<const iovec> parts, bool more);
-  // Only after a zero does the socket's readiness tell whether there is more.
+  // Call it until it returns zero before polling: TLS may hold bytes that the socket no longer shows.
   virtual std::size_t receive(std::span<const iovec> parts);
 
   // If so, call `send`, even with no parts, when the socket is writable.
   bool blocked() const { return blocked_; }
-  // The shortest that the kernel has seen, or zero if it does not say.
+  // The shortest round trip that the kernel has seen, or zero if it does not say.
   std::chrono::microseconds round_trip() const;
   int fd() const { return socket_.get(); }
 

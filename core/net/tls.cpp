@@ -34,7 +34,8 @@ std::string failure_of(const SSL* ssl) {
 }
 
 // AES-GCM is safe for about 380 GB under one key, which a job passes in minutes, and OpenSSL does not count.
-// Updates cost little. The output must have room for the records, and for an update.
+// So this updates the key now and then, which costs little. The output needs room for the records and one
+// update.
 bool encrypt(SSL* ssl, const char* plain, std::size_t size) {
   constexpr std::uint64_t kBytesPerKey = 32 << 20;
   const auto key = [ssl] { return BIO_number_written(SSL_get_wbio(ssl)) / kBytesPerKey; };
@@ -106,7 +107,8 @@ class SecureStream final : public Stream {
     BIO_new_bio_pair(&inner, kRing, &outer, kRing);
     rings_ = own(outer, BIO_free);
     SSL_set_bio(ssl_.get(), inner, inner);
-    SSL_set_ciphersuites(ssl_.get(), "TLS_AES_128_GCM_SHA256");  // The fastest, and as strong as the keys.
+    // The fastest suite, and as strong as the certificates' keys.
+    SSL_set_ciphersuites(ssl_.get(), "TLS_AES_128_GCM_SHA256");
     (accepting ? SSL_set_accept_state : SSL_set_connect_state)(ssl_.get());
   }
 
@@ -119,7 +121,8 @@ class SecureStream final : public Stream {
     std::vector<iovec> copies(parts.begin(), parts.end());
     std::span<iovec> rest = copies;
     for (net::advance(rest, 0); !rest.empty();) {
-      // A record that did not fit would have to be offered again with the same bytes, which may change.
+      // Make room first. OpenSSL requires a write that did not fit to be repeated with the same bytes, and
+      // their owner may change them meanwhile.
       if (BIO_ctrl_get_write_guarantee(SSL_get_wbio(ssl_.get())) < kRecord + kRecordOverhead) flush(true);
       if (blocked()) return total;
       const std::string_view record = next_record(rest);
@@ -138,7 +141,8 @@ class SecureStream final : public Stream {
       for (std::size_t done = 0, count = 0; done < part.iov_len; done += count, total += count) {
         while (!succeeded(
             SSL_read_ex(ssl_.get(), static_cast<char*>(part.iov_base) + done, part.iov_len - done, &count))) {
-          if (total > 0 || !fill()) return total;  // The end of the stream must not hide what came before.
+          // Return what was read before `fill` can throw at the end of the stream.
+          if (total > 0 || !fill()) return total;
         }
       }
     }
@@ -206,7 +210,7 @@ Credentials make_credentials() {
 
 TlsContext::TlsContext(const Credentials& credentials)
     : context_(own(SSL_CTX_new(TLS_method()), SSL_CTX_free)) {
-  ERR_clear_error();  // Python's modules share the thread's queue.
+  ERR_clear_error();  // Python's ssl module may have left errors in this thread's queue.
   const auto certificate = [](const std::string& pem, const char* what) {
     return own(PEM_read_bio_X509(reader(pem).get(), nullptr, no_password, nullptr), X509_free, what);
   };
@@ -218,7 +222,7 @@ TlsContext::TlsContext(const Credentials& credentials)
   SSL_CTX* context = context_.get();
   require(X509_verify(ours.get(), X509_get0_pubkey(authority.get())) == 1,
           "`private_key` was not issued by `ca`");
-  // A key of another type than the certificate's is accepted until the last of these.
+  // Only the last of these calls rejects a key whose type differs from the certificate's.
   require(SSL_CTX_use_certificate(context, ours.get()) == 1 &&
               SSL_CTX_use_PrivateKey(context, key.get()) == 1 && SSL_CTX_check_private_key(context) == 1,
           "the key in `private_key` does not match its certificate");
@@ -244,7 +248,7 @@ void TlsStream::write(std::string_view plain) {
   if (SSL_is_init_finished(ssl_.get()) == 0) {
     early_ += plain;
   } else if (!plain.empty() && !encrypt(ssl_.get(), plain.data(), plain.size())) {
-    ERR_clear_error();  // It fails only once read() has, and has said why.
+    ERR_clear_error();  // A write fails only after read() has, and that has reported the cause.
   }
 }
 

@@ -58,7 +58,7 @@ struct PortAttributes {
   char more[10];
   std::uint8_t link_layer;
   std::uint8_t flags;
-  char after[80];  // It has grown between releases.
+  char after[80];  // Spare room, since the real struct has grown between releases.
 };
 
 struct Piece {

@@ -113,7 +113,8 @@ Inventory take_inventory() {
   Inventory found;
   std::error_code missing;
   found.listed = !std::filesystem::is_empty(kClass, missing) && !missing;
-  std::map<std::string, void*> devices;  // By name, so that like machines number their cards alike.
+  // Sorted by name, so that identical machines number their cards alike.
+  std::map<std::string, void*> devices;
   try {
     if (const std::string reason = why_off(FastPath::kVerbs); !reason.empty())
       throw std::runtime_error(reason);
@@ -205,7 +206,8 @@ void choose_cards(Inventory& found, std::span<const std::string> gpus, bool name
     for (const Card& other : active)
       card.rate = std::max(card.rate, other.model == card.model ? other.rate : 0);
   }
-  // The other kind leads to storage or to the outside, or manages the switches between GPUs.
+  // Keep only Ethernet or only InfiniBand, whichever is faster in total. The other kind usually leads to
+  // storage or to the outside, or manages the switches between GPUs.
   double ethernet_lead = 0;
   for (const Card& card : active.empty() ? cards : active)
     ethernet_lead += card.ethernet ? card.rate : -card.rate;

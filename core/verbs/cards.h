@@ -56,7 +56,7 @@ struct Inventory {
   std::string summary() const;
 };
 
-// Keeps at most kMostCards, in their order. `gpus` are places. Cards that were `named` may be slow.
+// Keeps at most kMostCards, in order. `gpus` are places (see topology.h). `named` keeps slow cards too.
 void choose_cards(Inventory& found, std::span<const std::string> gpus, bool named);
 
 // Opens the cards at the first call. A child that is forked afterwards has none.

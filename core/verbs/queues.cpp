@@ -77,7 +77,7 @@ Connection::Connection(const Card& card, const Completions& completions)
               .sq_sig_all = 1};
   pair_ = own(api().ibv_create_qp(card.domain, &plan), api().ibv_destroy_qp, "cannot create a queue pair",
               completions.queue_);
-  // Each registration narrows this to what its owner allows.
+  // The connection allows all access. Each registration restricts that for its own memory.
   const QpAttributes initial{
       .qp_state = State::kInit,
       .qp_access_flags = kRemoteRead | kRemoteWrite | (card.atomics ? kRemoteAtomic : 0),

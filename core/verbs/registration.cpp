@@ -118,7 +118,7 @@ std::vector<Registration::Kind> gpu_memory_kinds(bool amd, const Settings& site,
   return {kPeerMemory};
 }
 
-// The second kMostBytes leaves room for the rounding to whole pages.
+// The stride is two kMostBytes under the limit: one for the overlap, and one for the rounding to whole pages.
 Pieces::Pieces(std::size_t size, std::size_t limit) : size(size), stride(std::max<std::size_t>(size, 1)) {
   limit = std::max(limit, 4 * kMostBytes);
   if (size > limit - kMostBytes) stride = (limit / kMostBytes - 2) * kMostBytes;
@@ -197,7 +197,7 @@ std::vector<Mr*> Registration::register_with(const Card& card) {
 // Null, with errno set, if the card refuses.
 Mr* Registration::register_piece(const Card& card, Kind kind, std::byte* start, std::size_t length) const {
   unsigned access = kLocalWrite | (card.atomics ? rights_ : rights_ & ~kRemoteAtomic);
-  // Only the newer call drops this flag where the kernel does not know it.
+  // The flag needs ibv_reg_mr_iova2, which ignores it on a kernel that does not know it.
   if (ordering_ == Ordering::kRelaxed && settings().relaxed_ordering && api().ibv_reg_mr_iova2)
     access |= kRelaxedOrdering;
   if (kind == Kind::kDmaBuf) {

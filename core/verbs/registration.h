@@ -80,8 +80,8 @@ std::vector<Registration::Kind> gpu_memory_kinds(bool amd, const Settings& site,
 std::shared_ptr<void> keep_registered(void* data, std::size_t size, int device);
 std::shared_ptr<Registration> find_cached(const void* data, std::size_t size);
 
-// A card's atomics exclude one another, but not the processor's. So where peers do atomics through the first
-// card, the owner does too, over a connection from that card to itself. `can_loop_back` tries that once.
+// A card's atomics are not atomic against the processor's. So where peers do atomics through the first card,
+// the owner does too, over a connection from that card to itself. `can_loop_back` tests that once.
 bool can_loop_back();
 std::uint64_t loop_back(Order atomic);
 

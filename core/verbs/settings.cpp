@@ -63,7 +63,8 @@ Settings read_settings() {
   read.traffic_class = number("VICEROY_RDMA_TC", "NCCL_IB_TC", 255).value_or(0);
   read.service_level = number("VICEROY_RDMA_SL", "NCCL_IB_SL", 15).value_or(0);
   read.partition = number("VICEROY_RDMA_PKEY", "NCCL_IB_PKEY", 0xFFFF).value_or(0);
-  // To a card, zero means never to send a packet again. Sites also give more than these two fields hold.
+  // A timeout of zero tells a card to wait for ever, so it becomes the longest finite one. Sites also set
+  // values that are too large for these two fields.
   if (const auto exponent = number("VICEROY_RDMA_TIMEOUT", "NCCL_IB_TIMEOUT", kAny))
     read.timeout_exponent = *exponent == 0 ? 31 : std::min(*exponent, 31);
   read.retries = std::min(number("VICEROY_RDMA_RETRIES", "NCCL_IB_RETRY_CNT", kAny).value_or(7), 7);

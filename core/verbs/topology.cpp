@@ -47,7 +47,8 @@ std::map<std::string, std::string> places_in_topology(std::string_view xml) {
   return places;
 }
 
-// A hypervisor's bus may lie above the PCI root, and says nothing of distance.
+// Only the path from the last PCI root on counts. A hypervisor's bus may lie above that, and says nothing
+// about distance.
 std::string place_in_sysfs(const std::string& folder, int numa_node) {
   const std::size_t root = folder.rfind("/pci");
   return root == std::string::npos ? "" : "numa" + std::to_string(numa_node) + folder.substr(root);

@@ -11,7 +11,7 @@ using Status = Completion::Status;
 std::shared_ptr<std::byte> take_bounce_buffers(int device) {
   constexpr std::size_t kSize = kBounceBuffers * kBounceBufferBytes;
   if (device == kHost) return {new std::byte[kSize], std::default_delete<std::byte[]>()};
-  // Pinned memory is used again, since to free it would wait for the whole device.
+  // Pinned memory is pooled, because freeing it would wait for all work on the device.
   static std::mutex mutex;
   static auto& spare = *new std::vector<gpu::Resource>;
   const std::lock_guard lock(mutex);
@@ -114,7 +114,8 @@ Location VerbsService::locate(const Region& region, const Request& request) {
     location.staged = 1;
     if (!registration->reaches(rails)) return location;
   }
-  // A region of very many pieces takes fewer rails, and in the end TCP.
+  // A Location has room for only so many keys. So a region with very many pieces uses fewer rails, or none,
+  // which means TCP.
   const verbs::Pieces& pieces = registration->pieces();
   while (std::popcount(rails) * pieces.count() > location.keys.size()) rails &= ~std::bit_floor(rails);
   location.address = reinterpret_cast<std::uint64_t>(start);

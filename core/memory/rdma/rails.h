@@ -80,7 +80,7 @@ class Rails {
   void fail(int rail, const std::string& reason);
   // Starts a round for the missing rails, if their pause is over.
   void retry(Clock::time_point now);
-  // When the answers below may next change by time alone.
+  // The earliest time at which `next_request`, `ready` or `overdue` may change without any new event.
   Clock::time_point next_change(Clock::time_point now) const;
 
   // Whether transfers may start. They wait briefly for all rails, so that a GPU gets its nearest card.

@@ -105,7 +105,8 @@ struct Step {
   std::size_t card = 0;  // The rail's local one, once it is posted.
   int remote_buffer = -1;
   int local_buffer = -1;
-  int word = -1;  // Where its small result lands. It holds one for as long as a card works on it.
+  // The index of the word that receives a small result. It is set for as long as a card works on the step.
+  int word = -1;
   Clock::time_point posted;
   std::shared_ptr<verbs::Registration> local;
   Located located;
@@ -202,7 +203,8 @@ class VerbsRoute final : public CardRoute {
     };
     control_->forget(unwanted);
     std::erase_if(steps_, [&](const auto& entry) { return unwanted(entry.first); });
-    // A card cannot be told to skip work. It finishes, or its connection is destroyed.
+    // Work that a card already has cannot be cancelled. So wait briefly for it to finish, and otherwise
+    // destroy its connection, or the card could write to memory that the caller has freed.
     for (const auto deadline = Clock::now() + kDrainTime;; harvest()) {
       const auto stray = std::ranges::find_if(steps_, [this](const auto& entry) {
         return entry.second.word >= 0 && entry.second.local && !jobs_.contains(entry.second.job);
@@ -400,8 +402,8 @@ class VerbsRoute final : public CardRoute {
                       .expected = options_.direct ? 0U : 1U});
     }
     job.location = known->second.location;
-    // An export's version is read first. The card would refuse one that was withdrawn, but that ends the
-    // connection.
+    // Check an export's version before the transfer. The owner's card would refuse access to one that was
+    // withdrawn, but a refusal breaks the whole connection.
     job.stage = job.location.exported ? Job::Stage::kCheck : Job::Stage::kPlan;
     if (job.location.exported)
       add({.kind = Step::Kind::kVersion,
@@ -526,7 +528,8 @@ class VerbsRoute final : public CardRoute {
     }
   }
 
-  // A failed probe costs only its rail. Other work may have left a transfer half done, so all starts again.
+  // A failed probe fails only its rail. Other failed work may have left a transfer half done, so the peer's
+  // connection is reset and its transfers start again.
   void on_failed_work(std::uint64_t id, const Step& step, const std::string& reason) {
     Peer& peer = *step.peer;
     fresh_ = true;
@@ -629,7 +632,8 @@ class VerbsRoute final : public CardRoute {
     fresh_ = true;
   }
 
-  // Connections, which the peers hold, must be destroyed before the memory that their work touches.
+  // `peers_` comes after the buffers, so that its connections are destroyed before the memory that their work
+  // touches.
   const Options options_;
   const std::function<void(Operation, const std::string&)> give_up_;
   CardQueues queues_;

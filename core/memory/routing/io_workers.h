@@ -14,7 +14,8 @@ class IoWorkers final : public Route {
   explicit IoWorkers(Options options);
   ~IoWorkers() override;
 
-  // Takes the first `workers` workers in turn. Each keeps to one of the listeners.
+  // Cuts the operation into pieces, and gives them in turn to the first `workers` workers. Each worker always
+  // uses the same one of the listeners.
   void spread(const Operation& operation, std::span<const std::string> listeners, std::size_t pieces,
               std::size_t workers);
 

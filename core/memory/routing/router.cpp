@@ -105,7 +105,8 @@ void Router::on_verbs_failure(Operation operation, const std::string& reason) {
   // With nothing to fall back on, the next operation tries again.
   if (choice.listeners.empty())
     return done_.push_back(completed(operation, {}, Status::kFailed, 0, choice.trouble));
-  // The operation now names one listener, and not the owner's whole address, which keeps its choice.
+  // The operation's `owner` is now one listener's address. So TCP is recorded only for that, and the owner's
+  // whole address keeps its choice of verbs.
   choices_.put(operation.owner, choice);
   retries_.push_back(std::move(operation));
 }

@@ -14,7 +14,7 @@ class RouterThread {
   struct Callbacks {
     // Advances the router, and says when to do so again if there is no news before.
     std::function<Clock::time_point(Router&)> turn;
-    // The router has thrown, and was replaced. Its operations are no more.
+    // The router has thrown and is replaced. None of its operations will complete.
     std::function<void(const std::string& error)> on_error;
   };
 

@@ -8,7 +8,7 @@ namespace {
 
 using Status = Completion::Status;
 
-constexpr std::size_t kSmallBytes = 256 << 10;  // To wake a thread takes longer than to copy this.
+constexpr std::size_t kSmallBytes = 256 << 10;  // Copying this much is quicker than waking a thread.
 constexpr std::size_t kPiecesPerTransfer = 256;
 constexpr std::size_t kMostPieces = 1 << 14;
 // Two whole pieces keep a connection busy without holding up other transfers for long.
@@ -84,8 +84,8 @@ void Transfers::submit(const std::shared_ptr<Transfer>& transfer) {
   if (unfinished_ > 0) router_thread_.wake();
 }
 
-// Starts it on the caller's thread, but only if no other is under way, whose work the caller would have to
-// do.
+// Starts the transfer on the caller's thread. It does so only if no other transfer is under way, since the
+// caller would have to do that one's work too.
 void Transfers::start_here(Transfer& transfer) {
   bool started = false;
   router_thread_.try_borrow([&](Router& router) {
@@ -134,7 +134,7 @@ Clock::time_point Transfers::advance(Router& router) {
           outcome.operation = entry.second.operation;
         return entry.second.transfer == transfer.get();
       });
-      next = now;  // Others may have waited for room.
+      next = now;  // Other transfers may have been waiting for room.
     }
     end(*transfer);
     return true;

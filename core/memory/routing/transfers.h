@@ -29,7 +29,7 @@ class Transfer {
   // Before it is submitted: it starts only when that stream has done its present work.
   void after(int device, void* stream) { streams_.emplace_back(device, stream); }
 
-  // It may do the work itself, which saves two wake-ups.
+  // Waits for the end. The calling thread may run the transfer itself, which saves two wake-ups.
   bool wait(Clock::duration timeout);
   // False if it has ended. Otherwise `function` is called when it does, on any thread.
   bool on_end(std::uint64_t token, std::function<void()> function);
@@ -48,7 +48,7 @@ class Transfer {
   Transfers* runner_ = nullptr;
   bool uses_gpu_ = false;
 
-  // For whoever has the router.
+  // Only the thread that holds the router uses these.
   Clock::time_point deadline_;
   std::size_t next_ = 0;    // The operation that is to start next,
   std::size_t offset_ = 0;  // and how much of it has.
@@ -93,7 +93,7 @@ class Transfers {
   std::mutex mutex_;
   std::list<std::shared_ptr<Transfer>> inbox_;
 
-  // For whoever has the router.
+  // Only the thread that holds the router uses these.
   std::list<std::shared_ptr<Transfer>> active_;
   std::unordered_map<std::uint64_t, Piece> pieces_;
   std::uint64_t serial_ = 0;

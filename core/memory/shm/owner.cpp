@@ -27,7 +27,7 @@ constexpr auto kUnmapTime = 2s;
 // GPU memory that a reader maps. Both vendors leave it undefined what happens if that is freed.
 struct Mapped {
   std::shared_ptr<const void> hold;
-  bool exposed = false;  // The hold is then the region, and only tells the caller not to free it yet.
+  bool exposed = false;  // If so, `hold` is the region, which only tells the caller not to free it yet.
 };
 
 class ShmListener final : public Listener {
@@ -89,7 +89,7 @@ class ShmListener final : public Listener {
   struct Client {
     Fd socket;
     std::shared_ptr<std::byte> mapping;
-    std::deque<std::pair<Reply, Fd>> replies;  // At most a window: no request is taken while any are left.
+    std::deque<std::pair<Reply, Fd>> replies;  // Bounded, since no request is read while any reply is unsent.
     Regions held;            // Withdrawn while the reader was in a pass, so it may still touch them.
     std::uint64_t pass = 0;  // That pass.
     std::map<std::uint64_t, Mapped> mapped;  // By the reader's id.
@@ -123,8 +123,8 @@ class ShmListener final : public Listener {
       disconnect(client, deadline);
   }
 
-  // A reader unmaps everything when it sees the end of the socket, and then hangs up. Until it has, a thread
-  // keeps what it maps allocated, even after this listener has gone.
+  // Waits until the reader has unmapped the owner's GPU memory, which it does before it hangs up. A detached
+  // thread keeps that memory allocated until then, even after this listener has gone.
   static void disconnect(Client& client, Clock::time_point deadline) {
     Fd socket = std::move(client.socket);
     if (client.mapped.empty()) return;
@@ -174,7 +174,8 @@ class ShmListener final : public Listener {
   bool attend(Client& client, Processors& processors) try {
     if (client.replies.empty()) {
       std::vector<Request> requests;
-      // Few at a time, so that the reader empties some bounce buffers while others are filled.
+      // Take few staging requests at a time, so that the reader empties some bounce buffers while this thread
+      // fills others.
       for (std::size_t bounce_buffers = 0;
            requests.size() < kRequestWindow && bounce_buffers < kBounceBuffers / 4;) {
         Request request;
@@ -223,7 +224,8 @@ class ShmListener final : public Listener {
       } else if (request.verb == Verb::kUnstage && bounce_buffer) {
         processors[span.device].copy(span.data, bounce_buffer, span.size);
       } else if (request.verb == Verb::kLocate && share(request, region->span, reply, attached)) {
-        // An export must be able to end while a frozen reader maps it, so only its memory is held.
+        // For an export, hold only its allocation and not the region. Otherwise a frozen reader that maps it
+        // would keep the export from ending.
         const bool exposed = !region->allocation && !region->keep_alive;
         client.mapped.try_emplace(request.operand,
                                   exposed ? Mapped{region, true} : Mapped{region->allocation, false});
@@ -256,7 +258,8 @@ class ShmListener final : public Listener {
     return true;
   }
 
-  // To free GPU memory waits for the whole device, which the thread that serves readers must not do.
+  // Freeing GPU memory waits for the whole device, so it runs in the background, or it would stall all
+  // readers.
   void release(Client& client, std::uint64_t id) {
     if (auto found = client.mapped.extract(id)) freeing_.post([released = std::move(found.mapped())] {});
   }

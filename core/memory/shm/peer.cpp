@@ -10,7 +10,8 @@ using Kind = Directory::Entry::Kind;
 
 namespace {
 
-// A forked child inherits the descriptor, so to close it alone would not tell the owner that we have gone.
+// A forked child inherits the descriptor, so closing it would not tell the owner that this reader has gone.
+// Hence the shutdown.
 std::shared_ptr<const Fd> shut_down_at_end(Fd socket) {
   return {new Fd(std::move(socket)), [creator = ::getpid()](const Fd* owned) {
             if (::getpid() == creator) ::shutdown(owned->get(), SHUT_RDWR);
@@ -99,7 +100,8 @@ void Peer::collect_mappings() {
       view.state = View::State::kSettled;
       view.data = data;
     } else if (outcome == Outcome::kTimedOut && !std::exchange(view.retried, true)) {
-      view.state = View::State::kMustAsk;  // A frozen owner answers that only once it runs again.
+      // Ask again. A frozen owner answers only once it can serve the open.
+      view.state = View::State::kMustAsk;
     } else {
       settle_unmapped(view);
     }

@@ -58,7 +58,7 @@ std::uint64_t gpu_identity(int device);
 std::string why_no_gpu_ipc(bool across_gpus);
 
 Fd make_socket();
-// Waits for that until the deadline.
+// Waits until the deadline for the peer to hang up.
 bool has_hung_up(const Fd& socket, Clock::time_point deadline = {});
 // The peer's pid, if it is this user's process.
 std::optional<pid_t> own_user(const Fd& socket);

@@ -140,7 +140,8 @@ class HostRoute final : public SharedRoute {
     } else if (operation.verb == Verb::kWithdraw || is_atomic(operation.verb)) {
       if (pending.asked == 0 && ask(link, operation.request(serial))) pending.asked = 1;
     } else if (version > operation.version) {
-      // The owner checks each piece of a write, and may have taken the last in time.
+      // The version has moved on. But a write that was sent whole may have landed before that, so the owner's
+      // reply decides.
       if (operation.verb != Verb::kWrite || pending.asked < size) pending.status = Status::kStale;
     } else if (entry.kind == Kind::kNone || !operation.fits(entry.size) ||
                (operation.verb == Verb::kWrite && !entry.writable)) {
@@ -245,7 +246,8 @@ class HostRoute final : public SharedRoute {
     }
   }
 
-  // After a failure a reply or the socket's end is on its way, and either wakes the caller to try again.
+  // False if the request could not be sent. A reply or the socket's end is then on its way, and either wakes
+  // the caller to try again.
   static bool ask(Link& link, const Request& request) {
     if (link.unanswered.size() >= kRequestWindow ||
         ::send(link.socket().get(), &request, sizeof request, MSG_NOSIGNAL) < 0) {
@@ -258,7 +260,8 @@ class HostRoute final : public SharedRoute {
   static Completion finish(Pending& pending) {
     const Operation& operation = pending.operation;
     const bool reads = operation.verb == Verb::kCopy || operation.verb == Verb::kChecksum;
-    // A dead owner's GPU memory stays readable, and its versions stay as they were.
+    // A dead owner's GPU memory stays mapped and its versions stay as they were. So without this check, a
+    // write to a dead owner's buffer would seem to succeed.
     if (pending.link && pending.path == Path::kGpuIpc &&
         pending.link->directory()->entries[operation.key].writable && pending.link->has_ended()) {
       lose(pending);
@@ -336,7 +339,8 @@ class HostRoute final : public SharedRoute {
   const Fd notifiers_;
   const std::shared_ptr<const Fd> mapped_;  // The links' mappers signal it.
   std::map<std::string, Link> links_;
-  Processors processors_;  // After the links, so that its copies end before their mappings.
+  // Declared after the links, so that its copies end before their memory is unmapped.
+  Processors processors_;
   std::vector<Link*> in_pass_;
   std::map<std::uint64_t, Pending> pending_;  // In the order of posting.
   std::uint64_t serial_ = 0;

@@ -24,7 +24,7 @@ constexpr auto kAdmissionTime = 10s;  // Also a token's life.
 constexpr std::size_t kBatchReads = 32;
 constexpr char kTlsHandshake = 0x16;
 
-// The bytes behind a request.
+// The data of a write or of kAccept, which follows its request on the stream.
 struct Inflow {
   Request request;
   Registry::Grant grant;
@@ -66,7 +66,7 @@ struct Client {
   net::Loop::Timer deadline{};
   bool encrypted = false;
   bool admitted = false;
-  bool readable = false;  // Its turn ended before its bytes did.
+  bool readable = false;  // It has more to read than one turn allowed.
   std::string inbox;      // Less than one message.
   Inflow inflow;
   std::unique_ptr<RdmaService> cards;
@@ -123,7 +123,7 @@ class TcpListener final : public Listener {
   void accept() {
     Fd socket(::accept4(listener_.get(), nullptr, nullptr, SOCK_NONBLOCK | SOCK_CLOEXEC));
     if (!socket) {
-      // Out of descriptors, the listener stays readable and must not be spun on.
+      // If descriptors have run out, the listener stays readable. Pause it, or the loop would spin.
       loop_.want(listening_, 0);
       loop_.after(10ms, [this] { loop_.want(listening_, EPOLLIN); });
       return;
@@ -149,7 +149,8 @@ class TcpListener final : public Listener {
     clients_.erase(client);
   }
 
-  // Before a client lets go of its regions, which a GPU may still be reading for the next batch.
+  // Call it before releasing a client's regions, since a GPU may still be copying from them for the next
+  // batch.
   void finish_copies() try {
     processors_.wait();
   } catch (const std::exception&) {  // NOLINT(bugprone-empty-catch): a GPU that has failed copies no more.
@@ -274,7 +275,7 @@ class TcpListener final : public Listener {
           for_cards ? client.cards->stage(request, processors_) : registry_.perform(request, processors_);
       client.final_replies.push_back({request.serial, outcome.value, 0, outcome.status});
     } else {
-      has_waiters_ = true;  // First, or a version could be published unnoticed.
+      has_waiters_ = true;  // Set before the check below, or a version published in between would be missed.
       if (!promote(client, request)) client.waiting.push_back(request);
     }
   }
@@ -308,7 +309,8 @@ class TcpListener final : public Listener {
     client.final_replies.push_back({.serial = request.serial, .status = grant.status});
   }
 
-  // A batch's final statuses lead the next batch. They go alone if there is none.
+  // The final statuses of a batch's reads are sent at the head of the next batch, or alone if there is no
+  // next one.
   void send(Client& client) {
     do {
       if (client.unsent.empty()) start_batch(client);
@@ -420,7 +422,7 @@ class TcpListener final : public Listener {
   Clients clients_;  // The oldest first.
   std::deque<std::pair<Token, Clock::time_point>> tokens_;
   Processors processors_;
-  std::vector<Span> spare_staging_;  // To free it would wait for the whole device.
+  std::vector<Span> spare_staging_;  // Pooled, since freeing it would wait for the whole device.
   net::Loop loop_;
 };
 

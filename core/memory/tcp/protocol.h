@@ -24,7 +24,7 @@ using Token = std::array<std::uint64_t, 2>;
 struct Hello {
   // The first byte is not that of a TLS handshake, and the last is the protocol's revision.
   std::array<char, 7> magic{'v', 'i', 'c', 'e', 'r', 'o', 3};
-  // The owner answers with a Token. If that is none, this connection goes on. Otherwise it is spent.
+  // The owner answers with a Token. If it is all zero this connection is used, or else the reader redials.
   std::uint8_t wants_token = 0;
   std::uint64_t owner = 0;  // The id in the address. Ports are reused.
   Token token{};
@@ -52,7 +52,7 @@ inline constexpr std::size_t kBatchBytes = 1 << 20;
 inline constexpr std::size_t kPingBytes = 10 << 10;
 // A connection with more unanswered requests than this is dropped.
 inline constexpr std::size_t kMostRequests = 1 << 16;
-// So is the oldest of more connections than this that are not admitted. As many tokens are remembered.
+// If more connections than this await admission, the oldest is dropped. As many tokens are remembered.
 inline constexpr std::size_t kMostPendingConnections = 128;
 
 // Moves the front of `bytes` into `message`, if all of it is there.
@@ -65,7 +65,7 @@ bool take(std::string_view& bytes, Message& message) {
 
 class TcpRoute : public Route {
  public:
-  // Nothing more is heard of its operations.
+  // Closes the connection. Its operations are dropped, with no completion.
   virtual void hang_up(const std::string& listener) = 0;
   // Called inside `advance` when a connection has broken, before its operations fail. The next dials again.
   std::function<void(const std::string& listener, const std::string& cause, bool timed_out)> on_broken;

@@ -12,14 +12,14 @@ namespace viceroy::memory::tcp {
 // The bytes of kOffer, from the owner. kAccept brings the reader's `rails` and `ends`, which replace whatever
 // connections the owner had on those rails.
 struct ConnectionInfo {
-  std::uint64_t versions = 0;  // Their address.
+  std::uint64_t versions = 0;  // The address of the owner's version slots.
   std::array<std::uint32_t, verbs::kMostCards> version_keys{};
   std::array<verbs::Address, verbs::kMostCards> ends{};
   std::uint32_t positions = 0;  // How many cards it has, with those whose link is down.
   verbs::CardSet rails = 0;     // Those that can be connected.
   verbs::CardSet connecting = 0;
   verbs::CardSet connected = 0;
-  std::array<char, 184> trouble{};  // The last reason why one could not.
+  std::array<char, 184> trouble{};  // Why a rail last failed to connect.
 };
 
 // The bytes of kLocate, whose operand is the rails that work, and whose `expected` asks for staging.

@@ -51,7 +51,8 @@ struct Peer {
   std::uint64_t body_serial = 0;
   Span outward;  // Pinned memory, for a body from a GPU.
 
-  // What is not known to be part of a piece lands here. It is small, since such bytes are copied twice.
+  // Receives the bytes that are not known to belong to a piece. It is small, since these bytes are copied
+  // twice.
   std::array<char, 1024> inbox;
   std::size_t inbox_size = 0;
   Reply piece;  // The one that is arriving. Its size counts down.
@@ -134,7 +135,8 @@ class StreamRoute final : public TcpRoute {
     ticked_ = true;
   }
 
-  // Connections are kept, with their speed: a healer cancels at every step.
+  // Connections stay open. A healer cancels at every step, and a new connection would begin in TCP's slow
+  // start.
   void forget(const Chosen& chosen) override {
     finish_copies();
     for (auto next = pending_.begin(); next != pending_.end();) {
@@ -172,7 +174,7 @@ class StreamRoute final : public TcpRoute {
     ticking_ = true;
   }
 
-  // An owner that only holds the reads for their versions is silent too, so it is asked for a sign of life.
+  // An owner whose version is not yet published is silent too. So the reader pings it before it gives up.
   void count_silence(Peer& peer) {
     if (peer.operations == 0 || peer.timeout == Clock::duration()) return;
     start_timer();
@@ -209,7 +211,8 @@ class StreamRoute final : public TcpRoute {
     throw net::Broken(error.what());
   }
 
-  // A piece that has begun must be finished, but no longer from the caller's memory.
+  // The stream would be corrupt if a piece were cut short. So the rest of one that has begun is copied, since
+  // the caller may now free its memory.
   void remove(Pendings::iterator entry) {
     Peer& peer = *entry->second.peer;
     if (peer.body_serial == entry->first && peer.body.size > 0)
@@ -267,7 +270,8 @@ class StreamRoute final : public TcpRoute {
   void receive(Peer& peer) {
     for (std::size_t total = 0; peer.readable && total < kBatchBytes;) {
       const Span room = room_for(peer, peer.piece.size);
-      // What follows a piece may be taken only along with the piece's end.
+      // The inbox is offered too only if `room` takes the whole rest of the piece. Otherwise part of the
+      // piece would land in it.
       const iovec parts[] = {{room.data, room.size},
                              {peer.inbox.data() + peer.inbox_size,
                               room.size == peer.piece.size ? peer.inbox.size() - peer.inbox_size : 0}};
@@ -332,7 +336,8 @@ class StreamRoute final : public TcpRoute {
     return staging_.part(staged_, std::min(size, staging_.size - staged_));
   }
 
-  // A GPU copies them while the next are received.
+  // Notes that these bytes of a piece have arrived. If they are for a GPU, it copies them while the next are
+  // received.
   void arrived(Peer& peer, Span bytes) {
     peer.piece.size -= bytes.size;
     const auto found = bytes.size > 0 ? pending_.find(peer.piece.serial) : pending_.end();
