@@ -58,7 +58,7 @@ class _Rank(Actor):
 
 
 class _Ours(_Rank):
-    """With the checks, the vote and the commit. If `in_place`, also with the copy into the send buffer."""
+    """Times the checks, the vote and the commit too. With `in_place`, also the copy into the send buffer."""
 
     def __init__(self, size: int, on_gpu: bool, seat: ft.Seat, rounds: int, in_place: bool) -> None:
         super().__init__(size, on_gpu)
@@ -110,7 +110,8 @@ class _Theirs(_Rank):
         super().__init__(size, on_gpu)
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
         os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
-        os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "0"  # Or the watchdog takes an abort for a crash.
+        # Otherwise torch's watchdog takes an abort for a crash.
+        os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "0"
         if on_gpu and gpu.count() < self.ranks:  # NCCL refuses two ranks on a card of one host.
             os.environ["NCCL_HOSTID"] = f"rank-{self.rank}"
         dist.init_process_group(backend, f"file://{store}", rank=self.rank, world_size=self.ranks)
@@ -151,7 +152,7 @@ def _mesh(ranks: int, kind: type[_Rank], *arguments: Any, hosts: HostMesh | None
 
 
 def _median_seconds(mesh: Any, rounds: int) -> float:
-    """From the first rank's start to the last one's end."""
+    """The median time of an all-reduce, from the first rank's start to the last one's end."""
     seconds = []
     for _ in range(WARM_UPS + rounds):
         mesh.fill.call().get(PATIENCE)
@@ -195,7 +196,7 @@ def their_seconds(
 
 
 def abort_seconds() -> float:
-    """For NCCL or RCCL."""
+    """The time that NCCL or RCCL takes to abort a collective that is stuck."""
     with (
         tempfile.TemporaryDirectory() as folder,
         _mesh(2, _Theirs, 1 << 20, True, "nccl", f"{folder}/s") as mesh,

@@ -38,12 +38,13 @@ def _self_test(trials: Iterable[self_test.Trial]) -> int:
 
 
 def run_across(launch: dict[str, Any]) -> int:
-    """This machine, which may be a login node or a laptop, is not examined."""
+    """Runs the self-test on two nodes. This machine, which may be only a login node, is not examined."""
     title = f"A kill and a heal across two nodes, by {launch['launcher']}"
     return _self_test([(title, lambda: training.heal_across_nodes(launch))])
 
 
 def run(with_self_test: bool) -> int:
+    """Prints the report, and the self-test if it is wanted. Returns the exit status."""
     try:
         gpu.platform()
     except ValueError as error:

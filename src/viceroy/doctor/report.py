@@ -22,6 +22,8 @@ from viceroy.doctor.owner import Owner, contents, make, pattern
 
 
 class Finding(NamedTuple):
+    """One line of the report, with advice if something can be improved."""
+
     text: str
     remedy: str = ""
     serious: bool = False
@@ -42,12 +44,14 @@ def _text(path: str) -> str:
 
 
 def torch_platform() -> str:
+    """The GPU platform for which torch was built, or "none"."""
     import torch
 
     return next((key for key, one in VENDORS.items() if getattr(torch.version, one.torch_version)), "none")
 
 
 def software() -> Iterator[Finding]:
+    """The versions of Viceroy, Python, Linux and torch, and whether TLS is missing."""
     import torch
 
     vendor = VENDORS.get(torch_platform())
@@ -80,11 +84,12 @@ def _why_no_gpu(error: Exception) -> Finding:
         remedy = (
             f"There is no GPU behind {driver}. Load the kernel's driver, or give the container that device."
         )
-    # A GPU build of torch on a machine with no GPU is nothing to mend.
+    # It is no problem if torch is built for GPUs and the machine has none.
     return Finding(str(error), remedy, os.path.exists(driver) or chosen)
 
 
 def gpus() -> Iterator[Finding]:
+    """The GPUs and their runtime, and whether torch and Viceroy's kernels can use them."""
     if gpu.platform() == "none":
         yield Finding("None, since GPU_PLATFORM says so" if os.environ.get("GPU_PLATFORM") else "None")
         return
@@ -116,6 +121,7 @@ def gpus() -> Iterator[Finding]:
 
 
 def gpu_count() -> int:
+    """The number of GPUs, which is zero if their runtime does not load."""
     try:
         return len(_core.describe_gpus()["devices"])
     except RuntimeError:
@@ -157,7 +163,7 @@ _CARD_REMEDIES = {
 
 
 def _drivers_of(devices: Path) -> str:
-    """Broadcom's and AMD's own kernel drivers speak versions that the distribution's library refuses."""
+    """Advice on the kernel's drivers. A distribution's library refuses the ABIs of Broadcom's and AMD's."""
     drivers = {
         f"{(each / 'device/driver').resolve().name} with ABI {_text(str(each / 'abi_version')).strip()}"
         for each in devices.glob("uverbs*")
@@ -167,6 +173,7 @@ def _drivers_of(devices: Path) -> str:
 
 
 def cards() -> Iterator[Finding]:
+    """The RDMA cards, why any are unusable, and whether they reach GPU memory directly."""
     found = _core.describe_cards()
     if not found["listed"]:
         yield Finding("None")
@@ -204,6 +211,7 @@ def cards() -> Iterator[Finding]:
 
 
 def limits() -> Iterator[Finding]:
+    """The limits on locked memory, open files and /dev/shm."""
     locked, files = (resource.getrlimit(which) for which in (resource.RLIMIT_MEMLOCK, resource.RLIMIT_NOFILE))
     capabilities = int(_text("/proc/self/status").partition("CapEff:")[2].split()[0], 16)
     bound = locked[0] != resource.RLIM_INFINITY and not capabilities >> 14 & 1  # CAP_IPC_LOCK
@@ -222,7 +230,7 @@ def limits() -> Iterator[Finding]:
 
 
 def _try_read(kind: str, transport: str) -> str:
-    """Says which transport carried it."""
+    """Reads another process's memory of that kind, and returns the transport that carried it."""
     with configured(rdma_transport=transport), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         procs = this_host().spawn_procs()
@@ -243,7 +251,7 @@ def _try_read(kind: str, transport: str) -> str:
 
 
 def direct_against_staged(size: int = 64 << 20) -> Finding:
-    """A registration can succeed and still be slow, as when the driver moves the memory to the host."""
+    """Times both paths. The direct one can work and be slow, as when the driver moves memory to the host."""
     direct, staged = (speeds.rate(transport, size) for transport in ("verbs", "verbs-staged"))
     text = f"A card reads GPU memory at {direct / 1e9:.3g} GB/s direct, and at {staged / 1e9:.3g} GB/s staged"
     remedy = "Turn off ACS on the PCI switches, or stage with VICEROY_RDMA_GPU_DIRECT_LEVEL=LOC."
@@ -251,7 +259,7 @@ def direct_against_staged(size: int = 64 << 20) -> Finding:
 
 
 def transports() -> Iterator[Finding]:
-    """Each is tried, between this process and another."""
+    """Makes a real read from another process by each transport that would be chosen."""
     if forced := os.environ.get("VICEROY_TRANSPORT"):
         yield Finding(f"VICEROY_TRANSPORT forces {forced}", "Unset it for the choices below.")
     ptrace = (

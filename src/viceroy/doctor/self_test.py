@@ -62,6 +62,7 @@ def _all_reduces(on_gpu: bool) -> str:
 
 
 def trials() -> Iterator[Trial]:
+    """The title and the function of each trial that applies to this machine."""
     has_gpus = report.gpu_count() > 0
     on_gpu = has_gpus and report.torch_platform() == gpu.platform()
     device = "torch" if on_gpu else "gpu"

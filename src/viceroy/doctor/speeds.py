@@ -18,7 +18,7 @@ _HARDWARE_QUEUES = 4  # HIP's default.
 
 @contextlib.contextmanager
 def _gpu_buffer(size: int, transport: str) -> Iterator[rdma.RDMABuffer]:
-    """Another process's, on the first GPU."""
+    """A buffer of another process, on the first GPU."""
     with configured(rdma_transport=transport), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         procs = this_host().spawn_procs()

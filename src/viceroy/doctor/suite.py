@@ -25,16 +25,18 @@ LARGE = (9 << 20) + 13
 
 
 class Failed(Exception):
-    pass
+    """A check has found a fault."""
 
 
 def require(condition: bool, what: str) -> None:
+    """Raises `Failed` unless the condition holds. Unlike `assert`, it also works under `python -O`."""
     if not condition:
         raise Failed(what)
 
 
 @contextlib.contextmanager
 def raises(kind: type[Exception], words: str) -> Iterator[None]:
+    """Requires the block to raise `kind`, with one of the "|"-separated `words` in its message."""
     try:
         yield
     except kind as error:
@@ -44,6 +46,8 @@ def raises(kind: type[Exception], words: str) -> Iterator[None]:
 
 
 class Setting:
+    """What each check is given: an owner, the two kinds of memory, and the transport that must run."""
+
     def __init__(self, hosts: HostMesh, here: str, there: str, expected: str) -> None:
         self.hosts, self.here, self.there, self.expected = hosts, here, there, expected
         self.preload = ["torch"] if there == "torch" else []
@@ -52,17 +56,20 @@ class Setting:
         self.neighbour = hosts.spawn_procs(preload=[]).spawn("neighbour", Neighbour)
 
     def another_owner(self) -> Owner:
-        """In a proc of its own, which may be killed."""
+        """A new owner in a proc of its own, which a check may kill."""
         return self.hosts.spawn_procs(preload=self.preload).spawn("victim", Owner, self.there)
 
     def lend(self, size: int, owner: Owner | None = None) -> RDMABuffer:
+        """A new buffer that holds `pattern(size)`, by default from the usual owner."""
         buffer: RDMABuffer = (owner or self.owner).lend.call_one(size).get()
         return buffer
 
     def local(self, data: bytes) -> Any:
+        """This process's kind of memory, filled with `data`."""
         return make(self.here, data)
 
     def finish(self, transfer: Transfer[None], size: int = LARGE) -> None:
+        """Waits for the transfer, and requires that the expected transport carried it."""
         transfer.get()
         # Between cards, a small piece of unregistered memory is quicker copied than registered.
         allowed = {self.expected} | (
@@ -74,16 +81,19 @@ class Setting:
         )
 
     def read(self, buffer: RDMABuffer) -> bytes:
+        """The whole buffer, by a one-sided read."""
         local = self.local(bytes(buffer.size()))
         self.finish(buffer.read_into(local), buffer.size())
         return contents(local)
 
     def owners_bytes(self) -> bytes:
+        """The owner's memory by an actor call, which does not rely on the transport under test."""
         data: bytes = self.owner.contents.call_one().get()
         return data
 
 
 def reads_see_the_current_bytes(s: Setting) -> None:
+    """A read fills only the buffer's length, and sees what the owner has written since the last."""
     buffer, longer = s.lend(4096), s.local(b"?" * 5000)
     s.finish(buffer.read_into(longer), 4096)
     require(contents(longer) == pattern(4096) + b"?" * 904, "the bytes differ")
@@ -92,6 +102,7 @@ def reads_see_the_current_bytes(s: Setting) -> None:
 
 
 def large_transfers_arrive_whole(s: Setting) -> None:
+    """A read and a write of many chunks, whose bytes `bytes_moved` must count."""
     buffer, before, data = s.lend(LARGE), bytes_moved().get(s.expected, 0), pattern(LARGE)[::-1]
     require(s.read(buffer) == pattern(LARGE), "a read differs")
     s.finish(buffer.write_from(s.local(data)))
@@ -100,6 +111,7 @@ def large_transfers_arrive_whole(s: Setting) -> None:
 
 
 def ranges_land_in_their_places(s: Setting) -> None:
+    """Reads and writes of random lengths at random offsets, against a local copy."""
     size, chance = 1_300_001, random.Random(1)
     buffer, model = s.lend(size), bytearray(pattern(size))
     for _ in range(16):
@@ -114,6 +126,7 @@ def ranges_land_in_their_places(s: Setting) -> None:
 
 
 def a_batch_mixes_reads_and_writes(s: Setting) -> None:
+    """One `RDMAAction` of 600 small parts, which is submitted twice."""
     source, target, action = s.lend(3000), s.lend(3000), RDMAAction()
     pieces = [s.local(bytes(10)) for _ in range(300)]
     for index, piece in enumerate(pieces):
@@ -126,6 +139,7 @@ def a_batch_mixes_reads_and_writes(s: Setting) -> None:
 
 
 def atomics_exclude_one_another(s: Setting) -> None:
+    """The owner and the reader add to one word at the same time, and no addition may be lost."""
     buffer, old = s.lend(16), s.local(bytes(8))
     buffer.write_from(s.local(bytes(16))).get()
     theirs = s.owner.count.call_one(buffer, 8, 100)
@@ -141,6 +155,7 @@ def atomics_exclude_one_another(s: Setting) -> None:
 
 
 def a_range_out_of_bounds_touches_nothing(s: Setting) -> None:
+    """Both the API and the transport refuse such a range."""
     buffer, local = s.lend(1000), s.local(b"?" * 600)
     with raises(ValueError, "do not fit"):
         buffer.read_into(local, offset=401)
@@ -157,6 +172,7 @@ def a_range_out_of_bounds_touches_nothing(s: Setting) -> None:
 
 
 def a_dropped_buffer_touches_nothing(s: Setting) -> None:
+    """Transfers fail after a drop by either side, even once a new buffer has the same key."""
     for drop in (lambda buffer: buffer.drop(), s.owner.drop.call_one):
         buffer, local = s.lend(1000), s.local(b"?" * 1000)
         s.read(buffer)
@@ -174,6 +190,7 @@ def a_dropped_buffer_touches_nothing(s: Setting) -> None:
 
 
 def no_write_lands_after_a_drop(s: Setting) -> None:
+    """The owner drops a buffer while writes are under way, and its memory must not change afterwards."""
     buffer, sources = s.lend(LARGE), [s.local(bytes([value]) * LARGE) for value in (1, 2)]
     s.finish(buffer.write_from(sources[0]))
     writes = [buffer.write_from(source) for source in sources * 4]
@@ -185,6 +202,7 @@ def no_write_lands_after_a_drop(s: Setting) -> None:
 
 
 def registrations_end_with_their_buffer_or_actor(s: Setting) -> None:
+    """Neither a drop nor the end of the owning actor leaves a registration behind."""
     before = s.owner.registrations.call_one().get()
     for _ in range(20):
         buffer = s.lend(1 << 16)
@@ -201,6 +219,7 @@ def registrations_end_with_their_buffer_or_actor(s: Setting) -> None:
 
 
 def the_owner_runs_no_python(s: Setting) -> None:
+    """Transfers work while the owner's GIL is held."""
     owner = s.another_owner()
     buffer, pid = s.lend(4096, owner), owner.pid.call_one().get()
     owner.hold_the_interpreter.broadcast()
@@ -213,6 +232,7 @@ def the_owner_runs_no_python(s: Setting) -> None:
 
 
 def a_frozen_owner_holds_up_only_its_own(s: Setting) -> None:
+    """Other owners' buffers still work, and a read that has timed out writes nothing after the thaw."""
     owner, local = s.another_owner(), s.local(b"?" * 1000)
     buffer, pid = s.lend(1000, owner), owner.pid.call_one().get()
     s.neighbour.freeze.call_one(pid).get()
@@ -228,6 +248,7 @@ def a_frozen_owner_holds_up_only_its_own(s: Setting) -> None:
 
 
 def an_owner_killed_in_a_transfer_fails_it_promptly(s: Setting) -> None:
+    """The running transfer fails long before its timeout, and later ones touch no memory."""
     owner, local = s.another_owner(), s.local(bytes(LARGE))
     buffer, pid, endless = s.lend(LARGE, owner), owner.pid.call_one().get(), RDMAAction()
     s.finish(buffer.read_into(local))
@@ -247,6 +268,7 @@ def an_owner_killed_in_a_transfer_fails_it_promptly(s: Setting) -> None:
 
 
 def transfers_follow_the_callers_stream(s: Setting) -> None:
+    """A transfer waits for the work that is queued on the caller's GPU stream."""
     import torch
 
     from viceroy._base import torch_private
@@ -287,6 +309,7 @@ def _usual_path(transport: str, here: str, there: str) -> str:
 
 
 def main() -> int:
+    """Runs the checks. It prints the transport and each check's outcome, and returns the exit status."""
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("transport")
     parser.add_argument("here", choices=KINDS, help="this process's memory")

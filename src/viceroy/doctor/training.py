@@ -24,7 +24,10 @@ _E = TypeVar("_E", bound=Event)
 
 
 def _follow(out: Path, run: subprocess.Popen[bytes], patience: int, queued: bool) -> Iterator[Event]:
-    """It ends only by raising. If the run is `queued`, its time counts from its first event."""
+    """Yields the run's events until it ends or times out, and then raises.
+
+    If the run is `queued`, its time counts from its first event.
+    """
     reader, deadline = Reader(out), math.inf if queued else time.monotonic() + patience
     while time.monotonic() < deadline:
         ended = run.poll() is not None
@@ -80,6 +83,7 @@ def _observe(events: Iterator[Event]) -> str:
 
 
 def heal_across_nodes(launch: dict[str, Any]) -> str:
+    """Trains a replica on each of two of that launcher's nodes, until one has been killed and has healed."""
     nodes = {"hosts": launch["hosts"][:2]} if launch["launcher"] == "ssh" else {"nodes": 2}
     settings = launch | nodes | {"replicas": 2, "global_batch": 4, "steps": 10**6, "fault_every": 2}
     folder = Path(tempfile.mkdtemp(prefix="viceroy-doctor-", dir="."))  # SLURM's nodes must see it.

@@ -42,7 +42,7 @@ class _Recorder:
                     self._slices.append(Slice(*sent))
                 else:
                     self._dropped += 1
-                # A proc that was starting or frozen at the end has not heard of it.
+                # A proc that was starting or frozen when the trace ended is still sending, so tell it again.
                 if sent and self._slices is None and self._dropped % 1024 == 1:
                     with contextlib.suppress(RuntimeError):  # The runtime has been shut down.
                         _switch(None)

@@ -28,7 +28,7 @@ def start(name: str, logs: Path) -> None:
         with contextlib.suppress(OSError):  # The agents then keep the last lines in memory.
             journal.prepare(logs)
         runtime.journal = os.fsencode(logs)
-    # This program may have the name already, or an earlier one that still runs.
+    # The name may be taken already, by this program or by an earlier one that still runs.
     with contextlib.suppress(OSError):
         listener = local_sockets.listen(name)
         threading.Thread(target=_accept, args=[listener], name="viceroy-inspection", daemon=True).start()

@@ -22,7 +22,7 @@ def _node(kind: str, id: str, parent: str | None, name: str, host: str, state: s
 
 
 def _own_usage(hosts: list[Host]) -> list[Host]:
-    """The client is no child of its agent."""
+    """Fills in the client's usage, which its agent cannot read because the client is not its child."""
     for proc in hosts[0].procs:
         if proc.name == "client" and proc.state == "running" and proc.usage.pid is None:
             proc.usage = Usage.of(Path("/proc/self/stat").read_text("latin-1"), os.sysconf("SC_PAGESIZE"))
@@ -59,7 +59,7 @@ class Tree:
                 for proc in host.procs:
                     node = self._proc(host, proc) | use(host, proc.usage)
                     key = node["id"], node["pid"]
-                    # A proc that cannot speak has the actors that it last spoke of.
+                    # For a proc that does not answer, show the actors that it last reported.
                     self._actors[key] = proc.answer["actors"] if proc.answer else known.get(key, [])
                     nodes += [node, *(self._actor(node, each, proc) for each in self._actors[key])]
                     for total in ("cpu", "memory", "gpu_memory"):

@@ -13,7 +13,7 @@ from ._names import has, replica_of
 Line = dict[str, Any]
 
 _OURS = "*.viceroy*.log"  # The folder may also hold the user's own.
-_KEPT_BYTES = 256 << 20  # Of what earlier programs have left.
+_KEPT_BYTES = 256 << 20  # The most that is kept of earlier programs' output.
 _FIRST_READ = 256 << 10
 
 
@@ -67,7 +67,7 @@ def newest(lines: list[Line], limit: int) -> list[Line]:
 
 
 def _files(folder: Path) -> list[Path]:
-    """A host's older file comes before its current one."""
+    """The journals' files, with each host's older file before its current one."""
     return sorted(home(folder).glob(_OURS), reverse=True) if os.path.isdir(home(folder)) else []
 
 
@@ -84,7 +84,7 @@ class Follower:
 
     def __init__(self, folder: Path, wanted: Filter) -> None:
         self._folder, self._wanted = folder, wanted
-        # By a file's first bytes, which stay when it is renamed and, unlike its inode, are not used again.
+        # Keyed by a file's first line, which survives a rename and, unlike an inode, is not reused.
         self._offsets: dict[bytes, int] = {}
 
     def read(self, limit: int) -> list[Line]:

@@ -12,7 +12,7 @@ from .survey import Proc
 
 Frame = tuple[str, int, str, str]  # Its file, line, function and source.
 
-# What lies under an endpoint. A thread with nothing else in it is idle.
+# The runtime's own frames, below an endpoint. A thread that has only these is idle.
 _RUNTIME = re.compile(
     r"<(string|frozen runpy)>$|.*/viceroy/(actor|inspection)/"
     r"|.*/viceroy/(spmd|ft/_state/saver|orchestrator/trainer|script/workload)\.py$"
@@ -22,7 +22,7 @@ _DEBUGGER = re.compile(r"/viceroy/actor/_debug/pdb_session\.py$|/python3[.\d]*/b
 _WAITS_FOR_PEERS = re.compile(
     r"/viceroy/(ft/|storage/|_base/tensors)|/torch/distributed/|/torch/nn/parallel/"
 )
-_BACKWARD = "/torch/autograd/graph.py"  # Data parallelism waits in there, and other work is done.
+_BACKWARD = "/torch/autograd/graph.py"  # A thread in here may be waiting for peers, or may be computing.
 _DUMPED_FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
 
 

@@ -43,7 +43,7 @@ class Proc:
     usage: Usage
     tail: list[str]
     answer: Any = None  # From its Python.
-    dump: str = ""  # In its place, from a signal handler.
+    dump: str = ""  # Its stacks from a signal handler, if its Python did not answer.
 
     @property
     def label(self) -> str:
@@ -93,7 +93,7 @@ def survey(
 
     def read(replies: list[Message]) -> list[Host]:
         hosts = [_host(addresses[reply.rank], reply) for reply in sorted(replies, key=lambda r: r.rank)]
-        # A host has as many addresses as there are ways to dial it.
+        # One host may be listed under several addresses.
         return list({(host.name, host.usage.pid): host for host in hosts}.values())
 
     signal, patience = (STACK_SIGNAL, 2.5) if question == "stacks" else (0, 1.5)
@@ -104,6 +104,6 @@ def survey(
 
 
 def all_addresses() -> list[str]:
-    """The hosts that this one is in touch with. To dial one that was lost would report its loss again."""
+    """The hosts that this one is in touch with. Dialling one that was lost would report its loss again."""
     here = this_host()._addresses()
     return here + survey(here, prefix="\0").get()[0].reached

@@ -35,7 +35,7 @@ class RDMAAction:
         return self._with(_checked(src)._atomic(_core.COMPARE_SWAP, dst, offset, swap, compare))
 
     def submit(self, *, timeout: float = 60) -> Transfer[None]:
-        """It fails if any part does. It may be submitted again."""
+        """Starts the batch, which fails if any part does. It may be submitted again."""
         return engine().submit(tuple(self._parts), timeout, nothing)
 
     def _with(self, part: Part) -> Self:

@@ -59,7 +59,7 @@ class Part(NamedTuple):
 
 
 class Transfer(Future[R]):
-    """It goes on whether or not anyone waits for it."""
+    """A transfer that is under way. It goes on whether or not anyone waits for it."""
 
     def __init__(
         self, engine: _Engine, native: _core.Transfer, parts: Sequence[Part], finish: Callable[[], R]
@@ -68,7 +68,7 @@ class Transfer(Future[R]):
 
     @property
     def transport(self) -> str:
-        """The one that carried it, or several joined by "+"."""
+        """The transport that carried it, or several joined by "+"."""
         if self._outcome is None and self._advance():
             raise RuntimeError("the transfer has not ended")
         return "+".join(name for bit, name in enumerate(_PATHS) if self._native.paths >> bit & 1)
@@ -132,7 +132,7 @@ class _Engine:
         return "tcp" if (self._tcp if self.transport == "auto" else not self._may_use_verbs) else "none"
 
     def will_use(self, device: int) -> None:
-        """The paths for GPU memory have their trial before the first such memory is used."""
+        """Runs the trials of the GPU's fast paths, before the first GPU memory is used."""
         if device != HOST and not self._has_tried_gpu:
             fast_paths.check(device, ipc=self.transport in ("auto", "shared"), verbs=self._may_use_verbs)
             self._has_tried_gpu = True
@@ -156,7 +156,7 @@ class _Engine:
         return Transfer(self, self._transfers.submit(operations, streams, timeout, parts), parts, finish)
 
     def lender(self, agent: str) -> Lender:
-        """It listens on the network only if the program is known to have other hosts."""
+        """The endpoint for new buffers. It listens on the network only if the program has other hosts."""
         toward = agent if agent.startswith("tcp://") else runtime.network_worker
         key = config.get("rdma_host"), toward
         with self.process.lock:
@@ -171,7 +171,7 @@ class _Engine:
 
 
 def _new_credentials() -> Credentials:
-    """Each lender has its own, which travel in its handles."""
+    """Each endpoint has its own credentials, which travel in its buffers' handles."""
     try:
         return _core.make_credentials()
     except ValueError:  # Built without TLS, so the actors' own links are open too.
@@ -179,7 +179,7 @@ def _new_credentials() -> Credentials:
 
 
 def _immortal(native: R) -> R:
-    """Keeps it until the process ends. To destroy it in a forked child would wait for absent threads."""
+    """Never frees it. Destroying it in a forked child would wait for threads that do not exist there."""
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(native))
     return native
 
@@ -222,7 +222,10 @@ def _clear_returns() -> None:
 
 
 def tie_to_actor(actor: Instance, endpoint: _core.Endpoint, key: int, stamp: int) -> None:
-    """Keys are used again, so the record stays as small as the most loans that it has had at once."""
+    """Withdraws the export when the actor ends.
+
+    Keys are reused, so the record grows only to the most exports that have existed at once.
+    """
 
     def withdraw_all() -> None:
         for (lender, lent), under in _process.loans.pop(actor, {}).items():

@@ -72,6 +72,5 @@ def _of_gpu_array(array: object, interface: dict[str, Any]) -> Local:
     (address, read_only), size = interface["data"], item * math.prod(shape)
     stream = interface.get("stream")
     device = _core.gpu_of(address) if size else HOST
-    return Local(
-        address, size, device, array, not read_only, 0 if stream == 1 else stream
-    )  # 1 is the default.
+    # The interface calls the default stream 1, and the driver calls it 0.
+    return Local(address, size, device, array, not read_only, 0 if stream == 1 else stream)

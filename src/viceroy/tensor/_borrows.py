@@ -31,7 +31,7 @@ def _take(place: Place, inputs: Sequence[Tensor], outcome: Outcome, state: int, 
 
 
 def move(tensor: Tensor, stream: Stream) -> Tensor:
-    """The same memory on another stream, once its own has got this far."""
+    """An alias of the tensor on another stream. It waits until the tensor's own stream has got this far."""
     home = tensor._ref.place
     there, outcome = home.mesh.on(stream), Outcome(Slot(0), (Output(tensor._ref.meta),))
     alias: Tensor = _take(there, [], outcome, state_of([tensor]), give(home, [tensor], home.mesh.grid.ranks))
@@ -42,7 +42,7 @@ class Borrow:
     """Lasts until `drop()`, or to the end of a `with` block."""
 
     def __init__(self, tensor: Tensor, alias: Tensor, mutable: bool) -> None:
-        # Placeholders of its own, since the caller may drop or reshape the others.
+        # It holds placeholders of its own, since the caller may drop or reshape those that it has.
         self._pair: tuple[Tensor, Tensor] | None = placeholder(tensor._ref), placeholder(alias._ref)
         self._mutable = mutable
         home = tensor._ref.storage
@@ -55,7 +55,7 @@ class Borrow:
             alias._ref.storage.state |= FROZEN
 
     def drop(self) -> None:
-        """The tensor's own stream goes on only when the borrower has got this far."""
+        """Ends the borrow. The tensor's own stream waits until the borrowing stream has got this far."""
         if self._pair is None:
             return
         tensor, alias = self._pair

@@ -71,7 +71,7 @@ def _fit(name: str, expected: Output, found: Output, value: Any) -> Any:
 
 @dataclasses.dataclass(kw_only=True, eq=False)
 class Call(Step):
-    agrees: bool = False  # Whether all procs must first learn of any's failure.
+    agrees: bool = False  # Whether the procs first tell each other of any failed input.
     tried: list[Any] | None = None  # The outputs of a trial, which the next op takes.
 
     def compute(self, inputs: list[Any], values: Op) -> Any:
@@ -138,7 +138,7 @@ class Operator(Call):
             vars(self)["run"] = self.compile()
 
     def compile(self) -> Callable[[Op], None]:
-        """Later ops have the same layouts as the first, so they need no checks: only one line of Python."""
+        """Makes a one-line function for later ops, which have the first one's layouts and need no checks."""
         constants: list[Any] = []
         first_value = 2 + self.count + len(self.outcome.outputs)
         assigned: set[int] = set()

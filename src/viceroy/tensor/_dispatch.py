@@ -131,7 +131,7 @@ def _ticket() -> tuple[int, bool]:
 
 
 def _draws(func: Any, schema: _Schema, args: Any, kwargs: Any) -> bool:
-    """Attention and its like are tagged as random even with their dropout off."""
+    """Whether the call draws random numbers. Attention is tagged as random even with its dropout off."""
     if not schema.random or func.namespace != "aten":
         return schema.random
     given = {
@@ -147,7 +147,10 @@ def _snapshot(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _fold(func: Any, call: _Call, args: Any, kwargs: Any) -> None:
-    """Optimizers count steps in a scalar and read it back, which would otherwise wait for the procs."""
+    """Applies the op to the controller's copies of known scalars.
+
+    Optimizers count steps in a scalar and read it back, which would otherwise wait for the procs.
+    """
     args, kwargs = walk(lambda a: a._ref.storage.constant if type(a) is Tensor else a, (args, kwargs))
     with torch_private.without_dispatch():
         func(*args, **kwargs)
@@ -232,7 +235,7 @@ def _plan(func: Any, schema: _Schema, call: _Call, args: Any, kwargs: Any, key: 
 
 
 def _check_sharded(name: str, inputs: list[Tensor], writes: tuple[int, ...]) -> None:
-    """Beside a sharded tensor, another counts as a copy of one whole tensor on each proc."""
+    """An unsharded input counts as the same whole tensor on each proc, so it may not vary or be written."""
     for index, tensor in enumerate(inputs):
         if tensor._ref.meta.placements is None and (index in writes or tensor._ref.storage.state & VARIES):
             what = "writes a sharded result to a tensor that is not sharded"
@@ -242,12 +245,12 @@ def _check_sharded(name: str, inputs: list[Tensor], writes: tuple[int, ...]) -> 
 
 
 def _detach(tensor: Any) -> Any:
-    """Workers have no autograd, so they need not hear of it."""
+    """Detaches on the controller alone, since workers have no autograd."""
     return like(tensor, tensor._ref) if type(tensor) is Tensor else NotImplemented
 
 
 def _lift(tensor: Any) -> Any:
-    """`torch.tensor(data)` ends in this."""
+    """Sends a local tensor to the active mesh. `torch.tensor(data)` calls this last."""
     if type(tensor) is Tensor:
         return tensor
     if scope.mesh is None:

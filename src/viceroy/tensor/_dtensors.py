@@ -21,7 +21,7 @@ from ._random import FORGOTTEN, Forgotten, Generators, draw, seed_of
 
 @functools.cache
 def _api() -> Any:
-    """The import is slow, and most programs do not need it."""
+    """Imports DTensor at first use. The import is slow, and most programs do not need it."""
     import torch.distributed.tensor
 
     return torch.distributed.tensor
@@ -48,7 +48,7 @@ def _without_sums(tensor: Any) -> list[Any]:
 
 @dataclasses.dataclass(kw_only=True, eq=False)
 class Collective(Call):
-    """A call that may communicate, as only DTensor knows.
+    """A call in which DTensor may communicate. The controller cannot tell whether it will.
 
     Its first run is a trial, on which all procs agree. Later, a proc whose inputs are tainted runs it on
     zeros in the same layouts, so that its peers do not wait.
@@ -92,7 +92,7 @@ class ShardedOperator(Collective, Operator):
             return api.DTensor.from_local(tensor, mesh, _placements((None,) * mesh.ndim))
 
         def settle(value: Any) -> Any:
-            """A masked partial sum carries state that can be used only once."""
+            """Resolves a masked partial sum at once, since its mask can be used only once."""
             if not isinstance(value, api.DTensor):
                 return value
             if self.name == "aten.empty_like.default" and any(p.is_partial() for p in value.placements):
@@ -148,12 +148,12 @@ class ShardedRandomOperator(ShardedOperator):
         result = self._compute(inputs, values, first.device.type, seed, splits)
         if self.splits is None and not written:
             self.splits = _splits(result[0] if isinstance(result, tuple | list) else result)
-            if self.splits != splits:  # DTensor has resharded the inputs, as only a run shows.
+            if self.splits != splits:  # DTensor has resharded the inputs, so the seeds were wrong.
                 result = self._compute(inputs, values, first.device.type, seed, self.splits)
         return result
 
     def _shared_seed(self, values: Op) -> int:
-        """The first proc's, since the program may have seeded each differently."""
+        """A seed from the first proc, since the program may have seeded each proc differently."""
         executor, ranks, seed = self.executor, self.grid.ranks, torch.tensor([-1])
         if executor.rank == ranks[0]:
             ticket = executor.ticket(*values[-2:])
@@ -179,7 +179,7 @@ class ShardedRandomOperator(ShardedOperator):
 
 
 def _summed(tensor: Any) -> Any:
-    """Few random operators are linear."""
+    """Resolves a pending sum first, since few random operators are linear."""
     if not any(p.is_partial() for p in getattr(tensor, "placements", ())):
         return tensor
     return tensor.redistribute(placements=_without_sums(tensor))

@@ -48,7 +48,7 @@ def _check_ordinary(name: str, handles: list[Handle]) -> None:
 
 
 def send_with_call(handle: Handle, procs: ProcMesh) -> tuple[Any, ...]:
-    """The stream does not wait for the actor, so the actor gets a copy."""
+    """Pickles a handle for an actor's call. The actor gets a copy, since the stream does not wait for it."""
     _check_ordinary("a call", [handle])
     place, ranks = place_of("a call", [handle], any_stream=True), procs.region.ranks()
     engine = place.outbox.engine

@@ -28,10 +28,10 @@ T = TypeVar("T")
 
 BATCH = 1024  # Ops and frees in a full batch.
 WINDOW = 32 * BATCH  # How many may be unfinished before the controller waits.
-BYTES_PER_OP = 4096  # What data counts for, in both.
+BYTES_PER_OP = 4096  # Data counts as one op for each this many bytes, in BATCH and WINDOW.
 _LEAST_WEIGHT = 64
 _LINGER = 0.005  # Seconds after which a batch goes out, full or not.
-_BRISK = 32  # Ops and frees in that time, at which a batch is filling.
+_BRISK = 32  # With this many new ops and frees in that time, a batch is left to fill.
 _STREAMS = 64
 
 new_id = itertools.count(FIRST_ID).__next__
@@ -225,8 +225,8 @@ class Engine:
         while self._wakeups.get():
             sent, queued = self.batches, self._queued()
             time.sleep(_LINGER)
-            # A busy controller fills its batches. Each costs a reply from every proc, and procs that are
-            # still at work gain nothing from an early one.
+            # Do not send yet if a batch has just left, or if this one is filling and the procs are still
+            # busy. Each batch costs a reply from every proc, and busy procs gain nothing from an early one.
             if self.batches != sent or (self._queued() >= queued + _BRISK and self._is_behind()):
                 self.arm()
                 continue

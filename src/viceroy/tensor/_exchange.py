@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 from typing import Any
 
-# A call that is cancelled, or whose actor has died, never takes its tensors.
+# A bound, since a call that is cancelled or whose actor has died never takes its tensors.
 _UNCLAIMED = 1 << 16
 
 

@@ -76,7 +76,7 @@ class Executor:
     ) -> None:
         self.stream, self.rank, self.groups, self.exchange = stream, rank, groups, exchange
         self.generators = generators
-        self.tickets: dict[int, int] = {}  # Both hold for the replay in progress.
+        self.tickets: dict[int, int] = {}  # These two apply to the replay in progress.
         self.recomputing = False
         # A tainted tensor is in `failures` alone, so reading it raises and a healthy op checks nothing.
         self.values: dict[int, Any] = {}

@@ -70,7 +70,7 @@ class Failure:
 
 
 def first_failure(values: Iterable[Any]) -> Failure | None:
-    """Later ones may be mere consequences."""
+    """The earliest Failure among the values. Later ones may be mere consequences."""
     return min((value for value in values if isinstance(value, Failure)), key=lambda f: f.time, default=None)
 
 

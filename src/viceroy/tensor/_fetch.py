@@ -103,7 +103,7 @@ def show(obj: T, shard: dict[str, int] | None = None, **coordinates: int) -> Any
 
 
 def common_value(tensor: Tensor) -> torch.Tensor:
-    """The value that every proc has. One Python program cannot follow several."""
+    """Fetches the value. It must be the same on every proc, since one program cannot branch on several."""
     check_may_wait("reading a tensor")
     place, (whole,) = place_of("reading a tensor", [tensor], any_stream=True), _whole([tensor])
     (first,), *others = wait(place.ask(functools.partial(_read, [whole._ref.id], None))).values()

@@ -102,7 +102,7 @@ class Groups:
         return group
 
     def discard(self, purpose: str) -> None:
-        """Closes connections, which releases the peers that wait on them."""
+        """Ends the groups of that purpose. Closing their connections releases the peers that wait on them."""
         for key in [key for key in list(self._groups) if key[0] == purpose]:
             self._end(self._groups.pop(key))
 

@@ -21,7 +21,10 @@ Placements = tuple[int | str | None, ...]
 
 @functools.cache
 def anchor_fake_device() -> None:
-    """With no GPU, older torch's stand-in for one dies with the first thread to use fake tensors."""
+    """Keeps a thread alive that holds torch's fake GPU.
+
+    Before torch 2.13, on a machine with no GPU, that dies with the first thread that has used fake tensors.
+    """
     if torch.__version__ >= "2.13":
         return
     made = threading.Event()

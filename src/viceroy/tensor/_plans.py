@@ -33,7 +33,7 @@ from ._tensor import (
 
 _PLANS = 1 << 14
 
-# A key holds the layout, place and state of each input. So only a new plan needs to check for misuse.
+# A key holds the layout, place and state of each input, so only a new plan needs to check for misuse.
 plans: dict[Any, Plan] = {}
 
 

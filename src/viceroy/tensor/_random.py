@@ -29,7 +29,7 @@ class Forgotten(RuntimeError):
 
 
 def draw(count: int) -> list[int]:
-    """Drawing several at once gives what drawing them in turn does."""
+    """Draws tickets from the controller's generator. One call gives the same as several in turn."""
     with torch_private.without_dispatch():
         return torch.empty(count, dtype=torch.int64, device="cpu").random_().tolist()
 
@@ -45,7 +45,7 @@ def is_recomputing() -> bool:
 
 
 def seed_of(ticket: int, index: int) -> int:
-    """The CPU's generator uses only the low 32 bits, in which an odd factor keeps indices apart."""
+    """A seed for each index. The CPU's generator uses only the low 32 bits, so the factor must be odd."""
     return (ticket + index * 0x9E3779B97F4A7C15) % (1 << 63)
 
 
@@ -81,7 +81,11 @@ class Generators:
 
     @contextlib.contextmanager
     def drawing(self, device: str, ticket: int, recomputing: bool, what: Hashable = None) -> Iterator[None]:
-        """`what` names the op: a longer draw from a remembered state would overlap those that came next."""
+        """Sets the generator for one op.
+
+        `what` names the op, so that no other op reuses its saved state. One that drew more numbers from there
+        would overlap the draws that came next.
+        """
         with self._lock:
             start = self._start(device, ticket, recomputing, what)
             with contextlib.nullcontext() if start is None else self.aside(device, start):
@@ -107,14 +111,14 @@ class Generators:
         return None
 
     def note_call(self, function: Any) -> None:
-        """Restoring a state, or seeding twice alike, leaves no trace in the generator's seed."""
+        """Counts a call of a seeding function. A restored state or a repeated seed is otherwise unseen."""
         if getattr(getattr(function, "function", function), "__module__", None) == _SEEDING:
             with self._lock:
                 self._seedings += 1
 
     @contextlib.contextmanager
     def forbidden(self, name: str) -> Iterator[None]:
-        """A function draws from the proc's own sequence, which `checkpoint` does not rewind."""
+        """Raises if the block draws random numbers, which `checkpoint` could not draw again."""
         before = self._states()
         yield
         if not all(map(torch.equal, before, self._states())):

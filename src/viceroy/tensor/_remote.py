@@ -30,7 +30,7 @@ __all__ = ["Remote", "RemoteProcessGroup", "call_on_shard_and_fetch", "remote"]
 P = ParamSpec("P")
 R = TypeVar("R")
 
-# Not the module's own generator, which the program may have seeded.
+# A generator of its own, since the program may have seeded the `random` module.
 _chooser = random.SystemRandom()
 
 

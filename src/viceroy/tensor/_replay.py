@@ -167,7 +167,8 @@ class Replayed(Generic[P, R]):
         functools.update_wrapper(self, function)
         self._function = function
         self._histories: dict[Any, _History] = {}
-        # By id, since instances may be equal or unhashable. In an instance, they would be copied with it.
+        # Keyed by id, since instances may be equal or unhashable. If the recordings were stored in the
+        # instance, a copy of it would share them.
         self._instances: dict[int, dict[Any, _History]] = {}
 
     def __get__(self, instance: Any, owner: type | None = None) -> Callable[..., R]:

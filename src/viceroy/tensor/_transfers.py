@@ -27,7 +27,7 @@ def _plain(tensor: torch.Tensor, copy: bool) -> torch.Tensor:
 
 
 def _bytes(tensor: torch.Tensor) -> torch.Tensor:
-    """Backends move only some dtypes."""
+    """The tensor as bytes, since backends can send only some dtypes."""
     return tensor.as_strided([tensor.numel()], [1]).view(torch.uint8)
 
 

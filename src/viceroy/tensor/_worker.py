@@ -125,7 +125,7 @@ class Worker(Actor):
         self._wait_for_streams()
 
     def _wait_for_streams(self) -> None:
-        """One that is stuck in a collective with a dead proc is left behind."""
+        """Waits briefly. A stream that is stuck in a collective with a dead proc is left behind."""
         deadline = time.monotonic() + config.seconds("cleanup_timeout") / 4
         for _, thread, _ in self._streams.values():
             thread.join(max(deadline - time.monotonic(), 0))

@@ -53,6 +53,7 @@ def _old_mask(
 
 
 def import_torchtitan() -> None:
+    """Imports TorchTitan, and supplies what it expects and this machine or this torch lacks."""
     try:
         release = importlib.metadata.version("torchtitan")
     except importlib.metadata.PackageNotFoundError:
@@ -101,7 +102,8 @@ def adapt(config: Any) -> None:
     attentions = [layer.attention for layer in spec.model.layers if layer.attention]  # Hybrids lack some.
     flex = any(isinstance(each.inner_attention, FlexAttention.Config) for each in attentions)
     if torch.__version__ < "2.13" and flex:
-        config.training.disable_cuda_graphs = True  # TorchTitan finds no two of that torch's masks alike.
+        # With that torch, TorchTitan takes any two attention masks for different.
+        config.training.disable_cuda_graphs = True
     if utils.device_type != "cpu":
         return
     for attention in attentions:  # FlexAttention has no backward pass on a CPU.
@@ -116,7 +118,7 @@ def unrecorded(train: Any) -> Any:
 
 
 def unshuffle(loader: Any) -> None:
-    """Before a state is loaded. Given one from its first pass, a dataset keeps a later pass's order."""
+    """Call it before loading a state. Otherwise a state from the first pass gets a later pass's order."""
     dataset: Any = getattr(loader, "dataset", None)
     if hasattr(dataset, "_original_data"):
         dataset._data = dataset._original_data

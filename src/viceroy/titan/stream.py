@@ -13,9 +13,9 @@ MicroBatch = tuple[dict[str, Any], Tensor]  # The model's inputs, and the labels
 
 
 class Stream:
-    """Every replica reads all batches and keeps those that are not committed, as any may fall to it.
+    """Gives micro-batches by number. It keeps all that are not committed, since any may be assigned here.
 
-    Its state is the loader's at some batch before those, so a healer does not read from the start.
+    Its state is the loader's at some batch before those, so a healer need not read from the start.
     """
 
     def __init__(self, loader: Any, mark_every: int) -> None:
@@ -38,6 +38,7 @@ class Stream:
         return self._kept[number]
 
     def forget_before(self, number: int) -> None:
+        """Frees the micro-batches before that one, which are committed."""
         self._seek_if_needed(number)
         while self._first < number:
             if self._first == self._next:
@@ -59,7 +60,7 @@ class Stream:
             self._marks[self._next] = self._loader_state()
 
     def _seek_if_needed(self, number: int) -> None:
-        """A job also loads its state to discard a step, and seeking in a remote dataset is slow."""
+        """Seeks only if it must. A job also loads its state to discard a step, and a remote seek is slow."""
         position, state = self._loaded
         if number < self._first or position > self._next:
             if number < position:
@@ -71,8 +72,10 @@ class Stream:
             self._first = self._next = position
 
     def state_dict(self) -> tuple[int, Any]:
+        """The oldest position that is still marked, and the loader's state there."""
         position = min(self._marks)
         return position, self._marks[position]
 
     def load_state_dict(self, state: tuple[int, Any]) -> None:
+        """Only notes the state. The loader seeks to it later, if it has to."""
         self._loaded = state

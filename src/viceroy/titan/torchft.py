@@ -32,7 +32,8 @@ with quiet_torchft(), gpu_driver.left_closed():
 
 _ANSWER_SECONDS = 300.0  # The lighthouse's first answer waits for the controller to import torch.
 _HEAL_TIMEOUT = timedelta(seconds=int(os.environ.get("TORCHFT_TIMEOUT_SEC", 60)))  # As in its Manager.
-# Hundreds of lines at the start, and two at every step, of which one cannot be formatted on a healer.
+# Messages to drop. They make hundreds of lines at the start and two at every step, and one cannot be
+# formatted on a healer.
 _CHATTER = "Building torchft/", "Staging torchft checkpoint", "Replica %d doesn't save"
 
 
@@ -53,7 +54,7 @@ class _Manager(torchft.Manager):
         self._vote = vote
 
     def set_state_dict_fns(self, *_: object) -> None:
-        """TorchTitan's are passed over for those of `Trainer`."""
+        """Ignores TorchTitan's functions, since `Trainer` registers its own."""
 
     def should_commit(self, *arguments: Any, **options: Any) -> bool:
         return self._vote(partial(super().should_commit, *arguments, **options))
@@ -74,7 +75,7 @@ def _check(config: Any, seat: ft.Seat | None) -> ft.Seat:
 
 
 class Trainer(FaultTolerantTrainer):
-    """Its replica's number, the number of replicas and the lighthouse come from `viceroy run`."""
+    """TorchTitan's trainer for TorchFT. `viceroy run` sets its replica, their count and the lighthouse."""
 
     train = unrecorded(FaultTolerantTrainer.train)
 
@@ -86,21 +87,22 @@ class Trainer(FaultTolerantTrainer):
         if utils.device_type == "cpu":
             tolerance.process_group = "gloo"
         if tolerance.semi_sync_method is None:
-            config.training.disable_cuda_graphs = True  # A replay would pass over TorchFT's all-reduce hook.
+            # A graph's replay would skip TorchFT's all-reduce hook.
+            config.training.disable_cuda_graphs = True
         for name in ("torchft_quorums", "torchft_commits", "torchft_errors"):
             logging.getLogger(name).propagate = False  # Their records, for OpenTelemetry, have no text.
         logging.getLogger("torchft").setLevel(logging.WARNING)
         logging.getLogger().addFilter(lambda record: not str(record.msg).startswith(_CHATTER))
         super().__init__(config)
         self._shards = [local(parameter).detach() for parameter in self.model_parts[0].parameters()]
-        self._totals = torch.zeros(
-            2, dtype=torch.float64, device=self.device
-        )  # Losses and tokens, since a vote.
+        # The summed loss and the tokens since the last vote.
+        self._totals = torch.zeros(2, dtype=torch.float64, device=self.device)
         self.ft_manager.manager.register_state_dict_fn("viceroy", self._heal, self._donate)
         self._known_rounds, _ = self._lighthouse.progress.call_one().get(_ANSWER_SECONDS)
         ft.launcher.on_join()
 
     def init_distributed(self) -> Any:
+        """Has TorchTitan make its TorchFT manager with this run's lighthouse and this host's address."""
         seat, tolerance = self._seat, self.config.fault_tolerance
         self._lighthouse: Any = get_or_spawn_controller(
             "torchft-lighthouse", TorchFTLighthouse, seat.lighthouse, tolerance.min_replica_size
@@ -113,12 +115,12 @@ class Trainer(FaultTolerantTrainer):
                     del os.environ[name]
             routes.use_interface_toward(routes.host_of(address))
         if 0 < torch.cuda.device_count() < tolerance.group_size * seat.ranks and not seat.network:
-            os.environ["NCCL_HOSTID"] = (
-                f"rank-{seat.replica}-{seat.rank}"  # NCCL refuses two ranks on a card.
-            )
+            # NCCL refuses two ranks on one card, unless they seem to be on different hosts.
+            os.environ["NCCL_HOSTID"] = f"rank-{seat.replica}-{seat.rank}"
         with mock.patch.object(torchft, "Manager", partial(self._make_manager, address, host)):
             dims = super().init_distributed()
-        # It would log the sum of the replicas' losses as their mean. Each now logs its own.
+        # TorchTitan would log the sum of the replicas' losses as their mean. With no group, each logs its
+        # own.
         self.ft_manager.__class__ = type("Manager", (TorchFTManager,), {"loss_sync_pg": None})
         return dims
 
@@ -138,8 +140,10 @@ class Trainer(FaultTolerantTrainer):
         )
 
     def _donate(self) -> dict[str, Any]:
-        """TorchFT calls this on another thread, during the forward pass. There the model's `state_dict` would
-        reshard it and run collectives, and TorchTitan's copy of the optimizer's has old learning rates.
+        """The state for a healer. TorchFT calls this on another thread, during the forward pass.
+
+        The model's `state_dict` would reshard it and run collectives there, so this gives the shards.
+        TorchTitan's copy of the optimizer's state has old learning rates, so this takes a new one.
         """
         return {
             "shards": self._shards,
@@ -156,6 +160,7 @@ class Trainer(FaultTolerantTrainer):
         self.load_state_dict(state["trainer"])
 
     def forward_backward_step(self, *, labels: Tensor, global_valid_tokens: Tensor, **inputs: Any) -> Tensor:
+        """Also adds up the loss and the tokens, which the run's log gets at the commit."""
         loss: Tensor = super().forward_backward_step(
             labels=labels, global_valid_tokens=global_valid_tokens, **inputs
         )
@@ -165,11 +170,11 @@ class Trainer(FaultTolerantTrainer):
         return loss
 
     def _vote(self, should_commit: Callable[[], bool]) -> bool:
-        """TorchFT does not say who took part in a commit, so the replicas first add up a roll call."""
+        """TorchFT does not say who took part in a commit, so the replicas first all-reduce a list of them."""
         seat, manager = self._seat, self.ft_manager.manager
         manager.wait_quorum()
         if manager.current_step() < self._known_rounds and not manager.errored():
-            # Left alone, it would train a second history from the start.
+            # This replica is behind the run and has not healed, so it would train a second history.
             if self._lighthouse.progress.call_one().get(_ANSWER_SECONDS)[1]:
                 raise ft.Stopped(released=False)
             raise RuntimeError(f"no replica in TorchFT's quorum holds its commit {self._known_rounds}")
@@ -197,11 +202,14 @@ class Trainer(FaultTolerantTrainer):
         return True
 
     def should_continue_training(self) -> bool:
+        """Also tells the lighthouse when training has finished."""
         if super().should_continue_training():
             return True
         self._lighthouse.finished.broadcast()
         return False
 
     def close(self) -> None:
+        """Also shuts TorchFT's manager down."""
         super().close()
-        self.ft_manager.manager.shutdown(wait=False)  # Its heartbeats would keep a latecomer waiting.
+        # Otherwise a replica that starts late would wait for this one.
+        self.ft_manager.manager.shutdown(wait=False)

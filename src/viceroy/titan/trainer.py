@@ -60,8 +60,9 @@ def _check(config: Any) -> None:
 
 
 class Trainer(torchtitan.trainer.Trainer):
-    """`training.global_batch_size` is that of all replicas together, by default a micro-batch for each.
+    """TorchTitan's trainer, with its steps and micro-batches assigned by an `ft.Job`.
 
+    `training.global_batch_size` is that of all replicas together, by default a micro-batch for each.
     `samples(first, end)` gives the tokens at those positions, as [end - first, seq_len + 1], in place of the
     config's loader. The other options are those of `ft.Job`, such as `diloco`.
     """
@@ -71,7 +72,7 @@ class Trainer(torchtitan.trainer.Trainer):
     def __init__(self, config: Any, samples: Callable[[int, int], Any] | None = None, **options: Any) -> None:
         _check(config)
         adapt(config)
-        if options.get("exact") or options.get("diloco"):  # A replay would pass over their gradient hooks.
+        if options.get("exact") or options.get("diloco"):  # A graph's replay would skip their gradient hooks.
             config.training.disable_cuda_graphs = True
         config.dump_folder = os.path.join(
             config.dump_folder, f"replica-{os.environ.get('VICEROY_REPLICA', 0)}"
@@ -102,7 +103,7 @@ class Trainer(torchtitan.trainer.Trainer):
         self._steps: Iterator[ft.Step] | None = None
 
     def _join(self) -> Iterator[ft.Step]:
-        """Not before TorchTitan has loaded any first weights."""
+        """Makes the job. This must wait until TorchTitan has loaded any initial weights."""
         if self.step:
             raise ValueError("a job can start from a checkpoint's weights, but not from its step")
         config = self.config
@@ -122,6 +123,7 @@ class Trainer(torchtitan.trainer.Trainer):
         return self.job.steps()
 
     def should_continue_training(self) -> bool:
+        """Takes the job's next step, if it has one. The first call makes the job."""
         self._steps = self._steps or self._join()
         for module in self.model_parts[0].modules() if self._validates else ():
             if isinstance(module, FSDPModule):  # With no backward pass, the last layers stay gathered.
@@ -133,6 +135,7 @@ class Trainer(torchtitan.trainer.Trainer):
         return True
 
     def train_step(self, _data: object) -> None:
+        """Computes the micro-batches that the job assigns, and applies the committed gradient."""
         step, rates = self._current, self.lr_schedulers.get_metrics()
         if self._stream:
             self._stream.forget_before(self.job.committed_samples() // self._micro_batch)
@@ -148,7 +151,7 @@ class Trainer(torchtitan.trainer.Trainer):
             self.metrics_processor.log(step.number, loss, loss, norm.item(), extra_metrics=rates)
 
     def _loss(self, losses: list[Tensor]) -> float:
-        """That of all replicas, or between DiLoCo's syncs this one's."""
+        """The loss of all replicas. In DiLoCo, this replica's."""
         if not self._options.get("diloco"):
             return float(self.job.commit["loss"])
         ranks = self.job.seat.ranks

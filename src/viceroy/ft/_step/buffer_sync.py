@@ -18,7 +18,7 @@ from viceroy.ft._state.buffers import Buffer, Buffers, bytes_of
 
 STATISTICS = ("running_mean", "running_var")
 _COUNTER = "num_batches_tracked"
-_FIXED_ONE = 2.0**28  # In a sum of integers.
+_FIXED_ONE = 2.0**28  # What stands for 1.0 in an exact job, whose send buffer holds integers.
 
 
 def is_statistic(buffer: Buffer) -> bool:
@@ -34,7 +34,7 @@ def _flat(tensors: Sequence[Any], device: torch.device) -> Tensor:
 
 
 class BufferSync:
-    """`size` is how many elements of the sum it takes."""
+    """Packs the chosen buffers' changes into the send buffer, where they take `size` elements."""
 
     def __init__(
         self, all: Buffers, chosen: Sequence[Buffer], dtype: torch.dtype, device: torch.device
@@ -54,7 +54,8 @@ class BufferSync:
         self._momenta: list[float | None] = []
         self._changes = torch.zeros(sum(self._sizes), dtype=torch.float64, device=device)
         self._last: Tensor | None = None
-        # A byte for each element, which every type of the sum holds exactly.
+        # One element for each byte of the other buffers, since every dtype of the send buffer holds a byte
+        # exactly.
         self.size = len(self._changes) + sum(each.committed.nbytes for each in self._others)
 
     def begin_step(self) -> None:
@@ -62,13 +63,14 @@ class BufferSync:
         self._last = None
 
     def end_batch(self, position: int, count: int) -> None:
-        """Adds what a micro-batch has changed in the buffers. It was that one of the step's `count`."""
+        """Adds the buffers' changes from the micro-batch at `position` among the step's `count`."""
         if self._tracked:
             self._add_change(count - 1 - position, count)
         if self._others and position == count - 1:
             values = [each.marked if (live := each.live()) is None else live for each in self._others]
             self._last = torch.cat([bytes_of(value).to(self._device) for value in values])
-        # In an exact job no micro-batch may see what another has left.
+        # In an exact job each micro-batch starts from the same buffers, or the result would depend on which
+        # replica computed which.
         self._all.return_to_mark(self._chosen if self._exact else self._tracked)
 
     def _add_change(self, later: int, count: int) -> None:
@@ -81,7 +83,8 @@ class BufferSync:
             )
             self._cumulative = torch.tensor([each is None for each in momenta], device=self._device)
         counters = slice(len(self._layer_of), None)
-        passes, earlier = change[counters].clamp(min=1), before[counters]  # InstanceNorm counts none.
+        # InstanceNorm does not count its passes.
+        passes, earlier = change[counters].clamp(min=1), before[counters]
         weights = torch.where(
             self._cumulative, (earlier + passes) / (earlier + count * passes), self._left ** (later * passes)
         )

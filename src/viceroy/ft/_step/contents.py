@@ -15,11 +15,12 @@ _SMALL_BUFFER_BYTES = 1 << 20
 
 
 class Catalogue:
-    """All that the sum could have to carry, numbered alike on every replica.
+    """Numbers all that the send buffer could have to carry, in the same way on every replica.
 
     First come the parameters' gradients, then for each parameter which rows of a sparse gradient are there,
-    and then the buffers. The sum has room for those in `first`, and gains it for others when they are needed.
-    Without `syncs_buffers` it never carries a buffer. With `small_buffers` those are among the first.
+    and then the buffers. The send buffer starts with room for the numbers in `first`, and grows when another
+    is needed. Without `syncs_buffers` it never carries a buffer. With `small_buffers`, the small ones are in
+    `first`.
     """
 
     def __init__(self, model: nn.Module, buffers: Buffers, syncs_buffers: bool, small_buffers: bool) -> None:
@@ -38,8 +39,11 @@ class Catalogue:
 
 
 class Contents:
-    """After the gradients comes a tail: for each parameter whether any replica has a dense gradient for it,
-    the same for each row of those that may be sparse, and the buffers."""
+    """The layout of the send buffer: the gradients, and then a tail.
+
+    The tail has a flag for each parameter that has a dense gradient, a flag for each row of those that may be
+    sparse, and the model's buffers.
+    """
 
     def __init__(self, catalogue: Catalogue, added: Iterable[Sequence[int]], dtype: torch.dtype) -> None:
         self.catalogue = catalogue
@@ -63,7 +67,7 @@ class Contents:
         self.tail_bytes = (self.layout.size - self.layout.tail_start) * dtype.itemsize
 
     def tail(self, flat: Tensor) -> tuple[Tensor, dict[int, Tensor], Tensor]:
-        """The three parts, in a sum or a result."""
+        """The tail's three parts, in the send buffer or the result."""
         used, *rows, buffers = flat[self.layout.tail_start :][: sum(self._tail)].split(self._tail)
         return used, dict(zip(self.with_rows, rows, strict=True)), buffers
 
@@ -71,7 +75,7 @@ class Contents:
         return [number for number, p in self.left_out.items() if p.requires_grad or p.grad is not None]
 
     def changed_buffers(self) -> list[int]:
-        """The buffers that have changed, among those for which the sum has no room."""
+        """The buffers that have changed, among those for which the send buffer has no room."""
         buffers = self.catalogue.buffers
         return (
             [self._unsynced[each] for each in buffers.changed(list(self._unsynced))] if self._unsynced else []

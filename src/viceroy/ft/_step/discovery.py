@@ -18,7 +18,7 @@ from torch.optim.swa_utils import AveragedModel
 from viceroy._base.tensors import local
 from viceroy.ft.seat import refuse
 
-_DEPTH = 4  # Of references, from a named object to those that its `state_dict` is taken to cover.
+_DEPTH = 4  # How many references deep a named object's `state_dict` is assumed to reach.
 
 earlier_optimizers: weakref.WeakSet[Any] = weakref.WeakSet()
 """Those of the script's earlier jobs, which it may still hold without using them."""
@@ -40,7 +40,7 @@ def _parameters_of(optimizer: Any) -> list[Any]:
 
 
 def _covered_by(owners: Iterable[Any]) -> set[int]:
-    """A container of schedulers covers those in it."""
+    """The ids of the objects that these owners are assumed to save, such as the schedulers in a container."""
     level = [each for each in owners if not isinstance(each, nn.Module | Optimizer)]
     found = set(map(id, level))
     for _ in range(_DEPTH):
@@ -69,7 +69,10 @@ def _refuse(names: list[str], why: str = "the job was not told of it") -> NoRetu
 
 
 class Discovery:
-    """`optimizers` and `others` are what the job carries. `adopt` adds to them."""
+    """Searches the process for state that the job would not heal.
+
+    `optimizers` and `others` are what the job heals. `adopt` adds to them.
+    """
 
     def __init__(self, model: nn.Module, optimizers: dict[str, Any], others: dict[str, Any]) -> None:
         self._model, self._optimizers, self._others = model, optimizers, others
@@ -79,7 +82,7 @@ class Discovery:
         self._copies: list[tuple[weakref.ref[nn.Module], list[float]]] = []
 
     def _unnamed(self, objects: list[Any]) -> list[tuple[str, Any]]:
-        """With names that are the same in every process."""
+        """The stateful objects that the job was not given, under names that are the same in every process."""
         named = [*self._optimizers.values(), *self._others.values()]
         parts = {
             id(m) for each in (self._model, *named) if isinstance(each, nn.Module) for m in each.modules()
@@ -107,7 +110,7 @@ class Discovery:
         ]
         shapes = set(_shapes(self._model))
         for each in objects:
-            # The averages of diffusers and of torch_ema keep theirs under that name.
+            # The weight averages of diffusers and torch_ema keep their tensors in `shadow_params`.
             shadows = getattr(each, "__dict__", {}).get("shadow_params")
             averaged = each.parameters() if isinstance(each, AveragedModel) else shadows
             if averaged is not None and {tensor.shape for tensor in averaged} <= shapes:
@@ -118,7 +121,7 @@ class Discovery:
         if not self._unnamed(objects := _stateful_objects()):
             return objects, []
         del objects
-        gc.collect()  # Garbage must not count on one replica and be gone on another.
+        gc.collect()  # Otherwise one replica could adopt garbage that another has already collected.
         return (objects := _stateful_objects()), self._unnamed(objects)
 
     def adopt(self) -> None:
@@ -130,7 +133,7 @@ class Discovery:
         self.note(objects)
 
     def note(self, objects: list[Any] | None = None) -> None:
-        """Remembers those that may turn out to act on the model."""
+        """Remembers the scalers, optimizers and model copies that may later turn out to act on the model."""
         named = [self._model, *self._optimizers.values(), *self._others.values()]
         known = _covered_by(named) | set(map(id, named))
         known |= {id(module) for each in named if isinstance(each, nn.Module) for module in each.modules()}
@@ -149,7 +152,7 @@ class Discovery:
         self._copies = [(weakref.ref(each), _fingerprint(each)) for each in copies]
 
     def check_micro_batch(self, shared: bool) -> None:
-        """After the first one. Without `shared`, no other process will ever need the state."""
+        """Call it after the first micro-batch. Without `shared`, no other process will need the state."""
         if any((scaler := each()) and scaler._scale is not None for each in self._scalers):
             _refuse(["A GradScaler"])
         for optimizer in (each() for each in self._foreign if shared):
@@ -164,7 +167,7 @@ class Discovery:
         return not self._names.keys().isdisjoint(map(id, parameters))
 
     def check_optimizer(self, optimizer: Optimizer, shared: bool) -> bool:
-        """Before its step. Returns whether it acts on the model."""
+        """Call it before the optimizer's step. Returns whether it acts on the model."""
         if any(optimizer is each for each in self._optimizers.values()):
             return True
         if not self.has_any(_parameters_of(optimizer)):
@@ -178,14 +181,15 @@ class Discovery:
         """Checks, after an update, that no copy of the model which the job does not carry has changed."""
         own = _fingerprint(self._model) if self._copies else []
         for reference, before in self._copies:
-            # One that equals the model is made anew from it.
+            # A copy that equals the model is refreshed from it, so it has no state of its own to lose.
             if (copy := reference()) is not None and _fingerprint(copy) not in (before, own):
                 _refuse([f"A copy of the {type(copy).__name__} that the loop changes, as an average does,"])
 
     def search_again(self) -> None:
         """Looks at every object of the process for state that the loop has made since the last search."""
         objects, found = self._search()
-        if found := [pair for pair in found if not isinstance(pair[1], Optimizer)]:  # Those are seen to step.
+        # `check_optimizer` catches those.
+        if found := [pair for pair in found if not isinstance(pair[1], Optimizer)]:
             _refuse([name for name, _ in found])
         self.note(objects)
 

@@ -22,9 +22,8 @@ class ExactGradients(Gradients):
         self._peaks: list[Tensor] = []
 
     def _working_buffers(self) -> tuple[Tensor, Tensor]:
-        staged = self._layout.zeros(
-            torch.float32
-        )  # One micro-batch's gradient, and after the commit the step's.
+        # It holds one micro-batch's gradient, and after the commit the step's.
+        staged = self._layout.zeros(torch.float32)
         return staged, staged
 
     def begin_step(self) -> None:

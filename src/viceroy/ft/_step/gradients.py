@@ -15,11 +15,12 @@ from viceroy.ft.seat import refuse
 
 
 class Gradients:
-    """Hooks add each gradient to the replica's sum, which stays unreduced so that it can be reduced again.
+    """Hooks add each gradient to the send buffer, which stays unreduced so that it can be reduced again.
 
-    FSDP2 calls the same hooks on its shards, after its own reduction and division, for every module. They
-    never raise, which would leave the replica's other ranks in a collective. DistributedDataParallel
-    reduces after the hooks, so with `ddp` the gradients are added when the micro-batch ends.
+    FSDP2 calls the same hooks on its shards, after its own reduction and division, for every module. The
+    hooks never raise, since that would leave the replica's other ranks stuck in a collective.
+    DistributedDataParallel reduces after the hooks, so with `ddp` the gradients are added when the micro-
+    batch ends.
     """
 
     def __init__(
@@ -45,13 +46,14 @@ class Gradients:
         self._streams: dict[int, torch.cuda.Stream] = {}
         self._active = False
         self._early = False
-        # Whether backward finishes each parameter once a micro-batch. The first one tells.
+        # Whether backward gives each parameter one gradient per micro-batch, as the first micro-batch shows.
+        # Only then may a bucket be released during the backward pass.
         self._regular: bool | None = None
         self._error: Exception | None = None
         self._hooks: list[RemovableHandle] = []
 
     def _working_buffers(self) -> tuple[Tensor, Tensor]:
-        """Where the hooks add, and where `.grad` lies."""
+        """The tensor into which the hooks add, and the one of which `.grad` is a view."""
         return self._sum, self._reduced
 
     def holds(self, tensor: Tensor) -> bool:
@@ -69,7 +71,7 @@ class Gradients:
         self.withdraw()
 
     def withdraw(self) -> None:
-        """Healers read the result between steps, so the loop must not reach it through `.grad` then."""
+        """Clears `.grad`. Healers read the result between steps, so the loop must not change it then."""
         for parameter in self.contents.catalogue.parameters:
             parameter.grad = None
 
@@ -85,7 +87,8 @@ class Gradients:
     def _hook(self) -> None:
         for index, parameter in enumerate(self._parameters):
             trained = parameter.requires_grad
-            parameter.requires_grad = True  # Torch takes no hook otherwise, and keeps it through a freeze.
+            # Torch refuses a hook on a frozen parameter, but keeps one if it is frozen afterwards.
+            parameter.requires_grad = True
             self._hooks.append(
                 parameter.register_post_accumulate_grad_hook(partial(self._on_gradient, index))
             )
@@ -128,7 +131,7 @@ class Gradients:
                 total.add_(gradient, alpha=self._weight)
             elif gradient.dtype == total.dtype or gradient.itemsize > 2:
                 torch.mul(gradient, self._weight, out=total)
-            else:  # A product in 16 bits would be rounded, or leave their range.
+            else:  # Convert first: a product in 16 bits would be rounded, or overflow.
                 total.copy_(gradient).mul_(self._weight)
         self._in_sum.add(index)
         if index in self._in_batch:
@@ -159,7 +162,7 @@ class Gradients:
                 self._in_sum.add(index)
 
     def wanted(self) -> list[int]:
-        """What this replica's micro-batches have made that the sum has no room for."""
+        """The catalogue's numbers of what the micro-batches have made and the send buffer has no room for."""
         contents = self.contents
         sparse = [contents.numbers[index] for index in self._rows if index not in contents.with_rows]
         rows = [contents.catalogue.first_rows + number for number in sparse]
@@ -189,15 +192,15 @@ class Gradients:
             self.contents.buffers.write(buffers)
 
     def complete(self) -> None:
-        """Makes the sum that of the micro-batches so far, on the current stream."""
+        """Makes the send buffer hold just the micro-batches so far, as seen from the current stream."""
         self._zero_unused()
         for bucket in range(len(self._layout.bucket_sizes)):
             self._follow_stream(bucket)
 
     def finite(self) -> bool:
-        """Whether the sum is finite.
+        """Whether the send buffer is finite.
 
-        Call it after `release_rest`. The same pass sketches the sum for the vote.
+        Call it after `release_rest`. The same pass makes the sketch for the vote.
         """
         self.complete()
         return self._member.sketch(stream_of(self._layout.device))
@@ -230,7 +233,8 @@ class Gradients:
 class GraphedGradients(Gradients):
     """For a backward pass that a CUDA graph replays, which repeats the hooks' kernels but not their Python.
 
-    So the hooks always add, to a sum that starts as zero, and no bucket leaves before the last pass ends.
+    So the hooks always add, to a send buffer that starts as zero, and no bucket is released before the last
+    pass ends.
     """
 
     _captured: frozenset[int] = frozenset()
@@ -248,7 +252,7 @@ class GraphedGradients(Gradients):
         return super().end_batch()
 
     def wanted(self) -> list[int]:
-        """A captured graph would go on adding to the old sum."""
+        """Refuses to grow the send buffer, since a captured graph would go on adding to the old one."""
         if wanted := super().wanted() + [self.contents.numbers[index] for index in self._rows]:
             refuse(
                 f"{self.contents.catalogue.names[wanted[0]]} has been unfrozen, has a sparse gradient, or "
@@ -258,4 +262,4 @@ class GraphedGradients(Gradients):
         return []
 
     def _follow_stream(self, bucket: int) -> None:
-        """A capture may not wait for other work, and the pass as a whole is ordered on its stream."""
+        """Does nothing. A capture may not wait for other work, and one stream orders the whole pass."""

@@ -12,7 +12,10 @@ from viceroy.ft._step.work import Batch, Step
 
 
 class Lockstep:
-    """`make_gradients` is given what the sum is to gain room for, or None for the sum as it is."""
+    """Runs a job's steps in `--sync step` mode.
+
+    `make_gradients` is given what the send buffer must gain room for, or None to keep it as it is.
+    """
 
     def __init__(
         self,
@@ -56,7 +59,8 @@ class Lockstep:
         while not isinstance(action, _core.Apply):
             gradients = self._gradients
             if isinstance(action, _core.Batch):
-                # They would be computed again, in a larger sum. Several ranks might not all know that.
+                # With newly unfrozen parameters, the round will be repeated with a larger send buffer, so a
+                # lone rank skips the work. One of several must not, since the others may enter collectives.
                 if session.seat.ranks > 1 or not gradients.contents.unfrozen():
                     yield from self._compute(action)
                 unfrozen.update(gradients.contents.unfrozen())
@@ -100,7 +104,7 @@ class Lockstep:
                 gradients.contents.buffers.end_batch(position, count)
 
     def _position(self, number: int) -> int:
-        """In its step, which has the lowest micro-batches that hold no committed sample."""
+        """A micro-batch's position in its step, which consists of the lowest uncommitted micro-batches."""
         size, end = self._session.stats.micro_batch, 0
         position = number
         for first, last in self._session.commit["ledger"]:
@@ -109,7 +113,7 @@ class Lockstep:
         return position
 
     def has_taken(self, parameters: Iterable[Tensor]) -> bool:
-        """Whether this micro-batch has already added a gradient of any of them to the sum."""
+        """Whether this micro-batch has already added a gradient of any of them to the send buffer."""
         return self._gradients.has_taken(parameters)
 
     def leave(self, stepped: bool) -> None:

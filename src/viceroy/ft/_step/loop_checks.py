@@ -21,12 +21,12 @@ from viceroy.ft._step.work import Batch, Step
 from viceroy.ft.seat import refuse
 
 _WATCHED_BATCHES = 8
-_PAUSE_FACTOR = 500  # Between two searches, against the time that one takes.
+_PAUSE_FACTOR = 500  # The pause between two searches for state, as a multiple of the time that one takes.
 _ZERO_GRADS: dict[Any, Any] = {kind: kind.zero_grad for kind in (Optimizer, nn.Module)}
 
 
 def _watch_zero_grad(watcher: Callable[[list[Tensor]], None] | None) -> None:
-    """Torch has no hook for it."""
+    """Has each `zero_grad` call `watcher` first, or with None stops that. Torch has no hook for it."""
 
     def zero_grad(owner: Any, *arguments: Any, **options: Any) -> None:
         assert watcher
@@ -41,7 +41,10 @@ def _watch_zero_grad(watcher: Callable[[list[Tensor]], None] | None) -> None:
 
 
 class LoopChecks:
-    """Without `shared` the job has one process and no restart, so its loop may keep any state of its own."""
+    """Watches the loop's calls, and refuses a loop that would go wrong.
+
+    Without `shared` the job has one process and no restart, so its loop may keep any state of its own.
+    """
 
     def __init__(self, discovery: Discovery, shared: bool) -> None:
         self._discovery, self._shared = discovery, shared
@@ -112,7 +115,7 @@ class LoopChecks:
         """Notes the first tensors that any module is given for a micro-batch."""
         tensors = [local(each) for each in arguments if isinstance(each, Tensor)]
         if tensors and tensors[0].is_cuda and torch.cuda.is_current_stream_capturing():
-            return  # Reading a tensor would spoil the graph.
+            return  # Reading a tensor would break the capture.
         if tensors and activity.in_micro_batches and self._batches not in self._inputs:
             self._inputs[self._batches] = hash(snapshot.encode(tensors))
 

@@ -82,7 +82,7 @@ class Result:
             )
 
     def leave_loop(self, stepped: bool) -> None:
-        """By `break` or by an exception, which look alike from here. With `stepped` the update has run."""
+        """The script has left the loop by `break` or an exception. With `stepped`, it had run the update."""
         session = self._session
         session.member.set_outside(True)
         if not session.whole:
@@ -93,7 +93,7 @@ class Result:
             self._at_exit = session.digests()
 
     def _wait_for_state(self) -> None:
-        """The script has left a healing step. If the others have too, the wait ends with their result."""
+        """The script has left its loop in mid-heal. If the others have left too, this takes their result."""
         with contextlib.suppress(_core.Excluded, Stopped):
             while isinstance(action := self._session.next(), _core.Discard | Missed):
                 pass
@@ -105,7 +105,7 @@ class Result:
         self._session.member.set_outside(False)
 
     def conclude(self) -> bool:
-        """The script is done with a job that it has left early. False if it had only part of the state."""
+        """Ends a job whose loop the script has left early. False if this rank had only part of the state."""
         session = self._session
         if self.step is not None:
             return True

@@ -19,7 +19,7 @@ class Scaling:
         self._scaler = scaler
         self._parameters = [optimizer.param_groups[0]["params"][0] for optimizer in optimizers]
         self._one = torch.ones((), device=self._parameters[0].device)
-        self.factor()  # A scaler cannot step before it has scaled, and a healer computes no loss.
+        self.factor()  # A scaler cannot step before it has scaled something, and a healer computes no loss.
 
     @staticmethod
     def among(state: Iterable[object], optimizers: Collection[Optimizer]) -> Scaling | None:
@@ -33,7 +33,7 @@ class Scaling:
         return self._scaler.get_scale() > 1
 
     def guard(self, step: Step, batches: Iterator[Batch]) -> Iterator[Batch]:
-        """A scaler refuses a step with no gradient, and skips one whose gradient is not finite."""
+        """Gives a skipped step NaN gradients. A scaler skips those, but raises if there is no gradient."""
         yield from batches
         for parameter in self._parameters if step.skipped else ():
             parameter.grad = torch.full_like(parameter, torch.nan)

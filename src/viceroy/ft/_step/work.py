@@ -29,7 +29,7 @@ def hash_of(*values: object) -> int:
 
 
 def _backward(tensors: Any, *arguments: Any, **options: Any) -> None:
-    """Stands for `torch.autograd.backward` in a micro-batch, which so learns of a `loss.backward()`."""
+    """Replaces `torch.autograd.backward` during a micro-batch, so that the batch sees a `loss.backward()`."""
     if batch := getattr(_thread, "batch", None):
         batch._differentiate(
             [tensors] if isinstance(tensors, Tensor) else list(tensors), *arguments, **options
@@ -39,7 +39,7 @@ def _backward(tensors: Any, *arguments: Any, **options: Any) -> None:
 
 
 def _zero_gradients_from(roots: list[Tensor]) -> None:
-    """At every node, since zero times the NaN of a mean over nothing is still NaN."""
+    """Zeroes the gradient at every node. A mean over no tokens is NaN, and 0 times that is still NaN."""
     nodes, seen = [root.grad_fn for root in roots], set()
     while nodes:
         if (node := nodes.pop()) is not None and node not in seen and node.next_functions:
@@ -87,7 +87,8 @@ class Batch:
 
         Give `tokens` where their number varies, and the step's gradient is the mean over all its tokens.
         """
-        if tokens is not None and (self._tokens or not self._fed):  # A rank with no sample is fed another's.
+        # A rank with no sample of its own is fed another's, whose tokens must not count.
+        if tokens is not None and (self._tokens or not self._fed):
             self._tokens = int(tokens)
         self._differentiate([loss])
 

@@ -17,7 +17,7 @@ from viceroy._base.tensors import is_sharded, local
 from viceroy.ft._state import snapshot
 
 _INLINE_BYTES = 4096
-_MOST_TENSORS = 60_000  # A transport has room for few more.
+_MOST_TENSORS = 60_000  # A transport has 65,536 keys. Any further tensors are sent inline.
 
 
 def _sharding(tensor: Any) -> str:
@@ -29,7 +29,11 @@ def _export(tensor: Tensor) -> Any:
 
 
 def describe(state: Callable[[], Any]) -> tuple[bytes, list[Any]]:
-    """An error is sent in the state's place, so that it ends the healer and not every donor."""
+    """Returns the state's description, and the tensors that a healer reads in place.
+
+    If `state` raises, the traceback is sent as the description. So the error ends the healer, and not every
+    donor.
+    """
     exported: list[Any] = []
     known: dict[object, tuple[int, Tensor]] = {}  # Tied weights travel once.
 
@@ -40,7 +44,7 @@ def describe(state: Callable[[], Any]) -> tuple[bytes, list[Any]]:
         if type(part) is not Tensor or part.layout != torch.strided or part.is_quantized:
             raise TypeError(f"only dense tensors and DTensors can be healed, not this {type(part).__name__}")
         sharding = (_sharding(value), tuple(value.shape), value.stride()) if is_sharded(value) else None
-        # It keeps its order in memory, which fused optimizers expect to be the parameter's.
+        # The tensor keeps its order in memory, since fused optimizers expect that to match the parameter's.
         order = [*range(part.dim())]
         if not part.is_contiguous():
             order.sort(key=part.stride, reverse=True)
@@ -61,7 +65,7 @@ def describe(state: Callable[[], Any]) -> tuple[bytes, list[Any]]:
 
 
 def _in_place(description: bytes, targets: object) -> dict[int, Tensor]:
-    """Those that have the path, shape, type and layout of one of the donor's large tensors."""
+    """The tensors in `targets` that match one of the donor's large ones in path, shape, type and layout."""
     offered = dict(torch_private.tree_flatten_with_path(targets)[0])
     outline = snapshot.decode(description, lambda reference: SimpleNamespace(reference=reference))
     room: dict[int, Tensor] = {}
@@ -84,7 +88,7 @@ def _in_place(description: bytes, targets: object) -> dict[int, Tensor]:
 class Room:
     state: dict[str, Any]
     tensors: dict[int, Tensor]
-    """Those of the state that are still to be filled, by their place among the donor's."""
+    """The state's tensors that are still to be filled, by their index among the donor's."""
     kind: _core.Destination
 
     def lend(self) -> list[Any]:
@@ -98,7 +102,7 @@ def make_room(
     targets: object,
     earlier: Room | None,
 ) -> Room:
-    """The tensors of an `earlier` try are used again where they fit, since they may be right already."""
+    """Builds the state that a heal will fill. It reuses an `earlier` try's tensors, which may be right."""
     room = _in_place(description, targets) if targets else {}
     kind = _core.Destination.own if room else _core.Destination.used if earlier else _core.Destination.fresh
     taken = {tensor.data_ptr() for tensor in room.values()}
@@ -130,7 +134,7 @@ def make_room(
             return part
         from torch.distributed.tensor import DTensor
 
-        if not examples:  # A mesh names its own replica's process groups, so the donor's is of no use.
+        if not examples:  # The donor's mesh names the donor's process groups, so a local mesh is needed.
             snapshot.encode(own_state(), note)
         if (example := examples.get(sharding[0])) is None:
             raise ValueError(f"the donor has a tensor that is sharded like none here: {sharding[0]}")

@@ -36,9 +36,11 @@ _FOLDS: list[tuple[Any, Callable[[Tensor], Tensor]]] = [
 
 
 def wait_for(ask: Callable[[float], T | _core.Pending], seconds: float, what: str) -> T:
-    """Slices are counted and not timed, so that a pause of this process is not blamed on the others.
+    """Polls `ask` until it answers, or raises TimeoutError.
 
-    A heal or a step that is under way does not count: the lighthouse ends any that makes no progress.
+    It counts its polls and reads no clock, so that a pause of this process is not blamed on the others. Time
+    in which a heal or a step is under way does not count, since the lighthouse ends any that makes no
+    progress.
     """
     waited = 0.0
     while isinstance(answer := ask(_SLICE_SECONDS), _core.Pending):
@@ -71,12 +73,12 @@ class Roles:
 
 
 class Sum(Work):
-    """Its future always gets the tensor, which is garbage after an error."""
+    """The handle of one all-reduce. Its future always gets the tensor, which is garbage after an error."""
 
     def __init__(self) -> None:
         super().__init__()
         self.future: Future[Tensor] = Future()
-        self.ended = threading.Event()  # Later than the future: after its callbacks.
+        self.ended = threading.Event()  # Set after the future's callbacks have run.
 
     def finish(self, tensor: Tensor) -> Sum:
         self.future.set_result(tensor)
@@ -120,7 +122,7 @@ class Sums:
         self._stream = torch.cuda.Stream(self.device) if self._input.is_cuda else None
         self._call = ""  # The one that is being served, as all replicas must describe it.
         self._queue: queue.Queue[Callable[[], object] | None] = queue.Queue(_MOST_QUEUED)
-        self._unsettled = False  # No commit has shown that the peers are done with this rank's last sum.
+        self._unsettled = False  # Peers may still be reading this rank's last result.
         self._thread = threading.Thread(target=self._work, name="viceroy-sums", daemon=True)
         self._thread.start()
         if backend:
@@ -183,7 +185,7 @@ class Sums:
         return work
 
     def _reduce(self, tensor: Tensor, op: Any, quantise: bool, cast: Callable[[_core.Quorum], Roles]) -> None:
-        """Until a result has been handed back, a lost peer costs only another try."""
+        """Repeats the all-reduce in a new quorum if a peer is lost, unless the script has seen a result."""
         flat = tensor.contiguous().view(-1)
         kind, name = str(flat.dtype).removeprefix("torch."), next(k.name for k, _ in _FOLDS if op == k)
         self._call = f"allreduce({len(flat)} of {kind}, {name}{', quantised' * quantise})"
@@ -239,7 +241,7 @@ class Sums:
             part.copy_(block8.unpack(self._result[:size])[: len(part)].div_(divisor))
 
     def _gather(self, attempt: int, flat: Tensor, roles: Roles, op: Any, divisor: int) -> None:
-        """What the core cannot add up: each member's bytes go into a row of their own, among zeros."""
+        """For what the core cannot add up. Each member fills one row among zeros, so a sum gathers them."""
         fold = next(fold for known, fold in _FOLDS if op == known)
         for part in flat.split(max(1, len(self._input) // 16 // roles.members)) if len(flat) else ():
             rows = part.new_zeros(roles.members, len(part) + -len(part) % 8)
@@ -250,7 +252,8 @@ class Sums:
 
     def close(self, leave: bool, linger: bool) -> None:
         if linger and self._unsettled:
-            # A peer gives its part of one more sum only when it has read all of the last.
+            # Peers may still be reading the last result. One more all-reduce waits for them, since a peer
+            # enters it only when it has read all of the last.
             self._on_error = lambda error: None
             everyone = Roles(1, [0], 0, 1)
             self.submit(torch.zeros(1), ReduceOp.SUM, False, lambda quorum: everyone).ended.wait(

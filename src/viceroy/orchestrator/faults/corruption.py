@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 CHIP_ERROR = 1.01
-_READ_SECONDS = 0.5  # In which the peers have read a sum.
+_READ_SECONDS = 0.5  # The peers have read the send buffer by then.
 
 
 def flip(tensor: Tensor, index: int, bit: int) -> None:
@@ -52,7 +52,7 @@ def with_a_flipped_value(output: Tensor) -> Tensor:
 
 
 def flip_the_next_sum() -> None:
-    """The all-reduce reads a bit that the sum has neither before nor afterwards."""
+    """Flips a bit of the send buffer only while the all-reduce reads it."""
     for job in ft.launcher.jobs:
         if not (gradients := getattr(job._mode, "_gradients", None)):
             continue
