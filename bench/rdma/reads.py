@@ -34,12 +34,12 @@ def main(system: str, *cases: str) -> None:
     def read(size: int, rounds: int, device: str = "cpu", expected: str = "") -> list[float]:
         class Holder(actor.Actor):
             @actor.endpoint
-            def lend(self) -> Any:
+            def export(self) -> Any:
                 self.tensor = filled(size, device)
                 return importlib.import_module(f"{system}.rdma").RDMABuffer(self.tensor)
 
         procs = actor.this_host().spawn_procs()
-        buffer = procs.spawn("holder", Holder).lend.call_one().get()
+        buffer = procs.spawn("holder", Holder).export.call_one().get()
         target = torch.zeros(size, dtype=torch.uint8, device=device)
         seconds = seconds_of(lambda: buffer.read_into(target).get(), rounds)
         if not torch.equal(target, filled(size, device)):

@@ -136,7 +136,7 @@ def attach(job, faults):
 
 
 @pytest.fixture
-def sealed(worker):
+def isolated(worker):
     """Starts a worker with its own network, mounts, pids and IPC."""
     isolate = "unshare --map-root-user --net --mount --pid --ipc --kill-child --mount-proc".split()  # noqa: SIM905
     if subprocess.run([*isolate, "true"], check=False).returncode != 0:
@@ -145,13 +145,15 @@ def sealed(worker):
 
     def start():
         # This socket is the only way in or out of the worker's network namespace.
-        with socket.create_server(("127.0.0.1", 0)) as door:
-            return worker(f"tcp://127.0.0.1:fd{door.fileno()}", before=isolate, pass_fds=[door.fileno()])
+        with socket.create_server(("127.0.0.1", 0)) as listener:
+            return worker(
+                f"tcp://127.0.0.1:fd{listener.fileno()}", before=isolate, pass_fds=[listener.fileno()]
+            )
 
     return start
 
 
-def test_a_host_that_restarts_reaches_the_client_though_only_another_worker_uses_it(worker, sealed, attach):
+def test_a_host_that_restarts_reaches_the_client_though_only_another_worker_uses_it(worker, isolated, attach):
     class Owner(Actor):
         def __init__(self, host, port):
             self.mesh = host.spawn_procs().spawn("announcer", Announcer, port)
@@ -169,7 +171,7 @@ def test_a_host_that_restarts_reaches_the_client_though_only_another_worker_uses
         def reboot(self):
             os.kill(os.getppid(), signal.SIGKILL)
 
-    hosts = attach(worker(), sealed())
+    hosts = attach(worker(), isolated())
     port, receiver = Channel.open()
     owner = hosts.slice(hosts=0).spawn_procs().spawn("owner", Owner, hosts.slice(hosts=1), port)
     first = receiver.recv().get(60)
@@ -177,8 +179,8 @@ def test_a_host_that_restarts_reaches_the_client_though_only_another_worker_uses
     assert receiver.recv().get(60) != first
 
 
-def test_hosts_that_share_no_network_files_pids_or_ipc(sealed, attach):
-    workers = [sealed(), sealed()]
+def test_hosts_that_share_no_network_files_pids_or_ipc(isolated, attach):
+    workers = [isolated(), isolated()]
     hosts = attach(*workers)
     mesh = hosts.spawn_procs({"n": 2}).spawn("probe", Probe)
     spaces = mesh.run.call(
@@ -439,13 +441,13 @@ def test_spawning_on_a_lost_host_fails_until_a_new_worker_has_its_address(worker
 
 
 def test_a_worker_that_starts_late_is_waited_for_and_one_that_never_does_is_named(worker, attach):
-    with socket.socket() as door:
-        door.bind(("127.0.0.1", 0))
-        place = type("Place", (), {"address": f"tcp://127.0.0.1:{door.getsockname()[1]}"})
+    with socket.socket() as listener:
+        listener.bind(("127.0.0.1", 0))
+        place = type("Place", (), {"address": f"tcp://127.0.0.1:{listener.getsockname()[1]}"})
         with configured(mesh_attach_config_timeout="100ms", message_delivery_timeout="500ms"):
             assert place.address in str(attach(place).initialized.exception(60))
         hosts = attach(place)
-        worker(f"tcp://127.0.0.1:fd{door.fileno()}", pass_fds=[door.fileno()])
+        worker(f"tcp://127.0.0.1:fd{listener.fileno()}", pass_fds=[listener.fileno()])
     assert hosts.initialized.get(60)
 
 

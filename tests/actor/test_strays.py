@@ -99,12 +99,12 @@ CLIENT = f"""
     """
 
 
-@pytest.mark.parametrize("ending", ["exit", "ctrl-c", "client", "keeper", "agent"])
+@pytest.mark.parametrize("ending", ["exit", "ctrl-c", "client", "monitor", "agent"])
 def test_a_tree_ends_with_the_program(start, watch, ending):
     client = start(CLIENT, 0)
     agent, left = int(client.stdout.readline()), watch(client.stdout.readline().split())
     with open(f"/proc/{agent}/stat") as stat:
-        victims = {"client": client.pid, "agent": agent, "keeper": int(stat.read().split()[3])}
+        victims = {"client": client.pid, "agent": agent, "monitor": int(stat.read().split()[3])}
     if ending in victims:
         os.kill(victims[ending], signal.SIGKILL)
     else:

@@ -24,25 +24,25 @@ def train(seat, fault=None, at=10, micro_batches=6, **options):
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(8, 32), nn.Dropout(0.1), nn.Tanh(), nn.Linear(32, 4))
     optimizer = torch.optim.AdamW(model.parameters(), 1e-2, eps=1e-4)
-    struck = set()
+    injected = set()
 
-    def strike(place, step, loss=None):
+    def inject(place, step, loss=None):
         if fault and step.number >= at and not step.healing:
-            loss = fault(place, model, optimizer, loss, place not in struck and step.number == at)
-            struck.add(place)
+            loss = fault(place, model, optimizer, loss, place not in injected and step.number == at)
+            injected.add(place)
         return loss
 
     sizes = {"steps": STEPS, "global_batch": 2 * micro_batches, "micro_batch": 2}
     with ft.Job(model, optimizer, seat=seat, **sizes, **options) as job:
         for step in job.steps():
-            strike("before the micro-batches", step)
+            inject("before the micro-batches", step)
             for batch in step:
                 rows = torch.tensor(batch.samples) % len(X)
                 loss = nn.functional.mse_loss(model(X[rows]), Y[rows])
                 spike = 1000 if options.get("settings") == "spike" and batch.number == 61 else 1
-                batch.backward(strike("in a micro-batch", step, loss * spike))
+                batch.backward(inject("in a micro-batch", step, loss * spike))
             optimizer.step()
-            strike("in the update", step)
+            inject("in the update", step)
     return model.state_dict()
 
 

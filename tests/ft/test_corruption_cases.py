@@ -24,7 +24,7 @@ def train(seat, case):
     model = nn.Sequential(nn.Linear(8, 32), nn.Tanh(), nn.Linear(32, 4))
     optimizer = torch.optim.SGD(model.parameters(), 1e-2)
     scaler = torch.amp.GradScaler("cpu", enabled=case == "scaled")
-    noise, struck, checked = random.Random(seat.replica), False, False
+    noise, injected, checked = random.Random(seat.replica), False, False
     micro_batches = 24 if case in ("passes over checks", "augments") else 6
     sizes = {"steps": 60 if case == "augments" else 20, "global_batch": 2 * micro_batches, "micro_batch": 2}
     with ft.Job(model, optimizer, seat=seat, state={"scaler": scaler}, **sizes) as job:
@@ -35,16 +35,16 @@ def train(seat, case):
                 rows = torch.tensor(batch.samples) % len(X)
                 flipped = case == "augments" and (random.random() < 0.2) != (np.random.rand() < 0.2)
                 loss = nn.functional.mse_loss(model(X[rows].flip(1) if flipped else X[rows]), Y[rows])
-                strikes = case in ("scaled", "noisy") and seat.replica == 0 and step.number == 10
+                injects = case in ("scaled", "noisy") and seat.replica == 0 and step.number == 10
                 if case == "noisy":
                     loss = loss * (1 + 0.2 * noise.random())
                 if case == "spike":  # The fault is in the work that is done again after checking the spike.
                     loss = loss * (1000 if batch.number == 55 else 1)
                     checked |= step.number == 10 and not batch.counts
-                    strikes = checked and batch.counts and step.number == 10
+                    injects = checked and batch.counts and step.number == 10
                 loss = scaler.scale(loss)
-                if strikes and not struck:
-                    element, struck = model[0].weight[1, 1], True
+                if injects and not injected:
+                    element, injected = model[0].weight[1, 1], True
                     loss = loss + (1e36 if case == "scaled" else 1e30) * (element - element.detach())
                 batch.backward(loss)
             if case.startswith("clips"):

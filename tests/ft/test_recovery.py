@@ -28,12 +28,12 @@ def check_ends_as(futures, expected):
 
 
 def once_at(number, fault):
-    struck = []
+    injected = []
 
     def meddle(step, batch, model, loss):
-        if step.number != number or struck:
+        if step.number != number or injected:
             return loss
-        struck.append(True)
+        injected.append(True)
         return fault(model, loss)
 
     return meddle
@@ -112,13 +112,13 @@ def test_a_long_heal_outlasts_a_donor_and_a_healer_that_dies_harms_nobody(start,
     options, seen = {"steps": 6}, []
     healing = options | {"heal_rate": STATE_BYTES / 3, "initialised": False}
     survivor = start(loop, seats[0], options)
-    doomed = [
+    victims = [
         start(announced, tmp_path / "donor", loop, seats[1], options),
         start(loop, seats[2], options, 0, 0.0, 3),
     ]
     wait_for(lighthouse, "evicted", seen)
 
-    doomed.append(start(announced, tmp_path / "healer", loop, lighthouse.seat(2, 1), healing, 98))
+    victims.append(start(announced, tmp_path / "healer", loop, lighthouse.seat(2, 1), healing, 98))
     wait_for(lighthouse, "healing", seen)
     os.kill(int((tmp_path / "healer").read_text()), signal.SIGKILL)
     healer = start(loop, lighthouse.seat(2, 2), healing, 99)
@@ -131,7 +131,7 @@ def test_a_long_heal_outlasts_a_donor_and_a_healer_that_dies_harms_nobody(start,
 
     last = start(loop, lighthouse.seat(1, 1), options | {"initialised": False}, 97)
     check_ends_as([survivor, healer, last], plain_loop(6)[0])
-    for future in doomed:
+    for future in victims:
         with pytest.raises(SupervisionError):
             future.get(120)
     assert [event["replica"] for event in seen if event["event"] == "evicted"] == [2, 2, 1]

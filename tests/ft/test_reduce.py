@@ -29,13 +29,13 @@ both_libraries = pytest.mark.parametrize(
 
 
 class Watcher:
-    """Notes the library's calls. `sabotage` is a signal with its call and count, or a call that raises."""
+    """Notes the library's calls. `fault` is a signal with its call and count, or a call that raises."""
 
-    def __init__(self, seat, sabotage=None):
+    def __init__(self, seat, fault=None):
         from viceroy.ft._collective.communicator import Communicator
 
         os.environ.update(NCCL_HOSTID=f"replica-{seat.replica}", NCCL_SOCKET_IFNAME="lo")
-        self.calls, self.sabotage = [], sabotage
+        self.calls, self.fault = [], fault
         self.settled, self.reducing = threading.Event(), threading.Event()
         self.latest = None
         self.patch(Communicator, "__init__", before=self.begin)
@@ -55,9 +55,9 @@ class Watcher:
 
     def note(self, call):
         self.calls.append(call)
-        if self.sabotage and self.sabotage[1:] == (call, self.calls.count(call)):
-            os.kill(os.getpid(), self.sabotage[0])
-        if self.sabotage == call:
+        if self.fault and self.fault[1:] == (call, self.calls.count(call)):
+            os.kill(os.getpid(), self.fault[0])
+        if self.fault == call:
             raise RuntimeError("the library is broken")
 
 
@@ -66,9 +66,9 @@ def on_device(model, device):
     model.register_forward_hook(lambda _, inputs, output: output.cpu())
 
 
-def member(seat, reduce, device, sabotage, patient_from=0):
+def member(seat, reduce, device, fault, patient_from=0):
     """Returns the weights, the library's calls, and whether it carried each step."""
-    watcher = Watcher(seat, sabotage)
+    watcher = Watcher(seat, fault)
     model, optimizer, schedule = make()
     on_device(model, device)
     options = {"steps": STEPS, "global_batch": 12, "micro_batch": 2, "state": {"schedule": schedule}}
@@ -109,8 +109,8 @@ def test_our_all_reduce_finishes_the_step_and_the_library_takes_over_again(start
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "frozen"])
 def test_a_peer_that_is_lost_while_the_library_connects_holds_up_no_step(start, reduce, device, number):
     _lighthouse, seats = lighthouse_and_seats(3, min_replicas=2, absence_timeout=2, start_grace=60)
-    sabotage = number, "connect", 1
-    futures = [start(member, s, reduce, device, s.replica == 1 and sabotage, STEPS // 2) for s in seats]
+    fault = number, "connect", 1
+    futures = [start(member, s, reduce, device, s.replica == 1 and fault, STEPS // 2) for s in seats]
     (first, _, carried, _), (second, *_) = (future.get(100) for future in futures[::2])
     check_weights(first, second)
     assert carried[-1]

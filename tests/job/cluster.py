@@ -121,9 +121,9 @@ def users_processes():
 def lose_this_machine(run):
     """Kills at once all that the test cluster's user has on the login node, but for `viceroy attach`."""
     here = "--ns", os.getpid(), "--nslist", "net"
-    doomed = set(sh("pgrep", "--euid", "tester", *here).stdout.split()) - {str(run.process.pid)}
+    victims = set(sh("pgrep", "--euid", "tester", *here).stdout.split()) - {str(run.process.pid)}
     for signal in ("-STOP", "-KILL"):
-        sh("kill", signal, *doomed, status=None)
+        sh("kill", signal, *victims, status=None)
 
 
 def check_that_a_host_takes_over(run, home):

@@ -145,7 +145,7 @@ def test_status_says_when_no_host_could_take_over():
     run.finish(130)
 
 
-def test_a_deposed_controller_takes_no_commit_with_it(start, home):
+def test_a_superseded_controller_takes_no_commit_with_it(start, home):
     run = start("--launcher", "ssh", "--hosts", "alpha,beta", "--replicas", 2, "--detach", *FOR_EVER)
     run.wait_for_replicas(2)
     os.kill(parent_of(run.pid("controller")), signal.SIGKILL)  # Its watchdog.

@@ -104,7 +104,7 @@ def test_three_hundred_faults_on_four_hosts_change_no_bit(train, monkeypatch):
 @pytest.mark.heavy
 @pytest.mark.timeout(14400)
 def test_soak(train, monkeypatch):
-    """Hosts and the lighthouse are struck seldom, so that they live long enough to show a leak."""
+    """Hosts and the lighthouse get few faults, so that they live long enough to show a leak."""
     monkeypatch.setenv("VICEROY_TRANSPORT", "tcp")
     kinds, vitals = [*KINDS.split(",")[:-1] * 23, "lighthouse", "host"], Vitals()
     kinds = 4 * kinds + WRONG_ARITHMETIC

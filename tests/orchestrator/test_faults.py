@@ -310,7 +310,9 @@ def test_gpu_memory_heals_through_the_host_only_if_it_cannot_be_shared(train, de
 
 
 @pytest.mark.parametrize("transport", [pytest.param(name, marks=needs_gpu) for name in ("auto", "tcp")])
-def test_survivors_finish_the_step_and_donate_with_the_rest_of_the_card_taken(train, monkeypatch, transport):
+def test_survivors_finish_the_step_and_serve_a_heal_with_the_rest_of_the_card_taken(
+    train, monkeypatch, transport
+):
     """The lost replicas are frozen, since a death would free their memory."""
     monkeypatch.setenv("VICEROY_TRANSPORT", transport)
     run = train(

@@ -123,7 +123,7 @@ def test_one_end_of_a_broken_path_is_left_out_until_it_works_again(train, cluste
 
 
 # Each trainer notes the commits that it applies, whichever lighthouse has made them.
-WITNESS = """
+NOTES_COMMITS = """
 import os, sys, time, torch
 from viceroy import ft
 
@@ -147,7 +147,7 @@ def test_a_lighthouse_that_is_cut_off_with_some_replicas_commits_no_more(
     cluster, tmp_path_factory, hosts, replicas
 ):
     folder = tmp_path_factory.mktemp("seen-by-all")
-    (folder / "script.py").write_text(textwrap.dedent(WITNESS))
+    (folder / "script.py").write_text(textwrap.dedent(NOTES_COMMITS))
     flags = [*cluster.flags(hosts), "--replicas", replicas, "--detach", "--checkpoint-every", 10]
     run = Training(folder, *flags, script=[folder / "script.py", folder], before=cluster.inside)
     try:

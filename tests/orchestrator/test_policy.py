@@ -1,4 +1,4 @@
-"""What the manager decides, told as stories on a fake clock. Whole runs test its effects."""
+"""What the manager decides, as scenarios on a fake clock. Whole runs test its effects."""
 
 import pytest
 from world import QUEUE, World

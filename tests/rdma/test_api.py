@@ -36,7 +36,7 @@ def trained(seed):
 
 class Trainer(Actor):
     @endpoint
-    async def lend(self):
+    async def export(self):
         self.state = trained(1)
         return RDMAStateDict(self.state)
 
@@ -48,7 +48,7 @@ class Trainer(Actor):
 def test_a_state_dict_is_one_handle():
     procs = this_host().spawn_procs(preload=["torch"])
     trainer = procs.spawn("trainer", Trainer)
-    handle, expected, other = trainer.lend.call_one().get(), trained(1), trained(2)
+    handle, expected, other = trainer.export.call_one().get(), trained(1), trained(2)
     fresh = handle.read().get()
     assert fresh["more"][1] == "x"
     assert fresh["optimizer"]["param_groups"] == expected["optimizer"]["param_groups"]

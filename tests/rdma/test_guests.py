@@ -23,7 +23,7 @@ from viceroy.doctor.owner import Owner, pattern
 hosts = attach_to_workers(ca="trust_all_connections", workers=[{THERE!r}])
 ours = {{name: value for name, value in os.environ.items() if name.startswith(("VICEROY_RDMA_M", "NCCL_"))}}
 owner = hosts.spawn_procs(bootstrap=lambda: os.environ.update(ours)).spawn("owner", Owner, "host")
-buffer = owner.lend.call_one(5 << 20).get()
+buffer = owner.export.call_one(5 << 20).get()
 def read():
     with warnings.catch_warnings(record=True) as warned:
         warnings.simplefilter("always")

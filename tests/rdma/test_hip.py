@@ -16,7 +16,7 @@ from viceroy.doctor.owner import Owner, pattern
 hip = ctypes.CDLL(glob.glob(os.environ["ROCM_PATH"] + "/lib/libamdhip64*")[0])
 owner = this_host().spawn_procs().spawn("owner", Owner, "gpu")
 SIZE = 5 << 20
-buffer = owner.lend.call_one(SIZE).get()
+buffer = owner.export.call_one(SIZE).get()
 local = _core.DeviceBytes(bytes(SIZE), 1)
 """
 SHAREABLE_SEGMENTS = {"FAKE_HIP_SEGMENTS": "1", "FAKE_HIP_REPAIRED": "1"}
@@ -66,7 +66,7 @@ def test_the_kernels_and_the_all_reduce():
         "hipMemSetAccess",
     ],
 )
-def test_a_refusal_to_share_means_a_detour_and_one_warning(call):
+def test_a_refusal_to_share_means_a_fallback_and_one_warning(call):
     script = """
 with warnings.catch_warnings(record=True) as warned:
     warnings.simplefilter("always")
@@ -132,7 +132,7 @@ def test_an_idle_reader_unmaps_what_was_dropped_and_what_the_dead_held(segments)
     script = """
 import viceroy.actor
 viceroy.actor.unhandled_fault_hook = lambda failure: None
-other, pid = owner.lend.call_one(SIZE).get(), owner.pid.call_one().get()
+other, pid = owner.export.call_one(SIZE).get(), owner.pid.call_one().get()
 for handle, end in (buffer, lambda: owner.drop.call_one(buffer).get()), (other, lambda: os.kill(pid, 9)):
     (transfer := handle.read_into(local)).get()
     assert transfer.transport == "gpu-ipc" and bytes(local) == pattern(SIZE) and hip.fake_hip_mappings() > 0
@@ -161,7 +161,7 @@ def read(handle):
     assert transfer.transport == "gpu-ipc" and bytes(into) == pattern(SIZE)
 def another():
     actor = this_host().spawn_procs().spawn("other", Owner, "gpu")
-    return actor.lend.call_one(SIZE).get(), actor.pid.call_one().get()
+    return actor.export.call_one(SIZE).get(), actor.pid.call_one().get()
 """
 
 
@@ -191,7 +191,7 @@ gate, key = os.pipe()
 for _ in range(4):  # One on each of the hardware queues that torch's streams use.
     hip.hipStreamCreateWithPriority(ctypes.byref(stream := ctypes.c_void_p()), 1, 0)
     hip.fake_hip_block(stream, gate)
-other = owner.lend.call_one(SIZE).get()
+other = owner.export.call_one(SIZE).get()
 read(other)
 buffer.drop().get(8)  # The close that follows waits for those streams.
 read(other)

@@ -75,7 +75,7 @@ from viceroy import configured, rdma
 
 class Holder(Actor):
     @endpoint
-    def lend(self, text):
+    def export(self, text):
         return rdma.RDMABuffer(bytearray(text))
 
     @endpoint
@@ -97,9 +97,9 @@ try:
     worker.stdin.write(b"\\n")
     hosts = attach_to_workers(ca="trust_all_connections", workers=["tcp://10.0.0.2:26600"])
     far, neighbour, near = (on.spawn_procs().spawn("holder", Holder) for on in (hosts, hosts, this_host()))
-    theirs = far.lend.call_one(b"far").get()
+    theirs = far.export.call_one(b"far").get()
     assert neighbour.fetch.call_one(theirs).get() == (b"far", "shared")
-    assert far.fetch.call_one(near.lend.call_one(b"near").get()).get() == (b"near", "tcp")
+    assert far.fetch.call_one(near.export.call_one(b"near").get()).get() == (b"near", "tcp")
     assert far.fetch.call_one(rdma.RDMABuffer(b"client")).get() == (b"client", "tcp")
     assert "no network address" in str(far.fetch.call_one(unreachable).exception())
     with warnings.catch_warnings(record=True) as warned:

@@ -21,7 +21,7 @@ import warnings
 from viceroy import _core
 from viceroy.actor import this_host
 from viceroy.doctor.owner import Owner, pattern
-buffer = this_host().spawn_procs().spawn("owner", Owner, "gpu").lend.call_one(5 << 20).get()
+buffer = this_host().spawn_procs().spawn("owner", Owner, "gpu").export.call_one(5 << 20).get()
 with warnings.catch_warnings(record=True) as warned:
     warnings.simplefilter("always")
     (transfer := buffer.read_into(local := _core.DeviceBytes(bytes(buffer.size()), 0))).get()
@@ -32,7 +32,7 @@ CHECK = """
 import sys
 from viceroy._base import fast_paths
 sys.addaudithook(lambda event, _: event == "subprocess.Popen" and print("tried"))
-print(fast_paths.check(0, retry_after=eval(sys.argv[1])), fast_paths.outcome(fast_paths.GPU_IPC, 0).verdict)
+print(fast_paths.check(0, retry_after=eval(sys.argv[1])), fast_paths.outcome(fast_paths.GPU_IPC, 0).status)
 """
 
 

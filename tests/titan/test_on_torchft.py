@@ -48,8 +48,8 @@ def test_diloco(start):
 
 
 def late_run(start, *flags):
-    fleet = ["--replicas", 2, "--silence-timeout", 100]  # The run waits three times that for a latecomer.
-    run = start(EXAMPLE, fleet, [*PATIENT, *flags], {"kills": [[1, 0, 4]], "late": True})
+    run_flags = ["--replicas", 2, "--silence-timeout", 100]  # The run waits three times that for a latecomer.
+    run = start(EXAMPLE, run_flags, [*PATIENT, *flags], {"kills": [[1, 0, 4]], "late": True})
     run.finish()
     assert run.killed() == [1]
     return run
@@ -75,13 +75,13 @@ def test_the_loss_of_every_replica_fails_the_run(start):
 
 
 @pytest.mark.parametrize(
-    ("fleet", "flags", "cause"),
+    ("run_flags", "flags", "cause"),
     [
         ([], ["--fault_tolerance.no-enable"], "needs a config with fault tolerance"),
         (["--fault", "host"], [], "needs --bulk plain"),
     ],
 )
-def test_what_torchft_cannot_do_is_refused(start, fleet, flags, cause):
-    run = start(EXAMPLE, ["--replicas", 2, "--max-restarts", 0, *fleet], flags)
+def test_what_torchft_cannot_do_is_refused(start, run_flags, flags, cause):
+    run = start(EXAMPLE, ["--replicas", 2, "--max-restarts", 0, *run_flags], flags)
     run.finish(1)
     assert cause in run.all("failure")[0]["cause"]

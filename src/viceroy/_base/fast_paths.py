@@ -62,7 +62,7 @@ os._exit(0)
 class Outcome(NamedTuple):
     """What came of one path's trial."""
 
-    verdict: Literal["passed", "failed", "untried"]
+    status: Literal["passed", "failed", "untried"]
     """A path stays on if it is untried: the trial ended in its set-up, as it does on a full GPU."""
     cause: str = ""
 
@@ -82,7 +82,7 @@ def check(
     failed = {}
 
     def works(path: str) -> bool:
-        if (found := outcome(path, None if path == VERBS else gpu, retry_after)).verdict == "failed":
+        if (found := outcome(path, None if path == VERBS else gpu, retry_after)).status == "failed":
             failed[path] = found.cause
         return path not in failed
 
@@ -106,7 +106,7 @@ def outcome(path: str, gpu: int | None, retry_after: float | None = None, *, afr
     with _lock:
         if afresh or path not in _outcomes:
             _outcomes[path] = found = _shared_trial(path, gpu, retry_after, afresh)
-            if found.verdict == "failed":
+            if found.status == "failed":
                 reason = f"{path} failed its trial on this host: {found.cause}"
                 _core.turn_off(getattr(_core.FastPath, _NATIVE[path]), reason)
         return _outcomes[path]
@@ -128,7 +128,7 @@ def _shared_trial(path: str, gpu: int | None, retry_after: float | None, afresh:
             with contextlib.suppress(ValueError, TypeError):  # It is empty, or its writer was killed.
                 when, *fields = json.load(record)
                 stored = Outcome(*fields)
-                if stored.verdict == "passed" or retry_after is None or asked_at - when <= retry_after:
+                if stored.status == "passed" or retry_after is None or asked_at - when <= retry_after:
                     return stored
         found = _run_trial(path, gpu, runtime[0])
         if record:

@@ -9,11 +9,11 @@ def write_private(path: str | os.PathLike[str], data: bytes) -> None:
     """Replaces the file in one step, following a symlink. Only this user can read it."""
     target = Path(os.path.realpath(path))
     target.parent.mkdir(parents=True, exist_ok=True)
-    descriptor, draft = tempfile.mkstemp(dir=target.parent, prefix=f".{target.name}.")
+    descriptor, temporary = tempfile.mkstemp(dir=target.parent, prefix=f".{target.name}.")
     try:
         with open(descriptor, "wb") as file:
             file.write(data)
-        os.replace(draft, target)
+        os.replace(temporary, target)
     except BaseException:
-        os.unlink(draft)
+        os.unlink(temporary)
         raise

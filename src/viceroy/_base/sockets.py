@@ -119,8 +119,8 @@ def _relay(listener: int, to: tuple[str, int], gate: bool, *credentials: str) ->
             await asyncio.gather(copy(reader, far_writer), copy(far_reader, writer))
 
     async def serve() -> None:
-        door = socket.socket(fileno=listener)
-        await asyncio.start_server(carry, sock=door, ssl=tls if gate else None, backlog=4096)
+        server_socket = socket.socket(fileno=listener)
+        await asyncio.start_server(carry, sock=server_socket, ssl=tls if gate else None, backlog=4096)
         await asyncio.to_thread(sys.stdin.read)  # Until its starter has gone.
 
     tls = _tls(gate, *credentials)

@@ -54,7 +54,7 @@ class Owned:
         """Gives up the mesh, and if it is one of procs, the actors that this process has on them."""
         with releasing:
             self.stopped = self.stopped or reason
-            for actors in self.residents():
+            for actors in self.hosted_meshes():
                 actors.release(reason)
         self.owner._owned.pop(self.mesh, None)
         _core.retire_mesh(self.mesh)
@@ -64,7 +64,7 @@ class Owned:
         if len(released) > 1024:
             released.pop(next(iter(released)), None)
 
-    def residents(self) -> list[Owned]:
+    def hosted_meshes(self) -> list[Owned]:
         return [other for other in list(by_id.values()) if other.procs == self.mesh and other is not self]
 
 

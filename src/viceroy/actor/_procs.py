@@ -78,7 +78,7 @@ class ProcMesh(Shaped):
             raise ValueError(
                 "only the proc mesh that spawn_procs returned can be killed, not a slice or copy"
             )
-        for owned in (self._owned, *self._owned.residents()):
+        for owned in (self._owned, *self._owned.hosted_meshes()):
             _core.forget_mesh(owned.mesh)
         self._owned.release("its proc mesh was killed")
         return self._end(self._shape.ranks(), 0)

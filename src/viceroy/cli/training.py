@@ -96,7 +96,7 @@ def _export(flags: argparse.Namespace) -> int:
             or [source]
         )[-1]
         weights = read_model(source)
-        write_model(target, lambda draft: save_file(weights, draft, {"format": "pt"}))
+        write_model(target, lambda temporary: save_file(weights, temporary, {"format": "pt"}))
     except Exception as error:  # Each store's library has errors of its own.
         raise UsageError(f"{error}.") from None
     print(printable(f"Wrote {len(weights)} tensors from {source} to {target}."))

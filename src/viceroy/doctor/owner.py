@@ -54,7 +54,7 @@ class Owner(Actor):
         self._kind, self._device = kind, device
 
     @endpoint
-    def lend(self, size: int) -> rdma.RDMABuffer:
+    def export(self, size: int) -> rdma.RDMABuffer:
         """Replaces its memory with a new `pattern`, and registers that."""
         self._memory = make(self._kind, pattern(size), self._device)
         return rdma.RDMABuffer(self._memory)

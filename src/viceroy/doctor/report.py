@@ -137,10 +137,10 @@ def trials() -> Iterator[Finding]:
     if not paths:
         yield Finding("None to try")
     for path in paths:
-        verdict, cause = fast_paths.outcome(path, None if path == fast_paths.VERBS else device, afresh=True)
-        if verdict == "passed":
+        status, cause = fast_paths.outcome(path, None if path == fast_paths.VERBS else device, afresh=True)
+        if status == "passed":
             yield Finding(f"{path}: no crash, hang or wrong bytes")
-        elif verdict == "untried":
+        elif status == "untried":
             yield Finding(f"{path} could not be tried, and stays on: {cause}")
         else:
             remedy = "Runs take a slower path. Change the driver or its settings, and run the doctor again."
@@ -238,7 +238,7 @@ def _try_read(kind: str, transport: str) -> str:
             # Between hosts, peers use the GPUs of the same number.
             buffer = (
                 procs.spawn("owner", Owner, kind, None if transport == "shared" else 0)
-                .lend.call_one(4 << 20)
+                .export.call_one(4 << 20)
                 .get(120)
             )
             transfer = buffer.read_into(local := make(kind, bytes(buffer.size())), timeout=20)

@@ -23,7 +23,7 @@ def _gpu_buffer(size: int, transport: str) -> Iterator[rdma.RDMABuffer]:
         warnings.simplefilter("ignore")
         procs = this_host().spawn_procs()
         try:
-            yield procs.spawn("owner", Owner, "gpu", 0).lend.call_one(size).get(120)
+            yield procs.spawn("owner", Owner, "gpu", 0).export.call_one(size).get(120)
         finally:
             procs.kill().get()
 

@@ -59,9 +59,9 @@ class Setting:
         """A new owner in a proc of its own, which a check may kill."""
         return self.hosts.spawn_procs(preload=self.preload).spawn("victim", Owner, self.there)
 
-    def lend(self, size: int, owner: Owner | None = None) -> RDMABuffer:
+    def export(self, size: int, owner: Owner | None = None) -> RDMABuffer:
         """A new buffer that holds `pattern(size)`, by default from the usual owner."""
-        buffer: RDMABuffer = (owner or self.owner).lend.call_one(size).get()
+        buffer: RDMABuffer = (owner or self.owner).export.call_one(size).get()
         return buffer
 
     def local(self, data: bytes) -> Any:
@@ -94,7 +94,7 @@ class Setting:
 
 def reads_see_the_current_bytes(s: Setting) -> None:
     """A read fills only the buffer's length, and sees what the owner has written since the last."""
-    buffer, longer = s.lend(4096), s.local(b"?" * 5000)
+    buffer, longer = s.export(4096), s.local(b"?" * 5000)
     s.finish(buffer.read_into(longer), 4096)
     require(contents(longer) == pattern(4096) + b"?" * 904, "the bytes differ")
     s.owner.overwrite.call_one(b"new!" * 1024).get()
@@ -103,7 +103,7 @@ def reads_see_the_current_bytes(s: Setting) -> None:
 
 def large_transfers_arrive_whole(s: Setting) -> None:
     """A read and a write of many chunks, whose bytes `bytes_moved` must count."""
-    buffer, before, data = s.lend(LARGE), bytes_moved().get(s.expected, 0), pattern(LARGE)[::-1]
+    buffer, before, data = s.export(LARGE), bytes_moved().get(s.expected, 0), pattern(LARGE)[::-1]
     require(s.read(buffer) == pattern(LARGE), "a read differs")
     s.finish(buffer.write_from(s.local(data)))
     require(s.owner.holds_reversed_pattern.call_one().get(), "a write differs")
@@ -113,7 +113,7 @@ def large_transfers_arrive_whole(s: Setting) -> None:
 def ranges_land_in_their_places(s: Setting) -> None:
     """Reads and writes of random lengths at random offsets, against a local copy."""
     size, chance = 1_300_001, random.Random(1)
-    buffer, model = s.lend(size), bytearray(pattern(size))
+    buffer, model = s.export(size), bytearray(pattern(size))
     for _ in range(16):
         length = 1 + chance.randrange(1 << chance.randrange(21))
         offset, data = chance.randrange(size - length + 1), chance.randbytes(length)
@@ -127,7 +127,7 @@ def ranges_land_in_their_places(s: Setting) -> None:
 
 def a_batch_mixes_reads_and_writes(s: Setting) -> None:
     """One `RDMAAction` of 600 small parts, which is submitted twice."""
-    source, target, action = s.lend(3000), s.lend(3000), RDMAAction()
+    source, target, action = s.export(3000), s.export(3000), RDMAAction()
     pieces = [s.local(bytes(10)) for _ in range(300)]
     for index, piece in enumerate(pieces):
         action.read_remote(piece, source, offset=10 * index)
@@ -140,7 +140,7 @@ def a_batch_mixes_reads_and_writes(s: Setting) -> None:
 
 def atomics_exclude_one_another(s: Setting) -> None:
     """The owner and the reader add to one word at the same time, and no addition may be lost."""
-    buffer, old = s.lend(16), s.local(bytes(8))
+    buffer, old = s.export(16), s.local(bytes(8))
     buffer.write_from(s.local(bytes(16))).get()
     theirs = s.owner.count.call_one(buffer, 8, 100)
     ours = [buffer.fetch_add(1, offset=8) for _ in range(100)]
@@ -156,7 +156,7 @@ def atomics_exclude_one_another(s: Setting) -> None:
 
 def a_range_out_of_bounds_touches_nothing(s: Setting) -> None:
     """Both the API and the transport refuse such a range."""
-    buffer, local = s.lend(1000), s.local(b"?" * 600)
+    buffer, local = s.export(1000), s.local(b"?" * 600)
     with raises(ValueError, "do not fit"):
         buffer.read_into(local, offset=401)
     damaged = copy.copy(buffer)
@@ -174,12 +174,12 @@ def a_range_out_of_bounds_touches_nothing(s: Setting) -> None:
 def a_dropped_buffer_touches_nothing(s: Setting) -> None:
     """Transfers fail after a drop by either side, even once a new buffer has the same key."""
     for drop in (lambda buffer: buffer.drop(), s.owner.drop.call_one):
-        buffer, local = s.lend(1000), s.local(b"?" * 1000)
+        buffer, local = s.export(1000), s.local(b"?" * 1000)
         s.read(buffer)
         drop(buffer).get(PROMPT)
         for successor in (False, True):
             if successor:
-                require(s.lend(1000)._key == buffer._key, "its key was not used again")
+                require(s.export(1000)._key == buffer._key, "its key was not used again")
             for transfer in (buffer.read_into(local), buffer.write_from(local), buffer.fetch_add(1)):
                 with raises(RDMAError, "dropped"):
                     transfer.get(PROMPT)
@@ -191,7 +191,7 @@ def a_dropped_buffer_touches_nothing(s: Setting) -> None:
 
 def no_write_lands_after_a_drop(s: Setting) -> None:
     """The owner drops a buffer while writes are under way, and its memory must not change afterwards."""
-    buffer, sources = s.lend(LARGE), [s.local(bytes([value]) * LARGE) for value in (1, 2)]
+    buffer, sources = s.export(LARGE), [s.local(bytes([value]) * LARGE) for value in (1, 2)]
     s.finish(buffer.write_from(sources[0]))
     writes = [buffer.write_from(source) for source in sources * 4]
     digest = s.owner.drop_and_digest.call_one(buffer).get(PROMPT)
@@ -205,11 +205,11 @@ def registrations_end_with_their_buffer_or_actor(s: Setting) -> None:
     """Neither a drop nor the end of the owning actor leaves a registration behind."""
     before = s.owner.registrations.call_one().get()
     for _ in range(20):
-        buffer = s.lend(1 << 16)
+        buffer = s.export(1 << 16)
         s.read(buffer)
         buffer.drop().get()
     guest = s.procs.spawn("guest", Owner, s.there)
-    buffer = s.lend(100, guest)
+    buffer = s.export(100, guest)
     require(s.owner.registrations.call_one().get() == before + 1, "registrations were left over")
     guest.stop().get()
     with raises(RDMAError, "owner has ended"):
@@ -221,7 +221,7 @@ def registrations_end_with_their_buffer_or_actor(s: Setting) -> None:
 def the_owner_runs_no_python(s: Setting) -> None:
     """Transfers work while the owner's GIL is held."""
     owner = s.another_owner()
-    buffer, pid = s.lend(4096, owner), owner.pid.call_one().get()
+    buffer, pid = s.export(4096, owner), owner.pid.call_one().get()
     owner.hold_the_interpreter.broadcast()
     s.neighbour.await_pause.call_one(pid).get(PROMPT)
     s.finish(buffer.write_from(s.local(bytes(4096))), 4096)
@@ -234,10 +234,10 @@ def the_owner_runs_no_python(s: Setting) -> None:
 def a_frozen_owner_holds_up_only_its_own(s: Setting) -> None:
     """Other owners' buffers still work, and a read that has timed out writes nothing after the thaw."""
     owner, local = s.another_owner(), s.local(b"?" * 1000)
-    buffer, pid = s.lend(1000, owner), owner.pid.call_one().get()
+    buffer, pid = s.export(1000, owner), owner.pid.call_one().get()
     s.neighbour.freeze.call_one(pid).get()
     hasty, patient = buffer.read_into(local, timeout=0.2), buffer.fetch_add(0)
-    require(s.read(s.lend(1000)) == pattern(1000), "another owner's bytes differ")
+    require(s.read(s.export(1000)) == pattern(1000), "another owner's bytes differ")
     with raises(TimeoutError, "does not answer"):
         hasty.get(PROMPT)
     s.neighbour.thaw.call_one(pid).get()
@@ -250,7 +250,7 @@ def a_frozen_owner_holds_up_only_its_own(s: Setting) -> None:
 def an_owner_killed_in_a_transfer_fails_it_promptly(s: Setting) -> None:
     """The running transfer fails long before its timeout, and later ones touch no memory."""
     owner, local = s.another_owner(), s.local(bytes(LARGE))
-    buffer, pid, endless = s.lend(LARGE, owner), owner.pid.call_one().get(), RDMAAction()
+    buffer, pid, endless = s.export(LARGE, owner), owner.pid.call_one().get(), RDMAAction()
     s.finish(buffer.read_into(local))
     for _ in range(200):
         endless.read_remote(local, buffer)
@@ -273,7 +273,7 @@ def transfers_follow_the_callers_stream(s: Setting) -> None:
 
     from viceroy._base import torch_private
 
-    buffer, local, seen = s.lend(LARGE), s.local(bytes(LARGE)), s.local(bytes(LARGE))
+    buffer, local, seen = s.export(LARGE), s.local(bytes(LARGE)), s.local(bytes(LARGE))
     with torch.cuda.stream(torch.cuda.Stream()):
         torch_private.spin_on_gpu(200_000_000)
         local.fill_(7)
@@ -328,7 +328,7 @@ def main() -> int:
     expected = flags.expect or _usual_path(flags.transport, flags.here, flags.there)
     setting, failures = Setting(hosts, flags.here, flags.there, expected), 0
     if flags.probe:
-        first = setting.lend(LARGE).read_into(setting.local(bytes(LARGE)))
+        first = setting.export(LARGE).read_into(setting.local(bytes(LARGE)))
         first.get()
         setting.expected = first.transport
     print(setting.expected)

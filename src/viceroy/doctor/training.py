@@ -45,7 +45,7 @@ def _next(events: Iterator[Event], kind: type[_E], **fields: object) -> _E:
     return next(event for event in found if all(getattr(event, k) == v for k, v in fields.items()))
 
 
-def _verdict(healed: Healed) -> str:
+def _summary(healed: Healed) -> str:
     return f"{healed.bytes:,} bytes in {healed.seconds:.2f} s, and it trained on"
 
 
@@ -63,7 +63,7 @@ def kill_and_heal(*flags: str, patience: int = _PATIENCE) -> str:
                 os.kill(victim.pid, signal.SIGKILL)
                 healed = _next(events, Healed, replica=0)
                 _next(events, Commit, replicas=[0, 1])
-                return _verdict(healed)
+                return _summary(healed)
             except RuntimeError as error:
                 raise RuntimeError(f"{error}:\n{output.read_text()[-3000:]}") from None
             finally:
@@ -79,7 +79,7 @@ def _observe(events: Iterator[Event]) -> str:
             healed = event
         elif isinstance(event, ProcStarted) and event.role == "trainer":
             hosts[event.replica] = event.host
-    return f"on the {device} of {hosts[0]} and {hosts[1]}, {_verdict(healed)}"
+    return f"on the {device} of {hosts[0]} and {hosts[1]}, {_summary(healed)}"
 
 
 def heal_across_nodes(launch: dict[str, Any]) -> str:
@@ -93,10 +93,10 @@ def heal_across_nodes(launch: dict[str, Any]) -> str:
     # Its errors, and the reason for a wait, go to the terminal.
     with (folder / "output").open("w") as sink, subprocess.Popen(command, stdout=sink) as run:
         try:
-            verdict = _observe(_follow(folder / "run", run, _PATIENCE, queued=True))
+            summary = _observe(_follow(folder / "run", run, _PATIENCE, queued=True))
         except RuntimeError as error:
             raise RuntimeError(f"{error}; its files are in {folder}") from None
         finally:
             run.terminate()
     shutil.rmtree(folder)
-    return verdict
+    return summary

@@ -191,21 +191,21 @@ class Manager:
         return roles
 
     def _serve(self, ask: Callable[[float], object], seconds: float, what: str) -> object:
-        """Donates and receives state until there is another answer."""
+        """Exports and receives state until there is another answer."""
         assert self._sums
         native, device = self._sums.native, self._sums.device
         try:
             while True:
                 match answer := wait_for(ask, seconds, what):
                     case _core.ExportState():
-                        state = partial(self._state_to_donate, answer.received)
+                        state = partial(self._state_to_export, answer.received)
                         native.export_state(*state_export.describe(state), stream_of(device))
                     case _core.Receive():
                         targets = self._targets() if self._targets else None
                         self._room = state_export.make_room(
                             answer.description, device, self._own_state, targets, self._room
                         )
-                        native.receive(self._room.lend(), self._room.kind, stream_of(device))
+                        native.receive(self._room.exported(), self._room.kind, stream_of(device))
                     case _core.JobOver():
                         if not answer.released:
                             print("viceroy: the job at this lighthouse has ended", file=sys.stderr)
@@ -223,7 +223,7 @@ class Manager:
         user = {key: save() for key, (_, save) in self._states.items()}
         return {"user": user, "torchft": self.state_dict()}
 
-    def _state_to_donate(self, received: bool) -> dict[str, Any]:
+    def _state_to_export(self, received: bool) -> dict[str, Any]:
         return self._room.state if received and self._room else self._own_state()
 
     def _load_received(self) -> None:

@@ -20,7 +20,7 @@ Call = Callable[..., Awaitable[list[Any]]]  # Runs a method of `Folder` at each 
 _RECORD = ".viceroy-copy.json"
 _FORMAT = 1
 _NEVER = {".git", ".monarch", "__pycache__", _RECORD}
-_DRAFT = ".viceroy-draft-"
+_TEMPORARY = ".viceroy-draft-"
 _BATCH_BYTES = 8 << 20
 
 
@@ -44,7 +44,7 @@ def list_files(root: Path, skip: Callable[[Path], bool] = lambda _: False) -> Li
     for folder, folders, files in os.walk(root):
         folders[:] = [name for name in folders if name not in _NEVER and not skip(Path(folder, name))]
         for name in folders + files:
-            if name not in _NEVER and not name.startswith(_DRAFT):
+            if name not in _NEVER and not name.startswith(_TEMPORARY):
                 with contextlib.suppress(FileNotFoundError):
                     status = os.lstat(path := os.path.join(folder, name))
                     if stat.S_ISREG(status.st_mode) or stat.S_ISLNK(status.st_mode):
@@ -66,7 +66,7 @@ class Folder:
         )
         if str(self._root).startswith("$WORKSPACE_DIR"):
             raise ValueError("this host's worker has no WORKSPACE_DIR")
-        self._draft = _DRAFT + secrets.token_hex(8)  # Hosts may share the folder.
+        self._temporary = _TEMPORARY + secrets.token_hex(8)  # Hosts may share the folder.
         self._wanted: Listing = {}
         self._gathering = gathering
         self._seen: set[str] = set()  # At the source, last time.
@@ -114,8 +114,8 @@ class Folder:
                     (self._root / parent).rmdir()
         if (now := (copied - gone) | set(needed)) != copied:
             self._root.mkdir(parents=True, exist_ok=True)
-            (self._root / self._draft).write_text(json.dumps({"format": _FORMAT, "files": sorted(now)}))
-            (self._root / self._draft).replace(record)
+            (self._root / self._temporary).write_text(json.dumps({"format": _FORMAT, "files": sorted(now)}))
+            (self._root / self._temporary).replace(record)
         self._wanted, self._seen = {name: source[name] for name in needed}, set(source)
         return needed
 
@@ -126,19 +126,19 @@ class Folder:
                 continue
             (mode, size, time), path = self._wanted[name], self._inside(name)
             path.parent.mkdir(parents=True, exist_ok=True)
-            draft = self._root / self._draft
+            temporary = self._root / self._temporary
             if offset == 0:
-                draft.unlink(missing_ok=True)
+                temporary.unlink(missing_ok=True)
             if stat.S_ISLNK(mode):
-                draft.symlink_to(os.fsdecode(data))
+                temporary.symlink_to(os.fsdecode(data))
             else:
-                with draft.open("ab") as file:
+                with temporary.open("ab") as file:
                     file.write(data)
                     if file.tell() != size:
                         continue
-                draft.chmod(mode & 0o777)
-            os.utime(draft, ns=(time, time), follow_symlinks=False)
-            draft.replace(path)
+                temporary.chmod(mode & 0o777)
+            os.utime(temporary, ns=(time, time), follow_symlinks=False)
+            temporary.replace(path)
 
 
 class Folders(Actor):

@@ -89,8 +89,8 @@ def _keep_controller(out: Path, lease: int, held: list[int]) -> int | None:
 def _fence_log(out: Path) -> None:
     """Replaces the log by a copy, so that an earlier controller that wakes up writes to an unlinked file."""
     with contextlib.suppress(OSError):
-        shutil.copy(log_path(out), draft := job_folder(out) / "events.draft")
-        draft.replace(log_path(out))
+        shutil.copy(log_path(out), temporary := job_folder(out) / "events.draft")
+        temporary.replace(log_path(out))
 
 
 def _lead(out: Path, wanted: Callable[[], object], may_begin: bool, held: list[int]) -> int | None:

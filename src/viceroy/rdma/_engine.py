@@ -99,7 +99,7 @@ def _error(parts: Sequence[Part], index: int, stale: bool, timed_out: bool, caus
     return RDMAError(f"{what}: {'it has been dropped, or its owner has ended' if stale else cause}")
 
 
-class Lender(NamedTuple):
+class Exporter(NamedTuple):
     endpoint: _core.Endpoint
     address: str
     credentials: Credentials
@@ -123,7 +123,7 @@ class _Engine:
         fast_paths.check(None, verbs=self._may_use_verbs)
         self.settings = _core.MemorySettings(transport, verbs, tcp, bulk == "plain", streams)
         self._transfers = _immortal(_core.Transfers(self.settings, max(piece_mb, 1) << 20))
-        self.lenders: dict[tuple[str, str], Lender] = {}
+        self.exporters: dict[tuple[str, str], Exporter] = {}
 
     @functools.cached_property
     def backend(self) -> str:
@@ -144,9 +144,9 @@ class _Engine:
             raise ValueError("a timeout must be a number")
         operations, on_gpus = [], {}
         for verb, buffer, offset, local, size, operand, expected in parts:
-            stamp = buffer._stamp + 2 if verb == _core.AWAIT_VERSION else buffer._stamp
+            version = buffer._version + 2 if verb == _core.AWAIT_VERSION else buffer._version
             place = local.address, size, local.device
-            operations.append((verb, buffer._peer, buffer._key, stamp, offset, place, operand, expected))
+            operations.append((verb, buffer._peer, buffer._key, version, offset, place, operand, expected))
             if local.device != HOST:
                 self.will_use(local.device)
                 on_gpus[local.device, local.stream, local.is_tensor] = local
@@ -155,19 +155,19 @@ class _Engine:
         ]
         return Transfer(self, self._transfers.submit(operations, streams, timeout, parts), parts, finish)
 
-    def lender(self, agent: str) -> Lender:
+    def exporter(self, agent: str) -> Exporter:
         """The endpoint for new buffers. It listens on the network only if the program has other hosts."""
         toward = agent if agent.startswith("tcp://") else runtime.network_worker
         key = config.get("rdma_host"), toward
         with self.process.lock:
-            if key not in self.lenders:
+            if key not in self.exporters:
                 host = key[0] or (toward and _core.local_host_toward(toward))
                 if not host and self.transport.startswith(("tcp", "verbs")):
                     host = "127.0.0.1"
                 credentials = _new_credentials() if host else None
                 endpoint = _immortal(_core.Endpoint(self.settings, host, credentials))
-                self.lenders[key] = Lender(endpoint, endpoint.address, credentials)
-            return self.lenders[key]
+                self.exporters[key] = Exporter(endpoint, endpoint.address, credentials)
+            return self.exporters[key]
 
 
 def _new_credentials() -> Credentials:
@@ -189,7 +189,7 @@ class _Process:
         self.lock = threading.RLock()
         self.engines: dict[tuple[Any, ...], _Engine] = {}
         self.current: tuple[dict[str, Any], _Engine] | None = None
-        self.loans: dict[Instance, dict[tuple[_core.Endpoint, int], int]] = {}
+        self.exports: dict[Instance, dict[tuple[_core.Endpoint, int], int]] = {}
 
 
 _process = _Process()
@@ -221,20 +221,20 @@ def _clear_returns() -> None:
         _core.clear_returns()
 
 
-def tie_to_actor(actor: Instance, endpoint: _core.Endpoint, key: int, stamp: int) -> None:
+def withdraw_at_actor_end(actor: Instance, endpoint: _core.Endpoint, key: int, version: int) -> None:
     """Withdraws the export when the actor ends.
 
     Keys are reused, so the record grows only to the most exports that have existed at once.
     """
 
     def withdraw_all() -> None:
-        for (lender, lent), under in _process.loans.pop(actor, {}).items():
-            lender.withdraw(lent, under)
+        for (owner, exported_key), exported_version in _process.exports.pop(actor, {}).items():
+            owner.withdraw(exported_key, exported_version)
 
     with _process.lock:
-        if actor not in _process.loans:
+        if actor not in _process.exports:
             actor._at_end.append(withdraw_all)
-        _process.loans.setdefault(actor, {})[endpoint, key] = stamp
+        _process.exports.setdefault(actor, {})[endpoint, key] = version
 
 
 @functools.lru_cache(maxsize=4096)
@@ -262,9 +262,9 @@ def registrations() -> int:
     """How many of this process's buffers still hold their memory."""
     with _process.lock:
         return sum(
-            lender.endpoint.export_count()
+            exporter.endpoint.export_count()
             for one in _process.engines.values()
-            for lender in one.lenders.values()
+            for exporter in one.exporters.values()
         )
 
 

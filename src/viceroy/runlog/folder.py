@@ -66,12 +66,13 @@ def check_free(out: Path) -> None:
 def write_model(path: Path, write: Callable[[Path], object]) -> None:
     """Has `write` fill a file beside `path`, which gets that name only when all of it is on the disk."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_suffix(".partial")
+    temporary = path.with_suffix(".partial")
     try:
-        write(draft)
-        draft.chmod(path.parent.stat().st_mode & 0o666)  # safetensors makes it private, whatever the umask.
-        with draft.open("rb") as file:
+        write(temporary)
+        # safetensors makes it private, whatever the umask.
+        temporary.chmod(path.parent.stat().st_mode & 0o666)
+        with temporary.open("rb") as file:
             os.fsync(file)
-        draft.replace(path)
+        temporary.replace(path)
     finally:
-        draft.unlink(missing_ok=True)
+        temporary.unlink(missing_ok=True)

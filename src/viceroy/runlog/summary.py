@@ -117,14 +117,14 @@ class Summary:
 
     def _save(self, out: Path) -> None:
         path = summary_path(out)
-        draft = path.with_name(f".{path.name}-{secrets.token_hex(4)}")
+        temporary = path.with_name(f".{path.name}-{secrets.token_hex(4)}")
         _Pickler(buffer := io.BytesIO(), 5).dump(self)
         with contextlib.suppress(OSError):
             try:
-                draft.write_bytes(_HEADING + self._checksum(out, body := buffer.getvalue()) + body)
-                draft.replace(path)
+                temporary.write_bytes(_HEADING + self._checksum(out, body := buffer.getvalue()) + body)
+                temporary.replace(path)
             finally:
-                draft.unlink(missing_ok=True)
+                temporary.unlink(missing_ok=True)
 
 
 _ALLOWED: list[Any] = [

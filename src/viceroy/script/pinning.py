@@ -84,8 +84,8 @@ class Pins:
             self.check_unchanged(path)
             if self._imported and os.stat(path).st_mtime_ns <= self.sources.time_ns:
                 os.makedirs(self._imported, 0o700, exist_ok=True)
-                Path(draft := f"{copy}.{os.urandom(8).hex()}").write_bytes(text)
-                os.replace(draft, copy)
+                Path(temporary := f"{copy}.{os.urandom(8).hex()}").write_bytes(text)
+                os.replace(temporary, copy)
                 return text
         return None
 

@@ -61,10 +61,10 @@ def send_with_call(handle: Handle, procs: ProcMesh) -> tuple[Any, ...]:
 
 def _return(engine: int, token: int, given: list[Any], result: Any) -> None:
     """Runs on the actor's thread, in place of pickling the result."""
-    lent, leaves = set(map(storage_of, given)), []
+    given_storages, leaves = set(map(storage_of, given)), []
 
     def keep(leaf: Any) -> None:
-        if isinstance(leaf, torch.Tensor) and storage_of(leaf) not in lent:
+        if isinstance(leaf, torch.Tensor) and storage_of(leaf) not in given_storages:
             leaf = leaf.detach().clone()  # It may be the actor's own, which its next call may change.
         if isinstance(leaf, torch.Tensor | Opaque):
             leaves.append(leaf)

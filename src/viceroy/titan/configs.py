@@ -50,9 +50,9 @@ def sample_data() -> list[str]:
     folder = cache.folder() / "titan-sample"
     if not folder.exists():
         with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
-            _write_sample(draft := Path(scratch, "draft"))
+            _write_sample(temporary := Path(scratch, "draft"))
             with contextlib.suppress(OSError):  # Another rank was quicker.
-                draft.rename(folder)
+                temporary.rename(folder)
     flags = ["--hf_assets_path", str(folder / "tokenizer")]
     for loader in ("dataloader", "validator.dataloader"):
         flags += [f"--{loader}.dataset", "c4_test", f"--{loader}.dataset_path", str(folder / "text")]

@@ -97,7 +97,7 @@ class Trainer(FaultTolerantTrainer):
         self._shards = [local(parameter).detach() for parameter in self.model_parts[0].parameters()]
         # The summed loss and the tokens since the last vote.
         self._totals = torch.zeros(2, dtype=torch.float64, device=self.device)
-        self.ft_manager.manager.register_state_dict_fn("viceroy", self._heal, self._donate)
+        self.ft_manager.manager.register_state_dict_fn("viceroy", self._heal, self._export_state)
         self._known_rounds, _ = self._lighthouse.progress.call_one().get(_ANSWER_SECONDS)
         ft.launcher.on_join()
 
@@ -139,7 +139,7 @@ class Trainer(FaultTolerantTrainer):
             **options,
         )
 
-    def _donate(self) -> dict[str, Any]:
+    def _export_state(self) -> dict[str, Any]:
         """The state for a healer. TorchFT calls this on another thread, during the forward pass.
 
         The model's `state_dict` would reshard it and run collectives there, so this gives the shards.
@@ -153,8 +153,8 @@ class Trainer(FaultTolerantTrainer):
         }
 
     def _heal(self, state: dict[str, Any]) -> None:
-        for shard, donated in zip(self._shards, state["shards"], strict=True):
-            shard.copy_(donated)
+        for shard, received in zip(self._shards, state["shards"], strict=True):
+            shard.copy_(received)
         self.optimizers.load_state_dict(state["optimizer"])
         self.lr_schedulers.load_state_dict(state["schedule"])
         self.load_state_dict(state["trainer"])

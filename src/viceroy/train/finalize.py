@@ -101,7 +101,7 @@ class Finalizer:
             return None
         path = model_path(self.config.out)
         if contents:
-            await asyncio.to_thread(write_model, path, lambda draft: draft.write_bytes(contents))
+            await asyncio.to_thread(write_model, path, lambda temporary: temporary.write_bytes(contents))
         decode = await asyncio.to_thread(export.describe, self.config, self.export_plan, path.parent)
         if self.config.checkpoint_dir:
             await asyncio.to_thread(_copy_model, path.parent, self.config.checkpoints)

@@ -145,7 +145,8 @@ class Training:
     def save(self) -> None:
         """On rank 0, after `digest`: writes the final weights into the run's folder."""
         write_model(
-            model_path(self._config.out), lambda draft: save_file(self._weights, draft, {"format": "pt"})
+            model_path(self._config.out),
+            lambda temporary: save_file(self._weights, temporary, {"format": "pt"}),
         )
 
     def weights_file(self) -> bytes:

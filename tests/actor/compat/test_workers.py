@@ -33,10 +33,10 @@ def program(run):
 
 
 def test_a_worker_adopts_a_bound_socket_and_returns_on_shutdown(start, program):
-    with socket.socket() as door:
-        door.bind(("127.0.0.1", 0))
-        worker = start(SERVE, f"tcp://127.0.0.1:fd{door.fileno()}", pass_fds=[door.fileno()])
-        address = f"tcp://127.0.0.1:{door.getsockname()[1]}"
+    with socket.socket() as listener:
+        listener.bind(("127.0.0.1", 0))
+        worker = start(SERVE, f"tcp://127.0.0.1:fd{listener.fileno()}", pass_fds=[listener.fileno()])
+        address = f"tcp://127.0.0.1:{listener.getsockname()[1]}"
     text = """
         port, receiver = Channel.open()
         hosts = attach_to_workers(workers=[receiver.recv()], **OPEN)

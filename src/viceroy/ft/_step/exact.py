@@ -31,7 +31,7 @@ class ExactGradients(Gradients):
         self._peaks.clear()
 
     def begin_batch(self, last: bool) -> None:
-        self._in_sum.clear()
+        self._written.clear()
         super().begin_batch(last=False)
 
     def end_batch(self) -> bool:
@@ -40,7 +40,7 @@ class ExactGradients(Gradients):
         first = not self._peaks
         sizes = self._layout.bucket_sizes
         for bucket, (part, total) in enumerate(
-            zip(self._total.split(sizes), self._sum.split(sizes), strict=True)
+            zip(self._total.split(sizes), self._send_buffer.split(sizes), strict=True)
         ):
             self._follow_stream(bucket)
             self._peaks += torch.aminmax(part)
@@ -50,7 +50,7 @@ class ExactGradients(Gradients):
 
     def release_rest(self) -> None:
         if not self._peaks and not self._released:
-            self._sum.zero_()
+            self._send_buffer.zero_()
         super().release_rest()
 
     def finite(self) -> bool:

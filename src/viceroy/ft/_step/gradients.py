@@ -29,15 +29,15 @@ class Gradients:
         self.contents = contents
         self._parameters, self._layout = contents.parameters, contents.layout
         self._member, self._weight, self._ddp = member, weight, ddp
-        self._sum, self._reduced = member.send_buffer().zero_(), member.result()
+        self._send_buffer, self._reduced = member.send_buffer().zero_(), member.result()
         self._total, self._result = self._working_buffers()
-        self._sums = self._layout.views(self._total)
+        self._totals = self._layout.views(self._total)
         views = self._layout.views(self._result)
         self._results = [shaped_like(*pair) for pair in zip(self._parameters, views, strict=True)]
-        self._own_tail, self._reduced_tail = contents.tail(self._sum), contents.tail(self._reduced)
+        self._own_tail, self._reduced_tail = contents.tail(self._send_buffer), contents.tail(self._reduced)
         self._bucket_counts = Counter(self._layout.bucket_of)
         self._bucket_counts[len(self._layout.bucket_sizes) - 1] += 1  # The tail, which is written last.
-        self._in_sum: set[int] = set()
+        self._written: set[int] = set()
         self._in_batch: set[int] = set()
         self._dense: set[int] = set()
         self._rows: dict[int, list[Tensor]] = {}
@@ -54,7 +54,7 @@ class Gradients:
 
     def _working_buffers(self) -> tuple[Tensor, Tensor]:
         """The tensor into which the hooks add, and the one of which `.grad` is a view."""
-        return self._sum, self._reduced
+        return self._send_buffer, self._reduced
 
     def holds(self, tensor: Tensor) -> bool:
         return 0 <= tensor.data_ptr() - self._result.data_ptr() < self._result.nbytes
@@ -64,7 +64,7 @@ class Gradients:
         return not taken.isdisjoint(map(id, parameters))
 
     def begin_step(self) -> None:
-        for each in (self._in_sum, self._dense, self._rows, self._released):
+        for each in (self._written, self._dense, self._rows, self._released):
             each.clear()
         if self.contents.buffers:
             self.contents.buffers.begin_step()
@@ -116,24 +116,24 @@ class Gradients:
         parameter.grad = None
 
     def _add(self, index: int, gradient: Tensor) -> None:
-        bucket, total = self._layout.bucket_of[index], self._sums[index]
+        bucket, total = self._layout.bucket_of[index], self._totals[index]
         if bucket in self._released:
             raise RuntimeError("backward() ran more often in a step's last micro-batch than in any before it")
         self._follow_stream(bucket)
         if (sparse := gradient.is_sparse) and gradient.sparse_dim() == 1:
             self._rows.setdefault(index, []).append(rows := gradient._indices()[0])
-            total = total if index in self._in_sum else total.zero_()
+            total = total if index in self._written else total.zero_()
             total.index_add_(0, rows, gradient._values().to(total.dtype), alpha=self._weight)
         else:
             self._dense.add(index)
             gradient = gradient.to_dense() if sparse else gradient
-            if index in self._in_sum:
+            if index in self._written:
                 total.add_(gradient, alpha=self._weight)
             elif gradient.dtype == total.dtype or gradient.itemsize > 2:
                 torch.mul(gradient, self._weight, out=total)
             else:  # Convert first: a product in 16 bits would be rounded, or overflow.
                 total.copy_(gradient).mul_(self._weight)
-        self._in_sum.add(index)
+        self._written.add(index)
         if index in self._in_batch:
             self._regular = self._early = False
             return
@@ -156,10 +156,10 @@ class Gradients:
         self._member.release(bucket, stream_of(self._layout.device))
 
     def _zero_unused(self) -> None:
-        for index, total in enumerate(self._sums):
-            if index not in self._in_sum:
+        for index, total in enumerate(self._totals):
+            if index not in self._written:
                 total.zero_()
-                self._in_sum.add(index)
+                self._written.add(index)
 
     def wanted(self) -> list[int]:
         """The catalogue's numbers of what the micro-batches have made and the send buffer has no room for."""
@@ -241,9 +241,9 @@ class GraphedGradients(Gradients):
 
     def begin_batch(self, last: bool) -> None:
         super().begin_batch(last=False)
-        if not self._in_sum:
+        if not self._written:
             self._total.zero_()
-            self._in_sum.update(range(len(self._sums)))
+            self._written.update(range(len(self._totals)))
 
     def end_batch(self) -> bool:
         self._captured = frozenset(self._in_batch) or self._captured

@@ -50,7 +50,7 @@ class LoopChecks:
         self._discovery, self._shared = discovery, shared
         self._batches = self._updates = 0
         self._next_search = 0.0
-        self._deals_data = not shared
+        self._uses_assigned_data = not shared
         self._inputs: dict[int, int] = {}
         self._input_hook: RemovableHandle | None = None
         self._step_hook: RemovableHandle | None = None
@@ -97,9 +97,11 @@ class LoopChecks:
         self._batches += 1
         self._zeroed = False
         self._accumulates |= self._keeps_gradient
-        self._deals_data |= batch._looked_at or min(self._batches, 4 * self._updates) > _WATCHED_BATCHES
+        self._uses_assigned_data |= (
+            batch._looked_at or min(self._batches, 4 * self._updates) > _WATCHED_BATCHES
+        )
         self._stop_watching()
-        if self._deals_data:
+        if self._uses_assigned_data:
             return
         # A loop that always trains on the same input need not ask which samples it was assigned.
         if len(set(self._inputs.values())) > 1:

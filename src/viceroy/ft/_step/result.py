@@ -34,15 +34,15 @@ class Result:
             return self._announce(session.member.applied()["step"], None)
         if (last_step := ending.last_step) is None:
             raise Stopped(ending.released)
-        drafts = session.member.staging_dir()
+        staging_dir = session.member.staging_dir()
         session.member.close(leave=True)
-        self._load(drafts, last_step)
+        self._load(staging_dir, last_step)
 
-    def _load(self, drafts: str, last_step: int) -> None:
+    def _load(self, staging_dir: str, last_step: int) -> None:
         session, path = self._session, None
-        if drafts:
+        if staging_dir:
             store, deadline = (
-                checkpoint_store.CheckpointStore.around(drafts),
+                checkpoint_store.CheckpointStore.around(staging_dir),
                 time.monotonic() + _WRITER_SECONDS,
             )
             while True:

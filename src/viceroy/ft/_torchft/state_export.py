@@ -91,7 +91,7 @@ class Room:
     """The state's tensors that are still to be filled, by their index among the donor's."""
     kind: _core.Destination
 
-    def lend(self) -> list[Any]:
+    def exported(self) -> list[Any]:
         return [_export(self.tensors[index]) for index in range(len(self.tensors))]
 
 

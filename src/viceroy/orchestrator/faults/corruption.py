@@ -59,8 +59,11 @@ def flip_the_next_sum() -> None:
 
         def release_rest(gradients: Any = gradients) -> None:
             del gradients.release_rest
-            place = gradients._sum, gradients._layout.tail_start - gradients._layout.bucket_sizes[-1] // 4
-            bit = 8 * gradients._sum.itemsize - 2
+            place = (
+                gradients._send_buffer,
+                gradients._layout.tail_start - gradients._layout.bucket_sizes[-1] // 4,
+            )
+            bit = 8 * gradients._send_buffer.itemsize - 2
             gradients.complete()
             flip(*place, bit)
             gradients.release_rest()

@@ -57,9 +57,9 @@ def _write(
     data_format: int,
     advance: Callable[[int], None],
 ) -> None:
-    dtype, draft = np.dtype(tokenizer.dtype if tokenizer else "u1"), path.with_name(f".{path.name}")
+    dtype, temporary = np.dtype(tokenizer.dtype if tokenizer else "u1"), path.with_name(f".{path.name}")
     try:
-        with draft.open("w+b") as out:
+        with temporary.open("w+b") as out:
             start = out.write(_header(dtype.str, 0))
             convert_all(
                 files, field, open_writer(out, tokenizer, path.parent, data_format), path.parent, advance
@@ -72,21 +72,21 @@ def _write(
             with shards.digest_path(path).open("w") as note:
                 print(shards.digest_from(out, start).hex(), end="", file=note, flush=True)
                 os.fsync(note)
-        draft.rename(path)
+        temporary.rename(path)
     finally:
-        draft.unlink(missing_ok=True)
+        temporary.unlink(missing_ok=True)
 
 
 def _begin(out: Path, manifest: dict[str, Any], tokenizer: Tokenizer | None) -> None:
-    draft = out / f".{manifests.NAME}"
+    temporary = out / f".{manifests.NAME}"
     if manifests.is_in(out):
         if manifests.read(out) != manifest:
             raise UsageError(f"{out} was begun with other files or settings; choose another --out.")
-    elif set(out.iterdir()) - {draft}:
+    elif set(out.iterdir()) - {temporary}:
         raise UsageError(f"{out} is not empty; choose another --out.")
     else:
-        draft.write_text(json.dumps(manifest))
-        draft.rename(out / manifests.NAME)
+        temporary.write_text(json.dumps(manifest))
+        temporary.rename(out / manifests.NAME)
     for name, content in tokenizer.files.items() if tokenizer else ():
         if not (out / name).exists() or (out / name).read_bytes() != content:
             (out / name).parent.mkdir(exist_ok=True)
