@@ -32,6 +32,8 @@ COMMANDS = {
     "network": [sys.executable, "bench/network/main.py"],
     "network-on-a-gpu": [*ISOLATED, "bench/network/main.py", "--gpu"],
     "links": [sys.executable, "bench/links/main.py"],
+    "restore": [*ISOLATED, "bench/restore/main.py"],
+    "restore-on-a-gpu": [*ISOLATED, "bench/restore/main.py", "--gpu"],
     "script": [*ISOLATED, "bench/train/main.py", "--only", "script", "script_paced", "--peer-kills", "5"],
     "corruption": [*ISOLATED, "bench/corruption/main.py"],
     "corruption-on-a-gpu": [*ISOLATED, "bench/corruption/main.py", "--gpu"],

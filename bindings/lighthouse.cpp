@@ -124,18 +124,22 @@ Fields describe(const Event& event) {
             return event_of("saved", "step"_a = e.commit_id.step, "round"_a = e.commit_id.round,
                             "draft"_a = e.staged_path, "error"_a = e.error, "cost"_a = e.cost);
           },
+          [](const Restoring&) { return event_of("going_back"); },
           [](const Published&) { return event_of("published"); },
           [](const Rebuilt& e) {
             return event_of("rebuilt", "term"_a = e.term, "step"_a = e.step, "replicas"_a = e.replicas);
           },
           [](const Restored& e) {
             const auto& holders = e.record.replicas;
+            constexpr std::array kTiers{"replica", "memory", "parity"};
             return event_of("restored", "step"_a = e.record.commit_id.step,
-                            "tier"_a = holders.empty() ? "disk" : "replica", "seconds"_a = seconds(e.took),
+                            "tier"_a = holders.empty() ? "disk" : kTiers.at(static_cast<int>(e.tier)),
+                            "repeated"_a = e.repeated, "cause"_a = e.reason, "seconds"_a = seconds(e.took),
                             "path"_a = e.checkpoint, "replicas"_a = holders, "commit"_a = describe(e.record));
           },
           [](const Lost& e) {
-            return event_of("lost", "step"_a = e.step, "fallback"_a = e.fallback, "savable"_a = e.savable);
+            return event_of("lost", "step"_a = e.step, "fallback"_a = e.fallback, "savable"_a = e.savable,
+                            "in_snapshot"_a = e.in_snapshot, "cause"_a = e.reason);
           },
       },
       event);
@@ -172,7 +176,8 @@ void bind_lighthouse(nanobind::module_& module) {
              std::uint32_t min_replicas, double start_grace, double absence_timeout, double silence_timeout,
              double step_timeout, std::string staging_dir, std::uint64_t checkpoint_every, bool saves_last,
              bool must_save, const std::optional<Fields>& last, const std::string& address,
-             const Pems& credentials, const Checkpoint& origin, double lease, double predecessor_lease) {
+             const Pems& credentials, const Checkpoint& origin, double lease, double predecessor_lease,
+             bool snapshots) {
             new (self) LighthouseServer({.job = std::move(job),
                                          .term = term,
                                          .replicas = replicas,
@@ -187,13 +192,14 @@ void bind_lighthouse(nanobind::module_& module) {
                                          .must_save = must_save,
                                          .successor = last ? std::optional(record_from(*last)) : std::nullopt,
                                          .lease = duration(lease),
-                                         .predecessor_lease = duration(predecessor_lease)},
+                                         .predecessor_lease = duration(predecessor_lease),
+                                         .snapshots = snapshots},
                                         address, limits_for(credentials), origin_of(origin));
           },
           nb::kw_only(), "job"_a, "term"_a, "replicas"_a, "min_replicas"_a, "start_grace"_a,
           "absence_timeout"_a, "silence_timeout"_a, "step_timeout"_a, "staging_dir"_a, "checkpoint_every"_a,
           "saves_last"_a, "must_save"_a, "last"_a.none(), "address"_a, "credentials"_a.none(),
-          "origin"_a.none(), "lease"_a, "predecessor_lease"_a)
+          "origin"_a.none(), "lease"_a, "predecessor_lease"_a, "snapshots"_a)
       .def_prop_ro("address", &LighthouseServer::address)
       .def(
           "take_events",
@@ -239,6 +245,9 @@ void bind_lighthouse(nanobind::module_& module) {
       .def(
           "request_checkpoint",
           [](LighthouseServer& server) { server.call(&Lighthouse::request_checkpoint); }, WithoutGil())
+      .def(
+          "forgo_snapshots", [](LighthouseServer& server) { server.call(&Lighthouse::forgo_snapshots); },
+          WithoutGil())
       .def(
           "published",
           [](LighthouseServer& server, std::uint64_t round, bool whole) {

@@ -1,8 +1,9 @@
 #include "rank/member.h"
 
+#include <nanobind/stl/map.h>
 #include <nanobind/stl/shared_ptr.h>
 
-#include "seat.h"
+#include "snapshot.h"
 
 using namespace nanobind::literals;
 using namespace viceroy;
@@ -48,6 +49,20 @@ std::vector<Piece> spans_of(const Pieces& pieces) {
   return all;
 }
 
+// The digests' checksums serve for the snapshot too, so the state is not read once more for them.
+SnapshotTensors offered_tensors(BoundMember& self, bool shared) {
+  SnapshotTensors tensors;
+  for (const auto& [piece, kind] : self.pieces) {
+    for (const Tensor& tensor : piece)
+      tensors.add(tensor, shared && kind != Piece::Kind::kLocal, span_of(self.like).device);
+  }
+  const Checksums& checksums = self.member->offered_checksums();
+  for (std::size_t index = 0; index < checksums.size(); ++index) {
+    for (const auto& [size, sum] : checksums[index]) tensors.all[index].checks.push_back({size, sum});
+  }
+  return tensors;
+}
+
 void bind_actions(nb::module_& module) {
   nb::class_<Batch>(module, "Batch")
       .def_ro("id", &Batch::id)
@@ -75,6 +90,11 @@ void bind_actions(nb::module_& module) {
       .def_ro("last_step", &Finished::last_step);
   nb::class_<Resize>(module, "Resize").def_prop_ro("added", [](const Resize& resize) {
     return lists_of(resize.added);
+  });
+  nb::class_<SnapshotQuery>(module, "SnapshotQuery").def_prop_ro("history", [](const SnapshotQuery& query) {
+    std::map<std::uint64_t, std::uint64_t> rounds;
+    for (const auto& [epoch, round] : query.history) rounds[epoch] = round;
+    return rounds;
   });
   nb::class_<Save>(module, "Save").def_ro("serial", &Save::serial);
 }
@@ -276,6 +296,18 @@ void bind_member(nb::module_& module) {
                 {record_from(commit).commit_id, std::move(staged_path), std::move(error), cost});
           },
           "commit"_a, "draft"_a, "error"_a, "cost"_a)
+      .def("offered_tensors", offered_tensors, "shared"_a)
+      .def("changed_in_step", [](BoundMember& self) { return self.member->changed_in_step(); })
+      .def(
+          "set_restorable",
+          [](BoundMember& self, bool restorable) { self.member->set_restorable(restorable); }, "restorable"_a)
+      .def(
+          "answer_snapshot_query",
+          [](BoundMember& self, const Fields& commit, bool rebuilt, std::string trouble) {
+            const auto record = commit.size() > 0 ? std::optional(record_from(commit)) : std::nullopt;
+            self.member->answer(SnapshotAnswer{record, rebuilt, std::move(trouble)});
+          },
+          "commit"_a, "rebuilt"_a, "trouble"_a)
       .def("resign", [](BoundMember& self) { self.member->client().resign(); })
       .def(
           "close",

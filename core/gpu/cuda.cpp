@@ -97,6 +97,8 @@ Vendor load() {
       .free = api.cuMemFree_v2,
       .allocate_pinned = api.cuMemHostAlloc,
       .free_pinned = api.cuMemFreeHost,
+      .pin = api.cuMemHostRegister_v2,
+      .unpin = api.cuMemHostUnregister,
       .allocation_of = api.cuMemGetAddressRange_v2,
       .copy = api.cuMemcpyAsync,
       .fill = api.cuMemsetD8Async,

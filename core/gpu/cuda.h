@@ -21,6 +21,8 @@
   X(Status, cuMemFree_v2, void*)                                                                         \
   X(Status, cuMemHostAlloc, void**, std::size_t, unsigned)                                               \
   X(Status, cuMemFreeHost, void*)                                                                        \
+  X(Status, cuMemHostRegister_v2, void*, std::size_t, unsigned)                                          \
+  X(Status, cuMemHostUnregister, void*)                                                                  \
   X(Status, cuMemGetAddressRange_v2, void**, std::size_t*, void*)                                        \
   X(Status, cuMemcpyAsync, void*, const void*, std::size_t, void*)                                       \
   X(Status, cuMemsetD8Async, void*, unsigned char, std::size_t, void*)                                   \

@@ -128,6 +128,12 @@ Resource allocate_pinned(int device, std::size_t size) {
   return own(device, pointer, vendor().free_pinned);
 }
 
+Resource pin(int device, void* start, std::size_t size) {
+  const KeptChoice kept;
+  if (vendor().use_device(device) != 0 || vendor().pin(start, size, kPinnedPortable) != 0) return nullptr;
+  return own(device, start, vendor().unpin);
+}
+
 Resource make_stream(int device) { return take_stream(device, kPriorityHigh); }
 
 void reserve_streams(int device, std::size_t count) {

@@ -36,6 +36,8 @@ using Resource = std::shared_ptr<void>;
 Resource allocate(int device, std::size_t size);
 // Host memory that any device can copy to and from by itself.
 Resource allocate_pinned(int device, std::size_t size);
+// The same for memory that the process has already. Null if the driver refuses, and copies are then slower.
+Resource pin(int device, void* start, std::size_t size);
 // HIP runs all streams of one priority on four hardware queues, in each of which work waits its turn. These
 // streams have high priority, so that a copy does not wait behind the program's kernels or a stuck
 // collective.

@@ -128,6 +128,8 @@ Vendor load() {
       .free = call<&Api::hipFree>,
       .allocate_pinned = call<&Api::hipHostMalloc>,
       .free_pinned = call<&Api::hipHostFree>,
+      .pin = call<&Api::hipHostRegister>,
+      .unpin = call<&Api::hipHostUnregister>,
       .allocation_of = call<&Api::hipMemGetAddressRange>,
       .copy = [](void* to, const void* from, std::size_t size,
                  void* stream) { return call<&Api::hipMemcpyAsync>(to, from, size, kCopyEitherWay, stream); },

@@ -21,6 +21,8 @@
   X(Status, hipFree, void*)                                                                           \
   X(Status, hipHostMalloc, void**, std::size_t, unsigned)                                             \
   X(Status, hipHostFree, void*)                                                                       \
+  X(Status, hipHostRegister, void*, std::size_t, unsigned)                                            \
+  X(Status, hipHostUnregister, void*)                                                                 \
   X(Status, hipMemGetAddressRange, void**, std::size_t*, void*)                                       \
   X(Status, hipMemcpyAsync, void*, const void*, std::size_t, int, void*)                              \
   X(Status, hipMemsetD8Async, void*, unsigned char, std::size_t, void*)                               \

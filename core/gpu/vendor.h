@@ -55,6 +55,8 @@ struct Vendor {
   Status (*free)(void* pointer);
   Status (*allocate_pinned)(void** pointer, std::size_t size, unsigned flags);
   Status (*free_pinned)(void* pointer);
+  Status (*pin)(void* pointer, std::size_t size, unsigned flags);
+  Status (*unpin)(void* pointer);
   Status (*allocation_of)(void** base, std::size_t* size, void* pointer);
   Status (*copy)(void* to, const void* from, std::size_t size, void* stream);
   Status (*fill)(void* to, unsigned char value, std::size_t size, void* stream);

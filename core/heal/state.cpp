@@ -2,6 +2,7 @@
 
 #include <cstring>
 #include <stdexcept>
+#include <utility>
 
 #include "base/pages.h"
 #include "protocol/memory_layout.h"
@@ -43,28 +44,33 @@ std::vector<std::shared_ptr<const void>> State::replace(std::vector<Piece> piece
   return retracted;
 }
 
-Digests State::digests(void* stream) {
+Digests State::digests(void* stream, Checksums* checksums) {
   wait_for(stream);
   std::vector<memory::Span> spans;
-  std::vector<std::size_t> places;
-  const auto add = [&](memory::Span span, std::size_t place) {
+  std::vector<std::size_t> places, owners;
+  std::size_t count = 0;  // Of the tensors so far.
+  const auto add = [&](memory::Span span, std::size_t place, std::size_t owner) {
     if (span.size == 0) return;
     spans.push_back(span);
     places.push_back(place);
+    owners.push_back(owner);
   };
   for (std::size_t index = 0; index < pieces_.size(); ++index) {
     const auto& [tensors, kind] = pieces_[index];
+    const std::size_t first = std::exchange(count, count + tensors.size());
     if (kind == Piece::Kind::kLocal || tensors.empty()) continue;
     const std::size_t size = tensors[0].size, parts = quarters_ ? kQuarters : 1;
     const auto edge = [&](std::size_t part) { return part == parts ? size : size / 4 * part / parts * 4; };
     for (std::size_t part = 0; part < parts; ++part)
-      add(tensors[0].part(edge(part), edge(part + 1) - edge(part)), index * kDigestsPerPiece + part);
-    for (const memory::Span& tensor : std::span(tensors).subspan(1))
-      add(tensor, index * kDigestsPerPiece + kQuarters);
+      add(tensors[0].part(edge(part), edge(part + 1) - edge(part)), index * kDigestsPerPiece + part, first);
+    for (std::size_t other = 1; other < tensors.size(); ++other)
+      add(tensors[other], index * kDigestsPerPiece + kQuarters, first + other);
   }
   const auto sums = processors_.checksums(spans);
   Digests digests(pieces_.size() * kDigestsPerPiece);
+  if (checksums) checksums->assign(count, {});
   for (std::size_t index = 0; index < sums.size(); ++index) {
+    if (checksums) (*checksums)[owners[index]].emplace_back(spans[index].size, sums[index]);
     const std::uint64_t pair[] = {digests[places[index]], sums[index]};
     digests[places[index]] = memory::checksum(pair, sizeof pair) | 1;
   }

@@ -37,6 +37,10 @@ struct SnapshotHeader {
 };
 inline constexpr std::size_t kMaxSnapshot = 256 << 20;
 
+// For each tensor of the pieces in order, the sizes and checksums of the ranges that its digests were made
+// from. A local piece's tensors have none.
+using Checksums = std::vector<std::vector<std::pair<std::size_t, std::uint64_t>>>;
+
 class State {
  public:
   // The tensors take keys from kFirstStateKey on, in order. `device` is the one whose streams update them.
@@ -48,7 +52,7 @@ class State {
   // Call it only while the state is withdrawn. Tensors that are no longer among the pieces must stay valid
   // until nothing else shares what this returns, since a peer may still be reading them.
   std::vector<std::shared_ptr<const void>> replace(std::vector<Piece> pieces);
-  Digests digests(void* stream);  // Local pieces have zeros.
+  Digests digests(void* stream, Checksums* checksums = nullptr);  // Local pieces have zeros.
   void wait_for(void* stream);
 
   // Once `stream` has done its work, the state is of that version, and may be read. Versions only rise.

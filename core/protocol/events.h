@@ -128,23 +128,32 @@ struct Rebuilt {
   std::vector<ReplicaId> replicas;
 };
 // The job has gone back to an earlier commit, or has started from a checkpoint.
+// Where the replicas that hold a restored state had it from.
+enum class Tier : std::uint8_t { kReplica, kMemory, kParity };
 struct Restored {
   Record record;  // Its `replicas` are those that hold the state, so none for a checkpoint.
   std::string checkpoint;
   Duration took{};  // Since the loss.
+  Tier tier = Tier::kReplica;
+  std::uint64_t repeated = 0;  // Committed steps that must be computed again.
+  std::string reason;          // Why no snapshot, or no newer one, could be used.
 };
 // No replica holds the last commit.
 struct Lost {
   std::uint64_t step;
   std::optional<std::uint64_t> fallback;  // The newest step that some replica does hold.
   bool savable = false;                   // The job has steps that belong in its checkpoints.
+  bool in_snapshot = false;  // That step is a snapshot's. The owner need look only at newer checkpoints.
+  std::string reason;        // As in Restored.
 };
+// No replica holds the last commit, and the lighthouse waits for restarted ones to bring their snapshots.
+struct Restoring {};
 // Shows where a call of `published` falls among the events, so that the owner can log its outcome in order.
 struct Published {};
 
 using Event =
     std::variant<Record, Healing, Healed, Standby, ReplicaSuspended, Straggling, Evicted, Left, Waiting,
                  Saved, Rebuilt, Restored, Lost, HealProgress, HealWait, PathBroken, PathMended, Disagreed,
-                 Fenced, Published, Diverged, SetAside, InDoubt, WrongSum, Unchecked>;
+                 Fenced, Published, Diverged, SetAside, InDoubt, WrongSum, Unchecked, Restoring>;
 
 }  // namespace viceroy::ft

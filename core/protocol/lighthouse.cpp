@@ -114,6 +114,10 @@ Effects Lighthouse::receive(LinkId link, const ToLighthouse& message, Time now) 
                    rank.fallback = fallback;
                    unsettled_ = true;
                  },
+                 [&](const SnapshotAnswer& answer) {
+                   rank.snapshot = answer;
+                   unsettled_ = true;
+                 },
                  [&](const Mismatch& mismatch) { disagree(mismatch); },
                  [&](const Audited& audited) {
                    rank.audited = audited;
@@ -281,6 +285,9 @@ void Lighthouse::greet(Replica& replica) {
   if (phase_ == Phase::kOver) {
     return remove(replica, ending("no replica holds step " + std::to_string(committed().step) + " any more"));
   }
+  // Its other ranks may never have been asked, and this one would wait for them for ever.
+  if (std::ranges::any_of(replica.ranks, [](const auto& entry) { return entry.second.join.restoring; }))
+    return evict(replica, "the lighthouse was replaced while it loaded a snapshot", true);
   std::optional<std::uint64_t> digest = 0;
   for (const auto& [index, rank] : replica.ranks) {
     if (rank.join.rejoin) {
@@ -290,6 +297,7 @@ void Lighthouse::greet(Replica& replica) {
     const auto& own = rank.join.digest;
     digest = digest && own ? std::optional(chain_of(*digest, {.epoch = *own})) : std::nullopt;
   }
+  if (phase_ == Phase::kRestoring) return ask_for_snapshot(replica);
   if (phase_ == Phase::kNoInitialState) {
     if (!digest) return evict(replica, "it has no initial state, and there is none to copy", true);
     start_chain(*digest);

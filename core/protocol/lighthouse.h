@@ -44,6 +44,8 @@ struct LighthouseOptions {
   Duration lease{};
   // How long an earlier lighthouse that is not known to be dead may still commit.
   Duration predecessor_lease{};
+  // Failed replicas are restarted, and keep snapshots in their hosts' memory. A lost job waits for them.
+  bool snapshots = false;
 };
 
 struct Send {
@@ -77,6 +79,8 @@ class Lighthouse {
   Effects restore(std::optional<Restored> checkpoint, Time now);
   // The answer to an InDoubt that awaits it. With no checkpoint the job goes on as it is.
   Effects roll_back(std::optional<Restored> checkpoint, Time now);
+  // No replica will be restarted any more, so nobody can bring a snapshot.
+  Effects forgo_snapshots(Time now);
   // Asks for a checkpoint of the next commit.
   Effects request_checkpoint(Time now);
   // The answer to each Saved.
@@ -100,7 +104,8 @@ class Lighthouse {
     // The job has a state, and waits for enough replicas to start.
     kGathering,
     kTraining,
-    kLost,  // No replica holds the last commit, and the owner is looking for a checkpoint.
+    kRestoring,  // No replica holds the last commit, and restarted ones are loading their snapshots.
+    kLost,       // No replica holds the last commit, and the owner is looking for a checkpoint.
     kOver,
   };
   struct Rank {
@@ -112,6 +117,7 @@ class Lighthouse {
     Vote vote;
     Fallback fallback;
     Audited audited;
+    std::optional<SnapshotAnswer> snapshot;
   };
   struct Replica {
     ReplicaId id = 0;
@@ -137,6 +143,7 @@ class Lighthouse {
     bool has_held = false;        // It has held some committed state, so it may have a fallback.
     std::optional<bool> standby;  // What the last Standby event said: whether it follows the commits.
     bool resigns = false;
+    bool asked_for_snapshot = false;
     int read_failures = 0;  // Failed reads in this round, by it or from it.
     int stalls = 0;         // Recent stalls. Each doubles the time that it is waited for.
     int bad_results = 0;    // Recent gradients or states that were wrong.
@@ -181,6 +188,7 @@ class Lighthouse {
     bool admitted() const { return membership == Membership::kAdmitted; }
     bool ready_at(const CommitId& commit_id) const;
     bool asks(const CommitId& commit_id) const;  // Whether it is a Participant that asks to enter and heal.
+    bool has_looked_for_snapshot() const;
     Lag lag() const;
     Time heard() const;
     std::vector<LinkId> links() const;
@@ -347,6 +355,7 @@ class Lighthouse {
   bool has_done_work(const Replica& replica) const;
   Replica* stand_in_for(const Replica& replica);
   void watch(Replica& replica);
+  Duration stall_limit() const;
   void evict_laggards();
 
   // Waiting for heals, in lighthouse_heals.cpp.
@@ -378,8 +387,20 @@ class Lighthouse {
   void ask_for_fallbacks();
   void give_up();
   void dismiss_followers();
-  void go_back_to_replica(Record record);
+  void go_back_to_replica(Record record, Tier tier = Tier::kReplica);
   Restored go_back(Restored origin);
+
+  // Going back to a snapshot, in lighthouse_snapshots.cpp.
+  void note_history(const Record& record);
+  bool expects_snapshots() const;
+  bool restorable(const Replica& replica) const;
+  void look_for_snapshots();
+  void ask_for_snapshot(Replica& replica);
+  const SnapshotAnswer* snapshot_of(const Replica& replica) const;
+  const SnapshotAnswer* newest_snapshot() const;
+  bool snapshots_are_due();
+  void await_snapshots();
+  void go_back_to_snapshot(CommitId reported);
 
   // Taking over and being replaced, in lighthouse_succession.cpp.
   void miss(ReplicaId id) { missing_.try_emplace(id, now_); }
@@ -484,6 +505,16 @@ class Lighthouse {
   std::uint64_t fallback_query_ = 0;
   std::optional<Time> query_began_;
   std::optional<Time> lost_at_;
+
+  bool snapshots_ = options_.snapshots;
+  std::vector<EpochEnd> history_;  // As far back as this lighthouse knows it.
+  std::optional<Time> first_snapshot_answer_;
+  std::optional<CommitId> reported_snapshot_;  // The owner is looking for a newer checkpoint than this.
+  std::string snapshot_trouble_;
+  std::optional<CommitId> save_before_training_;
+  std::optional<std::uint64_t> saved_round_;  // Of the newest checkpoint that has been published.
+  Duration longest_round_{};                  // Without those in which a replica was warming up.
+  std::uint64_t stalled_round_ = 0;           // The last round for which a replica was evicted as hung.
 
   bool checkpointed_ = false;
   bool checkpoint_wanted_ = false;

@@ -52,6 +52,8 @@ void Lighthouse::start_chain(std::uint64_t digest) {
            .attempt = spec_->start ? ++highest_attempt_ : 0,
            .start = spec_->start};
   epoch_outdated_ |= spec_->start > 0;
+  history_.clear();
+  note_history(last_);
   added_.clear();
   pool_.reset();
   last_save_.reset();

@@ -1,5 +1,5 @@
 // What happens when no replica holds the last commit. The job goes back to the newest state that a live
-// replica or a checkpoint has, and the log always says so.
+// replica, a snapshot or a checkpoint has, and the log always says so.
 #include <utility>
 
 #include "protocol/lighthouse.h"
@@ -36,7 +36,7 @@ const Record* Lighthouse::newest_fallback() const {
 void Lighthouse::ask_for_fallbacks() {
   const bool at_stake = !last_.initial() && origin_.empty() && !stopping_ && !left_when_done_;
   const auto may_hold = [](const auto& entry) { return entry.second.follows() && entry.second.has_held; };
-  if (!at_stake || std::ranges::none_of(replicas_, may_hold)) return give_up();
+  if (!at_stake || std::ranges::none_of(replicas_, may_hold)) return look_for_snapshots();
   if (!query_began_) {
     // A rank answers each serial once, so this must be a number that no earlier lighthouse has used.
     fallback_query_ = ++epoch_;
@@ -57,7 +57,7 @@ void Lighthouse::ask_for_fallbacks() {
   // A frozen replica is given longer to answer if the job would be lost without it.
   const Duration patience =
       checkpointed_ || newest_fallback() ? options_.silence_timeout : options_.step_timeout;
-  if (!unanswered || now_ - *query_began_ > patience) give_up();
+  if (!unanswered || now_ - *query_began_ > patience) look_for_snapshots();
 }
 
 // Nothing is lost if the last commit is the initial state or a checkpoint. Otherwise only the owner knows
@@ -66,11 +66,11 @@ void Lighthouse::give_up() {
   const bool lost = stopping_ || (!last_.initial() && origin_.empty());
   const bool ended = stopping_ || left_when_done_;
   const Record* const fallback = ended ? nullptr : newest_fallback();
-  lost_at_ = query_began_.value_or(now_);
+  if (phase_ != Phase::kRestoring) lost_at_ = query_began_.value_or(now_);
   if (stopping_ || (lost && !left_when_done_)) {
     effects_.emplace_back(Lost{committed().step,
                                fallback ? std::optional(fallback->commit_id.step) : std::nullopt,
-                               can_save() && !last_.initial() && origin_.empty()});
+                               can_save() && !last_.initial() && origin_.empty(), false, snapshot_trouble_});
   }
   if (fallback && options_.staging_dir.empty()) return go_back_to_replica(*fallback);
   if (lost) phase_ = ended || options_.staging_dir.empty() ? Phase::kOver : Phase::kLost;
@@ -96,6 +96,11 @@ void Lighthouse::dismiss_followers() {
 Effects Lighthouse::restore(std::optional<Restored> checkpoint, Time now) {
   now_ = now;
   if (phase_ != Phase::kLost && phase_ != Phase::kNoInitialState) return {};
+  if (const auto reported = std::exchange(reported_snapshot_, {});
+      reported && (!checkpoint || checkpoint->record.commit_id.round <= reported->round)) {
+    go_back_to_snapshot(*reported);
+    return take_effects();
+  }
   const Record* const fallback = newest_fallback();
   if (fallback && (!checkpoint || checkpoint->record.commit_id.round <= fallback->commit_id.round)) {
     go_back_to_replica(*fallback);
@@ -108,6 +113,7 @@ Effects Lighthouse::restore(std::optional<Restored> checkpoint, Time now) {
   if (checkpoint) {
     checkpoint->record.replicas.clear();
     logged_ = checkpoint->record.commit_id.round;
+    saved_round_ = logged_;
     checkpointed_ = true;
     effects_.emplace_back(go_back(std::move(*checkpoint)));
     phase_ = Phase::kGathering;
@@ -126,16 +132,18 @@ Effects Lighthouse::roll_back(std::optional<Restored> checkpoint, Time now) {
     if (Replica& replica = next++->second; replica.follows()) evict(replica, reason, true);
   }
   query_began_.reset();
+  reported_snapshot_.reset();
   phase_ = Phase::kLost;
   return restore(std::move(checkpoint), now);
 }
 
 // Followers that have answered need no restart: they are welcomed again, and those that hold less heal.
-void Lighthouse::go_back_to_replica(Record record) {
+void Lighthouse::go_back_to_replica(Record record, Tier tier) {
   record.replicas.clear();
   for (auto next = replicas_.begin(); next != replicas_.end();) {
     Replica& replica = next++->second;
-    const Record* const own = fallback_of(replica);
+    const SnapshotAnswer* const snapshot = snapshot_of(replica);
+    const Record* const own = snapshot ? &*snapshot->record : fallback_of(replica);
     if (own && own->commit_id == record.commit_id) record.replicas.push_back(replica.id);
     if (replica.follows() && !answered(replica))
       evict(replica,
@@ -143,10 +151,11 @@ void Lighthouse::go_back_to_replica(Record record) {
             true);
   }
   query_began_.reset();
-  const Restored restored = go_back({record});
+  const Restored restored = go_back({.record = record, .tier = tier});
   phase_ = Phase::kTraining;
   for (auto& [id, replica] : replicas_) {
-    if (replica.follows()) welcome(replica, std::ranges::count(record.replicas, id) > 0);
+    const bool holds = std::ranges::count(record.replicas, id) > 0;
+    if (replica.follows() || holds) welcome(replica, holds);
   }
   // The replicas are told before the owner. If the lighthouse dies in between, its successor learns of the
   // rollback from them and logs it. In the other order the log would have a rollback that no replica knows
@@ -166,7 +175,12 @@ Restored Lighthouse::go_back(Restored origin) {
   record.attempt = highest_attempt_ = std::max(highest_attempt_, record.attempt) + 1;
   epoch_outdated_ = true;
   phase_began_ = now_;
+  origin.repeated = committed().step - std::min(committed().step, record.commit_id.step);
+  origin.reason = std::exchange(snapshot_trouble_, {});
   last_ = rollback_point_ = record;
+  note_history(record);
+  if (saved_round_ > committed().round) saved_round_.reset();
+  save_before_training_.reset();
   origin_ = origin.checkpoint;
   logged_ = std::min(logged_, committed().round);
   std::erase_if(unlogged_, [&](const Record& each) {

@@ -22,6 +22,7 @@ std::uint64_t Lighthouse::steps_in_round() const {
 // Starts an attempt, if none is running and one can be.
 void Lighthouse::advance() {
   if (phase_ == Phase::kNoInitialState && stopping_) return give_up();
+  if (phase_ == Phase::kRestoring) return await_snapshots();
   if (phase_ != Phase::kGathering && phase_ != Phase::kTraining) return;
   const bool testing_paths = tests_paths();
   if (!testing_paths) leave_out_for_paths();
@@ -337,7 +338,10 @@ void Lighthouse::commit() {
   const bool save = checkpoint_due(record.commit_id.step);
   if (save) oldest->writing = record.commit_id;
   last_save_.reset();
+  if (!last_.initial() && last_.epoch == epoch_)
+    longest_round_ = std::max(longest_round_, now_ - round_began_);
   last_ = unlogged_.emplace_back(record);
+  note_history(record);
   origin_.clear();
   running_ = left_when_done_ = false;
   unsettled_ = true;

@@ -22,6 +22,7 @@ Effects Lighthouse::request_checkpoint(Time /*now*/) {
 Effects Lighthouse::published(std::uint64_t round, bool whole, Time now) {
   now_ = now;
   checkpointed_ |= whole;
+  if (whole) saved_round_ = round;
   effects_.emplace_back(Published{});
   if (last_save_ && last_save_->commit_id.round == round) {
     if (whole) settle_last_save();
@@ -44,7 +45,8 @@ void Lighthouse::pass_on_saved(Replica& replica) {
   if (!replica.saved) return;
   Saved& saved = *replica.saved;
   const bool verified = replica.voted_on >= saved.commit_id.round;
-  const bool doubted = saved.commit_id.round < replica.trusted_from ||
+  // The owner may already have set aside the doubtful checkpoints, and would miss one that came after them.
+  const bool doubted = saved.commit_id.round < replica.trusted_from || rollback_due_ ||
                        (replica.membership == Membership::kReleased && !verified);
   if (doubted && saved.error.empty())
     saved.error = "the state of replica " + std::to_string(replica.id) + " was in doubt";
@@ -63,10 +65,11 @@ void Lighthouse::abandon_save(Replica& replica) {
         Saved{*replica.writing, "", "replica " + std::to_string(replica.id) + " was lost as it wrote"});
 }
 
-// A last checkpoint is needed when the job ends, or when all holders want to leave.
+// A last checkpoint is needed when the job ends or may be about to fail, or when all holders want to leave.
 bool Lighthouse::needs_last_save() const {
   if (!can_save() || last_.initial() || !origin_.empty() || !error_.empty()) return false;
   if (last_save_ && last_save_->commit_id == committed() && last_save_->settled) return false;
+  if (save_before_training_ == committed()) return true;
   // A replica that has missed the last step of a script's job may find no donor left, and then needs the
   // checkpoint.
   const bool missed = !names_.empty() && last_.replicas.size() < wanted_;

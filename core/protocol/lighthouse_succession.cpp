@@ -153,6 +153,7 @@ void Lighthouse::rebuild() {
   const bool known = recency(*newest).first > 0;
   if (known) epoch_ = std::max(epoch_, ((recency(*newest).first >> kTermShift) + 1) << kTermShift);
   last_ = Record(newest->last);
+  note_history(last_);
   logged_ = std::min(logged_, committed().round);
   highest_attempt_ = std::max(highest_attempt_, last_.attempt);
   phase_ = !known ? Phase::kNoInitialState : Phase::kTraining;

@@ -8,6 +8,7 @@ namespace viceroy::ft {
 namespace {
 
 constexpr int kMostDoublings = 6;
+constexpr int kRoundsUntilHung = 10;
 
 std::string in_seconds(Duration duration) {
   return std::to_string(std::chrono::round<std::chrono::seconds>(duration).count()) + " s";
@@ -21,7 +22,7 @@ Effects Lighthouse::tick(Time now) {
   if (const Duration gap = now - std::exchange(last_tick_, now); gap > options_.absence_timeout / 2) {
     const auto forgive = [&](Time& time) { time = std::min(now, time + gap); };
     for (Time* time : {&phase_began_, &round_began_, &round_advanced_}) forgive(*time);
-    for (std::optional<Time>* time : {&first_work_done_, &query_began_}) {
+    for (std::optional<Time>* time : {&first_work_done_, &query_began_, &first_snapshot_answer_}) {
       if (*time) forgive(**time);
     }
     for (auto& [id, replica] : replicas_) {
@@ -36,7 +37,7 @@ Effects Lighthouse::tick(Time now) {
     first_work_done_ = any ? std::optional(first_work_done_.value_or(now)) : std::nullopt;
   }
   for (auto next = replicas_.begin(); next != replicas_.end();) watch(next++->second);
-  if (running_ && now - round_advanced_ > options_.step_timeout) evict_laggards();
+  if (running_ && now - round_advanced_ > stall_limit()) evict_laggards();
   probe_in_background();
   unsettled_ = true;
   return take_effects();
@@ -63,8 +64,9 @@ void Lighthouse::watch(Replica& replica) {
   if (silent(replica) && replica.has_held && replica.follows()) miss(replica.id);
   if (!silent(replica) && replica.admitted()) missing_.erase(replica.id);
   if (silence > options_.silence_timeout) {
-    // The job would be lost with its last holder, so that one is given longer.
-    const bool holds = (replica.has_held && replica.follows()) || phase_ == Phase::kRebuilding;
+    // The job would be lost with its last holder, so that one is given longer unless it has a snapshot.
+    const bool holds =
+        (replica.has_held && replica.follows() && !restorable(replica)) || phase_ == Phase::kRebuilding;
     if (!holds || stopping_ || stand_in_for(replica) || silence > options_.step_timeout)
       return evict(replica, "it was silent for " + in_seconds(silence), true);
   }
@@ -76,8 +78,9 @@ void Lighthouse::watch(Replica& replica) {
   if (returns && !parked && now_ - std::max(replica.joined, phase_began_) > options_.silence_timeout)
     return evict(replica, "some of its ranks did not find the new lighthouse", true);
   const bool done = finished() && replica.membership == Membership::kReleased;
-  const bool excused =
-      parked || done || heal_paused(replica) || query_began_ || (fenced_since_ && !may_commit());
+  const bool waits = replica.asked_for_snapshot && !replica.follows() ? replica.has_looked_for_snapshot()
+                                                                      : query_began_.has_value();
+  const bool excused = parked || done || heal_paused(replica) || waits || (fenced_since_ && !may_commit());
   if (excused) replica.advanced = now_;
   const bool hung = std::min(idle, now_ - replica.excused) > options_.step_timeout;
   if (!excused && !replica.admitted() && !replica.ready_at(committed()) && hung)
@@ -112,7 +115,19 @@ void Lighthouse::watch(Replica& replica) {
   }
 }
 
-// The step has made no progress for `step_timeout`. Evicts the members that have work undone, or else those
+// A lone member has nobody to be compared with. If its loop is the built-in one, which does nothing slow
+// between steps, and a restart costs it little, its own earlier steps are the measure. A step that is slow
+// again after that restart is given the whole timeout.
+Duration Lighthouse::stall_limit() const {
+  const auto only = last_.replicas.size() == 1 ? replicas_.find(last_.replicas[0]) : replicas_.end();
+  const bool measured = only != replicas_.end() && restorable(only->second) && names_.empty() &&
+                        last_.epoch == epoch_ && longest_round_ > Duration();
+  if (!measured || stalled_round_ == committed().round + 1) return options_.step_timeout;
+  return std::min(options_.step_timeout,
+                  std::max(options_.silence_timeout, kRoundsUntilHung * longest_round_));
+}
+
+// The step has made no progress for too long. Evicts the members that have work undone, or else those
 // that have yet to vote.
 void Lighthouse::evict_laggards() {
   std::vector<Replica*> computing, reducing;
@@ -123,8 +138,9 @@ void Lighthouse::evict_laggards() {
   }
   // If all have done their work and none can finish the all-reduce, one is kept, so that the state survives.
   if (computing.empty() && reducing.size() > 1) reducing.erase(reducing.begin());
-  for (Replica* replica : computing.empty() ? reducing : computing)
-    evict(*replica, "it held up a step for " + in_seconds(options_.step_timeout), true);
+  const std::string reason = "it held up a step for " + in_seconds(stall_limit());
+  stalled_round_ = committed().round + 1;
+  for (Replica* replica : computing.empty() ? reducing : computing) evict(*replica, reason, true);
 }
 
 }  // namespace viceroy::ft

@@ -158,7 +158,9 @@ struct Join {
   std::optional<RejoinState> rejoin;
   // The names of the state's pieces. Empty unless a user's script can change them.
   std::vector<std::string> names;
-  VICEROY_FIELDS(job, replica, incarnation, rank, ranks, address, spec, layout, digest, rejoin, names)
+  bool restoring = false;  // An earlier lighthouse has sent it a SnapshotQuery, and no Welcome.
+  VICEROY_FIELDS(job, replica, incarnation, rank, ranks, address, spec, layout, digest, rejoin, names,
+                 restoring)
 };
 
 // Why a healer asks the others to wait.
@@ -179,9 +181,10 @@ struct Heartbeat {
   bool loading = false;            // A Participant's script is loading the state that it has received.
   std::uint64_t healed_bytes = 0;
   std::uint64_t state_bytes = 0;
-  bool outside = false;  // A Member's script has left its loop.
+  bool outside = false;     // A Member's script has left its loop.
+  bool restorable = false;  // Its replica has a whole snapshot in its hosts' memory.
   VICEROY_FIELDS(work_done_in, progress, lag, lag_at_commit, debugged, loading, healed_bytes, state_bytes,
-                 outside)
+                 outside, restorable)
 };
 
 // Checksums of a state. Each piece has one for each quarter of its first tensor, and one for its other
@@ -290,6 +293,13 @@ struct Fallback {
   std::optional<Record> record;
   VICEROY_FIELDS(serial, record)
 };
+// The answer to a SnapshotQuery.
+struct SnapshotAnswer {
+  std::optional<Record> record;  // Of the state that the rank holds now.
+  bool rebuilt = false;          // Some of the replica's parts came from parity.
+  std::string trouble;           // Why it has found none, or has passed over a newer one.
+  VICEROY_FIELDS(record, rebuilt, trouble)
+};
 // Two Participants have made different calls at the same point of a step.
 struct Mismatch {
   std::uint64_t attempt = 0;
@@ -308,8 +318,9 @@ struct Shrink {
   VICEROY_FIELDS(round)
 };
 
-using ToLighthouse = std::variant<Join, Heartbeat, Vote, Ready, Saved, Missed, Resign, Leave, Shrink,
-                                  Unreachable, Probed, Fallback, Mismatch, Superseded, Audited, Doubt>;
+using ToLighthouse =
+    std::variant<Join, Heartbeat, Vote, Ready, Saved, Missed, Resign, Leave, Shrink, Unreachable, Probed,
+                 Fallback, Mismatch, Superseded, Audited, Doubt, SnapshotAnswer>;
 
 // ---- From the lighthouse.
 
@@ -348,6 +359,19 @@ struct Probe {
 struct FallbackQuery {
   std::uint64_t serial = 0;
   VICEROY_FIELDS(serial)
+};
+
+// The job's history has the commits of that epoch up to that round.
+struct EpochEnd {
+  std::uint64_t epoch = 0;
+  std::uint64_t round = 0;
+  VICEROY_FIELDS(epoch, round)
+};
+// Nobody holds the last commit. Together with the replica's other ranks, load the newest snapshot that is in
+// the history. An incarnation gets at most one, before its Welcome.
+struct SnapshotQuery {
+  std::vector<EpochEnd> history;
+  VICEROY_FIELDS(history)
 };
 
 // The replica's state is in doubt, so the rank must check all of it against a donor. `heal` counts these
@@ -427,6 +451,6 @@ struct Dismissed {
 
 using FromLighthouse =
     std::variant<Welcome, View, HealAgain, Admitted, Suspended, Attempt, Commit, Released, Dismissed,
-                 HeartbeatReply, StepAborted, Probe, FallbackQuery, Save, MayFinish, Audit>;
+                 HeartbeatReply, StepAborted, Probe, FallbackQuery, Save, MayFinish, Audit, SnapshotQuery>;
 
 }  // namespace viceroy::ft

@@ -66,6 +66,9 @@ void Voter::receive(const FromLighthouse& message) {
                  [&](const Save& save) { save_ = save; },
                  [&](const Audit& audit) { audit_ = audit; },
                  [&](const MayFinish&) { may_finish_ = true; },
+                 [&](const SnapshotQuery& query) {
+                   if (!std::exchange(asked_for_snapshot_, true)) snapshot_query_ = query;
+                 },
                  [](const Probe&) {},
              },
              message);

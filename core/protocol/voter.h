@@ -5,6 +5,7 @@
 
 #include <deque>
 #include <memory>
+#include <utility>
 
 #include "protocol/events.h"
 
@@ -79,6 +80,8 @@ class Voter {
   // Yields each request once, when its commit has been applied.
   std::optional<Save> take_save();
   std::optional<Audit> take_audit();
+  std::optional<SnapshotQuery> take_snapshot_query() { return std::exchange(snapshot_query_, {}); }
+  bool restoring() const { return asked_for_snapshot_ && !welcome_; }
   // Yields the serial of each FallbackQuery once, so that the rank answers it once.
   std::optional<std::uint64_t> take_fallback_query();
 
@@ -145,6 +148,8 @@ class Voter {
   bool may_finish_ = false;
   std::optional<Save> save_;
   std::optional<Audit> audit_;
+  std::optional<SnapshotQuery> snapshot_query_;
+  bool asked_for_snapshot_ = false;
   std::uint64_t heal_ = 0;
   std::uint64_t newest_attempt_ = 0;
   std::uint64_t fallback_query_ = 0;

@@ -47,6 +47,7 @@ void LighthouseClient::connect() {
                                          [this](const std::string& reason) { on_close(reason); }});
   Join join = options_.join;
   join.rejoin = voter_.rejoin_state();
+  join.restoring = voter_.restoring();
   send(join);
   if (resigned_) send(Resign{});
 }

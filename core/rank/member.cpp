@@ -56,6 +56,7 @@ std::optional<Save> Member::save_due() {
 Heartbeat Member::make_heartbeat() {
   Heartbeat heartbeat{reducer_.all_released() ? voter_.work_done_in() : 0};
   heartbeat.outside = outside_;
+  heartbeat.restorable = restorable_;
   if (follower_) follower_->report(heartbeat);
   return heartbeat;
 }
@@ -86,6 +87,7 @@ std::vector<std::shared_ptr<const void>> Member::replace(std::vector<Piece> piec
   VICEROY_CHECK(pieces.size() == state_.pieces().size());
   const std::vector<Piece> before = state_.pieces();
   auto old = state_.replace(std::move(pieces));
+  if (tensors_of(before) != tensors_of(state_.pieces())) offered_checksums_.clear();
   const Lock lock = client_.lock();
   if (follower_) follower_->replaced(before, blank);
   return old;
@@ -99,6 +101,16 @@ void Member::invalidate_state() {
 void Member::set_outside(bool outside) {
   const Lock lock = client_.lock();
   outside_ = outside;
+}
+
+void Member::set_restorable(bool restorable) {
+  const Lock lock = client_.lock();
+  restorable_ = restorable;
+}
+
+void Member::answer(const SnapshotAnswer& answer) {
+  const Lock lock = client_.lock();
+  client_.send(answer);
 }
 
 void Member::react() {
@@ -117,6 +129,8 @@ Member::Action Member::next(void* stream, Time deadline) {
   if (!stopped_) reducer_.serve_followers(stream);
   Lock lock = lock_if_running();
   while (platform_.now() < deadline) {
+    // It comes before a Welcome that has arrived since, because the replica's other ranks may have begun.
+    if (auto query = voter_.take_snapshot_query()) return std::move(*query);
     if (voter_.admitted()) {
       stop_following(lock);
       if (offered_ != voter_.applied().commit_id) return Offer{};
@@ -273,6 +287,7 @@ void Member::finish_work(Contribution contribution, void* stream, bool touched) 
   contribution.busy_seconds = busy_.count();
   const Digests now = digests(stream);
   contribution.digest = hash_of(now);
+  changed_in_step_ = touched || contribution.digest != offered_digest_;
   contribution.changed = find_change(now, touched);
   sketch(stream);
   contribution.input = *sketch_;
@@ -295,7 +310,7 @@ void Member::offer(std::string_view snapshot, void* stream) {
   offered_ = voter_.applied().commit_id;
   const std::pair current(voter_.applied().attempt, heal_);
   if (std::exchange(digested_, current) != current) {
-    expected_ = digests(stream);
+    expected_ = state_.digests(stream, &offered_checksums_);
     offered_digest_ = hash_of(expected_);
   }
   state_.offer(current.first, snapshot, stream, offered_digest_);

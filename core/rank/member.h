@@ -40,7 +40,7 @@ class Member final : public RankCore {
  public:
   // The first alternative means that the deadline has passed.
   using Action = std::variant<std::monostate, Batch, FinishWork, Discard, Apply, Load, Restore, Offer, Save,
-                              Resize, TakeFingerprint, Audit, Finished>;
+                              Resize, TakeFingerprint, Audit, SnapshotQuery, Finished>;
 
   Member(std::unique_ptr<memory::Transport> transport, MemberOptions options, void* stream);
   ~Member() override { close(false); }  // NOLINT(bugprone-exception-escape): only leaving can throw.
@@ -72,6 +72,13 @@ class Member final : public RankCore {
   // fault.
   void finish_work(Contribution contribution, void* stream, bool touched = false);
   void answer(const Audit& audit, void* stream, bool touched = false);
+  void answer(const SnapshotAnswer& answer);
+  // Whether the replica has a whole snapshot, so that the lighthouse may restart it early.
+  void set_restorable(bool restorable);
+  // Those of the state that was offered. They were taken right after its update.
+  const Checksums& offered_checksums() const { return offered_checksums_; }
+  // Whether the last `finish_work` has found another state than the one that was offered.
+  bool changed_in_step() const { return changed_in_step_; }
   // Whether the state is still the one that was offered.
   bool intact(void* stream) { return hash_of(digests(stream)) == offered_digest_; }
   // Lets healers read the state of the applied commit.
@@ -115,6 +122,7 @@ class Member final : public RankCore {
   bool has_last_step_ = false;
   Time next_save_alone_;
   bool outside_ = false;
+  bool restorable_ = false;
   Ranges added_;
   bool resizing_ = false;
 
@@ -122,6 +130,8 @@ class Member final : public RankCore {
   // The state version and the heal for which `expected_` was taken.
   std::optional<std::pair<std::uint64_t, std::uint64_t>> digested_;
   std::uint64_t offered_digest_ = 0;
+  Checksums offered_checksums_;
+  bool changed_in_step_ = false;
   Digests expected_;  // The digests that were offered, or that the script has left since.
   // Kept through a new attempt, so that the check of the sum finds a bit that has flipped in the buffer
   // since.

@@ -365,6 +365,11 @@ Status hipHostMalloc(void** pointer, std::size_t size, unsigned /*flags*/) {
   ENTER;
   return *pointer = new char[size], 0;
 }
+Status hipHostRegister(void* pointer, std::size_t size, unsigned /*flags*/) {
+  ENTER;
+  return pointer && size > 0 ? 0 : fail(kInvalid);
+}
+Status hipHostUnregister(void* /*pointer*/) { return 0; }
 Status hipHostFree(void* pointer) { return delete[] static_cast<char*>(pointer), 0; }
 
 Status hipMemGetAddressRange(void** base, std::size_t* size, void* pointer) {

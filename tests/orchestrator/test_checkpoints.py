@@ -29,7 +29,9 @@ def test_losing_every_replica_a_torn_file_and_a_stop_cost_only_time(train, devic
     calm = train(*flags, "--replicas", 1, out="calm")
     calm.finish()
 
-    run = train(*flags, "--replicas", 2, "--checkpoint-every", 5, "--keep-checkpoints", 2)
+    run = train(
+        *flags, "--replicas", 2, "--checkpoint-every", 5, "--keep-checkpoints", 2, "--snapshots", "off"
+    )
     run.wait_for("checkpoint")
     run.wait_for("checkpoint")
     pids = [run.pid("trainer", replica=replica) for replica in range(2)]

@@ -40,13 +40,14 @@ torch.save(model.state_dict(), f"{os.environ.get('VICEROY_REPLICA', 'alone')}.pt
 
 
 @pytest.mark.parametrize(("replicas", "place"), [(1, "batch"), (2, "update")])
-def test_a_flip_that_no_peer_can_repair_goes_back_to_a_checkpoint(
+def test_a_flip_that_no_peer_can_repair_goes_back_to_a_verified_state(
     train, tmp_path, monkeypatch, replicas, place
 ):
     (tmp_path / "loop.py").write_text(SCRIPT)
     run = train("--replicas", replicas, script=["loop.py", place])
     run.finish()
-    assert [event["tier"] for event in run.all("restored")] == ["disk"]
+    # A checkpoint may be newer than the last snapshot. The flip is in the state after step 5 or after step 6.
+    assert [event["step"] <= 5 for event in run.all("restored")] == [True]
     assert len(run.all("suspended")) + len(run.all("in_doubt")) == len(run.all("restored"))
     assert bool(run.all("in_doubt")) == (replicas == 2)
     monkeypatch.chdir(tmp_path)

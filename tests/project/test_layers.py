@@ -12,7 +12,7 @@ CORE = [
     "actor memory",
     "memory/shm memory/tcp protocol",
     "memory/rdma platform",
-    "memory/routing collective heal",
+    "memory/routing collective heal snapshot",
     "rank",
 ]
 CONTRACTS = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["importlinter"]["contracts"]

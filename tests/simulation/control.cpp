@@ -295,6 +295,7 @@ void Simulation::manage(const Event& event) {
           [&](const Diverged&) { over_ = true; },
           [&](const Restored& restored) {
             ++stats_.rollbacks;
+            stats_.to_snapshots += restored.tier != Tier::kReplica;
             history.roll_back(restored.record);
             require(!checkpoint_ || history.logged(checkpoint_->commit_id),
                     "it goes back to the newest state");

@@ -69,9 +69,9 @@ void History::log(const Record& record) {
 }
 
 void History::roll_back(const Record& record) {
-  require(logged(record.commit_id), "the job goes back only to a logged step");
+  require(record.initial() || logged(record.commit_id), "the job goes back only to a logged step");
   log_.resize(record.commit_id.round);
-  log_.back() = record;
+  (log_.empty() ? initial_.record : log_.back()) = record;
 }
 
 }  // namespace viceroy::simulation

@@ -29,7 +29,7 @@ class History {
   void log(const ft::Record& record);
   void roll_back(const ft::Record& record);
 
-  ft::Record last() const { return log_.empty() ? ft::Record() : log_.back(); }
+  ft::Record last() const { return log_.empty() ? initial_.record : log_.back(); }
   bool knows(const ft::CommitId& commit_id) const { return states_.contains(commit_id.chain); }
   bool logged(const ft::CommitId& commit_id) const {
     return commit_id.round <= log_.size() && log_[commit_id.round - 1].commit_id == commit_id;

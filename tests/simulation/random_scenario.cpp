@@ -35,6 +35,12 @@ Scenario random_scenario(std::uint64_t seed) {
   if (scenario.faults == 0) scenario.faults = 1 << random.below(kFaultKinds);
   scenario.grows_at = job && random.chance(2) ? 1 + random.below(12) : 0;
   scenario.check_every = random.one_of({3U, 10U, 100U});
+  scenario.snapshots = job && random.chance(2);
+  if (scenario.snapshots && random.chance(2)) {
+    scenario.replicas = scenario.min_replicas = 1;
+    scenario.spares = 0;
+    scenario.micro_batches = std::min(scenario.micro_batches, 2U);
+  }
   return scenario;
 }
 

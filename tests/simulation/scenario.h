@@ -55,6 +55,7 @@ struct Scenario {
   std::uint64_t steps = 0;  // With none, the job is stopped once all replicas are back.
   bool fragments = false;
   bool checkpoints = false;
+  bool snapshots = false;
   bool remote_lighthouse = false;  // It shares the first replica's host, and its successor has another.
 
   std::size_t large_words = 96;  // Of the largest parameter.
@@ -86,6 +87,7 @@ struct Stats {
   std::uint64_t heals = 0;
   std::uint64_t successions = 0;
   std::uint64_t rollbacks = 0;
+  std::uint64_t to_snapshots = 0;
   std::uint64_t lost = 0;  // Runs that lost every copy of the state.
 };
 

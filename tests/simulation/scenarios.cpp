@@ -435,6 +435,53 @@ void one_that_is_left_out_has_a_flipped_bit(Simulation& run) {
   require(!run.await<Lost>(10s, "the job is lost").fallback, "no job goes back to a corrupt state");
 }
 
+// ---- Snapshots.
+
+void kill_all_replicas(Simulation& run) {
+  for (int round = 0; round < 4; ++round) {
+    for (int step = 0; step < 3; ++step) await_all(run);
+    run.run_for(run.random.up_to(run.step_time()));
+    for (ReplicaId id = 0; id < run.scenario.replicas; ++id) run.kill(run.incarnation(id));
+    const auto restored = run.await<Restored>(2s, "the job goes back as soon as its replicas have restarted");
+    require(run.scenario.replicas > 1 || restored.repeated <= 1, "a lone replica repeats at most one step");
+    require(restored.tier == Tier::kMemory || run.scenario.checkpoints, "it goes back to a snapshot");
+  }
+}
+
+void the_only_replica_freezes(Simulation& run) {
+  for (int step = 0; step < 4; ++step) await_all(run);
+  run.pause(0, 10min);
+  run.await<Evicted>(5s, "a silent replica that has a snapshot is not waited for");
+  run.kill(run.incarnation(0));
+  require(run.await<Restored>(2s, "it restarts").tier == Tier::kMemory, "it goes back to a snapshot");
+}
+
+// The newest checkpoint is then that of step 3.
+void kill_after_step_5(Simulation& run) {
+  run.await<Record>(10s, "it trains", [](const Record& record) { return record.commit_id.step == 5; });
+  run.run_for(run.scenario.batch_time);
+  run.kill(run.incarnation(0));
+}
+
+void the_snapshots_are_lost(Simulation& run) {
+  kill_after_step_5(run);
+  run.host_memory.clear();
+  const auto restored = run.await<Restored>(2s, "the job goes back to its checkpoint");
+  require(restored.record.commit_id.step == 3 && restored.repeated == 2 && !restored.reason.empty(),
+          "it says why it has gone to the disk");
+}
+
+// A host comes back with a snapshot of step 4 or 5, after the job has gone back and made those steps anew.
+void a_snapshot_of_abandoned_steps(Simulation& run) {
+  kill_after_step_5(run);
+  auto stale = std::exchange(run.host_memory, {});
+  run.await<Restored>(2s, "the job goes back to its checkpoint");
+  kill_after_step_5(run);
+  run.host_memory = std::move(stale);
+  require(run.await<Restored>(2s, "the job goes back again").record.commit_id.step == 3,
+          "a snapshot of abandoned steps is not used");
+}
+
 }  // namespace
 
 Named named_scenarios() {
@@ -460,6 +507,14 @@ Named named_scenarios() {
        {.ranks = 2, .limited_time = 4s, .script = lose_the_newer_holders(1s)}},
       {"stop/writers-die", {.replicas = 3, .ranks = 2, .checkpoints = true, .script = writers_die_at_a_stop}},
       {"stop/a-full-disk", {.checkpoints = true, .script = the_disk_is_full_at_a_stop}},
+      {"snapshot/one-replica", {.replicas = 1, .ranks = 2, .snapshots = true, .script = kill_all_replicas}},
+      {"snapshot/all-of-three",
+       {.replicas = 3, .checkpoints = true, .snapshots = true, .script = kill_all_replicas}},
+      {"snapshot/a-frozen-replica", {.replicas = 1, .snapshots = true, .script = the_only_replica_freezes}},
+      {"snapshot/lost-memory",
+       {.replicas = 1, .checkpoints = true, .snapshots = true, .script = the_snapshots_are_lost}},
+      {"snapshot/of-abandoned-steps",
+       {.replicas = 1, .checkpoints = true, .snapshots = true, .script = a_snapshot_of_abandoned_steps}},
       {"back/to-a-newer-checkpoint", {.checkpoints = true, .script = a_checkpoint_that_is_newer}},
       {"partition/half-with-the-lighthouse", {.remote_lighthouse = true, .script = partition_with(1)}},
       {"partition/most-with-the-lighthouse",

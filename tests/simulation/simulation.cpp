@@ -47,7 +47,8 @@ Simulation::Simulation(Scenario settings, Stats& stats)
                .staging_dir = scenario.checkpoints ? "drafts" : "",
                .checkpoint_every = scenario.checkpoints ? 3U : 0U,
                .saves_last = scenario.checkpoints,
-               .lease = scenario.remote_lighthouse ? 3s : 0s},
+               .lease = scenario.remote_lighthouse ? 3s : 0s,
+               .snapshots = scenario.snapshots},
       faults_end_(scenario.faults ? began_ + kTimeWithFaults : began_) {
   if (scenario.faults) network.jitter = random.one_of<Duration>({100us, 2ms, 10ms});
   if (scenario.allows(kPoison) && random.chance(3)) bad_batch = random.below(20);
@@ -106,6 +107,8 @@ void Simulation::run() {
 
 void Simulation::stop() {
   stopping_ = true;
+  options_.snapshots = false;  // The supervisors restart nobody from now on.
+  tell_lighthouse([](Lighthouse& lighthouse, Time now) { return lighthouse.forgo_snapshots(now); });
   tell_lighthouse([](Lighthouse& lighthouse, Time now) { return lighthouse.release({}, now); });
 }
 

@@ -74,6 +74,7 @@ class Simulation {
   std::optional<ft::ReplicaId> odd_replica;  // Its calls are never the others'.
   // What it adds to a replica's gradient for a micro-batch. History takes no such gradient for a right one.
   std::function<std::uint64_t(const Incarnation&, const ft::Batch&)> error_of;
+  std::map<std::pair<Host, std::uint32_t>, HostMemory> host_memory;  // By host and rank.
   Process manager;
   bool full_disk = false;
   std::function<void(Trainer&)> on_save;  // Of a checkpoint that the lighthouse waits for.

@@ -55,6 +55,7 @@ void Trainer::main() {
   }
   if (member_) member_->close(cause.empty());
   if (participant_) participant_->close(cause.empty());
+  snapshots_.reset();
   member_.reset();
   participant_.reset();
   simulation_.exited(*this, cause);
@@ -106,6 +107,7 @@ void Trainer::run_member() {
                         .heal_rate = simulation_.rate_for(scenario_.limited_time),
                         .backup = scenario_.backup};
   if (scenario_.fragments) options.buckets.fragments = {1, 1};
+  if (scenario_.snapshots) open_snapshots();
   member_ = std::make_unique<Member>(simulation_.fabric.make_transport(process), std::move(options), nullptr);
   for (bool ended = false; !ended;) {
     const Member::Action action = member_->next(nullptr, now() + kSlice);
@@ -129,6 +131,7 @@ void Trainer::run_member() {
                      model_ = saved;  // In place, since the sizes are the same.
                      declare_pieces(false);
                    },
+                   [&](const SnapshotQuery& query) { load_snapshot(query); },
                    [&](const Offer&) { offer(); },
                    [&](const Save& request) {
                      require(request.commit_id == member_->applied().commit_id,
@@ -158,6 +161,7 @@ std::vector<Piece> Trainer::pieces() {
 }
 
 void Trainer::load(const std::string& snapshot) {
+  await_snapshot();
   const bool had_it = model_.grown();
   model_.rate = std::stoul(snapshot) % 8;
   model_.age = std::stoul(snapshot) / 8;
@@ -183,6 +187,7 @@ void Trainer::resize(const Ranges& added) {
 void Trainer::compute(const Batch& batch) {
   needs_room_ |= scenario_.mode == Mode::kStep && scenario_.grows_at &&
                  batch.id + 1 == scenario_.grows_at * scenario_.micro_batches;
+  if (snapshots_) take_snapshot();
   collective(mix(2, batch.id));
   if (std::exchange(flips, false) || simulation_.inject(kFlip, 60)) {
     model_.weights[1] ^= 1 + simulation_.random.below(1 << 30);
@@ -197,6 +202,7 @@ void Trainer::compute(const Batch& batch) {
     std::ranges::copy(working_.sum, words_of(member_->send_buffer()).begin());
   spend(scenario_.batch_time);
   if (scenario_.mode == Mode::kDiLoCo) {
+    await_snapshot();
     member_->state().withdraw_local();
     for (std::uint64_t& word : local_) word = mix(word, batch.id);
     spend(scenario_.batch_time / 8);
@@ -227,6 +233,8 @@ void Trainer::apply(const Apply& apply) {
   working_ = {model_, Words(model_.weights.size())};
   part_.reset();
   save_due_ = apply.save;
+  await_snapshot();
+  if (snapshots_) snapshots_->confirm(!apply.replay);
   collective(record.commit_id.chain);
   if (apply.replay) {
     const Readiness all{collective(3, !apply.readiness.whole) == 0,
@@ -256,6 +264,7 @@ void Trainer::offer() {
   require(simulation_.history.drifted || model_ == simulation_.history.model(commit_id, rank),
           "a replica offers only the state of its commit");
   offered_ = model_;
+  if (snapshots_) snapshots_->confirm(false);
   declare_pieces(false);
   member_->offer(std::to_string(model_.age * 8 + model_.rate), nullptr);
   member_->state().offer_local(nullptr);
@@ -264,6 +273,63 @@ void Trainer::offer() {
 
 void Trainer::save() {
   if (rank == 0) member_->client().saved({member_->applied().commit_id});
+}
+
+void Trainer::open_snapshots() {
+  auto transport = simulation_.fabric.make_transport(process);
+  incarnation.snapshot_addresses[rank] = transport->address();
+  collective(5);
+  snapshot::Options options{.rank = rank, .hosts = std::vector(scenario_.ranks, 0U), .platform = this};
+  for (const auto& [index, address] : incarnation.snapshot_addresses) options.addresses.push_back(address);
+  simulation_.host_memory[{process.host, rank}].open(options, simulation_.scheduler, process,
+                                                     scenario_.batch_time / 50);
+  snapshots_ = std::make_unique<snapshot::Snapshots>(scenario_.ranks > 1 ? std::move(transport) : nullptr,
+                                                     std::move(options));
+}
+
+// At a round's first micro-batch.
+void Trainer::take_snapshot() {
+  const Record record = member_->applied();
+  const std::pair taken(record.epoch, record.commit_id.round);
+  if (std::exchange(snapshot_taken_, taken) == taken) return;
+  const bool alone = record.replicas.size() <= 1;
+  snapshot::Request request{.step = record.commit_id.round,
+                            .branch = record.epoch,
+                            .blob = wire::encode(record) + std::to_string(model_.age * 8 + model_.rate),
+                            .confirmed = alone,
+                            .alone = alone};
+  for (const memory::Span& tensor : tensors_of(pieces())) request.tensors.push_back({tensor});
+  const Checksums& checksums = member_->offered_checksums();
+  for (std::size_t index = 0; index < checksums.size(); ++index) {
+    for (const auto& [size, sum] : checksums[index]) request.tensors[index].checks.push_back({size, sum});
+  }
+  snapshots_->take(std::move(request), nullptr);
+  member_->set_restorable(snapshots_->last().has_value());
+}
+
+void Trainer::await_snapshot() {
+  while (snapshots_ && !snapshots_->wait(now() + kSlice)) {
+    if (process.dead) throw Killed();
+  }
+}
+
+void Trainer::load_snapshot(const SnapshotQuery& query) {
+  snapshot::Filter filter;
+  filter.branches.emplace();
+  for (const auto& [epoch, round] : query.history) (*filter.branches)[epoch] = round;
+  const auto progress = [this] { member_->report_progress(); };
+  while (const auto found = snapshots_->find(filter, progress)) {
+    std::string_view blob = found->manifest.blob;
+    const auto record = wire::get<Record>(blob);
+    load(std::string(blob));
+    const auto tensors = tensors_of(pieces());
+    if (!snapshots_->fill(tensors, nullptr, progress) || !snapshots_->check(tensors, nullptr)) continue;
+    // With one replica nothing shows that an update has gone wrong.
+    require(model_ == simulation_.history.model(record.commit_id, rank) || simulation_.history.drifted,
+            "a snapshot holds the state of its commit");
+    return member_->answer(SnapshotAnswer{record});
+  }
+  member_->answer(SnapshotAnswer{.trouble = snapshots_->cause()});
 }
 
 // ---- The loop of a TorchFT script.

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "history.h"
+#include "host_memory.h"
 #include "rank/member.h"
 #include "rank/participant.h"
 #include "scheduler.h"
@@ -27,6 +28,7 @@ struct Incarnation {
     std::uint64_t sum = 0;
   };
   std::vector<Collective> collectives;
+  std::map<std::uint32_t, std::string> snapshot_addresses;  // By rank.
 };
 
 class Trainer final : public ft::Platform {
@@ -74,6 +76,10 @@ class Trainer final : public ft::Platform {
   void apply(const ft::Apply& apply);
   void offer();
   void save();
+  void open_snapshots();
+  void take_snapshot();
+  void await_snapshot();
+  void load_snapshot(const ft::SnapshotQuery& query);
 
   // That of a TorchFT script.
   void run_participant();
@@ -90,6 +96,8 @@ class Trainer final : public ft::Platform {
   std::size_t collectives_ = 0;
 
   std::unique_ptr<ft::Member> member_;
+  std::unique_ptr<snapshot::Snapshots> snapshots_;
+  std::pair<std::uint64_t, std::uint64_t> snapshot_taken_;  // The epoch and the round.
   Part working_;
   std::optional<Model> offered_;
   std::optional<Part> part_;

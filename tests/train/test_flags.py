@@ -63,6 +63,7 @@ FLEET = LAUNCH | {
     "--checkpoint-dir /kept/": "/kept",
     "--checkpoint-every 500": 500,
     "--checkpoint-every 10M": "10m",
+    "--snapshots off": "off",
     "--keep-checkpoints 9": 9,
     "--resume --out new": True,
 }
@@ -97,6 +98,7 @@ LIGHTHOUSE = {
     "--job night": "night",
     "--checkpoints kept": "kept",
     "--checkpoint-every 5m": "5m",
+    "--snapshots off": "off",
     "--keep-checkpoints 9": 9,
     "--resume": True,
     "--absence-timeout 2": 2.0,

@@ -132,7 +132,7 @@ def test_a_released_folder_of_tokens_opens_and_is_finished_in_its_own_format(pro
 @pytest.mark.slow
 def test_a_released_run_resumes_elsewhere_with_a_new_rate_that_outlasts_a_roll_back(train, tmp_path):
     shutil.copytree(STORED, tmp_path / "moved")
-    flags = ["--resume", "--steps", 300, "--replicas", 2, "--checkpoint-every", 10**6]
+    flags = ["--resume", "--steps", 300, "--replicas", 2, "--checkpoint-every", 10**6, "--snapshots", "off"]
     run = train(*flags, out="moved/run", earlier=True, toml="[optimizer]\nlr = 1e-12")
     assert run.wait_for("settings_changed")["settings"] == {"optimizer.lr": [0.03, 1e-12]}
     run.wait_for("commit", lambda event: len(event["replicas"]) == 2)

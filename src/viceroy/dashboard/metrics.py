@@ -20,7 +20,12 @@ _OF_THE_RUN = [
     (GaugeMetricFamily, "wanted_replicas", "wanted", "The replicas that the run should have."),
     (CounterMetricFamily, "tokens", "tokens", "Tokens trained on."),
     (CounterMetricFamily, "lost_seconds", "seconds_lost", "The time that faults have cost."),
-    (CounterMetricFamily, "redone_steps", "steps_redone", "Steps given up in going back to a checkpoint."),
+    (
+        CounterMetricFamily,
+        "redone_steps",
+        "steps_redone",
+        "Steps given up in going back to a snapshot or a checkpoint.",
+    ),
 ]
 _OF_THE_TREE = [
     ("proc", "proc_cpu_ratio", "cpu", "The cores that a proc uses."),

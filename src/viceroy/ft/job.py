@@ -32,6 +32,7 @@ from viceroy.ft._step.exact import ExactGradients
 from viceroy.ft._step.gradients import Gradients, GraphedGradients
 from viceroy.ft._step.lockstep import Lockstep
 from viceroy.ft._step.loop_checks import LoopChecks
+from viceroy.ft._step.restore_points import RestorePoints
 from viceroy.ft._step.result import Result
 from viceroy.ft._step.scaling import Scaling
 from viceroy.ft._step.session import Session
@@ -40,6 +41,7 @@ from viceroy.ft.lighthouse import Lighthouse
 from viceroy.ft.loader import Feed, Loader
 from viceroy.ft.options import DiLoCo
 from viceroy.ft.seat import Seat, Stopped, launcher
+from viceroy.ft.snapshots import Snapshots
 
 CHECK_EVERY = 100  # Of a replica's micro-batches, one is computed on another too.
 _FOREVER = 1e7  # Seconds.
@@ -158,6 +160,17 @@ class Job:
             reduce, seat, device, sound and not solo and not (diloco and diloco.quantise)
         )
         writers = writers_group(seat)
+        snapshots = None
+        if launcher.snapshots and not self._own_lighthouse:
+            snapshots = Snapshots(
+                seat,
+                launcher.snapshots,
+                device,
+                part_bytes=registry.expected_bytes() // (seat.ranks if replicated else 1),
+                layout=hash_of(registry.description(), start),
+                group=writers,
+                on_event=launcher.on_event,
+            )
         self._member = member = _core.Member(
             seat,
             start=start,
@@ -199,8 +212,11 @@ class Job:
         stats = StepStats(seat, device, micro_batch, tokens_per_sample, seed, scaling, feed)
         if self._checks:
             stats.after_batch = self._checks.after_batch
-        saver = Saver(seat, member, registry, device, writers)
-        self._session = Session(seat, member, registry, saver, stats, device, start, start + steps, not solo)
+        saver = Saver(seat, member, registry, device, writers, bool(snapshots))
+        points = snapshots and RestorePoints(snapshots, member, registry, seat.ranks, replicated)
+        self._session = Session(
+            seat, member, registry, saver, points, stats, device, start, start + steps, not solo
+        )
         self._result = Result(self._session)
         route = RouteReport(seat, backend)
         self._session.on_commit = lambda: route.update(member.route())
@@ -297,6 +313,7 @@ class Job:
         assert self._step
         stepped = self._step._done and (self._step.skipped or not self._checks or self._checks.stepped)
         self._mode.leave(stepped)
+        self._session.before_change()
         if not self._own_lighthouse:
             self._result.leave_loop(stepped)
         self._session.stats.reseed("end")
@@ -357,6 +374,8 @@ class Job:
     def _close(self, leave: bool) -> None:
         launcher.jobs.remove(self)
         self._member.close(leave=leave)
+        if self._session.points:
+            self._session.points.close()
         self._session.saver.close()
         self._unhook()
         if feed := self._session.stats.feed:

@@ -35,6 +35,9 @@ class Lighthouse:
 
     One whose successor may get another address needs a `lease`, in seconds, and calls of `renew`. Unless it
     is known to be dead, the successor is given what may be left of that as `predecessor_lease`.
+
+    `snapshots` is for a launcher that restarts failed replicas and holds their snapshots. A job that loses
+    every replica then waits for them to come back.
     """
 
     def __init__(
@@ -58,6 +61,7 @@ class Lighthouse:
         step_timeout: float = 600.0,
         lease: float = 0.0,
         predecessor_lease: float = 0.0,
+        snapshots: bool = False,
     ) -> None:
         if address.startswith("tcp://") and not network:
             raise ValueError("a lighthouse at a tcp:// address needs a Network")
@@ -100,6 +104,7 @@ class Lighthouse:
             origin=origin,
             lease=lease,
             predecessor_lease=predecessor_lease,
+            snapshots=snapshots,
         )
         self.address = self._native.address
         self._ask_if_due()
@@ -136,7 +141,7 @@ class Lighthouse:
                     event = event | {"event": "going_back"}
                 case "parted":
                     self._stopping = True
-                case "lost" if self._stopping:
+                case "lost" if self._stopping and not event["in_snapshot"]:
                     event["event"] = "stopped"
                 case "lost" if self._store:
                     self._going_back.append(event)
@@ -154,7 +159,8 @@ class Lighthouse:
             self._native.roll_back(origin)
             self._events.append(event | {"checkpoint": origin and origin[0]["step"]})
         else:
-            origin = self._storage.submit(self._newest_after_loss).result()
+            after = event["fallback"] if event["in_snapshot"] else -1
+            origin = self._storage.submit(self._newest_after_loss, after).result()
             self._native.restore(origin)
             self._events.append(event | {"checkpoint": origin and origin[1]})
 
@@ -172,17 +178,17 @@ class Lighthouse:
         self._outcomes.append(outcome | {"cost": saved["cost"]})
         self._native.published(saved["round"], whole)
 
-    def _newest(self) -> tuple[Event, str] | None:
-        return self._store.newest(self._events.append) if self._store else None
+    def _newest(self, after: int = -1) -> tuple[Event, str] | None:
+        return self._store.newest(self._events.append, after) if self._store else None
 
-    def _newest_after_loss(self) -> tuple[Event, str] | None:
+    def _newest_after_loss(self, after: int) -> tuple[Event, str] | None:
         deadline = time.monotonic() + self._step_timeout
         while True:
             try:
                 # Replicas that were cut off from here may still be saving what has been lost.
                 while time.monotonic() < deadline and retried(self._is_written_alone):
                     pass
-                return self._newest()
+                return self._newest(after)
             except Exception as error:
                 if isinstance(error, ValueError) or time.monotonic() > deadline:
                     self._events.append({"event": "checkpoint_failed", "step": 0, "cause": describe(error)})
@@ -230,7 +236,12 @@ class Lighthouse:
         """Makes the replica leave at the next commit."""
         self._native.release(replica)
 
-    def stop(self) -> None:
-        """Makes all leave at the next commit, and one write a checkpoint. Then comes the event `stopped`."""
+    def stop(self, restarts: bool = False) -> None:
+        """Makes all leave at the next commit, and one write a checkpoint. Then comes the event `stopped`.
+
+        With `restarts`, failed replicas still come back, so the steps in their snapshots are saved too.
+        """
         self._stopping = True
+        if not restarts:
+            self._native.forgo_snapshots()
         self._native.release(None)

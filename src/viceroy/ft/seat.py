@@ -8,7 +8,10 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Literal, NoReturn
+from typing import TYPE_CHECKING, Any, Literal, NoReturn
+
+if TYPE_CHECKING:
+    from viceroy.ft.snapshot_files import SnapshotHost
 
 CREDENTIAL_FILES = "ca.pem", "key.pem"
 
@@ -98,6 +101,8 @@ class Launcher:
     """Those that are open."""
     managers: list[Any] = field(default_factory=list)
     """The same for TorchFT's Managers, which can donate only while the script runs."""
+    snapshots: SnapshotHost | None = None
+    """Where this process keeps snapshots for its successor, if it is to take any."""
     runs_script: bool = True
     """False for `viceroy train`, whose loop treats its replicas alike and names all its state."""
     last_steps: dict[tuple[str, str, int, int], tuple[int, int]] = field(default_factory=dict)

@@ -81,7 +81,8 @@ def connect(config: RunConfig, check: bool = True) -> Cluster:
         if not workers and "host" not in config.fault:
             return Cluster([this_host()], here, "tcp://127.0.0.1:0", network)
         ca, private_key = credentials or (TRUST_ALL, None)
-        workers = workers or [_start_worker(ca, private_key) for _ in range(config.replicas)]
+        hosts = config.replicas * config.hosts_per_replica
+        workers = workers or [_start_worker(ca, private_key) for _ in range(hosts)]
         mesh = attach_to_workers(workers=workers, ca=ca, private_key=private_key)
         if check:
             mesh.initialized.get()

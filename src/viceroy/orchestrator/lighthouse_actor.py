@@ -79,6 +79,7 @@ def _open(spec: LighthouseSpec, through_server: bool) -> ft.Lighthouse:
         step_timeout=config.step_timeout,
         lease=0.0 if spec.predecessor_lease is None else LEASE_SECONDS,
         predecessor_lease=spec.predecessor_lease or 0.0,
+        snapshots=config.snapshots == "on",
     )
 
 
@@ -226,7 +227,7 @@ class LighthouseActor(Actor):
             case effects.ScaleJob():
                 self._lighthouse.scale(order.replicas)
             case effects.StopJob():
-                self._lighthouse.stop()
+                self._lighthouse.stop(order.restarts)
             case effects.ConfirmLogged():
                 self._lighthouse.logged(order.round, order.epoch)
             case effects.MakeRoom():

@@ -33,6 +33,7 @@ from viceroy.orchestrator.lighthouse_client import LighthouseClient, Owner
 from viceroy.orchestrator.manager_state import ManagerState
 from viceroy.orchestrator.policy import Policy, Setup, effects, inputs
 from viceroy.orchestrator.replica import cause_of
+from viceroy.orchestrator.snapshot_holders import SnapshotHolders
 from viceroy.orchestrator.supervisors import Supervisors
 from viceroy.orchestrator.tasks import Tasks
 from viceroy.orchestrator.trainer import RunContext
@@ -102,6 +103,14 @@ class OrchestrationManager(Actor):
         self._lighthouse = LighthouseClient(
             self._policy, cluster, self._owner, self._tasks, saved.lighthouse if saved else None
         )
+        self._holders = SnapshotHolders(
+            self._policy.run,
+            cluster,
+            self._owner,
+            self._tasks,
+            saved.holders if saved else {},
+            self._save_state,
+        )
 
     def _now(self) -> float:
         """Unix time, as it would be if nobody had set the clock since this manager started."""
@@ -159,6 +168,7 @@ class OrchestrationManager(Actor):
             self._record(self._origin.event)
             self._feed(inputs.Launched(self._origin.lighthouse_term))
         self._record(events.proc_started("controller"))
+        self._holders.follow_placement()
         injector = Injector(self._policy.run, self._workload.steps_per_commit, self._tasks.until, self._feed)
         for work in (
             self._log_own_agent(),
@@ -179,7 +189,7 @@ class OrchestrationManager(Actor):
             await self._tasks.until(lambda: saving.done() or self._hurried())
             saving.cancel()
         await self._supervisors.stop()
-        await self._lighthouse.kill(_KILL_SECONDS)
+        await asyncio.gather(self._lighthouse.kill(_KILL_SECONDS), self._holders.stop())
 
     def _hurried(self) -> bool:
         return self._policy.run.interruptions > 1
@@ -213,11 +223,15 @@ class OrchestrationManager(Actor):
             case effects.EndRun():
                 pass  # `run` is waiting for it.
             case effects.StartSupervisor():
-                supervisors.start(effect, self._cluster.mesh(effect.hosts))
+                self._holders.follow_placement()
+                supervisors.start(
+                    effect, self._cluster.mesh(effect.hosts), self._holders.places(effect.hosts)
+                )
             case effects.AdoptSupervisor():
                 supervisors.adopt(effect.replica)
             case effects.EndSupervisor():
                 supervisors.end(effect.replica)
+                self._holders.follow_placement()
             case effects.StartLighthouse():
                 lighthouse.start(effect)
             case effects.ClaimLighthouse():
@@ -357,6 +371,7 @@ class OrchestrationManager(Actor):
             self._policy,
             handle,
             self._supervisors.live,
+            self._holders.live,
             cluster.workers,
             cluster.shared_out,
             cluster.shared_checkpoints,

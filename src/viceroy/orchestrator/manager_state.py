@@ -12,13 +12,14 @@ from viceroy.job.worker_job import Worker
 from viceroy.orchestrator import leases
 from viceroy.orchestrator.lighthouse_client import LighthouseHandle
 from viceroy.orchestrator.policy import Policy
+from viceroy.orchestrator.snapshot_holders import HolderHandle
 from viceroy.orchestrator.supervisors import SupervisorHandle
 from viceroy.orchestrator.workload import Workload
 from viceroy.runlog.events import Commit
 from viceroy.runlog.folder import job_folder, log_path
 from viceroy.runlog.reader import Reader
 
-_FORMAT = b"viceroy manager 5\n"
+_FORMAT = b"viceroy manager 6\n"
 
 
 def _path(out: Path) -> Path:
@@ -35,6 +36,7 @@ class ManagerState:
     policy: Policy
     lighthouse: LighthouseHandle
     supervisors: dict[int, SupervisorHandle]
+    holders: dict[int, HolderHandle]
     workers: list[Worker]
     shared_out: bool
     shared_checkpoints: bool

@@ -24,6 +24,7 @@ from viceroy.actor import (
     endpoint,
     this_host,
 )
+from viceroy.ft.snapshot_files import SnapshotHost
 from viceroy.orchestrator import liveness
 from viceroy.orchestrator.diagnostics import Diagnostics, Findings, shortened
 from viceroy.orchestrator.faults.actor import inject
@@ -62,12 +63,12 @@ class _Incarnation:
         self.hosts: dict[int | None, str] = {}  # By rank.
         self.examining: set[str] = set()  # The kinds of event for which stacks are being taken.
 
-    async def start(self, slot: int, blank: bool) -> None:
+    async def start(self, slot: int, blank: bool, snapshots: list[SnapshotHost]) -> None:
         try:
             host = routes.own_address_toward(routes.host_of(self._others[0])) if self._others else "127.0.0.1"
             port = await self.trainers.slice(ranks=0).open_store.call_one(host)
             self.has_started = True
-            self.trainers.train.broadcast(RankPlacement(slot, port, blank, self.local_ranks, host))
+            self.trainers.train.broadcast(RankPlacement(slot, port, blank, self.local_ranks, host), snapshots)
         except SupervisionError:
             pass  # `__supervise__` hears of it too.
         except Exception as error:
@@ -115,8 +116,10 @@ class ReplicaActor(Actor):
     It needs no manager for that, so a detached run recovers even while it has none.
     """
 
-    def __init__(self, run: RunContext, start: effects.StartSupervisor, hosts: HostMesh) -> None:
-        self._run = run
+    def __init__(
+        self, run: RunContext, start: effects.StartSupervisor, hosts: HostMesh, snapshots: list[SnapshotHost]
+    ) -> None:
+        self._run, self._snapshots = run, snapshots
         self._hosts = hosts if len(hosts) > 1 else this_host()
         self._replica, self._slot, self._blank = start.replica, start.slot, start.blank
         self._identity = start.replica, start.generation
@@ -196,7 +199,7 @@ class ReplicaActor(Actor):
             run = dataclasses.replace(self._run, workload=workload)
             seat = dataclasses.replace(run.seat, replica=self._replica, incarnation=self._incarnation)
             self._current = current = _Incarnation(run, seat, self._hosts)
-            starting = asyncio.create_task(current.start(self._slot, self._blank))
+            starting = asyncio.create_task(current.start(self._slot, self._blank, self._snapshots))
             failed = await self._watch(current)
             self._current = None
             starting.cancel()
@@ -295,7 +298,8 @@ class ReplicaActor(Actor):
             case effects.Examine() if current and order.of not in current.examining:
                 await self._examine(current, order.of)
             case effects.InjectFault() if current:
-                rank = random.randrange(current.local_ranks)  # One on this host.
+                # Only a process on this host can be sent a signal from here.
+                rank = random.randrange(current.local_ranks if order.kind == "freeze" else current.seat.ranks)
                 self._send(events.FaultInjected(order.kind, self._replica, rank))
                 with contextlib.suppress(SupervisionError):
                     await inject(current.ranks, rank, order.kind, self._run.config)

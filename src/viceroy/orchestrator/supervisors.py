@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 from viceroy.actor import ActorError, Future, HostMesh, ProcMesh, SupervisionError
 from viceroy.actor.futures import join
+from viceroy.ft.snapshot_files import SnapshotHost
 from viceroy.orchestrator.policy import effects, inputs
 from viceroy.orchestrator.replica import ReplicaActor
 from viceroy.orchestrator.tasks import Tasks
@@ -49,13 +50,13 @@ class Supervisors:
         self._context, self._tasks = context, tasks
         self._calls: dict[int, asyncio.Task[None]] = {}
 
-    def start(self, order: effects.StartSupervisor, hosts: HostMesh) -> None:
+    def start(self, order: effects.StartSupervisor, hosts: HostMesh, snapshots: list[SnapshotHost]) -> None:
         """Starts one on the first of its hosts."""
         run, name = self._context(), f"supervisor-{order.replica}.{secrets.token_hex(4)}."
         # Otherwise each supervisor on a host would import these by itself.
         preload = [ReplicaActor.__module__, type(run.workload).__module__]
         procs = hosts.slice(hosts=0).spawn_procs(name=name, preload=preload, lease=run.config.lease)
-        actor = procs.spawn(name, ReplicaActor, run, order, hosts)
+        actor = procs.spawn(name, ReplicaActor, run, order, hosts, snapshots)
         self.live[order.replica] = handle = SupervisorHandle(name, order.generation, procs, actor)
         self._calls[order.replica] = self._tasks.start(self._supervise(handle))
 

@@ -13,6 +13,7 @@ from typing import Any
 from viceroy import _core, ft
 from viceroy._base import routes
 from viceroy.actor import Actor, Port, current_rank, endpoint
+from viceroy.ft.snapshot_files import SnapshotHost
 from viceroy.orchestrator import file_server
 from viceroy.orchestrator.policy import inputs
 from viceroy.orchestrator.workload import (
@@ -74,12 +75,13 @@ class Trainer(Actor):
         return process_groups.offer_store(self._seat, host) if self._seat.ranks > 1 else 0
 
     @endpoint
-    def train(self, placement: RankPlacement) -> None:
-        """Runs the workload, and reports how that has ended."""
+    def train(self, placement: RankPlacement, snapshots: list[SnapshotHost]) -> None:
+        """Runs the workload, and reports how that has ended. `snapshots` has the replica's hosts, or none."""
         from viceroy.orchestrator import process_groups
 
         placement = replace(placement, owner=self._owner)
         ft.launcher.seat = self._seat
+        ft.launcher.snapshots = snapshots[self._seat.rank // placement.local_ranks] if snapshots else None
         ft.launcher.on_join = self._on_join
         ft.launcher.on_event = lambda event: placement.tell(
             inputs.from_trainer(file_server.with_plain_path(event))

@@ -176,6 +176,41 @@ class Restored(Event, tag="restored"):
     seconds: float = 0.0
     path: str = ""
     replicas: list[int] = []
+    repeated: int = 0
+    """How many committed steps are computed again."""
+    cause: str = ""
+    """Why no snapshot, or no newer one, could be used."""
+
+
+class CaughtUp(Event, tag="caught_up"):
+    """After going back, the run has committed a step that it never had before."""
+
+    step: int
+    seconds: float
+    """Since the last commit before the run went back. All but one step of that time is lost."""
+
+
+class SnapshotRebuilt(Event, tag="snapshot_rebuilt"):
+    """A rank has made its lost snapshot anew, from that many bytes of other hosts' snapshots and parity."""
+
+    replica: int
+    rank: int
+    bytes: int
+    seconds: float
+
+
+class SnapshotsOff(Event, tag="snapshots_off"):
+    """The replica takes no snapshots, so only another replica or a checkpoint can restore it."""
+
+    replica: int
+    cause: str
+
+
+class ParityOff(Event, tag="parity_off"):
+    """The replica's snapshots have no parity, so they do not survive the loss of a host."""
+
+    replica: int
+    cause: str
 
 
 class Parted(Event, tag="parted"):

@@ -1,5 +1,6 @@
 """Each fault, from its first sign to its cure."""
 
+import itertools
 from collections import Counter, deque
 from dataclasses import dataclass, field
 from typing import Any
@@ -62,6 +63,8 @@ class Incident:
     stacks: list[events.StackGroup] = field(default_factory=list)
     healed: str = ""
     awaited: str = ""  # Why the others waited for its heal, if they did.
+    restored: str = ""  # What the run went back to, if it did.
+    lost: float = 0.0  # The seconds without a new step that this has cost.
     outcome: str | None = None
     ended: float | None = None
     stages: dict[str, float] = field(default_factory=dict)  # When each began.
@@ -131,6 +134,12 @@ class Incidents:
                 self._close(replica, time, "recovered")
             case events.Restored():  # A lighthouse that starts from a checkpoint rebuilds nothing.
                 self._close(None, time, "recovered")
+                for each in self.open.values():
+                    each.restored = wording.restore_point(event)
+                    each.stages.setdefault("first step", time)
+            case events.CaughtUp():
+                for each in itertools.takewhile(lambda each: not each.lost, reversed(self._all)):
+                    each.lost = event.seconds if each.restored else 0.0
             case events.Retired() | events.Left():
                 self._close(replica, time, event.tag)
             case events.Standby():

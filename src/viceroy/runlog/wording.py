@@ -110,7 +110,19 @@ def news(event: events.Event) -> str | None:
             holders = ", ".join(map(str, event.replicas))
             return f"going back to step {event.step}, the newest that a replica still holds ({holders})"
         case events.Restored():
-            return f"going on from the checkpoint of step {event.step}"
+            cause = f" ({_last_line(event.cause)})" if event.cause else ""
+            return f"going on from {restore_point(event)}{cause}"
+        case events.CaughtUp():
+            return f"caught up at step {event.step}, after {duration(event.seconds)} with no new step"
+        case events.SnapshotRebuilt():
+            cost = f"{event.bytes / 1e6:,.1f} MB read in {duration(event.seconds)}"
+            return f"{who} (rank {event.rank}) rebuilt its snapshot from parity: {cost}"
+        case events.SnapshotsOff():
+            return f"{who} takes no snapshots, and depends on checkpoints: {_last_line(event.cause)}"
+        case events.ParityOff():
+            return (
+                f"{who} keeps no parity, so a lost host sends it to a checkpoint: {_last_line(event.cause)}"
+            )
         case events.Checkpoint():
             return f"checkpoint of step {event.step} is in {short_path(event.path)}"
         case events.CheckpointFailed():
@@ -158,6 +170,17 @@ def _route(event: events.Route) -> str:
     if gradients == heals:
         return f"gradients and heals travel by {heals}"
     return f"gradients travel by {gradients}, and heals by {heals}"
+
+
+def restore_point(event: events.Restored) -> str:
+    """Such as "the snapshot of step 41 in memory, with 1 step to repeat"."""
+    sources = {
+        "replica": "a replica's state of step {}",
+        "memory": "the snapshot of step {} in memory",
+        "parity": "the snapshot of step {}, rebuilt from parity",
+    }
+    source = sources.get(event.tier, "the checkpoint of step {}").format(event.step)
+    return f"{source}, with {count(event.repeated, 'step')} to repeat" if event.repeated else source
 
 
 def heal_progress(event: events.HealProgress) -> str:

@@ -142,6 +142,9 @@ class RunConfig(LaunchConfig):
         parse=_parse_interval,
         range=_check_interval,
     )
+    snapshots: Literal["on", "off"] = setting(
+        "on", "whether each rank's state is kept in its host's memory, to go on from after a restart"
+    )
     keep_checkpoints: int = setting(3, "older ones are removed", range=between(1, 10**6))
     resume: bool = setting(
         False, "go on from the newest checkpoint, if there is one, with that run's settings as defaults"
@@ -154,7 +157,12 @@ class RunConfig(LaunchConfig):
                 f"--min-replicas ({self.min_replicas}) cannot exceed --replicas ({self.replicas})."
             )
         multiple("--procs-per-replica", self.procs_per_replica, "--hosts-per-replica", self.hosts_per_replica)
-        if self.launcher == "local" and self.hosts_per_replica > max(1, len(self.workers)):
+        on_loopback = not self.workers and "host" in self.fault  # The run then starts its own workers.
+        if (
+            self.launcher == "local"
+            and self.hosts_per_replica > max(1, len(self.workers))
+            and not on_loopback
+        ):
             raise UsageError("--hosts-per-replica needs that many --workers, or a --launcher.")
         if self.launcher != "local" and (self.workers or self.credentials):
             raise UsageError("A --launcher starts the workers and makes the credentials itself.")
@@ -176,8 +184,10 @@ class RunConfig(LaunchConfig):
             raise UsageError(f"--reduce {self.reduce} encrypts nothing, so it needs --bulk plain.")
         if len(set(self.workers)) < len(self.workers):
             raise UsageError("--workers names an address twice.")
-        if set(self.fault) - {"lighthouse"} and self.replicas == 1:
-            raise UsageError("--fault needs at least 2 replicas, since a failed one heals from the others.")
+        if set(self.fault) - {"lighthouse"} and self.replicas == 1 and self.snapshots == "off":
+            raise UsageError("--fault needs at least 2 replicas, or snapshots to go on from.")
+        if "host" in self.fault and self.replicas == self.hosts_per_replica == 1:
+            raise UsageError("--fault host needs at least 2 replicas, or --hosts-per-replica 2 or more.")
         if "bad-chip" in self.fault and self.replicas < 3:
             raise UsageError("--fault bad-chip needs at least 3 replicas, for a majority.")
         if "comm-abort" in self.fault and self.procs_per_replica == 1:

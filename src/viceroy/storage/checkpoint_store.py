@@ -284,13 +284,16 @@ class CheckpointStore:
             now = heartbeats()
         return not now.items() <= before.items()
 
-    def newest(self, report: Callable[[Event], None]) -> tuple[Event, str] | None:
+    def newest(self, report: Callable[[Event], None], after: int = -1) -> tuple[Event, str] | None:
         """The commit and the path of the newest whole one. Damaged ones are set aside under another name.
 
-        If none is whole and some could not be read, it raises the store's error.
+        It reads only those of later steps than `after`. If none is whole and some could not be read, it
+        raises the store's error.
         """
         trouble: Exception | None = None
         for path in reversed(retried(lambda: published(self.folder))):
+            if step_of(path) <= after:
+                break
             try:
                 return verify(path), str(path)
             except Damaged as error:

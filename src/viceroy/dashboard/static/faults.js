@@ -46,6 +46,8 @@ function story(fault, view) {
   });
   const stages = fault.stages.map(([name, seconds]) => key(STAGE_TONES[name], `${name} ${duration(seconds)}`));
   const facts = [`At step ${whole(fault.step)}.`, fault.injected && `Injected: ${fault.injected}.`, fault.healed && `Healed ${fault.healed}.`];
+  if (fault.restored) facts.push(`The run went on from ${fault.restored}.`);
+  if (fault.lost) facts.push(`It made no new step for ${duration(fault.lost)}.`);
   if (fault.awaited) facts.push(`The others waited for its heal: ${fault.awaited}.`);
   const tabs = fault.replica === null ? [] : view.live ? ["Logs", "Processes", "Stacks"] : ["Logs"];
   return el(

@@ -17,9 +17,10 @@ from torch import Tensor
 
 from viceroy import _core
 from viceroy._base.tensors import stream_of
-from viceroy.ft._state.staging import Staging
+from viceroy.ft._state.staging import Staging, copies_in
 from viceroy.ft._state.state import State
 from viceroy.ft.seat import Seat, launcher
+from viceroy.ft.snapshots import Held
 from viceroy.storage import checkpoint_store
 from viceroy.storage.locations import Location
 
@@ -40,6 +41,7 @@ class _Request:
     serial: int
     snapshot: bytes
     tensors: dict[str, Tensor] | None = None  # None if this rank cannot take part.
+    held: Held | None = None  # The snapshot in which the tensors lie.
     cost: float = 0.0
     given_up: bool = False
     changed: bool = False
@@ -61,10 +63,11 @@ class Saver:
         state: State,
         device: torch.device,
         group: dist.ProcessGroup | None,
+        has_snapshots: bool,
     ) -> None:
         self._seat, self._member, self._state, self._device = seat, member, state, device
         self._group = group
-        self._staging = Staging(device, seat.ranks)
+        self._staging = Staging(device, seat.ranks, rare=has_snapshots)
         self._requests: queue.Queue[_Request | None] = queue.Queue(_MOST_QUEUED)
         self._idle = threading.Event()  # No request holds tensors.
         self._idle.set()
@@ -96,9 +99,17 @@ class Saver:
 
         threading.Thread(target=check, name="room", daemon=True).start()
 
-    def save(self, snapshot: bytes, serial: int, offered: bool = True) -> None:
-        """Without `offered`, the state has changed since the member last offered it, as it should have."""
-        request = _Request(self._member.applied(), serial, snapshot)
+    def is_idle(self) -> bool:
+        return self._idle.is_set()
+
+    def save(
+        self, snapshot: bytes, serial: int, offered: bool = True, held: Held | None = None, cost: float = 0.0
+    ) -> None:
+        """Without `offered`, the state has changed since the member last offered it, as it should have.
+
+        While idle, it may be given the state in a `held` snapshot, which has taken `cost` seconds.
+        """
+        request = _Request(self._member.applied(), serial, snapshot, held=held)
         if serial == ALONE and (self._saved_alone == request.commit["round"] or not self._idle.is_set()):
             return
         if serial > ALONE:
@@ -108,15 +119,16 @@ class Saver:
         tensors = {name: tensor.detach() for name, tensor in self._state.stored_tensors().items()}
         if self._idle.is_set():
             self._idle.clear()
-            copies = self._staging.copy(tensors, self._member.report_progress)
-            request.tensors, in_place = copies or tensors, copies is None
+            report = self._member.report_progress
+            copies = copies_in(held, tensors) if held else self._staging.copy(tensors, report)
+            request.tensors, in_place = tensors if copies is None else copies, copies is None
             self._alone = serial == ALONE
             self._awaited, self._advanced = in_place or serial > ALONE, time.monotonic()
             # The next vote does this for a periodic one.
             request.changed = (
                 offered and serial != PERIODIC and not self._member.intact(stream_of(self._device))
             )
-        request.cost = time.monotonic() - began
+        request.cost = cost + time.monotonic() - began
         if not self._thread:
             self._thread = threading.Thread(target=self._serve, name="checkpoint", daemon=True)
             self._thread.start()
@@ -154,6 +166,8 @@ class Saver:
         while request := self._requests.get():
             holds = request.tensors is not None
             self._attend(request)
+            if request.held:
+                request.held.release()
             del request
             if holds:
                 self._staging.rest()
@@ -165,6 +179,7 @@ class Saver:
         kind = {PERIODIC: "periodic", ALONE: "alone"}.get(request.serial, request.serial)
         name = f"{commit['step']}-{seat.replica}-{seat.incarnation}-{kind}"
         began, spent = time.monotonic(), time.thread_time()
+        request.changed |= bool(request.held and not request.held.intact())
         objection = self._agree(request)
         if request.serial == ALONE:
             self._saved_alone = commit["round"] if objection == _SAVED else None

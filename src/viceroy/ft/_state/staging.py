@@ -12,6 +12,7 @@ from torch import Tensor
 
 from viceroy._base import linux, torch_private
 from viceroy._base.tensors import is_sharded, local
+from viceroy.ft.snapshots import Held
 
 _LARGE_BYTES = 1 << 20
 _THREADS = 8
@@ -43,11 +44,20 @@ def _identity(tensor: Tensor) -> object:
     return part.data_ptr(), part.shape, part.stride(), part.dtype, part.device
 
 
-class Staging:
-    """On a GPU the memory is pinned at the first copy, and kept for the later ones."""
+def copies_in(held: Held, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """The snapshot's copies of the tensors, without those that another rank holds for all."""
+    parts = {name: held.copy_of(local(tensor)) for name, tensor in tensors.items()}
+    return {name: _sharded_as(tensors[name], part) for name, part in parts.items() if part is not None}
 
-    def __init__(self, device: torch.device, ranks: int) -> None:
-        self._device = device
+
+class Staging:
+    """For a checkpoint that cannot be written from a snapshot.
+
+    On a GPU the memory is pinned at the first copy, and is kept unless such copies are `rare`.
+    """
+
+    def __init__(self, device: torch.device, ranks: int, rare: bool) -> None:
+        self._device, self._rare = device, rare
         # How many may make such a copy on this host at once.
         self._sharers = ranks if device.type == "cpu" else min(ranks, torch.cuda.device_count())
         self._buffers: dict[str, Tensor] = {}
@@ -91,7 +101,7 @@ class Staging:
 
     def rest(self) -> None:
         """After a copy has been written."""
-        if self._device.type == "cpu":
+        if self._rare or self._device.type == "cpu":
             self.release()
 
     def release(self) -> None:

@@ -111,6 +111,10 @@ class State:
         self._exported = [t for _, tensors, kind in pieces if kind != PieceKind.local for t in tensors]
         return [([export(t, name) for t in tensors], kind) for name, tensors, kind in pieces]
 
+    def tensors(self) -> list[Tensor]:
+        """Those of the pieces, in their order."""
+        return [tensor for _, tensors, _ in self._pieces() for tensor in tensors]
+
     def version(self) -> int:
         """Rises whenever torch changes one of the pieces' tensors in place."""
         return sum(map(torch_private.version_of, self._exported))
@@ -123,14 +127,18 @@ class State:
         tensors = [*self._weights.values(), *(home.tensor for home in self.optimizers.homes.values())]
         return sum(t.numel() * t.itemsize for t in tensors) + sum(8 * t.numel() for t in self._shared)
 
-    def fits_a_backup(self, device: torch.device, ranks: int) -> bool:
-        """Whether the host has ample room for a copy, even if all its trainers make one at once."""
-        size = sum(t.nbytes for _, tensors, _ in self._pieces() for t in tensors)
+    def expected_bytes(self) -> int:
+        """On this rank, once the optimizers have their state."""
+        size = sum(tensor.nbytes for tensor in self.tensors())
         if not self.optimizers.homes:  # Most optimizers will make two moments.
             size += sum(2 * local(p).nbytes for p in self._parameters.values() if p.requires_grad)
+        return size
+
+    def fits_a_backup(self, device: torch.device, ranks: int) -> bool:
+        """Whether the host has ample room for a copy, even if all its trainers make one at once."""
         # On the CPU the host also holds the state itself, and perhaps other replicas'.
         copies = 8 * ranks if device.type == "cpu" else 4 * torch.cuda.device_count()
-        return copies * size <= linux.memory_available()
+        return copies * self.expected_bytes() <= linux.memory_available()
 
     def shared_weights(self) -> list[Tensor]:
         return [

@@ -114,7 +114,7 @@ class Rounds:
             if not isinstance(action, _core.Batch):  # The job ended without it.
                 self._clear_gradients()
                 step.skipped = True
-                return
+                return session.before_change()
             batch = yield from session.stats.hand_out(action)
             had_any = any(p.grad is not None for p in self._parameters)
             session.stats.account(batch, had_any and (index == 0 or bool(batch._losses)))
@@ -139,6 +139,7 @@ class Rounds:
             self._tokens = [count + tokens for count in self._tokens]
             self._round_tokens += tokens
             self._updates += 1
+        session.before_change()
         session.member.withdraw_local()
 
     def _clear_gradients(self) -> None:

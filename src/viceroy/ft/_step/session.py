@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,6 +12,7 @@ from viceroy import _core
 from viceroy._base.tensors import stream_of, sum_over_ranks
 from viceroy.ft._state.saver import ALONE, PERIODIC, Saver
 from viceroy.ft._state.state import State
+from viceroy.ft._step.restore_points import RestorePoints
 from viceroy.ft._step.work import StepStats
 from viceroy.ft.seat import Seat, launcher, refuse
 
@@ -22,7 +24,8 @@ class Missed:
 
 _Work = _core.Batch | _core.TakeFingerprint | _core.FinishWork | _core.Discard | _core.Apply | _core.Resize
 Action = _Work | Missed | _core.Finished
-_Request = _Work | _core.Load | _core.Restore | _core.Offer | _core.Audit | _core.Save | _core.Finished
+_Loading = _core.Load | _core.Restore | _core.SnapshotQuery
+_Request = _Work | _Loading | _core.Offer | _core.Audit | _core.Save | _core.Finished
 _SIGNAL_CHECK_SECONDS = 0.2
 
 
@@ -40,6 +43,7 @@ class Session:
         member: _core.Member,
         state: State,
         saver: Saver,
+        points: RestorePoints | None,
         stats: StepStats,
         device: torch.device,
         start: int,
@@ -47,7 +51,7 @@ class Session:
         shares_buffers: bool,
     ) -> None:
         self.seat, self.member, self.state, self.saver = seat, member, state, saver
-        self.stats, self.device = stats, device
+        self.points, self.stats, self.device = points, stats, device
         self.start, self.end, self._shares_buffers = start, end, shares_buffers
         self.commit: dict[str, Any] = {}
         """The last one that was applied."""
@@ -63,6 +67,9 @@ class Session:
         self._before_cut: list[int] | None = None
         self._returned: Action | None = None
         self._save_due = False
+        self._save_offered = (
+            False  # It waits for the next action, which may bring a snapshot to write it from.
+        )
         self._room_checked = bool(seat.replica or seat.incarnation)
         state.on_change = lambda blank: member.replace(state.pieces(), blank)
 
@@ -75,7 +82,10 @@ class Session:
             return returned
         stream = stream_of(self.device)
         while True:
-            match action := self._ask(stream):
+            action = self._ask(stream)
+            if self.points:
+                self._tend_snapshots(self.points, action)
+            match action:
                 case None:
                     continue
                 case _core.Load():
@@ -85,6 +95,9 @@ class Session:
                     continue
                 case _core.Restore():
                     self.restore(action.checkpoint)
+                    continue
+                case _core.SnapshotQuery():
+                    self._answer(action)
                     continue
                 case _core.Offer():
                     self._offer(stream)
@@ -114,6 +127,30 @@ class Session:
             ):
                 self._held = self.commit
             return action
+
+    def _tend_snapshots(self, points: RestorePoints, action: _Request | None) -> None:
+        """A copy overlaps the micro-batches, and must end before anything changes the state."""
+        began, held = time.monotonic(), None
+        save, self._save_offered = self._save_offered, False
+        if isinstance(action, _core.Batch):
+            held = points.begin_batch(self._snapshot, self._mark is None, hold=save and self.saver.is_idle())
+        elif isinstance(action, _core.Apply | _Loading | _core.Finished):
+            points.wait()
+        if isinstance(action, _core.Apply):
+            points.applied(action.replay)
+        elif save:
+            self.saver.save(self._snapshot, PERIODIC, held=held, cost=time.monotonic() - began)
+
+    def before_change(self) -> None:
+        """Before the script may change the state at another time than after a commit."""
+        if self.points:
+            self.points.wait()
+
+    def _answer(self, query: _core.SnapshotQuery) -> None:
+        if self.points:
+            self.points.restore(query)
+        else:
+            self.member.answer_snapshot_query({}, False, "it takes no snapshots")
 
     def _ask(self, stream: int) -> _Request | None:
         try:
@@ -177,8 +214,11 @@ class Session:
         self._touched()
         self.member.offer(self._snapshot, stream)
         self.member.offer_local(stream)
-        if self._save_due:
-            self._save_due = False
+        save, self._save_due = self._save_due, False
+        if self.points:
+            self.points.offered()
+            self._save_offered = save
+        elif save:
             self.saver.save(self._snapshot, PERIODIC)
         if not self._room_checked and self.commit.get("step", 0) > self.start:  # The optimizer has its state.
             self._room_checked = True
@@ -236,6 +276,8 @@ class Session:
             self._touched(),
             stream_of(self.device),
         )
+        if self.points:
+            self.points.voted()
 
     def holds_unsaved_steps(self) -> bool:
         """Whether this rank has committed steps that no checkpoint has. Any thread may ask."""

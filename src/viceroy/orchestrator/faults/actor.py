@@ -43,7 +43,7 @@ def outage_seconds(config: RunConfig) -> float:
 
 
 async def inject(procs: ProcMesh, rank: int, kind: Fault, config: RunConfig) -> None:
-    """Causes the fault in that rank. The replica's supervisor calls it, which is on the same host."""
+    """Causes the fault in that rank. For a freeze, the caller must be on the same host."""
     fault_actor = (procs if kind == "partition" else procs.slice(ranks=rank)).spawn("fault", FaultActor)
     if kind == "freeze":
         victim = linux.pidfd_open(await fault_actor.pid.call_one())

@@ -17,11 +17,15 @@ _MAY_RETIRE = ("flip-gradient", "flip-activation", "bad-chip")
 
 
 def targets(run: RunState, kind: Fault, steps_per_commit: int) -> list[int]:
-    """The replicas that may be given that fault now. One that holds the state is always spared."""
+    """The replicas that may be given that fault now. Of several, one that holds the state is spared."""
     # A bit that flips after the last audit cannot be repaired.
     margin = 2 * (steps_per_commit if kind == "corrupt" else 1)
     if run.setup.steps and run.progress.step + margin >= run.setup.steps:
         return []
+    if run.wanted == 1 and len(run.staying()) == 1 and run.config.snapshots == "on":
+        # Faults that came faster than it gains ground would use up its restarts.
+        ready = not run.progress.setback and (kind != "host" or run.config.hosts_per_replica > 1)
+        return [each for each in run.staying() if ready and run.replicas[each].contributing]
     healthy = {
         i: each for i, each in enumerate(run.replicas) if each.contributing and each.faulted_until < run.now
     }

@@ -196,6 +196,9 @@ class ScaleJob:
 class StopJob:
     """Release all replicas at the next commit, once one has saved it."""
 
+    restarts: bool = False
+    """If no replica holds it, a restarted one may bring a snapshot, and that is saved."""
+
 
 @dataclass(frozen=True)
 class ConfirmLogged:

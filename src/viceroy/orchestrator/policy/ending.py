@@ -81,9 +81,12 @@ class Ending:
             self.given_up = self._gives_up()
         if self._phase is _Phase.STOPPING:
             # A stop would save the doubtful state, so the run first goes back.
-            if not run.stop_ordered and not self._rollback.doubt:
-                run.stop_ordered = True
-                run.emit(effects.StopJob())
+            order = effects.StopJob(
+                run.config.snapshots == "on" and bool(run.staying()) and not progress.error
+            )
+            if order != run.stop_order and (run.stop_order or not self._rollback.doubt):
+                run.stop_order = order
+                run.emit(order)
             if progress.stopped or run.due(self._deadline):
                 self._enter(_Phase.LEAVING, run.config.step_timeout)
         if self._phase is _Phase.LEAVING and (self._managers_have_left() or run.due(self._deadline)):

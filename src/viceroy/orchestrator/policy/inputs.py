@@ -173,6 +173,8 @@ class StateLost(Message):
     """No replica holds the last commit."""
 
     can_go_back: bool
+    cause: str = ""
+    """Why no snapshot could be used, if any was looked for."""
 
 
 @dataclass(frozen=True)
@@ -303,7 +305,9 @@ def from_lighthouse(fields: Json) -> Input:
         case "going_back":
             return GoingBack()
         case "lost":
-            return StateLost(fields["checkpoint"] is not None or fields["fallback"] is not None)
+            return StateLost(
+                fields["checkpoint"] is not None or fields["fallback"] is not None, fields["cause"]
+            )
         case "restored":
             event = events.from_json({name: value for name, value in fields.items() if name != "commit"})
             assert isinstance(event, events.Restored)

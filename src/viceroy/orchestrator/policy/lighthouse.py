@@ -132,8 +132,8 @@ class LighthouseFailover:
         for replica, state in enumerate(run.replicas):
             if state.incarnation:
                 run.emit(effects.DeclareDead(replica, state.incarnation - 1))
-        if run.stop_ordered:
-            run.emit(effects.StopJob())
+        if run.stop_order:
+            run.emit(run.stop_order)
         if run.under_way or run.wanted != run.config.replicas:
             run.emit(effects.ScaleJob(run.working()))
         self._await(effects.MeetLighthouse())

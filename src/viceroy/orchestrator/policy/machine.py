@@ -100,10 +100,10 @@ class Policy:
             case inputs.GoingBack():
                 self._rollback.on_going_back(message)
             case inputs.StateLost():
-                progress.lose(message.can_go_back)
+                progress.lose(message.can_go_back, message.cause)
                 self._rollback.going_back = message.can_go_back
             case inputs.WentBack(event=restored):
-                progress.last = message.commit
+                progress.go_back(message.commit)
                 if restored.tier == "disk":
                     progress.saved_step = restored.step
                 self._rollback.on_went_back(restored.step)
@@ -193,6 +193,10 @@ class Policy:
         self._lighthouse.restarts.renew()
         self._rollback.on_commit()
         self._replicas.on_commit(commit)
+        progress = self.run.progress
+        if progress.setback and commit.step > progress.setback[0]:
+            self.run.log(events.CaughtUp(commit.step, max(0.0, progress.committed_at - progress.setback[1])))
+            progress.setback = None
 
     def _handle_missed(self, message: inputs.Input) -> None:
         """A supervisor does not know which of its reports the earlier manager has heard."""

@@ -16,6 +16,8 @@ class Progress:
         """The newest commit, or the one that the job has gone back to."""
         self.committed_at = 0.0
         self.commits = 0
+        self.setback: tuple[int, float] | None = None
+        """The step that the job has gone back from and not passed since, and when that was committed."""
         self.saved_step: int | None = None
         self.save_failure: str | None = None
         """Why a checkpoint after that one has failed."""
@@ -63,11 +65,18 @@ class Progress:
             what = "The gradient was not finite" if commit.tokens else "The script reported an error"
             self.dead_end = f"{what} in {MOST_SKIPS} steps in a row."
 
-    def lose(self, can_go_back: bool) -> None:
+    def go_back(self, commit: Commit) -> None:
+        """The job goes on from that commit."""
+        if self.commits and not self.setback:
+            self.setback = self.step, self.committed_at
+        self.last = commit
+
+    def lose(self, can_go_back: bool, cause: str) -> None:
         """No replica holds the last commit any more."""
         self.stopped, may_try = not can_go_back, self._losses.spend()
         if not can_go_back:
             self.dead_end = f"Every replica that held step {self.step} is gone, and there is no checkpoint."
+            self.dead_end += f" No snapshot can be used, since {cause}." * bool(cause)
         elif not may_try:
             times = self._losses.spent
             self.dead_end = f"Every replica was lost {times} times without passing step {self._highest_step}."

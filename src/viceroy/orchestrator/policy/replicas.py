@@ -101,7 +101,7 @@ class Replicas:
                 run.log(stuck := events.HostStuck(replica, report.rank, "a trainer outlived SIGKILL"))
                 self._move(replica, report.rank, stuck.cause)
             case inputs.Exhausted():
-                if not self._move(replica, report.rank, "it keeps failing"):
+                if not self._move(replica, report.rank, "it keeps failing") and not self._save_last(replica):
                     self._retire(replica)
             case inputs.Unfit() if run.progress.commits:
                 self._retire(replica)
@@ -168,6 +168,17 @@ class Replicas:
         state.incarnation += self._unreported(state)
         self._end_supervisor(replica)
         state.supervisor_restarts.renew()
+        self._start(replica)
+        return True
+
+    def _save_last(self, replica: int) -> bool:
+        """Fails the run if this is its last replica, and starts that once more, only to save its snapshot."""
+        run, progress, state = self._run, self._run.progress, self._run.replicas[replica]
+        has_snapshot = run.config.snapshots == "on" and progress.last and progress.last.tokens
+        if not has_snapshot or run.stopping or run.staying() != [replica] or state.past_loop:
+            return False
+        progress.dead_end = f"The run keeps failing after step {progress.step}, and has no restart left."
+        self._end_supervisor(replica)
         self._start(replica)
         return True
 

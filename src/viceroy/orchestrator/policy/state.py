@@ -5,7 +5,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 
 from viceroy.orchestrator.policy.budget import RestartBudget
-from viceroy.orchestrator.policy.effects import Effect, Log, ProbeHost
+from viceroy.orchestrator.policy.effects import Effect, Log, ProbeHost, StopJob
 from viceroy.orchestrator.policy.progress import Progress
 from viceroy.runlog.events import Event
 from viceroy.settings.run import RunConfig
@@ -123,8 +123,8 @@ class RunState:
         """The first lighthouse has started, so the replicas may."""
         self.interruptions = 0
         self.stopping = False
-        self.stop_ordered = False
-        """The lighthouse has been told to stop, and so must any successor be."""
+        self.stop_order: StopJob | None = None
+        """The lighthouse has been told this, and so must any successor be."""
         self.now = 0.0
         self.wake_at: float | None = None
         self.effects: list[Effect] = []
