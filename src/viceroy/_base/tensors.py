@@ -1,13 +1,26 @@
 """Plain and sharded tensors, treated alike."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from viceroy._base.torch_private import local as local
+
+PLAIN = (Tensor, nn.Parameter)
+"""The types of tensor that hold their own bytes."""
+
+
+def parts_of(tensor: Tensor, name: str = "") -> Iterator[tuple[str, Tensor]]:
+    """The plain tensors that hold this rank's bytes. A quantised tensor has several, each with a suffix."""
+    part: Any = local(tensor)
+    if type(part) in PLAIN or not hasattr(part, "__tensor_flatten__"):
+        yield name, part
+        return
+    for attribute in part.__tensor_flatten__()[0]:
+        yield from parts_of(getattr(part, attribute), f"{name}/{attribute}")
 
 
 def is_sharded(tensor: Tensor) -> bool:

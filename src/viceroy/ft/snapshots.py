@@ -13,8 +13,7 @@ from torch import Tensor
 
 from viceroy import _core
 from viceroy._base import linux
-from viceroy._base.tensors import export, stream_of
-from viceroy.ft._state.forms import parts_of
+from viceroy._base.tensors import export, parts_of, stream_of
 from viceroy.ft.seat import Seat
 from viceroy.ft.snapshot_files import HeldFiles, SnapshotHost
 

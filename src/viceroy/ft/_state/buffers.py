@@ -10,8 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from viceroy._base import torch_private
-from viceroy._base.tensors import local
-from viceroy.ft._state.forms import PLAIN
+from viceroy._base.tensors import PLAIN, local
 
 _WORD = 8
 _COMPARED_TOGETHER = 1 << 16  # Bytes.

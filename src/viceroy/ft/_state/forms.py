@@ -1,28 +1,15 @@
 """Describes a tensor of an optimizer's state, so that a healer or a resumed run can make one like it."""
 
 import sys
-from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from viceroy._base.tensors import is_sharded, local, shaped_like
+from viceroy._base.tensors import PLAIN, is_sharded, local, parts_of, shaped_like
 
 Form = tuple[Any, ...]
 """Plain data. One that is like its parameter, or sharded evenly, holds for any number of ranks."""
-
-PLAIN = (Tensor, nn.Parameter)
-
-
-def parts_of(tensor: Tensor, name: str = "") -> Iterator[tuple[str, Tensor]]:
-    """The plain tensors that hold this rank's bytes. A quantised tensor has several, each with a suffix."""
-    part: Any = local(tensor)
-    if type(part) in PLAIN or not hasattr(part, "__tensor_flatten__"):
-        yield name, part
-        return
-    for attribute in part.__tensor_flatten__()[0]:
-        yield from parts_of(getattr(part, attribute), f"{name}/{attribute}")
 
 
 def address_of(tensor: Tensor) -> object:

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from viceroy._base.tensors import is_dense, local
+from viceroy._base.tensors import PLAIN, is_dense, local, parts_of
 from viceroy.ft._state import forms, snapshot
-from viceroy.ft._state.forms import Form, address_of, alias, form_of, parts_of
+from viceroy.ft._state.forms import Form, address_of, alias, form_of
 
 Path = tuple[Any, ...]
 """An optimizer's name; a parameter's, or one of the two below; and the keys from there on."""
@@ -198,7 +198,7 @@ class Optimizers:
         for path, (_, key, holder, tensor) in owners.items():
             if path not in staying:
                 part = local(tensor)
-                if type(part) in forms.PLAIN and (
+                if type(part) in PLAIN and (
                     part.data_ptr() in taken or self.is_borrowed(part) or not is_dense(part)
                 ):
                     holder[key] = tensor = tensor.clone()

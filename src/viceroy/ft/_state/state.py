@@ -11,11 +11,11 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from viceroy._base import linux, torch_private
-from viceroy._base.tensors import describe, export, is_sharded, local, shaped_like
+from viceroy._base.tensors import PLAIN, describe, export, is_sharded, local, parts_of, shaped_like
 from viceroy._core import PieceKind
 from viceroy.ft._state import format1, snapshot
 from viceroy.ft._state.buffers import Buffers
-from viceroy.ft._state.forms import PLAIN, address_of, alias, parts_of
+from viceroy.ft._state.forms import address_of, alias
 from viceroy.ft._state.optimizers import Optimizers
 from viceroy.ft._state.outer import Outer
 from viceroy.ft._state.tuning import Tuning
