@@ -142,7 +142,10 @@ class Communicator:
                 raise RuntimeError("it was aborted")
             work = self._group.allreduce([tensor], options)
         if nccl:
-            return torch.cuda.current_stream().record_event(torch.cuda.Event(blocking=True)).synchronize
+            ended: torch.cuda.Event = torch.cuda.current_stream().record_event(
+                torch.cuda.Event(blocking=True)
+            )
+            return ended.synchronize
 
         def wait() -> None:
             try:
