@@ -87,8 +87,8 @@ def _end(process: subprocess.Popen[bytes]) -> None:
         process.kill()
 
 
-def _tls(gate: bool, ca: str, private_key: str) -> ssl.SSLContext:
-    """The same terms as in core/net/tls.cpp."""
+def tls_context(gate: bool, ca: str, private_key: str) -> ssl.SSLContext:
+    """For the end that listens, or the other. Its terms are those of core/net/tls.cpp."""
     import ssl
 
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER if gate else ssl.PROTOCOL_TLS_CLIENT)
@@ -123,7 +123,7 @@ def _relay(listener: int, to: tuple[str, int], gate: bool, *credentials: str) ->
         await asyncio.start_server(carry, sock=server_socket, ssl=tls if gate else None, backlog=4096)
         await asyncio.to_thread(sys.stdin.read)  # Until its starter has gone.
 
-    tls = _tls(gate, *credentials)
+    tls = tls_context(gate, *credentials)
     asyncio.run(serve())
 
 

@@ -7,6 +7,7 @@ import gc
 import importlib
 import os
 import sys
+import threading
 import time
 from collections.abc import Iterator
 from types import FrameType
@@ -43,7 +44,13 @@ def _other_threads() -> set[str]:
     return names - _SAFE_THREADS
 
 
-def _is_kept(name: str, reader: FrameType) -> bool:
+def hazards() -> set[object]:
+    """The Python threads, sockets and GPUs that this process has, none of which would survive a fork."""
+    return {*threading.enumerate(), *(file for file in _open_files() if file.startswith(_UNSAFE_FILES))}
+
+
+def is_kept(name: str, reader: FrameType) -> bool:
+    """Whether the code that reads that variable may keep its value."""
     # A copy of the whole environment, as for a subprocess, says nothing about what was used.
     if reader.f_code.co_name in ("__iter__", "copy"):
         return False
@@ -63,7 +70,7 @@ def import_all(modules: list[str]) -> None:
     get, names = variables.__getitem__, set()
 
     def noting(self: object, name: Any) -> Any:
-        if isinstance(name, str) and _is_kept(name, sys._getframe(1)):
+        if isinstance(name, str) and is_kept(name, sys._getframe(1)):
             names.add(name)
         return get(self, name)
 

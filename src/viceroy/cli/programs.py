@@ -4,11 +4,13 @@ from __future__ import annotations
 
 import argparse
 import os
+import shutil
 import sys
 from collections.abc import Callable
 from pathlib import Path
 
 from viceroy._base.usage import UsageError
+from viceroy.cli import torchrun
 from viceroy.cli.dashboard import add_dashboard_flag, dashboard_if_asked
 from viceroy.ft.seat import CREDENTIAL_FILES
 from viceroy.settings.flags import add_flags, add_launch_flags, flags_given
@@ -19,17 +21,27 @@ _NOT_FOR_DOCTOR = ("detach", "dry_run", "nodes")
 
 
 def _run(flags: argparse.Namespace) -> int:
+    if flags.module and flags.module[0].startswith("-"):  # In torchrun, other flags may follow -m.
+        rest, flags.module = [*flags.module, *flags.script], None
+        flags.module, flags.script = flags.parser.parse_args(rest, flags).script, []
     if not flags.module and not flags.script:
         raise UsageError("name a script, or -m and a module (see `viceroy run --help`).")
-    if not flags.module and not os.path.exists(flags.script[0]):
+    if not flags.module and not (
+        os.path.exists(flags.script[0]) or (flags.no_python and shutil.which(flags.script[0]))
+    ):
         raise UsageError(f"there is no script named {flags.script[0]}.")
     if flags.as_monarch:
         from viceroy.compat import stand_in_for_monarch
 
         stand_in_for_monarch()
     arguments = ["-m", *flags.module, *flags.script] if flags.module else flags.script
+    if torchrun.is_asked_for(flags):
+        return torchrun.run(flags, arguments)
     if (flags.dashboard or flags.dashboard_at) and flags.replicas is None and flags.config is None:
-        raise UsageError("--dashboard needs --replicas. An actor program calls its job's enable_telemetry().")
+        raise UsageError(
+            "--dashboard needs --replicas or --nproc-per-node. "
+            "An actor program calls its job's enable_telemetry()."
+        )
     if flags.preload or flags.config is not None or flags_given(flags, RunConfig):
         from viceroy.train import settings
 
@@ -105,9 +117,9 @@ def _doctor(flags: argparse.Namespace) -> int:
 
 def add_program_commands(add: Callable[[str, str, object], argparse.ArgumentParser]) -> None:
     """Adds `run`, `worker`, `credentials` and `doctor`."""
-    run = add("run", "Run a Python program that uses actors, or replicas of a training script.", _run)
+    run = add("run", "Run a training script as torchrun would or in replicas, or a program of actors.", _run)
     run.add_argument("--as-monarch", action="store_true", help="make `import monarch` give Viceroy")
-    replicated = run.add_argument_group("with --replicas")
+    replicated = run.add_argument_group("with --replicas or torchrun's flags")
     add_flags(replicated, RunConfig)
     replicated.add_argument(
         "--preload",
@@ -117,8 +129,11 @@ def add_program_commands(add: Callable[[str, str, object], argparse.ArgumentPars
         help="imported once, besides torch, for quick restarts",
     )
     add_dashboard_flag(replicated)
+    torchrun.add_torchrun_flags(run)
     add_launch_flags(run)
-    run.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="a module to run, and its arguments")
+    run.add_argument(
+        "-m", "--module", dest="module", nargs=argparse.REMAINDER, help="a module to run, and its arguments"
+    )
     run.add_argument("script", nargs=argparse.REMAINDER, help="a script to run, and its arguments")
 
     worker = add("worker", "Make this machine a host for actors, until a client shuts it down.", _worker)

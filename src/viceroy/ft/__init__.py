@@ -1,4 +1,4 @@
-"""Fault tolerance for a PyTorch training loop. Only `Job`, `Loader` and TorchFT's names import torch."""
+"""Fault tolerance for a PyTorch training loop. Only loops, `Loader` and TorchFT's names import torch."""
 
 from __future__ import annotations
 
@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from viceroy.ft.ddp import DistributedDataParallel
     from viceroy.ft.job import Job
     from viceroy.ft.loader import Loader
+    from viceroy.ft.loop import Loop
     from viceroy.ft.manager import Manager
     from viceroy.ft.optim import OptimizerWrapper as Optimizer
     from viceroy.ft.process_group import (
@@ -36,6 +37,7 @@ __all__ = [
     "Lighthouse",
     "Loader",
     "LocalSGD",
+    "Loop",
     "ManagedProcessGroup",
     "Manager",
     "Network",
@@ -53,6 +55,7 @@ __all__ = [
 _LAZY = {
     "Job": "job",
     "Loader": "loader",
+    "Loop": "loop",
     "Batch": "_step.work",
     "Step": "_step.work",
     "DistributedDataParallel": "ddp",

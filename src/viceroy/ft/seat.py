@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, NoReturn
 
 if TYPE_CHECKING:
+    from viceroy.ft.group import Group
     from viceroy.ft.snapshot_files import SnapshotHost
 
 CREDENTIAL_FILES = "ca.pem", "key.pem"
@@ -103,6 +104,12 @@ class Launcher:
     """The same for TorchFT's Managers, which can donate only while the script runs."""
     snapshots: SnapshotHost | None = None
     """Where this process keeps snapshots for its successor, if it is to take any."""
+    group: Group | None = None
+    """In place of a `seat`, under `viceroy run --nproc-per-node`."""
+    stop_signal: int = 0
+    """The signal for which that group has been told to stop."""
+    signalled: bool = False
+    """Whether the script has been sent that signal, since it cannot be stopped with a checkpoint."""
     runs_script: bool = True
     """False for `viceroy train`, whose loop treats its replicas alike and names all its state."""
     last_steps: dict[tuple[str, str, int, int], tuple[int, int]] = field(default_factory=dict)
@@ -114,7 +121,7 @@ launcher = Launcher()
 
 def refuse(cause: str, kind: type[Exception] = RuntimeError) -> NoReturn:
     """Raises for a script error that a restart would meet again, and ends a supervised run at once."""
-    if launcher.seat:
+    if launcher.seat or launcher.group:
         launcher.on_event({"event": "fatal", "cause": cause})
     raise kind(cause)
 

@@ -26,7 +26,7 @@ Event = dict[str, Any]
 Progress = Callable[[], object]
 
 
-def _bytes_of(part: Tensor) -> Tensor:
+def bytes_of(part: Tensor) -> Tensor:
     """The tensor's memory as a flat tensor of bytes."""
     part = part.detach()
     if not part.numel():
@@ -38,7 +38,7 @@ def _bytes_of(part: Tensor) -> Tensor:
 
 
 def _flatten(tensors: Iterable[Tensor]) -> list[Tensor]:
-    return [_bytes_of(part) for tensor in tensors for _, part in parts_of(tensor)]
+    return [bytes_of(part) for tensor in tensors for _, part in parts_of(tensor)]
 
 
 def _ordinal(device: torch.device) -> int:
@@ -274,6 +274,15 @@ class Snapshots:
         self.due(step)
         if not self._off:
             self._native.take(step, branch, tensors, *options, hold=hold, stream=stream_of(self._device))
+
+    @property
+    def off(self) -> str:
+        """Why none are taken, if none are."""
+        return self._off
+
+    def copying(self) -> bool:
+        """From any thread: whether `wait` would wait."""
+        return self._native.copying()
 
     def wait(self, on_progress: Progress = lambda: None) -> None:
         """Returns when the tensors may change again."""

@@ -1,6 +1,5 @@
 """The controller: it connects to the hosts, prepares the program, and hands over to a manager."""
 
-import contextlib
 import dataclasses
 import os
 import signal
@@ -138,9 +137,10 @@ def _manage(
     ending = manager.run.call_one()
     try:
         for _ in range(2):
-            with contextlib.suppress(KeyboardInterrupt):
+            try:
                 return int(ending.get())
-            manager.interrupt.broadcast()
+            except KeyboardInterrupt as interrupt:
+                manager.interrupt.broadcast(*interrupt.args)
         ending.exception(_STOP_SECONDS)
         return 130
     except (SupervisionError, ActorError) as error:  # The manager has raised, or has lost its host's agent.

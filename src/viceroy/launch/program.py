@@ -39,6 +39,11 @@ class Program(ABC, Generic[C]):
     directory: str = field(default_factory=os.getcwd, kw_only=True)
     """Where the command was given."""
 
+    @property
+    def stop_signals(self) -> list[int]:
+        """Those that stop the run, besides SIGINT, SIGTERM and SIGHUP."""
+        return []
+
     def finished_already(self) -> str | None:
         """For `--resume`: a line for the user, if the run has nothing left to do."""
         return None

@@ -5,7 +5,7 @@ import functools
 import importlib.util
 import os
 import shlex
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -50,7 +50,7 @@ def _plan(config: RunConfig) -> Allocation | None:
 
 
 @contextlib.contextmanager
-def _holding(out: Path, allocation: Allocation | None) -> Iterator[Watch]:
+def _holding(out: Path, allocation: Allocation | None, signals: Iterable[int] = ()) -> Iterator[Watch]:
     """Holds the machines for the block. They are released after it, even if this process is killed."""
     with contextlib.ExitStack() as stack:
         if allocation:
@@ -59,7 +59,7 @@ def _holding(out: Path, allocation: Allocation | None) -> Iterator[Watch]:
         else:
             with contextlib.suppress(OSError):
                 stop_path(out).unlink()
-        watch = stack.enter_context(Watch(out, allocation.job if allocation else None))
+        watch = stack.enter_context(Watch(out, allocation.job if allocation else None, signals))
         if allocation:
             stack.callback(allocation.release)
             allocation.job.apply()
@@ -92,7 +92,10 @@ def launch(program: Program[Any]) -> int:
         for line in report:  # Its controller has no terminal to print them on.
             say(printable(line))
         return _submit(program, allocation)
-    with _as_usage_error() if allocation else contextlib.nullcontext(), _holding(out, allocation) as watch:
+    with (
+        _as_usage_error() if allocation else contextlib.nullcontext(),
+        _holding(out, allocation, program.stop_signals) as watch,
+    ):
         return controller.run_with_requeue(program, allocation, watch, again)
 
 

@@ -45,6 +45,10 @@ class Diagnostics:
         answers = (proc.answer for proc in await self._ask("actors") if proc.answer)
         return any(actor["now"]["state"] == "breakpoint" for each in answers for actor in each["actors"])
 
+    async def any_lives(self) -> bool:
+        """Whether one of them has yet to end."""
+        return bool(await self._ask())
+
     async def of_hang(self, output: bool = False) -> Findings:
         """All stacks, and with `output` the last lines of the rank that the others wait for."""
         procs = await self._ask("stacks", output)

@@ -58,7 +58,7 @@ def _record(order: effects.StartLighthouse) -> events.Json | None:
 
 
 def _open(spec: LighthouseSpec, through_server: bool) -> ft.Lighthouse:
-    config, address = spec.config, spec.address
+    config, address, idle = spec.config, spec.address, spec.order.idle
     if address.endswith(":0") and (host := os.environ.get("VICEROY_HOST")):
         address = tcp(host, 0)  # From its worker's --interface.
     return ft.Lighthouse(
@@ -69,10 +69,10 @@ def _open(spec: LighthouseSpec, through_server: bool) -> ft.Lighthouse:
         network=spec.network,
         term=spec.order.term,
         last=_record(spec.order),
-        checkpoints=file_server.PREFIX * through_server + str(config.checkpoints),
-        checkpoint_every=config.checkpoint_every,
+        checkpoints=None if idle else file_server.PREFIX * through_server + str(config.checkpoints),
+        checkpoint_every="off" if idle else config.checkpoint_every,
         keep_checkpoints=config.keep_checkpoints,
-        checkpoint_last=config.checkpoint_every != "off",
+        checkpoint_last=not idle and config.checkpoint_every != "off",
         resume=spec.order.from_checkpoint,
         absence_timeout=min(config.absence_timeout, config.silence_timeout),
         silence_timeout=config.silence_timeout,

@@ -7,6 +7,7 @@ import asyncio
 import contextlib
 import dataclasses
 import secrets
+import signal
 import socket
 import time
 from typing import Any, assert_never
@@ -60,8 +61,10 @@ class FirstStart:
 
 
 def _new_policy(config: RunConfig, workload: Workload, cluster: Cluster) -> Policy:
+    rules = workload.group
     setup = Setup(
         steps=workload.steps,
+        group=rules and effects.GroupState(config.resume, rules.plain_restarts, dict(rules.remembered)),
         can_allocate=cluster.provider is not None,
         preemptible=cluster.provider is not None and cluster.provider.preemptible,
         lighthouse_on_hosts=cluster.lighthouse is None,
@@ -315,15 +318,17 @@ class OrchestrationManager(Actor):
             await asyncio.sleep(_WARNING_POLL_SECONDS)
 
     def _scale(self, replicas: int) -> None:
+        if self._workload.group:
+            raise UsageError("A run with torchrun's flags is one group, which keeps its size.")
         dataclasses.replace(
             self._config, replicas=replicas, fault=()
         )  # It raises if the number is impossible.
         self._feed(inputs.ScaleAsked(replicas))
 
     @endpoint
-    async def interrupt(self) -> None:
+    async def interrupt(self, number: int = signal.SIGINT) -> None:
         """The first call stops the run with a checkpoint. The second does not wait for that."""
-        self._feed(inputs.Interrupted())
+        self._feed(inputs.Interrupted(int(number)))
 
     def __supervise__(self, failure: MeshFailure) -> bool:
         self._supervisors.on_failure(failure.mesh_name, cause_of(failure))

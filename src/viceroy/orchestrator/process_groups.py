@@ -68,7 +68,8 @@ def stay_near(gpu: int) -> None:
                     os.sched_setaffinity(int(thread), cores)
 
 
-def _stay_on_loopback() -> None:
+def stay_on_loopback() -> None:
+    """Keeps Gloo off the network, unless an interface has been chosen."""
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
 
 
@@ -90,7 +91,7 @@ def stand_in_for_torchrun(
 ) -> None:
     """The script's `init_process_group` then joins just this replica's ranks."""
     share_cores(replicas_per_host * placement.local_ranks)
-    _stay_on_loopback()
+    stay_on_loopback()
     prepare_nccl(seat, placement, replicas_per_host)
     gpus = torch.cuda.device_count()
     port = placement.store or open_store()
@@ -111,7 +112,7 @@ def stand_in_for_torchrun(
 
 def join_ranks(seat: ft.Seat, device: torch.device, placement: RankPlacement) -> None:
     """Makes the default process group, of just this replica's ranks."""
-    _stay_on_loopback()
+    stay_on_loopback()
     store = _stores[0] if _stores else dist.TCPStore(placement.store_host, placement.store)
     backend = "gloo" if device.type == "cpu" else "nccl"
     if backend == "nccl":  # From torch 2.15 a group binds to this GPU, and not to the current one.

@@ -30,7 +30,16 @@ from viceroy.orchestrator.diagnostics import Diagnostics, Findings, shortened
 from viceroy.orchestrator.faults.actor import inject
 from viceroy.orchestrator.policy import RestartBudget, effects, inputs
 from viceroy.orchestrator.trainer import Redirector, RunContext, Trainer
-from viceroy.orchestrator.workload import Done, Failed, Joined, Noted, RankPlacement, Report, Started
+from viceroy.orchestrator.workload import (
+    Done,
+    Failed,
+    Joined,
+    Noted,
+    RankPlacement,
+    Report,
+    Started,
+    Workload,
+)
 from viceroy.runlog import events
 
 _CAUSE_SECONDS = 2.0  # How long a secondary failure waits for the report of what caused it.
@@ -43,7 +52,7 @@ def cause_of(failure: MeshFailure) -> str:
     return failure.traceback or failure.cause
 
 
-class _Incarnation:
+class Incarnation:
     """One set of the replica's procs, and all that is heard of them."""
 
     def __init__(self, run: RunContext, seat: ft.Seat, hosts: HostMesh) -> None:
@@ -63,18 +72,24 @@ class _Incarnation:
         self.hosts: dict[int | None, str] = {}  # By rank.
         self.examining: set[str] = set()  # The kinds of event for which stacks are being taken.
 
-    async def start(self, slot: int, blank: bool, snapshots: list[SnapshotHost]) -> None:
+    async def start(
+        self, slot: int, blank: bool, snapshots: list[SnapshotHost], group: effects.GroupState | None
+    ) -> None:
+        """Has the trainers run the workload."""
         try:
             host = routes.own_address_toward(routes.host_of(self._others[0])) if self._others else "127.0.0.1"
             port = await self.trainers.slice(ranks=0).open_store.call_one(host)
             self.has_started = True
-            self.trainers.train.broadcast(RankPlacement(slot, port, blank, self.local_ranks, host), snapshots)
+            self.trainers.train.broadcast(
+                RankPlacement(slot, port, blank, self.local_ranks, host, group=group), snapshots
+            )
         except SupervisionError:
             pass  # `__supervise__` hears of it too.
         except Exception as error:
             self.inbox.send(Failed(0, str(error)))
 
     def first_redirector(self) -> Any:
+        """A new one, beside rank 0."""
         return self.ranks.slice(ranks=0).spawn(f"redirector-{secrets.token_hex(4)}", Redirector)
 
     async def until_saved(self) -> None:
@@ -126,7 +141,7 @@ class ReplicaActor(Actor):
         self._incarnation = start.incarnation
         self._restarts = RestartBudget(run.config.max_restarts)
         self._dismissed = False
-        self._current: _Incarnation | None = None
+        self._current: Incarnation | None = None
         self._supervising: asyncio.Task[None] | None = None
         self._controller = liveness.ControllerWatch(run.config)
         # The reports that a manager's successor may have missed, and when each was made.
@@ -193,13 +208,36 @@ class ReplicaActor(Actor):
                 redirector.stop()
         return [(message, time.monotonic() - when) for message, when in self._replay_buffer]
 
+    # A group's supervisor overrides these.
+
+    async def _first_workload(self) -> Workload:
+        return await asyncio.to_thread(self._run.workload.on_this_host)
+
+    def _group_state(self) -> effects.GroupState | None:
+        return None
+
+    def _hear(self, report: Report) -> None:
+        """Is shown each report first."""
+
+    def _objection(self, failed: Failed) -> str | None:
+        """Why the run must end with that failure, if it must."""
+        return None
+
+    def _may_restart(self) -> bool:
+        return self._restarts.spend()
+
+    def _stop(self, signal: int) -> None:
+        self._dismiss()
+
     async def _supervise(self) -> None:
-        workload = await asyncio.to_thread(self._run.workload.on_this_host)
+        self._workload = await self._first_workload()
         while not self._dismissed:
-            run = dataclasses.replace(self._run, workload=workload)
+            run = dataclasses.replace(self._run, workload=self._workload)
             seat = dataclasses.replace(run.seat, replica=self._replica, incarnation=self._incarnation)
-            self._current = current = _Incarnation(run, seat, self._hosts)
-            starting = asyncio.create_task(current.start(self._slot, self._blank, self._snapshots))
+            self._current = current = Incarnation(run, seat, self._hosts)
+            starting = asyncio.create_task(
+                current.start(self._slot, self._blank, self._snapshots, self._group_state())
+            )
             failed = await self._watch(current)
             self._current = None
             starting.cancel()
@@ -211,6 +249,8 @@ class ReplicaActor(Actor):
             if len(self._hosts) > 1:  # If one has been lost, this raises, and the manager finds another.
                 async with asyncio.timeout(run.config.silence_timeout):
                     await self._hosts.agent_pids()
+            if objection := self._objection(failed):
+                return self._report(inputs.Refused(objection))
             if failed.fatal == "job":
                 return self._report(inputs.Refused(failed.cause))
             if failed.fatal:
@@ -219,15 +259,18 @@ class ReplicaActor(Actor):
             if (await asyncio.wait([reaped.as_asyncio()], timeout=run.config.silence_timeout))[1]:
                 self._report(inputs.Stuck(*self._identity, failed.rank))
             self._incarnation += 1
-            if failed.in_preload and (lighter := workload.without_own_preloads()).preload != workload.preload:
-                workload = lighter  # The script then imports them, as they were at the launch.
+            if (
+                failed.in_preload
+                and (lighter := run.workload.without_own_preloads()).preload != run.workload.preload
+            ):
+                self._workload = lighter  # The script then imports them, as they were at the launch.
             elif not failed.planned:
-                if not self._restarts.spend():
+                if not self._may_restart():
                     return self._report(inputs.Exhausted(*self._identity, failed.rank))
                 await asyncio.sleep(self._restarts.backoff)
         self._report(inputs.Departed(*self._identity))
 
-    async def _watch(self, current: _Incarnation) -> Failed | None:
+    async def _watch(self, current: Incarnation) -> Failed | None:
         """Returns why the incarnation must end, or None if it has been released from the job.
 
         Its start has a deadline, since nobody else would notice a hang before it has joined.
@@ -241,7 +284,8 @@ class ReplicaActor(Actor):
                 async with asyncio.timeout(limit) as deadline:
                     # Only the manager knows whether an exclusion was planned, so its order is waited for.
                     while secondaries < ranks or failed.excluded:
-                        match await current.reports.recv():
+                        self._hear(heard := await current.reports.recv())
+                        match heard:
                             case Started(event):
                                 self._remember(event)
                                 current.hosts[event.rank] = event.host
@@ -293,6 +337,8 @@ class ReplicaActor(Actor):
                 self._blank = True
             case effects.Dismiss():
                 self._dismiss()
+            case effects.StopGroup():
+                self._stop(order.signal)
             case effects.RestartTrainers() if current and order.incarnation == self._incarnation:
                 current.inbox.send(Failed(None, order.cause, hung=True, planned=order.planned))
             case effects.Examine() if current and order.of not in current.examining:
@@ -312,7 +358,7 @@ class ReplicaActor(Actor):
         elif self._current:
             self._current.inbox.send(Failed(None, "dismissed"))
 
-    async def _examine(self, current: _Incarnation, of: str) -> None:
+    async def _examine(self, current: Incarnation, of: str) -> None:
         current.examining.add(of)
         found = await (
             current.diagnostics.of_straggler() if of == "straggler" else current.diagnostics.of_hang()

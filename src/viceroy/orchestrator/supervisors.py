@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 from viceroy.actor import ActorError, Future, HostMesh, ProcMesh, SupervisionError
 from viceroy.actor.futures import join
 from viceroy.ft.snapshot_files import SnapshotHost
+from viceroy.orchestrator.group import GroupActor
 from viceroy.orchestrator.policy import effects, inputs
 from viceroy.orchestrator.replica import ReplicaActor
 from viceroy.orchestrator.tasks import Tasks
@@ -56,7 +57,7 @@ class Supervisors:
         # Otherwise each supervisor on a host would import these by itself.
         preload = [ReplicaActor.__module__, type(run.workload).__module__]
         procs = hosts.slice(hosts=0).spawn_procs(name=name, preload=preload, lease=run.config.lease)
-        actor = procs.spawn(name, ReplicaActor, run, order, hosts, snapshots)
+        actor = procs.spawn(name, GroupActor if order.group else ReplicaActor, run, order, hosts, snapshots)
         self.live[order.replica] = handle = SupervisorHandle(name, order.generation, procs, actor)
         self._calls[order.replica] = self._tasks.start(self._supervise(handle))
 

@@ -54,6 +54,7 @@ class Trainer(Actor):
     def __init__(self, run: RunContext, seat: ft.Seat, owner: Port[Report]) -> None:
         self._workload = run.workload
         file_server.use(run.files)
+        self._checkpoints = file_server.PREFIX * (run.files is not None) + str(run.config.checkpoints)
         self._seat = replace(seat, rank=current_rank().rank)
         self._owner, self._config, self._joined = owner, run.config, False
         if seat.network and "VICEROY_HOST" in os.environ:  # From its worker's --interface.
@@ -79,7 +80,7 @@ class Trainer(Actor):
         """Runs the workload, and reports how that has ended. `snapshots` has the replica's hosts, or none."""
         from viceroy.orchestrator import process_groups
 
-        placement = replace(placement, owner=self._owner)
+        placement = replace(placement, owner=self._owner, checkpoints=self._checkpoints)
         ft.launcher.seat = self._seat
         ft.launcher.snapshots = snapshots[self._seat.rank // placement.local_ranks] if snapshots else None
         ft.launcher.on_join = self._on_join
@@ -95,7 +96,7 @@ class Trainer(Actor):
                 placement = process_groups.reach_store(self._seat, placement)
                 self._workload = self._workload.on_this_host()
             digest = self._workload.train(self._seat, placement)
-            if not self._joined and self._seat.replica == self._seat.rank == 0:
+            if not self._joined and not placement.group and self._seat.replica == self._seat.rank == 0:
                 print(
                     "viceroy: the script made no ft.Job or Manager, so its replicas shared nothing",
                     file=sys.stderr,
@@ -148,6 +149,18 @@ class Redirector(Actor):
             os.kill(os.getpid(), signal.SIGKILL)
 
     @endpoint
+    def stop_group(self, number: int, protected: bool) -> None:
+        """Has a protected script stop with a checkpoint, and sends any other that signal."""
+        ft.launcher.stop_signal, ft.launcher.signalled = number, not protected
+        if group := ft.launcher.group:
+            group.stop_wanted = True
+        if not protected:
+            os.killpg(os.getpid(), number)
+
+    @endpoint
     def holds_unsaved_steps(self) -> bool:
-        """Whether one of the proc's jobs has steps that are in no checkpoint."""
+        """Whether one of the proc's jobs has steps that are in no checkpoint. A group is told to stop."""
+        if group := ft.launcher.group:
+            group.stop_wanted = True
+            return bool(group.protected and group.protection and not group.protection.closed)
         return any(job._session.holds_unsaved_steps() for job in list(ft.launcher.jobs))

@@ -7,6 +7,7 @@ from typing import Any, Literal, Protocol, Self, TypeVar
 
 from viceroy import ft
 from viceroy.actor import Port
+from viceroy.orchestrator.policy.effects import GroupState
 from viceroy.orchestrator.policy.inputs import Input
 from viceroy.runlog import events
 from viceroy.runlog.view import PlainView, View
@@ -61,7 +62,15 @@ class Failed:
     """Nothing is wrong with it. The manager has ordered a restart."""
 
 
-Report = Started | Noted | Joined | Done | Failed
+@dataclass(frozen=True)
+class Moved:
+    """A group's trainer reports that it does not hang. With a `rank`, that begins or ends its training."""
+
+    rank: int | None = None
+    training: bool = False
+
+
+Report = Started | Noted | Joined | Moved | Done | Failed
 """What a supervisor hears of its trainers."""
 
 
@@ -79,6 +88,9 @@ class RankPlacement:
     """How many of the replica's ranks each of its hosts has."""
     store_host: str
     owner: Port[Report] | None = None
+    group: GroupState | None = None
+    checkpoints: str = ""
+    """Where this host finds the run's."""
 
     def report(self, report: Report) -> None:
         """Sends it to the replica's supervisor."""
@@ -135,6 +147,18 @@ class FinishedRun(Protocol):
         """
 
 
+@dataclass(frozen=True)
+class GroupRules:
+    """For a workload that is one group, which restarts as a whole and has no part in the lighthouse."""
+
+    plain_restarts: int
+    """How often it is restarted if it cannot be restored."""
+    shutdown_seconds: float
+    """How long it then has after a signal."""
+    remembered: dict[str, Any]
+    """What an earlier launch has logged as `remembered`."""
+
+
 class Workload(ABC):
     """What a run's trainers do. The manager has one, and a copy is pickled to each trainer."""
 
@@ -150,6 +174,19 @@ class Workload(ABC):
     def steps_per_commit(self) -> int:
         """More than one in DiLoCo."""
         return 1
+
+    @property
+    def group(self) -> GroupRules | None:
+        """None for replicas."""
+        return None
+
+    def with_imports(self, modules: list[str]) -> Self:
+        """For a group: the same, with those modules preloaded too."""
+        return self
+
+    def was_forked(self) -> bool:
+        """In a proc that was spawned with `preload`: whether a fork server has done those imports."""
+        return True
 
     def open_view(self) -> View:
         """In the controller: what shows the run on its terminal."""

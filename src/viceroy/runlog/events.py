@@ -199,6 +199,27 @@ class SnapshotRebuilt(Event, tag="snapshot_rebuilt"):
     seconds: float
 
 
+class Protected(Event, tag="protected"):
+    """A script with torchrun's flags will be restored. Without `memory`, that is from its checkpoints."""
+
+    loop: str
+    state: list[str]
+    memory: bool = True
+
+
+class Unprotected(Event, tag="unprotected"):
+    """A script with torchrun's flags cannot be restored. The cause says what it lacks."""
+
+    cause: str
+
+
+class Remembered(Event, tag="remembered"):
+    """A value that a rank gets again after each restart, such as the name of its logger's run."""
+
+    key: str
+    value: Any
+
+
 class SnapshotsOff(Event, tag="snapshots_off"):
     """The replica takes no snapshots, so only another replica or a checkpoint can restore it."""
 

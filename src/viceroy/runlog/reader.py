@@ -46,6 +46,14 @@ def _merged(lines: bytes) -> list[Event]:
     return _merged(lines[:middle]) + _merged(lines[middle:])
 
 
+def all_of(out: Path, kind: type[E]) -> list[E]:
+    """The log's events of one rare kind. It parses no other line."""
+    tag = f'"{kind.__struct_config__.tag}"'.encode()
+    with contextlib.suppress(FileNotFoundError), log_path(out).open("rb") as log:
+        return [event for line in log if tag in line and isinstance(event := parse(line), kind)]
+    return []
+
+
 class Reader:
     """Reads on from `offset`, the start of a line. A log that does not exist is empty."""
 

@@ -117,6 +117,14 @@ def news(event: events.Event) -> str | None:
         case events.SnapshotRebuilt():
             cost = f"{event.bytes / 1e6:,.1f} MB read in {duration(event.seconds)}"
             return f"{who} (rank {event.rank}) rebuilt its snapshot from parity: {cost}"
+        case events.Protected():
+            source = "memory" if event.memory else "the last checkpoint"
+            state = " and ".join(filter(None, [", ".join(event.state[:-1]), *event.state[-1:]]))
+            return printable(f"{event.loop} is protected: after a fault, {state} come back from {source}")
+        case events.Unprotected():
+            return printable(
+                f"the script is not protected, and restarts only under --max-restarts. {event.cause}"
+            )
         case events.SnapshotsOff():
             return f"{who} takes no snapshots, and depends on checkpoints: {_last_line(event.cause)}"
         case events.ParityOff():
@@ -176,6 +184,7 @@ def restore_point(event: events.Restored) -> str:
     """Such as "the snapshot of step 41 in memory, with 1 step to repeat"."""
     sources = {
         "replica": "a replica's state of step {}",
+        "start": "the start of its training",
         "memory": "the snapshot of step {} in memory",
         "parity": "the snapshot of step {}, rebuilt from parity",
     }

@@ -1,1 +1,1 @@
-"""The workload of `viceroy run --replicas`: a user's own script."""
+"""The workloads of `viceroy run`: a user's own script, in replicas or as one group."""

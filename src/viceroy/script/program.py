@@ -27,13 +27,16 @@ class ScriptProgram(Program[RunConfig]):
         """Copies the working directory, unless the hosts see it."""
         await copy_code(self.arguments, hosts, seen)
 
+    def _imported(self, cluster: Cluster) -> str:
+        folder = self.config.out / "imported" / str(self.sources.time_ns)
+        return os.path.abspath(folder) if cluster.shared_out else ""
+
     def prepare(self, cluster: Cluster) -> Prepared:
         """Checks that the hosts can import the modules of `--preload`."""
         config, preload = self.config, [*PRELOAD, *self.preload]
         check = HostCheck(cluster, config, preload, "gpu-error" in config.fault, may_fail=bool(self.preload))
         with contextlib.closing(check):
             check.finish()
-        imported = config.out / "imported" / str(self.sources.time_ns)
         script = Script(
             self.arguments,
             preload,
@@ -41,6 +44,6 @@ class ScriptProgram(Program[RunConfig]):
             math.ceil(config.replicas / (len(cluster.hosts) // config.hosts_per_replica)),
             os.getcwd(),
             self.sources,
-            os.path.abspath(imported) if cluster.shared_out else "",
+            self._imported(cluster),
         )
         return Prepared(script, {"script": self.arguments})

@@ -68,9 +68,9 @@ class RunConfig(LaunchConfig):
         "more replicas, which keep up with the state and step in when one fails",
         range=between(0, MAX_REPLICAS),
     )
-    procs_per_replica: int = setting(1, "the ranks of each replica", range=between(1, 64))
+    procs_per_replica: int = setting(1, "the ranks of each replica", range=between(1, MAX_PROCS))
     hosts_per_replica: int = setting(
-        1, "the hosts over which each replica's ranks are spread", range=between(1, 64)
+        1, "the hosts over which each replica's ranks are spread", range=between(1, MAX_PROCS)
     )
     workers: tuple[str, ...] = setting(
         (),

@@ -89,15 +89,23 @@ def _check_model(name: str, start: Json, out: Path) -> None:
         raise UsageError(f"--resume cannot change the model, and {name} is not what {before} was.")
 
 
-def run_config_from_flags(flags: argparse.Namespace) -> tuple[RunConfig, bool]:
-    """And whether it is for replicas of the script, not just for hosts."""
+def run_config_from_flags(
+    flags: argparse.Namespace, group: Mapping[str, Any] | None = None
+) -> tuple[RunConfig, bool]:
+    """And whether it is for replicas of the script, not just for hosts.
+
+    `group` has the settings that follow from torchrun's flags, if there are such.
+    """
     settings = read_toml(flags.config, RunConfig)
-    settings |= flags_given(flags, RunConfig)
-    settings = checked(_after(_earlier_start(settings), settings, RunConfig), RunConfig)
+    settings |= flags_given(flags, RunConfig) | dict(group or {})
+    if (start := _earlier_start(settings)) and "script" in start and bool(group) != ("torchrun" in start):
+        how = "without" if group else "with"
+        raise UsageError(f"The run in {settings['out']} was started {how} torchrun's flags. Resume it so.")
+    settings = checked(_after(start, settings, RunConfig), RunConfig)
     if "replicas" not in settings:
         plain = (launch.NAMES | {"out"}) - {"detach", "max_allocations", "warning_seconds"}
         if settings.get("launcher", "local") == "local" or settings.keys() - plain or flags.preload:
-            raise UsageError("those options need --replicas.")
+            raise UsageError("those options need --replicas or --nproc-per-node.")
         return RunConfig(replicas=1, **settings), False
     if "fault_every" in settings:
         settings.setdefault("fault", ("kill",))

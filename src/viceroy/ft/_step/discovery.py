@@ -5,7 +5,7 @@ from __future__ import annotations
 import gc
 import itertools
 import weakref
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NoReturn
 
 import torch
@@ -74,7 +74,14 @@ class Discovery:
     `optimizers` and `others` are what the job heals. `adopt` adds to them.
     """
 
-    def __init__(self, model: nn.Module, optimizers: dict[str, Any], others: dict[str, Any]) -> None:
+    def __init__(
+        self,
+        model: nn.Module,
+        optimizers: dict[str, Any],
+        others: dict[str, Any],
+        refuse_unnamed: Callable[..., NoReturn] = _refuse,
+    ) -> None:
+        self._refuse = refuse_unnamed
         self._model, self._optimizers, self._others = model, optimizers, others
         self._names = {id(parameter): name for name, parameter in model.named_parameters()}
         self._scalers: list[weakref.ref[GradScaler]] = []
@@ -124,11 +131,16 @@ class Discovery:
         gc.collect()  # Otherwise one replica could adopt garbage that another has already collected.
         return (objects := _stateful_objects()), self._unnamed(objects)
 
-    def adopt(self) -> None:
+    def adopt(self, scaler: bool = False) -> None:
+        """With `scaler`, an enabled GradScaler is taken to be the loop's."""
         objects, found = self._search()
+        named = _covered_by(self._others.values())
+        for each in objects if scaler else ():
+            if isinstance(each, GradScaler) and each.is_enabled() and id(each) not in named:
+                found.append(("GradScaler", each))
         for name, each in found:
             if name in self._optimizers or name in self._others:
-                _refuse([f"More than one {name}"], "the job cannot tell them apart")
+                self._refuse([f"More than one {name}"], "the job cannot tell them apart")
             (self._optimizers if isinstance(each, Optimizer) else self._others)[name] = each
         self.note(objects)
 
@@ -154,7 +166,7 @@ class Discovery:
     def check_micro_batch(self, shared: bool) -> None:
         """Call it after the first micro-batch. Without `shared`, no other process will need the state."""
         if any((scaler := each()) and scaler._scale is not None for each in self._scalers):
-            _refuse(["A GradScaler"])
+            self._refuse(["A GradScaler"])
         for optimizer in (each() for each in self._foreign if shared):
             if any(p.grad is not None and id(p) not in self._names for p in _parameters_of(optimizer)):
                 refuse(
@@ -166,6 +178,10 @@ class Discovery:
     def has_any(self, parameters: Iterable[Any]) -> bool:
         return not self._names.keys().isdisjoint(map(id, parameters))
 
+    def lasts(self, optimizer: Optimizer) -> bool:
+        """Whether an optimizer that is not carried acts on the model, or was there at the last search."""
+        return self.has_any(_parameters_of(optimizer)) or any(each() is optimizer for each in self._foreign)
+
     def check_optimizer(self, optimizer: Optimizer, shared: bool) -> bool:
         """Call it before the optimizer's step. Returns whether it acts on the model."""
         if any(optimizer is each for each in self._optimizers.values()):
@@ -174,7 +190,7 @@ class Discovery:
             return False
         named = list(self._others.values())
         if shared and id(optimizer) not in _covered_by(named) | set(map(id, named)):
-            _refuse([f"An optimizer, {type(optimizer).__name__},"])
+            self._refuse([f"An optimizer, {type(optimizer).__name__},"])
         return True
 
     def check_copies(self) -> None:
@@ -183,14 +199,16 @@ class Discovery:
         for reference, before in self._copies:
             # A copy that equals the model is refreshed from it, so it has no state of its own to lose.
             if (copy := reference()) is not None and _fingerprint(copy) not in (before, own):
-                _refuse([f"A copy of the {type(copy).__name__} that the loop changes, as an average does,"])
+                self._refuse(
+                    [f"A copy of the {type(copy).__name__} that the loop changes, as an average does,"]
+                )
 
     def search_again(self) -> None:
         """Looks at every object of the process for state that the loop has made since the last search."""
         objects, found = self._search()
         # `check_optimizer` catches those.
         if found := [pair for pair in found if not isinstance(pair[1], Optimizer)]:
-            _refuse([name for name, _ in found])
+            self._refuse([name for name, _ in found])
         self.note(objects)
 
 

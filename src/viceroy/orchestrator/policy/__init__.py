@@ -9,6 +9,7 @@ manager carries out. Whatever comes of an effect is a later input.
 | `placement` | Which hosts a replica has, and when the scheduler is asked for another |
 | `lighthouse` | When and where the lighthouse is replaced |
 | `rollback` | How the run gets back before steps that are in doubt |
+| `group` | The steps, restores and stop of a run that is one group, as under torchrun |
 | `ending` | When the run is finished, stops or has failed |
 
 A new way to recover is an input, a case for it in `machine`, and an effect. `Replicas.restart_all` gives

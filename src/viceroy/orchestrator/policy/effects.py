@@ -1,7 +1,7 @@
 """What the policy has the manager do. Hosts are named by their numbers in `RunState.hosts`."""
 
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, field
+from typing import Any, Literal
 
 from viceroy.runlog import events
 from viceroy.settings.run import Fault
@@ -58,6 +58,18 @@ class EndRun:
 # Supervisors
 
 
+@dataclass
+class GroupState:
+    """What is known of a run that is one group. The policy and the supervisor each keep it current."""
+
+    protected: bool
+    restarts_left: int
+    """For as long as it is not protected."""
+    remembered: dict[str, Any] = field(default_factory=dict)
+    imports: list[str] | None = None
+    """None until they have been learnt."""
+
+
 @dataclass(frozen=True)
 class StartSupervisor:
     """Start a replica's supervisor on the first of those hosts, which have all just answered."""
@@ -69,6 +81,7 @@ class StartSupervisor:
     slot: int
     blank: bool
     """Its trainers' initial weights would only be overwritten."""
+    group: GroupState | None = None
 
 
 @dataclass(frozen=True)
@@ -125,6 +138,14 @@ class Dismiss:
 
 
 @dataclass(frozen=True)
+class StopGroup:
+    """Have a group save its next step and leave. One that cannot be restored is sent the signal instead."""
+
+    replica: int
+    signal: int
+
+
+@dataclass(frozen=True)
 class InjectFault:
     """Cause that fault in one of the replica's trainers."""
 
@@ -132,7 +153,9 @@ class InjectFault:
     kind: Fault
 
 
-SupervisorOrder = RestartTrainers | RenewBudget | SkipInitialWeights | Examine | Dismiss | InjectFault
+SupervisorOrder = (
+    RestartTrainers | RenewBudget | SkipInitialWeights | Examine | Dismiss | StopGroup | InjectFault
+)
 """The effects that are sent on to the replica's supervisor."""
 
 
@@ -153,6 +176,8 @@ class StartLighthouse:
     """The newest commit that the manager knows."""
     predecessor_may_live: bool
     """Then it must wait out that one's lease before it commits."""
+    idle: bool = False
+    """No trainer will join it, and the checkpoints are not its own."""
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,7 @@ import enum
 from msgspec.structs import replace
 
 from viceroy.orchestrator.policy import effects, inputs
+from viceroy.orchestrator.policy.group import Group
 from viceroy.orchestrator.policy.lighthouse import LighthouseFailover
 from viceroy.orchestrator.policy.rollback import Rollback
 from viceroy.orchestrator.policy.state import RunState
@@ -36,7 +37,10 @@ class _Phase(enum.Enum):
 class Ending:
     """It looks at the run after every input."""
 
-    def __init__(self, run: RunState, lighthouse: LighthouseFailover, rollback: Rollback) -> None:
+    def __init__(
+        self, run: RunState, lighthouse: LighthouseFailover, rollback: Rollback, group: Group | None
+    ) -> None:
+        self._group = group
         self._run, self._lighthouse, self._rollback = run, lighthouse, rollback
         self.end: effects.EndRun | None = None
         self.given_up = False
@@ -56,8 +60,11 @@ class Ending:
         self._phase, self._deadline = phase, self._run.now + seconds
 
     def interrupt(self) -> None:
-        """Before the first commit there is nothing to save, so one interrupt counts as two."""
-        self._run.interruptions += 1 if self._run.progress.commits else 2
+        """Before the first commit there is nothing to save, so one interrupt counts as two.
+
+        A group's script may save by itself when it is passed the signal.
+        """
+        self._run.interruptions += 1 if self._run.progress.commits or self._group else 2
 
     def take_over(self) -> None:
         """Repeats the effect that the earlier manager was carrying out."""
@@ -79,7 +86,9 @@ class Ending:
             self._watch_training()
         if self._phase is _Phase.FINALIZING:
             self.given_up = self._gives_up()
-        if self._phase is _Phase.STOPPING:
+        if self._phase is _Phase.STOPPING and self._group:
+            self._stop_group(self._group)
+        elif self._phase is _Phase.STOPPING:
             # A stop would save the doubtful state, so the run first goes back.
             order = effects.StopJob(
                 run.config.snapshots == "on" and bool(run.staying()) and not progress.error
@@ -95,6 +104,16 @@ class Ending:
             all(each.failed_at is not None or each.gone for each in run.replicas) or run.due(self._deadline)
         ):
             self._end(events.RunFailed(f"{self._failure} {self._first_cause()}"))
+
+    def _stop_group(self, group: Group) -> None:
+        run, progress = self._run, self._run.progress
+        if not group.stop() and not run.due(self._deadline):
+            return
+        if run.all_finished() and not progress.error:  # It was past its loop, and has had time to end.
+            self._enter(_Phase.TRAINING)
+            return self._watch_training()
+        progress.stopped, progress.savable = True, bool(run.group and run.group.protected)
+        self._conclude()
 
     def _watch_training(self) -> None:
         if not self._has_result():
@@ -161,7 +180,11 @@ class Ending:
         # Too few replicas is no failure if the others were told to leave.
         too_few = run.too_few() if any(each.retired for each in run.replicas) else None
         run.stopping, self._failure = True, run.progress.dead_end or too_few
-        if run.progress.commits and not run.progress.stopped:
+        if run.group:
+            if run.group.protected and run.staying() and not run.progress.error:
+                run.log(events.Stopping())
+            self._enter(_Phase.STOPPING, _LONGEST_STOP_SECONDS)
+        elif run.progress.commits and not run.progress.stopped:
             run.log(events.Stopping())
             self._enter(_Phase.STOPPING, _LONGEST_STOP_SECONDS)
         else:

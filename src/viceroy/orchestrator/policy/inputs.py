@@ -46,6 +46,8 @@ class Tick(Message):
 class Interrupted(Message):
     """Ctrl-C or its like. The first stops the run with a checkpoint, and the second at once."""
 
+    signal: int = 15
+
 
 @dataclass(frozen=True)
 class ScaleAsked(Message):
@@ -259,6 +261,19 @@ class Refused(Message):
     """No restart of any replica can help. The cause says what the user must change."""
 
     cause: str
+
+
+def not_restarted(cause: str, restarts: int) -> str:
+    """The cause with which a group that cannot be restored ends the run."""
+    why = "The script has used up its --max-restarts" if restarts else "The script has failed"
+    return f"{why}{', and nothing protects it' * (not restarts)}: {cause}"
+
+
+@dataclass(frozen=True)
+class ImportsLearnt(Message):
+    """The modules that a fork server can import for a group's script."""
+
+    modules: list[str]
 
 
 @dataclass(frozen=True)

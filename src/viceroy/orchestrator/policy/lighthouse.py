@@ -109,10 +109,12 @@ class LighthouseFailover:
                 self._next_term,
                 host,
                 max(run.working(), run.config.min_replicas),
-                from_checkpoint=self._rollback.doubt is not None or (run.config.resume and not last),
+                from_checkpoint=not run.group
+                and (self._rollback.doubt is not None or (run.config.resume and not last)),
                 is_successor=run.under_way,
                 last=last,
                 predecessor_may_live=self._may_live,
+                idle=run.group is not None,
             )
         )
         self._next_term += 1

@@ -2,6 +2,7 @@
 
 from viceroy.orchestrator.policy import effects, inputs
 from viceroy.orchestrator.policy.ending import Ending
+from viceroy.orchestrator.policy.group import Group
 from viceroy.orchestrator.policy.lighthouse import LighthouseFailover
 from viceroy.orchestrator.policy.placement import Placement
 from viceroy.orchestrator.policy.replicas import Replicas
@@ -21,7 +22,8 @@ class Policy:
         self._replicas = Replicas(run, self._placement)
         self._rollback = Rollback(run, self._replicas)
         self._lighthouse = LighthouseFailover(run, self._placement, self._replicas, self._rollback)
-        self.ending = Ending(run, self._lighthouse, self._rollback)
+        self._group = Group(run, self._replicas) if run.group else None
+        self.ending = Ending(run, self._lighthouse, self._rollback, self._group)
         self._route: object = None
 
     @property
@@ -50,6 +52,8 @@ class Policy:
 
     def _handle(self, message: inputs.Input) -> None:
         run, progress, replicas = self.run, self.run.progress, self._replicas
+        if self._group and self._group.handle(message):
+            return
         match message:
             case events.Event():
                 self._handle_event(message)
@@ -61,6 +65,7 @@ class Policy:
             case inputs.Tick():
                 pass
             case inputs.Interrupted():
+                run.signal = message.signal
                 self.ending.interrupt()
             case inputs.ScaleAsked():
                 replicas.scale(message.replicas)

@@ -70,7 +70,7 @@ class Replicas:
             blank = run.progress.step > 0 or run.config.resume
             run.emit(
                 effects.StartSupervisor(
-                    replica, state.generation, state.incarnation, state.hosts, state.slot, blank
+                    replica, state.generation, state.incarnation, state.hosts, state.slot, blank, run.group
                 )
             )
 
@@ -138,7 +138,9 @@ class Replicas:
                 host=run.hosts[state.hosts[0]].name,
             )
         )
-        if state.dismissed:
+        if (group := run.group) and not group.protected and group.restarts_left < 0:
+            run.progress.error = inputs.not_restarted(f"its supervisor failed: {cause}", 0)
+        elif state.dismissed:
             self._depart(replica)
         elif state.supervisor_restarts.spend():
             self._start(replica)
@@ -174,7 +176,7 @@ class Replicas:
     def _save_last(self, replica: int) -> bool:
         """Fails the run if this is its last replica, and starts that once more, only to save its snapshot."""
         run, progress, state = self._run, self._run.progress, self._run.replicas[replica]
-        has_snapshot = run.config.snapshots == "on" and progress.last and progress.last.tokens
+        has_snapshot = run.config.snapshots == "on" and progress.last and (progress.last.tokens or run.group)
         if not has_snapshot or run.stopping or run.staying() != [replica] or state.past_loop:
             return False
         progress.dead_end = f"The run keeps failing after step {progress.step}, and has no restart left."
@@ -202,6 +204,8 @@ class Replicas:
     def on_failure(self, failure: events.Failure) -> None:
         """An incarnation has failed. If it had a supervisor, that starts the next."""
         state = self._run.replicas[failure.replica]
+        if (group := self._run.group) and not group.protected and state.incarnation in state.started.values():
+            group.restarts_left -= 1
         self._end_incarnation(failure)
         if state.failed_at is None:
             state.failed_at, state.cause = failure.time or self._run.now, failure.cause

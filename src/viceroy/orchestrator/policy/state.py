@@ -5,7 +5,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 
 from viceroy.orchestrator.policy.budget import RestartBudget
-from viceroy.orchestrator.policy.effects import Effect, Log, ProbeHost, StopJob
+from viceroy.orchestrator.policy.effects import Effect, GroupState, Log, ProbeHost, StopJob
 from viceroy.orchestrator.policy.progress import Progress
 from viceroy.runlog.events import Event
 from viceroy.settings.run import RunConfig
@@ -17,6 +17,8 @@ class Setup:
 
     steps: int | None = None
     """The last step, if the workload knows it beforehand."""
+    group: GroupState | None = None
+    """For a run that is one group, as under torchrun."""
     can_allocate: bool = False
     """Whether a scheduler may give a host in place of a lost one."""
     preemptible: bool = False
@@ -121,7 +123,10 @@ class RunState:
         self.progress = Progress(config.max_restarts)
         self.under_way = False
         """The first lighthouse has started, so the replicas may."""
+        self.group = setup.group
         self.interruptions = 0
+        self.signal = 15
+        """That of the last interruption. A stop for any other reason counts as SIGTERM."""
         self.stopping = False
         self.stop_order: StopJob | None = None
         """The lighthouse has been told this, and so must any successor be."""

@@ -1,0 +1,60 @@
+"""Decides whether a snapshot's copy may go on beside the next forward and backward passes."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections.abc import Callable
+from typing import Any
+
+from viceroy.ft._restore.state import RankState
+from viceroy.ft.snapshots import Snapshots
+
+_TRIALS = 2
+_POLL_SECONDS = 0.002
+
+
+class Copier:
+    """A loop that changes its weights before its optimizer's step would tear a copy that overlaps that.
+
+    So the first copies overlap nothing, and show whether the loop does. A later one counts only if torch
+    has seen no change by the time that it is done. On a CPU an overlap would gain nothing.
+    """
+
+    def __init__(self, snapshots: Snapshots, state: RankState, on_progress: Callable[[], object]) -> None:
+        self._snapshots, self._state, self._on_progress = snapshots, state, on_progress
+        self.may_overlap = state.device.type != "cpu"
+        self._trials = _TRIALS
+        self._sums: list[float] | None = None
+        self._checker: threading.Thread | None = None
+
+    def take(self, *arguments: Any, **options: Any) -> None:
+        """As `Snapshots.take`."""
+        if self.may_overlap and not self._trials:
+            changes = self._state.changes()
+            self._snapshots.take(*arguments, **options, confirmed=False)
+            self._checker = threading.Thread(target=self._check, args=[changes], name="snapshot", daemon=True)
+            self._checker.start()
+            return
+        self._snapshots.take(*arguments, **options)
+        self._snapshots.wait(self._on_progress)
+        if self.may_overlap:
+            self._sums = self._state.sums()
+
+    def _check(self, changes: int) -> None:
+        while self._snapshots.copying():  # Its `wait` would count this time as taken from training.
+            time.sleep(_POLL_SECONDS)
+        if not (unchanged := self._state.changes() == changes):
+            self.may_overlap = False
+            self._snapshots.distrust()
+        self._snapshots.confirm(unchanged)
+
+    def wait(self) -> None:
+        """Returns when the tensors may change."""
+        if checker := self._checker:
+            self._snapshots.wait(self._on_progress)
+            checker.join()
+            self._checker = None
+        if self._sums is not None:
+            self.may_overlap, self._sums = self._sums == self._state.sums(), None
+            self._trials -= 1
