@@ -37,7 +37,7 @@ if [ ! .venv/.installed -nt pyproject.toml ]; then
 fi
 
 # PyTorch's database of operators imports expecttest.
-for package in ${tests:+'transformers==5.*' expecttest ipykernel matplotlib tensorboard s3fs 'moto[s3,server]' prodigyopt schedulefree torchao}; do
+for package in ${tests:+'transformers==5.27.*' accelerate 'lightning==2.6.*' expecttest ipykernel matplotlib tensorboard s3fs 'moto[s3,server]' prodigyopt schedulefree torchao}; do
   .venv/bin/python -c 'import importlib.util as u, sys; sys.exit(not u.find_spec(sys.argv[1]))' "${package%%[=[]*}" || pip "$package"
 done
 [ -z "$tests" ] || .venv/bin/python -c 'import importlib.util as u, sys; sys.exit(not u.find_spec("xdist"))' || pip pytest-xdist

@@ -18,4 +18,14 @@ class Framework:
     adapter: str
 
 
-FRAMEWORKS: tuple[Framework, ...] = ()
+FRAMEWORKS: tuple[Framework, ...] = tuple(
+    Framework(name, module, distribution, oldest, newest, f"{__name__}.{adapter}")
+    for name, module, distribution, oldest, newest, adapter in (
+        ("Hugging Face's Trainer", "transformers.trainer", "transformers", "5.17", "5.27", "hf_trainer"),
+        ("Lightning", "lightning.pytorch", "lightning", "2.5", "2.6", "lightning"),
+        ("Lightning", "pytorch_lightning", "pytorch-lightning", "2.5", "2.6", "pytorch_lightning"),
+        ("TorchTitan", "torchtitan.trainer", "torchtitan", "0.3", "0.3", "torchtitan"),
+        ("Weights & Biases", "wandb", "wandb", None, None, "wandb"),
+        ("MLflow", "mlflow", "mlflow", None, None, "mlflow"),
+    )
+)
