@@ -29,11 +29,7 @@ class FileBuffer final : public Buffer {
         capacity_(static_cast<std::size_t>(::sysconf(_SC_PHYS_PAGES)) * ::getpagesize()) {
     struct stat status{};
     if (::fstat(file_.get(), &status) != 0) throw_errno("look at a snapshot's file");
-    // A mapping may reach past the end of its file, so this one serves for any size.
-    void* start = ::mmap(nullptr, capacity_, PROT_READ | PROT_WRITE, MAP_SHARED, file_.get(), 0);
-    if (start == MAP_FAILED) throw_errno("map a snapshot's file");
-    start_ = static_cast<std::byte*>(start);
-    for (const int advice : {MADV_DONTFORK, MADV_DONTDUMP, MADV_HUGEPAGE}) advise(start_, capacity_, advice);
+    if (status.st_size > 0) map();
     add_blocks(std::min(capacity_, static_cast<std::size_t>(status.st_size)));
   }
 
@@ -41,7 +37,7 @@ class FileBuffer final : public Buffer {
     closing_ = true;
     threads_.clear();
     blocks_.clear();
-    ::munmap(start_, capacity_);
+    if (start_) ::munmap(start_, capacity_);
   }
 
   memory::Span bytes() const override { return {start_, size_}; }
@@ -50,6 +46,7 @@ class FileBuffer final : public Buffer {
     if (size > size_) {
       size = (size / kGrain + 2) * kGrain;
       if (size > capacity_) throw std::runtime_error("a snapshot is larger than the host's memory");
+      if (!start_) map();
       if (::ftruncate(file_.get(), static_cast<off_t>(size)) != 0) throw_errno("grow a snapshot's file");
       add_blocks(size);
     }
@@ -75,6 +72,15 @@ class FileBuffer final : public Buffer {
     std::once_flag prepared;
     gpu::Resource pin;
   };
+
+  // A mapping may reach past the end of its file, so this one serves for any size. It is made only when it is
+  // needed, so that a limit on the address space ends the snapshots and not the trainer.
+  void map() {
+    void* start = ::mmap(nullptr, capacity_, PROT_READ | PROT_WRITE, MAP_SHARED, file_.get(), 0);
+    if (start == MAP_FAILED) throw_errno("map a snapshot's file");
+    start_ = static_cast<std::byte*>(start);
+    for (const int advice : {MADV_DONTFORK, MADV_DONTDUMP, MADV_HUGEPAGE}) advise(start_, capacity_, advice);
+  }
 
   void add_blocks(std::size_t size) {
     const std::lock_guard lock(mutex_);

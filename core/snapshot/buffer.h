@@ -13,7 +13,7 @@ namespace viceroy::snapshot {
 class Buffer {
  public:
   virtual ~Buffer() = default;
-  // The address never changes.
+  // Once it has any, their address never changes.
   virtual memory::Span bytes() const = 0;
   // Grows it to at least that size, and prepares its blocks in the background.
   virtual void reserve(std::size_t size) = 0;

@@ -4,6 +4,7 @@
 import os
 import signal
 import sys
+import time
 from pathlib import Path
 
 import torch
@@ -51,6 +52,8 @@ def main(kind, folder, faults):
             inputs = (torch.tensor(batch.samples)[:, None] + torch.arange(3.0)).cos()
             batch.backward((model(inputs)[:, 0] - inputs.prod(1)).square().mean())
         if str(step.number) in faults and job.seat.rank == job.seat.ranks - 1:
+            while step.number > 10 and not list(folder.parent.glob(f"{folder.name}-run/checkpoints/step-*6")):
+                time.sleep(0.01)  # The fault must not cost the checkpoint that the test compares.
             strike(faults[str(step.number)], folder / f"struck-{job.seat.replica}-{step.number}")
         first.step()
         second.step()

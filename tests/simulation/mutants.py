@@ -47,6 +47,9 @@ GUARDS = [
     ("work is void when the sum grows", "protocol/lighthouse_rounds", "if (replica.in_epoch()) discard(replica);", "running_ = false, unsettled_ = true;"),
     ("a healer's paths are probed first", "protocol/lighthouse", "if (!holds_state) probe_paths_of(replica);", ""),
     ("a lighthouse commits only under its lease", "protocol/lighthouse_succession", "if (options_.lease == Duration()) return true;", "return true;"),
+    ("a snapshot with parity stays until the next has it", "snapshot/points", "if (guarded_) kept.insert(guarded_->serial);", ""),
+    ("a snapshot counts only when all ranks have sealed it", "snapshot/points", "if (all.able) last_ =", "last_ ="),
+    ("a snapshot's checksums are compared", "snapshot/part", "return processors.checksums(spans) == expected;", "return true;"),
 ]  # fmt: skip
 
 
@@ -59,7 +62,7 @@ def verdict(file, old, new, folder):
     objects = (ROOT / "build/CMakeFiles/simulate.dir").rglob("*.o")
     compiler = [os.environ.get("CXX", "g++"), "-std=c++20", "-w", f"-I{ROOT}/core", "-o", folder / "simulate"]
     subprocess.run([*compiler, folder / "mutant.cpp", *objects, ROOT / "build/libviceroy_core.a"], check=True)
-    for arguments in ([""], *([str(first), "200"] for first in range(0, SEEDS, 200))):
+    for arguments in ([""], ["groups", "0", "200"], *([str(first), "200"] for first in range(0, SEEDS, 200))):
         run = subprocess.run([folder / "simulate", *arguments], capture_output=True, text=True, check=False)
         if run.returncode:
             return run.stdout.partition("\n")[0] or f"It crashed with status {run.returncode}."
