@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from runs import Run
@@ -65,8 +66,12 @@ def quickly(preload):
 
 def check_through_kills(folder, script, kills, preload=(), ranks=2):
     """All that the script reports is as under torchrun, and every restart had a snapshot."""
-    expected = under_torchrun(folder / "torchrun", script, ranks)
-    run = under_viceroy(folder / "viceroy", script, kills, quickly(preload), ranks)
+    with ThreadPoolExecutor() as pool:
+        reference = pool.submit(under_torchrun, folder / "torchrun", script, ranks)
+        try:
+            run = under_viceroy(folder / "viceroy", script, kills, quickly(preload), ranks)
+        finally:
+            expected = reference.result()
     assert not run.all("unprotected"), run.output
     assert {path.name for path in run.folder.glob("killed *")} == {f"killed {place}" for place in kills}
     assert len(run.all("failure")) == len(kills), run.output

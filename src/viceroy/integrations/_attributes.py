@@ -170,7 +170,7 @@ def by_class(objects: Iterable[object]) -> dict[str, Any]:
 
 
 class Attributes:
-    """Those of `owners` and of the model's modules, apart from the names in `without` and the `known` objects.
+    """Those of `owners` and of the model's modules, except the names in `without` and the `known` objects.
 
     `modules` and `optimizers` are further ones that the owners hold, such as an average of the weights. They
     are too large to pack, so the caller gives them to its `Protection`.

@@ -35,7 +35,7 @@ def keep_log_folders(pl: Any) -> None:
 
 
 class Checkpoints:
-    """Lets a step that is done again write over the checkpoint that it wrote before, and not a `-v1` beside it.
+    """Lets a repeated step write over the checkpoint that it wrote before, and not a `-v1` beside it.
 
     A name is taken if the file was there before this run, or is among those `written` up to the snapshot.
     """
