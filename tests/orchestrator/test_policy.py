@@ -390,6 +390,41 @@ def test_a_stop_that_cannot_save_fails_and_names_the_newest_checkpoint():
     assert failure_of(world).endswith("No space left on device. The newest is of step 10.")
 
 
+@pytest.mark.parametrize("span", [1, 3])
+@pytest.mark.parametrize("setup", [{}, {"lighthouse_on_hosts": True}, {"group": effects.GroupState(True, 0)}])
+def test_a_warned_run_that_loses_its_hosts_in_mid_save_ends_soon_and_asks_for_no_others(setup, span):
+    sizes = {"replicas": 1, "procs_per_replica": span, "hosts_per_replica": span}
+    world = training(3, scheduler=True, setup={"preemptible": True, **setup}, **sizes)
+    world.feed(events.Warned())
+    for host in range(3):
+        world.lose_host(host)
+    world.finish(seconds=30)
+    assert not world.all(effects.RequestHost)
+
+
+def test_a_warned_run_still_waits_for_a_replica_whose_host_answers():
+    world = training(3, replicas=1, scheduler=True, setup={"preemptible": True})
+    world.feed(events.Warned())
+    world.kill_supervisor(0)
+    world.finish()
+    assert world.all(effects.StopJob) == [effects.StopJob(restarts=True)]
+    assert len(world.all(effects.StartSupervisor)) == 2
+
+
+@pytest.mark.parametrize("group", [None, effects.GroupState(True, 0)])
+@pytest.mark.parametrize(("span", "seconds"), [(1, 0), (2, 50)])
+def test_a_stop_waits_for_a_queued_replica_only_if_parity_may_hold_its_snapshot(span, seconds, group):
+    sizes = {"replicas": 1, "procs_per_replica": span, "hosts_per_replica": span}
+    world = training(span, scheduler=True, setup={"group": group}, step_timeout=50.0, **sizes)
+    world.lighthouse.busy = True  # It is waiting for a snapshot, and so does not go back to a checkpoint.
+    world.lose_host(0)
+    world.wait_for(events.HostRequested)
+    world.lighthouse.busy, began = False, world.now
+    world.feed(inputs.Interrupted())
+    world.finish()
+    assert world.now - began == pytest.approx(seconds, abs=2)
+
+
 def test_an_interrupt_after_the_last_step_lets_the_model_be_saved():
     world = training(steps=12)
     world.feed(inputs.Interrupted())

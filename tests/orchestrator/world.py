@@ -37,6 +37,7 @@ class Lighthouse:
     heard: bool = False
     busy: bool = False
     stopping: bool = False
+    snapshots_due: float = 0.0  # A stop waits until then for a restarted replica, if none holds the state.
     over: bool = False
 
 
@@ -304,6 +305,7 @@ class World:
 
     def _StopJob(self, order):
         self.lighthouse.stopping = True
+        self.lighthouse.snapshots_due = self.now + self.config.step_timeout * order.restarts
 
     def _KillLighthouse(self, order):
         self.kill_lighthouse()
@@ -344,6 +346,8 @@ class World:
             return
         present = [each for each in self.supervisors.values() if each.trainers in ("joined", "member")]
         if house.stopping:
+            if not present and self.now < house.snapshots_due:
+                return
             if savable := bool(self.members()):
                 self._save()
             house.over = True

@@ -59,9 +59,11 @@ def run_with_requeue(
     while True:
         try:
             status = _take_over(config, provider, saved) if saved else _run_once(program, provider, again)
-            if status == 0 or watch.stopping or not (allocation and allocation.warned()):
+            if status == 0 or watch.stopping or not (allocation and allocation.preemptible):
                 return status
-            if not _requeue(config, allocation):
+            # The allocation forgets its warning once it has other machines, and the log does not.
+            warned = summary.whole(config.out).warned or allocation.warned()
+            if not warned or not _requeue(config, allocation):
                 return status
         except (RuntimeError, UsageError) as error:
             is_ours = (

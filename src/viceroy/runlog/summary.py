@@ -58,6 +58,12 @@ class Summary:
         """The newest event of that class."""
         return next((event for event in reversed(self._last.values()) if isinstance(event, kind)), None)
 
+    @property
+    def warned(self) -> bool:
+        """Whether the scheduler has warned the last launch that it would take the machines back."""
+        marks = [event for event in self._last.values() if isinstance(event, RunStarted | events.Warned)]
+        return bool(marks) and isinstance(marks[-1], events.Warned)
+
     def _add(self, event: Event) -> None:
         tag = str(event.__struct_config__.tag)  # All unknown events share one.
         self._last.pop(tag, None)

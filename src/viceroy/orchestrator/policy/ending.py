@@ -91,7 +91,7 @@ class Ending:
         elif self._phase is _Phase.STOPPING:
             # A stop would save the doubtful state, so the run first goes back.
             order = effects.StopJob(
-                run.config.snapshots == "on" and bool(run.staying()) and not progress.error
+                run.config.snapshots == "on" and run.may_bring_snapshot() and not progress.error
             )
             if order != run.stop_order and (run.stop_order or not self._rollback.doubt):
                 run.stop_order = order

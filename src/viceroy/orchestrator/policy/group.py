@@ -20,6 +20,7 @@ class Group:
         self._run, self._replicas, self._state = run, replicas, run.group
         self._highest_step = self._stopped_generation = 0
         self._told = False
+        self._hosts_due: float | None = None  # A stop waits until then for the group to have hosts again.
 
     def handle(self, message: inputs.Input) -> bool:
         """Returns whether no other part need see it."""
@@ -70,5 +71,8 @@ class Group:
         if replica.supervised and self._stopped_generation != replica.generation:
             self._stopped_generation = replica.generation
             run.emit(effects.StopGroup(0, run.signal))
-        waits = replica.supervised or (self._state.protected and not replica.gone)
+        self._hosts_due = None if replica.supervised else self._hosts_due or run.now + run.config.step_timeout
+        waits = self._hosts_due is None or (
+            self._state.protected and run.may_bring_snapshot() and not run.due(self._hosts_due)
+        )
         return not waits or replica.finished or bool(run.progress.error)

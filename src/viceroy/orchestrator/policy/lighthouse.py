@@ -89,7 +89,7 @@ class LighthouseFailover:
                 return
             if self._placement.searching:  # The scheduler may yet give the replicas a host.
                 self._seeking_since = run.now
-            elif run.now - self._seeking_since > run.config.patience:
+            elif run.warned or run.now - self._seeking_since > run.config.patience:
                 self.failure = "The lighthouse cannot start, since no host answers."
             self._silent, self._deadline = set(), run.now + RETRY_SECONDS
 

@@ -157,7 +157,7 @@ class Policy:
                     return
                 self._route = route
             case events.Warned():
-                self._replicas.warned = True
+                run.warned = True
                 if run.interruptions:
                     return
                 self.ending.interrupt()

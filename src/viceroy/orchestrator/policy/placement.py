@@ -128,12 +128,15 @@ class Placement:
                 break
             search.silent.clear()
             host, waited = run.hosts[own], run.now - search.silent_since
+            given_up = host.faulty or waited > _LOST_SECONDS
             if host.successor is not None:  # That one has been lost in its turn.
                 self._place(replica, [host.successor if each == own else each for each in state.hosts])
                 search.silent_since = run.now
+            elif given_up and run.warned and run.stopping:  # The whole run is about to be queued again.
+                return f"the scheduler has taken {host.name} back"
             elif host.requested_at is not None:  # A scheduler's queue takes as long as it takes.
                 search.next_round = run.now + _QUEUE_SECONDS
-            elif self._may_allocate(replica) and (host.faulty or waited > _LOST_SECONDS):
+            elif self._may_allocate(replica) and given_up:
                 state.allocations.spend()
                 host.lost, host.requested_at = True, run.now
                 run.log(events.HostRequested(host.name))

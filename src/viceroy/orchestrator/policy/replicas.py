@@ -20,8 +20,6 @@ class Replicas:
 
     def __init__(self, run: RunState, placement: Placement) -> None:
         self._run, self._placement = run, placement
-        self.warned = False
-        """The scheduler has said that it is about to take most of the hosts back."""
         for _ in range(run.config.replicas + run.config.spares):
             self._add()
 
@@ -118,7 +116,7 @@ class Replicas:
         """Trainers leave on SIGTERM. If the scheduler sent that to only one host, they are wanted back."""
         run = self._run
         return run.setup.preemptible and not (
-            state.dismissed or run.stopping or run.interruptions or self.warned
+            state.dismissed or run.stopping or run.interruptions or run.warned
         )
 
     def _unreported(self, state: Replica) -> int:

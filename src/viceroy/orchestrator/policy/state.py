@@ -127,6 +127,8 @@ class RunState:
         self.interruptions = 0
         self.signal = 15
         """That of the last interruption. A stop for any other reason counts as SIGTERM."""
+        self.warned = False
+        """The scheduler has said that it is about to take most of the hosts back."""
         self.stopping = False
         self.stop_order: StopJob | None = None
         """The lighthouse has been told this, and so must any successor be."""
@@ -166,6 +168,13 @@ class RunState:
     def staying(self) -> list[int]:
         """The replicas that are neither gone nor on their way out."""
         return [index for index, each in enumerate(self.replicas) if not each.gone and not each.dismissed]
+
+    def may_bring_snapshot(self) -> bool:
+        """Whether a replica may yet come back with one. With a single host, it has no parity elsewhere."""
+        staying = (self.replicas[index] for index in self.staying())
+        return any(
+            each.supervised or len(each.hosts) > 1 or self.hosts[each.hosts[0]].usable for each in staying
+        )
 
     def working(self) -> int:
         """How many replicas the lighthouse is to give work to."""
