@@ -4,9 +4,12 @@ from types import SimpleNamespace
 
 import pytest
 
-from viceroy.launch import controller
+from viceroy.launch import controller, daemon
 from viceroy.launch.allocation import Allocation
+from viceroy.orchestrator.manager_state import ManagerState
+from viceroy.orchestrator.policy import Host, Policy, Setup
 from viceroy.runlog import events, writer
+from viceroy.runlog.folder import job_folder
 from viceroy.settings.run import RunConfig
 
 
@@ -38,3 +41,20 @@ def test_a_launch_that_logged_a_warning_is_requeued_though_the_allocation_has_fo
     program, watch = SimpleNamespace(config=config, provision=None), SimpleNamespace(stopping=False)
     assert controller.run_with_requeue(program, allocation, watch) == 1
     assert allocation.requeues == logs_warning
+
+
+@pytest.mark.parametrize(
+    ("was_warned", "is_warned", "takes_over"),
+    [(False, False, True), (True, True, True), (True, False, False)],
+)
+def test_a_successor_finishes_a_warned_stop_only_in_the_allocation_that_was_warned(
+    tmp_path, was_warned, is_warned, takes_over
+):
+    policy = Policy(RunConfig(out=tmp_path), Setup(preemptible=True), [Host("node")])
+    if was_warned:
+        policy.step(events.Warned(), 1.0)
+    job_folder(tmp_path).mkdir()
+    writer.append(tmp_path, events.Requeued())
+    ManagerState(0, "job", policy, None, {}, {}, [], True, True, None, None).write(tmp_path)
+    assert bool(daemon._state_to_take_over(tmp_path, Preemptible(is_warned))) == takes_over
+    assert bool(ManagerState.read(tmp_path)) == takes_over

@@ -31,13 +31,23 @@ from viceroy.runlog.summary import last_event
 _RECORD_SECONDS = 120.0
 
 
+def _state_to_take_over(out: Path, allocation: Allocation | None) -> ManagerState | None:
+    """None if the job has been requeued since a warning. To finish that stop would end the run for good."""
+    saved = ManagerState.read(out)
+    if saved and saved.policy.run.warned and allocation and not allocation.warned():
+        ManagerState.revoke(out)
+        return None
+    return saved
+
+
 def _controller(out: Path) -> int:
-    program, allocation, saved = background.load_program(out), Allocation.saved(out), ManagerState.read(out)
+    program, allocation = background.load_program(out), Allocation.saved(out)
+    saved = _state_to_take_over(out, allocation)
     in_job, again = allocation is not None and allocation.starts_watchdog, log_path(out).exists()
     with contextlib.suppress(OSError):  # A host that does not see that directory has been sent a copy.
         os.chdir(program.directory if os.path.isdir(program.directory) else os.getenv("WORKSPACE_DIR", "."))
     try:
-        with Watch(out, allocation.job if allocation and not in_job else None) as watch:
+        with Watch(out, allocation.job if allocation and not in_job else None, program.stop_signals) as watch:
             return controller.run_with_requeue(program, allocation, watch, again, saved)
     except (RuntimeError, UsageError) as error:
         return controller.fail(out, error)
