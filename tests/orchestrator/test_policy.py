@@ -170,6 +170,13 @@ def test_requests_for_a_host_have_a_budget():
     assert len(world.all(events.HostRefused)) == world.config.max_allocations
 
 
+def test_a_replica_over_many_hosts_outlives_the_loss_of_them_all():
+    world = training(10, scheduler=True, replicas=2, procs_per_replica=5, hosts_per_replica=5)
+    for host in world.supervisors[1].hosts:
+        world.lose_host(host)
+    assert world.run(6 * QUEUE).members() == [0, 1]
+
+
 def test_a_host_on_which_a_replica_keeps_failing_is_set_aside_and_avoided():
     world = training(3, scheduler=True)
     world.bad_hosts = {1}

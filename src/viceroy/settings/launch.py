@@ -64,7 +64,7 @@ class LaunchConfig(Settings):
         launchers=CLUSTERS,
     )
     max_allocations: int = setting(
-        3, "new hosts for a replica since its last commit", range=_COUNT, launchers=CLUSTERS
+        3, "new hosts for each of a replica's own, since its last commit", range=_COUNT, launchers=CLUSTERS
     )
     tunnel: bool = setting(
         False, "reach the nodes through the first, where they cannot be dialled", launchers=_SSH + _SLURM

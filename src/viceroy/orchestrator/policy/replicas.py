@@ -25,9 +25,10 @@ class Replicas:
 
     def _add(self) -> int:
         run, config = self._run, self._run.config
-        run.replicas.append(
-            Replica(RestartBudget(config.max_restarts), RestartBudget(config.max_allocations))
-        )
+        allocations = RestartBudget(
+            config.max_allocations * config.hosts_per_replica
+        )  # It may lose them all.
+        run.replicas.append(Replica(RestartBudget(config.max_restarts), allocations))
         self._placement.assign(len(run.replicas) - 1)
         return len(run.replicas) - 1
 
