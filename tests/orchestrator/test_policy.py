@@ -453,6 +453,18 @@ def test_a_replica_that_lags_at_the_end_is_waited_for_only_if_it_will_get_the_re
     assert world.now - 1012.5 == pytest.approx(seconds, abs=7)
 
 
+@pytest.mark.parametrize(("ended_by", "ending"), [(0, events.RunFinished), (2, events.RunFailed)])
+def test_a_finished_script_does_not_wait_out_the_queue_for_a_laggards_host(ended_by, ending):
+    """One that was past its loop may have had the model to save, so the run fails without it."""
+    world = training(3, steps=12, script=True, scheduler=True)
+    world.queue_seconds = 10**6
+    world.feed(inputs.JobEnded(ended_by, 0, 12, []))
+    world.lose_host(2)
+    assert isinstance(world.finish(), ending)
+    assert world.now - 1012.5 == pytest.approx(world.config.patience, abs=7)
+    assert "it still had no host" in world.all(events.Retired)[0].cause
+
+
 def test_a_last_event_of_the_lighthouse_can_still_fail_a_run_that_has_finished():
     world = World(steps=5, script=True)
     world.run(100, lambda: world.all(effects.DrainLighthouse)).feed(events.Parted(5, "They differ."))

@@ -54,6 +54,7 @@ class World:
         self.restoring = True  # A trainer that joins now gets its state from the start or from a checkpoint.
         self.spoilt_from = None  # The first step of the present history that a bad chip has had a part in.
         self.crashing, self.bad_hosts, self.deaf = set(), set(), set()
+        self.queue_seconds = QUEUE
         self.grants = self.saves = self.lighthouses_start = True
         self._queue, self._order, self._manager = [], itertools.count(), 0
         self._started, self._terms = {}, [-1]
@@ -153,7 +154,7 @@ class World:
             self.up.append(True)
             return inputs.HostGranted(effect.lost, f"node{len(self.up) - 1}", False)
 
-        self.answer(QUEUE, decide)
+        self.answer(self.queue_seconds, decide)
 
     def lose_host(self, host):
         self.up[host] = False

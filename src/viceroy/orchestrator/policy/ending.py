@@ -149,7 +149,8 @@ class Ending:
             return True
         if run.interruptions or self.failing:
             return has_steps  # One replica can give that result, but a script's needs them all.
-        if run.progress.job_has_ended:  # A laggard will get the result, and its supervisor bounds the wait.
+        # A laggard will get the result. Its supervisor bounds the wait, or `Replicas` if it has none.
+        if run.progress.job_has_ended:
             return False
         # It may hang, have lost its host, or be a TorchFT replica with nobody left to heal from.
         self._laggards_due = self._laggards_due or run.now + 3 * run.config.silence_timeout

@@ -20,6 +20,7 @@ class Replicas:
 
     def __init__(self, run: RunState, placement: Placement) -> None:
         self._run, self._placement = run, placement
+        self._hosts_due: float | None = None  # Set while a finished script waits only for replicas' hosts.
         for _ in range(run.config.replicas + run.config.spares):
             self._add()
 
@@ -59,11 +60,11 @@ class Replicas:
     def advance(self) -> None:
         """Starts the supervisors whose hosts have answered, and retires the replicas that have found none."""
         run = self._run
+        self._limit_last_searches()
         for replica, failure in self._placement.advance():
             state = run.replicas[replica]
             if failure:
-                state.cause = f"{state.cause}; {failure}" if state.cause else failure
-                self._retire(replica)
+                self._retire_without_hosts(replica, failure)
                 continue
             state.supervisor, state.generation = Supervisor.RUNNING, state.generation + 1
             blank = run.progress.step > 0 or run.config.resume
@@ -72,6 +73,23 @@ class Replicas:
                     replica, state.generation, state.incarnation, state.hosts, state.slot, blank, run.group
                 )
             )
+
+    def _limit_last_searches(self) -> None:
+        """A scheduler's queue may take days, and the replicas that have finished would hold their hosts."""
+        run = self._run
+        laggards = [index for index, each in enumerate(run.replicas) if not each.finished and not each.gone]
+        finished = run.progress.job_has_ended and any(each.finished for each in run.replicas)
+        if not finished or not laggards or any(run.replicas[index].supervised for index in laggards):
+            self._hosts_due = None
+            return
+        self._hosts_due = self._hosts_due or run.now + run.config.patience
+        for replica in laggards if run.due(self._hosts_due) else ():
+            self._retire_without_hosts(replica, "it still had no host long after the others had finished")
+
+    def _retire_without_hosts(self, replica: int, why: str) -> None:
+        state = self._run.replicas[replica]
+        state.cause = f"{state.cause}; {why}" if state.cause else why
+        self._retire(replica)
 
     def _end_supervisor(self, replica: int) -> None:
         state = self._run.replicas[replica]
