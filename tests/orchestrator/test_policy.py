@@ -269,6 +269,14 @@ def test_a_successor_logs_once_what_happened_while_there_was_no_manager():
     assert (len(world.all(events.Adopted)), len(world.all(effects.StartSupervisor))) == (3, 3)
 
 
+def test_a_new_lighthouse_keeps_off_the_host_of_the_present_manager():
+    world = training(3, setup={"lighthouse_on_hosts": True})
+    world.replace_manager(local_hosts=[2])
+    world.run(1).replace_manager(local_hosts=[1])
+    world.run(1).kill_lighthouse()
+    assert [order.host for order in world.run(1).all(effects.StartLighthouse)] == [0, 2]
+
+
 def test_a_successor_goes_on_with_a_stop():
     world = training()
     world.feed(inputs.Interrupted())

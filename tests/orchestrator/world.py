@@ -113,7 +113,7 @@ class World:
                 getattr(self, f"_{type(effect).__name__}", lambda effect: None)(effect)
         assert self.policy.wake_at is None or self.policy.wake_at > self.now
 
-    def replace_manager(self, absent=0.0):
+    def replace_manager(self, absent=0.0, local_hosts=()):
         """The successor has only the pickled policy. Meanwhile the others go on."""
         saved, self._manager = pickle.dumps(self.policy), self._manager + 1
         for each in self.supervisors.values():
@@ -122,7 +122,7 @@ class World:
         self.policy.run.wake_at = None
         self.run(absent)
         self.policy = pickle.loads(saved)
-        self.feed(inputs.TookOver(self._manager, []))
+        self.feed(inputs.TookOver(self._manager, [], list(local_hosts)))
 
     def _EndRun(self, effect):
         self.end = effect

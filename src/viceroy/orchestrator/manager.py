@@ -166,7 +166,8 @@ class OrchestrationManager(Actor):
         with contextlib.suppress(OSError):
             running_path(self._config.out).touch()
         if isinstance(self._origin, ManagerState):
-            self._feed(inputs.TookOver(self._owner.term, self._origin.later_commits))
+            local = [host for host in range(len(self._cluster.hosts)) if self._cluster.described(host).local]
+            self._feed(inputs.TookOver(self._owner.term, self._origin.later_commits, local))
         else:
             self._record(self._origin.event)
             self._feed(inputs.Launched(self._origin.lighthouse_term))

@@ -35,6 +35,8 @@ class TookOver(Message):
 
     term: int
     commits: list[Commit]
+    local_hosts: list[int]
+    """Those that are the successor's machine, which may be another than its predecessor's."""
 
 
 @dataclass(frozen=True)

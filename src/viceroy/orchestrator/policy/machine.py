@@ -214,6 +214,8 @@ class Policy:
                 self._handle(message)
 
     def _take_over(self, news: inputs.TookOver) -> None:
+        for index, host in enumerate(self.run.hosts):
+            host.local = index in news.local_hosts
         for commit in news.commits:
             self.run.progress.add(commit, self.run.now)
             self._lighthouse.restarts.renew()
