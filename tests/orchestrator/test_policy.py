@@ -4,6 +4,7 @@ import pytest
 from world import QUEUE, World
 
 from viceroy.orchestrator.faults.injector import targets
+from viceroy.orchestrator.manager import _is_routine
 from viceroy.orchestrator.policy import RestartBudget, effects, inputs
 from viceroy.orchestrator.policy.progress import MOST_SKIPS
 from viceroy.runlog import events
@@ -275,6 +276,16 @@ def test_a_new_lighthouse_keeps_off_the_host_of_the_present_manager():
     world.run(1).replace_manager(local_hosts=[1])
     world.run(1).kill_lighthouse()
     assert [order.host for order in world.run(1).all(effects.StartLighthouse)] == [0, 2]
+
+
+@pytest.mark.parametrize("group", [None, effects.GroupState(True, 0)])
+def test_the_manager_saves_its_state_only_now_and_then_for_another_librarys_commits(group):
+    world, saved = training(seconds=0.2, replicas=1, script=True, setup={"group": group}), []
+    for step in range(1, 1100):
+        fields = {"event": "commit", "step": step, "round": step, "replicas": [0], "incarnations": [0]}
+        message = inputs.from_trainer(fields)
+        saved += [step] * (not _is_routine(message, world.policy.step(message, world.now)))
+    assert saved == [1, 1024]
 
 
 def test_a_successor_goes_on_with_a_stop():

@@ -75,8 +75,9 @@ def _new_policy(config: RunConfig, workload: Workload, cluster: Cluster) -> Poli
 
 def _is_routine(message: inputs.Input, done: list[effects.Effect]) -> bool:
     """Whether a successor can do without the state after this step. Saving at each commit would be slow."""
-    if isinstance(message, events.Commit):
-        return len(done) <= 1 and message.round % _SAVE_EVERY > 0
+    if isinstance(message, events.Commit | inputs.ForeignCommit):
+        commit = message if isinstance(message, events.Commit) else message.commit
+        return len(done) <= 1 and commit.round % _SAVE_EVERY > 0
     waits = isinstance(message, inputs.Tick | inputs.HostProbed)
     return waits and all(isinstance(effect, effects.ProbeHost) for effect in done)
 

@@ -32,6 +32,9 @@ class Group:
                 self._restored(message)
             case inputs.ImportsLearnt():
                 state.imports = message.modules
+            case inputs.TookOver():
+                self._highest_step = max([self._highest_step, *(each.step for each in message.commits)])
+                return False
             case inputs.JobStopped():
                 pass  # The lighthouse has had no job.
             case events.Protected() | events.Unprotected():
