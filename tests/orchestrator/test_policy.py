@@ -218,7 +218,7 @@ def test_a_new_lighthouse_is_told_all_that_it_may_have_missed():
         False,
         False,
     )
-    assert world.effects[2:5] == [effects.DeclareDead(2, 0), effects.StopJob(), effects.ScaleJob(3)]
+    assert world.effects[2:5] == [effects.DeclareDead(2, 0), effects.StopJob(True), effects.ScaleJob(3)]
 
 
 def test_a_lighthouse_that_keeps_failing_fails_the_run_once_the_trainers_have_saved():

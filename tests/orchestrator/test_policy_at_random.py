@@ -97,7 +97,7 @@ def test_any_faults_end_in_a_true_outcome():
             raise
         used |= set(map(type, world.effects))
     assert min(outcomes[tag] for tag in ("run_finished", "run_failed", "run_interrupted")) >= SEEDS // 30
-    by_others = {effects.Log, effects.ConfirmLogged, effects.MakeRoom}
+    by_others = {effects.Log, effects.ConfirmLogged, effects.MakeRoom, effects.StopGroup}
     assert used == set(typing.get_args(effects.Effect)) - by_others
 
 
