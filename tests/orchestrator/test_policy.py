@@ -115,7 +115,7 @@ def test_replicas_that_are_all_told_to_leave_are_no_failure():
 def test_a_scheduler_that_takes_one_host_gets_the_replica_back_and_one_that_warns_stops_the_run():
     world = training(3, setup={"preemptible": True})
     world.sigterm(0)
-    assert "SLURM told it to leave" in world.wait_for(events.Failure).cause
+    assert "the scheduler told it to leave" in world.wait_for(events.Failure).cause
     assert world.run(3).members() == [0, 1, 2]
     world.feed(events.Warned())
     world.feed(events.Warned())  # It is no second interrupt.

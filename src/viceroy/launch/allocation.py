@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import signal
 from pathlib import Path
 
@@ -26,7 +27,12 @@ class Allocation:
     @staticmethod
     def of(job: WorkerJob) -> Allocation:
         """Of the class that suits the job's scheduler."""
-        return _SlurmAllocation(job) if isinstance(job, SlurmJob) else Allocation(job)
+        return next((own for kind, own in _OWN_CLASSES.values() if isinstance(job, kind)), Allocation)(job)
+
+    @staticmethod
+    def class_for(launcher: str) -> type[Allocation]:
+        """That of this `--launcher`, for a process that may have no job to look at."""
+        return _OWN_CLASSES[launcher][1] if launcher in _OWN_CLASSES else Allocation
 
     @staticmethod
     def saved(out: Path) -> Allocation | None:
@@ -52,6 +58,11 @@ class Allocation:
     @property
     def holds_this_process(self) -> bool:
         """Whether this process is inside the job, and so ends when that is requeued."""
+        return False
+
+    @property
+    def restarted_this_process(self) -> bool:
+        """Whether the scheduler has started the user's own batch script again, after a requeue."""
         return False
 
     @property
@@ -105,6 +116,10 @@ class _SlurmAllocation(Allocation):
         return self.job.holds_client
 
     @property
+    def restarted_this_process(self) -> bool:
+        return "SLURM_RESTART_COUNT" in os.environ
+
+    @property
     def tracks_run(self) -> bool:
         return bool(self.job.sidecar) and self.job.can_ask
 
@@ -120,3 +135,7 @@ class _SlurmAllocation(Allocation):
 
     def describe(self) -> str:
         return (self.job.can_ask and self.job.describe()) or super().describe()
+
+
+# The launchers whose scheduler needs more than `Allocation`, each with the class of its jobs.
+_OWN_CLASSES: dict[str, tuple[type[WorkerJob], type[Allocation]]] = {"slurm": (SlurmJob, _SlurmAllocation)}

@@ -75,9 +75,10 @@ def review(out: Path) -> Review:
             lines = [wording.progress(status), f"replicas: {described}"]
         if allocation:
             lines.append(printable(allocation.describe()))
-        elsewhere = start and (start.launcher not in ("local", "slurm") or start.config.get("workers"))
         if (
-            elsewhere
+            start
+            and (start.launcher != "local" or start.config.get("workers"))
+            and not Allocation.class_for(start.launcher or "local").starts_watchdog
             and state == "Running"
             and program_path(out).exists()
             and not occupancy.has_standbys(out)

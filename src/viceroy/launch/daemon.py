@@ -119,19 +119,21 @@ def _release(out: Path) -> None:
         allocation.release()
 
 
-def _slurm_watchdog(out: Path) -> int:
+def _watchdog_in_job(out: Path) -> int:
     wanted, deadline = state_path(out).exists, time.monotonic() + _RECORD_SECONDS
     while not wanted() and time.monotonic() < deadline:
         time.sleep(0.2)  # A job can start before its submitter has recorded it.
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # It is SLURM's warning, which the worker passes on.
+    signal.signal(
+        signal.SIGTERM, signal.SIG_IGN
+    )  # It is the scheduler's warning, which the worker passes on.
     if (status := _lead(out, wanted, True, [])) is not None:
         _release(out)
     return status or 0
 
 
 def _watchdog(out: Path) -> int:
-    if background.load_program(out).config.launcher == "slurm":
-        return _slurm_watchdog(out)
+    if Allocation.class_for(background.load_program(out).config.launcher).starts_watchdog:
+        return _watchdog_in_job(out)
     program = program_path(out)
     submitted = program.stat().st_mtime_ns
 

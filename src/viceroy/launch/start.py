@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import importlib.util
-import os
 import shlex
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -72,8 +71,7 @@ def launch(program: Program[Any]) -> int:
     allocation, out = _plan(config), config.out
     if config.dry_run:
         return 0
-    # SLURM may have started the user's own batch script again.
-    again = config.launcher == "slurm" and "SLURM_RESTART_COUNT" in os.environ and log_path(out).exists()
+    again = allocation is not None and allocation.restarted_this_process and log_path(out).exists()
     if config.resume and some_may_save(out) and not occupancy.is_going(out):
         occupancy.let_save(out)
     if config.resume and (line := program.finished_already()):

@@ -3,14 +3,16 @@
 import re
 import shlex
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, get_args
 
 from viceroy._base.usage import UsageError
 from viceroy.settings.schema import Settings, between, declarations, flag, setting
 
-SCHEDULERS = ("slurm", "kubernetes", "skypilot")
-CLUSTERS = ("ssh", *SCHEDULERS)
-_SSH, _SLURM, _KUBERNETES, _SKYPILOT = ((name,) for name in CLUSTERS)
+Launcher = Literal["local", "ssh", "slurm", "kubernetes", "skypilot"]
+CLUSTERS: tuple[str, ...] = tuple(name for name in get_args(Launcher) if name != "local")
+"""The launchers that start workers on other machines."""
+SCHEDULERS = tuple(name for name in CLUSTERS if name != "ssh")
+"""Those that also choose the machines."""
 _COUNT = between(0, 4096)
 
 
@@ -18,9 +20,7 @@ _COUNT = between(0, 4096)
 class LaunchConfig(Settings):
     """Which launcher provides the machines, and what it is asked for."""
 
-    launcher: Literal["local", "ssh", "slurm", "kubernetes", "skypilot"] = setting(
-        "local", "where the machines come from"
-    )
+    launcher: Launcher = setting("local", "where the machines come from")
     dry_run: bool = setting(False, "print what would be submitted, and start nothing")
     detach: bool = setting(False, "leave the run going without this terminal; see `viceroy status`")
     nodes: int = setting(
@@ -67,51 +67,51 @@ class LaunchConfig(Settings):
         3, "new hosts for each of a replica's own, since its last commit", range=_COUNT, launchers=CLUSTERS
     )
     tunnel: bool = setting(
-        False, "reach the nodes through the first, where they cannot be dialled", launchers=_SSH + _SLURM
+        False, "reach the nodes through the first, where they cannot be dialled", launchers=("ssh", "slurm")
     )
     hosts: tuple[str, ...] = setting(
-        (), "as ssh knows them", metavar="NAME[,NAME...]", commas=True, launchers=_SSH
+        (), "as ssh knows them", metavar="NAME[,NAME...]", commas=True, launchers=("ssh",)
     )
     ssh_option: tuple[str, ...] = setting(
-        (), "for `ssh -o`; may be repeated", metavar="OPTION", launchers=_SSH
+        (), "for `ssh -o`; may be repeated", metavar="OPTION", launchers=("ssh",)
     )
     partition: str = setting(
-        "", "as in sbatch", metavar="NAME", default_text="the cluster's", launchers=_SLURM
+        "", "as in sbatch", metavar="NAME", default_text="the cluster's", launchers=("slurm",)
     )
     time_limit: str = setting(
         "",
         "of each allocation, as in sbatch --time",
         metavar="TIME",
         default_text="the partition's",
-        launchers=_SLURM,
+        launchers=("slurm",),
     )
     warning_seconds: int = setting(
         120,
         "how long before the time limit the run checkpoints and requeues",
         range=between(1, 65_535),
-        launchers=_SLURM,
+        launchers=("slurm",),
     )
     job_per_node: bool = setting(
-        False, "submit a job for each node, so that none has a first node to lose", launchers=_SLURM
+        False, "submit a job for each node, so that none has a first node to lose", launchers=("slurm",)
     )
     slurm_option: tuple[str, ...] = setting(
-        (), "one more directive, such as account=lab or exclusive", metavar="OPTION", launchers=_SLURM
+        (), "one more directive, such as account=lab or exclusive", metavar="OPTION", launchers=("slurm",)
     )
     image: str = setting(
-        "", "a container image that has Viceroy", metavar="NAME", launchers=_KUBERNETES + _SKYPILOT
+        "", "a container image that has Viceroy", metavar="NAME", launchers=("kubernetes", "skypilot")
     )
-    namespace: str = setting("default", "for the pods", metavar="NAME", launchers=_KUBERNETES)
+    namespace: str = setting("default", "for the pods", metavar="NAME", launchers=("kubernetes",))
     pod_template: str = setting(
-        "", "YAML with a pod's metadata and spec", metavar="FILE", launchers=_KUBERNETES
+        "", "YAML with a pod's metadata and spec", metavar="FILE", launchers=("kubernetes",)
     )
     resource: tuple[str, ...] = setting(
         (),
         "such as rdma/hca=1, or for SkyPilot use_spot=true",
         metavar="NAME=VALUE",
-        launchers=_KUBERNETES + _SKYPILOT,
+        launchers=("kubernetes", "skypilot"),
     )
     mount: tuple[str, ...] = setting(
-        (), "a bucket to mount on each node; may be repeated", metavar="PATH=URL", launchers=_SKYPILOT
+        (), "a bucket to mount on each node; may be repeated", metavar="PATH=URL", launchers=("skypilot",)
     )
 
     def __post_init__(self) -> None:

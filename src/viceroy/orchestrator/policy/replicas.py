@@ -125,7 +125,7 @@ class Replicas:
             case inputs.Unfit():  # No replica has trained yet, so the others will fail alike.
                 run.progress.error = report.cause
             case inputs.Departed() if self._was_preempted(state):
-                self.replace_supervisor(replica, "SLURM told it to leave")
+                self.replace_supervisor(replica, "the scheduler told it to leave")
             case inputs.Departed():
                 self._depart(replica)
             case inputs.Finished() if report.incarnation >= state.incarnation:
