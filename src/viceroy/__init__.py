@@ -14,7 +14,7 @@ __version__ = "0.1.0"
 extensions.register("ProcMesh.activate", "viceroy.tensor:activate")
 extensions.register("ProcMesh.rank_tensor", "viceroy.tensor:rank_tensor")
 extensions.register("ProcMesh.process_group", "viceroy.tensor:RemoteProcessGroup")
-extensions.register("Endpoint.rref", "viceroy.tensor._endpoints:rref")
+extensions.register("Endpoint.rref", "viceroy.tensor:rref")
 extensions.register("HostMesh.sync_workspace", "viceroy.job.sync:sync_workspace")
 extensions.register("serve_inspection", "viceroy.inspection:serve")
 

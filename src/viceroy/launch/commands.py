@@ -81,7 +81,7 @@ def review(out: Path) -> Review:
             and not Allocation.class_for(start.launcher or "local").starts_watchdog
             and state == "Running"
             and program_path(out).exists()
-            and not occupancy.has_standbys(out)
+            and not occupancy.has_host_watchdogs(out)
         ):
             lines.append("No host sees this folder, so the run depends on the machine that started it.")
         if allocation and not going:

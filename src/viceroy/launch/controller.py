@@ -13,7 +13,7 @@ from viceroy._base.text import printable, say
 from viceroy._base.usage import UsageError
 from viceroy.actor import ActorError, SupervisionError, this_proc
 from viceroy.config import configure
-from viceroy.launch import hosts, resuming, standby
+from viceroy.launch import hosts, resuming, watchdogs
 from viceroy.launch.allocation import Allocation
 from viceroy.launch.program import Program
 from viceroy.launch.provider import JobHosts
@@ -106,7 +106,7 @@ def _run_once(program: Program[Any], provider: JobHosts | None, again: bool) -> 
     config: RunConfig = program.config
     cluster = _connect(config, provider, None)
     if config.detach and config.workers:
-        standby.start(cluster.hosts, config)
+        watchdogs.start(cluster.hosts, config)
     prepared = program.prepare(cluster)
     about = prepared.about | {"directory": os.getcwd()}
     start = events.RunStarted(config=config.as_dict(), launcher=config.launcher, extra=about)

@@ -1,7 +1,7 @@
 """The processes of a run that belong to no terminal: `python -m viceroy.launch.daemon ROLE DIR`.
 
 A detached run's *watchdog* starts its *controller*, and another whenever that one is killed. Each host that
-sees the run's folder has a watchdog too, and all but the holder of the leader lease stand by. A *cleanup*
+sees the run's folder has a watchdog too, and all but the holder of the leader lease wait. A *cleanup*
 process releases the machines of a run that can no longer do so itself.
 """
 
@@ -54,7 +54,7 @@ def _controller(out: Path) -> int:
     except KeyboardInterrupt:
         return 130
     finally:
-        # At once, or a standby might take an ended run for a lost one. A requeued job needs the file again.
+        # At once, or another watchdog might take an ended run for a lost one. A requeued job needs it again.
         if not in_job:
             leases.exit_if_superseded(out)
             program_path(out).unlink(missing_ok=True)
@@ -144,7 +144,7 @@ def _watchdog(out: Path) -> int:
             return not isinstance(error, FileNotFoundError)
 
     if beside_worker():
-        with occupancy.standing_by(out):
+        with occupancy.as_host_watchdog(out):
             if (status := _lead(out, wanted, False, [])) is not None:
                 program.unlink(missing_ok=True)
                 _release(out)  # That may end this process too, or be refused to it.
@@ -158,8 +158,8 @@ def _watchdog(out: Path) -> int:
 
 def _cleanup(out: Path) -> int:
     allocation = Allocation.saved(out)
-    if occupancy.has_standbys(out):
-        while occupancy.has_standbys(out):  # One of them sees the run to its end.
+    if occupancy.has_host_watchdogs(out):
+        while occupancy.has_host_watchdogs(out):  # One of them sees the run to its end.
             time.sleep(leases.RENEW_SECONDS)
     else:
         program_path(out).unlink(missing_ok=True)

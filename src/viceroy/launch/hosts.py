@@ -20,6 +20,7 @@ from viceroy.actor import (
     start_worker_loop_forever,
     this_host,
 )
+from viceroy.actor.workers import TRUST_ALL
 from viceroy.config import configured
 from viceroy.ft.seat import read_credentials
 from viceroy.job.worker_job import Worker, tcp
@@ -27,8 +28,6 @@ from viceroy.launch.provider import JobHosts
 from viceroy.orchestrator.cluster import Cluster
 from viceroy.settings.run import RunConfig
 from viceroy.storage.locations import is_url
-
-TRUST_ALL = "trust_all_connections"
 
 
 class _Probe(Actor):

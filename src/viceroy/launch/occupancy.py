@@ -25,7 +25,7 @@ _POLL_SECONDS = 0.1
 
 
 @contextlib.contextmanager
-def standing_by(out: Path) -> Iterator[None]:
+def as_host_watchdog(out: Path) -> Iterator[None]:
     """Shows others that this process is a watchdog on one of the run's hosts."""
     path = job_folder(out) / f"standby-{socket.gethostname()}-{os.getpid()}"
     with path.open("ab") as lock:
@@ -35,14 +35,14 @@ def standing_by(out: Path) -> Iterator[None]:
         path.unlink(missing_ok=True)
 
 
-def has_standbys(out: Path) -> bool:
+def has_host_watchdogs(out: Path) -> bool:
     """Whether a watchdog on one of the run's hosts could take over."""
     return program_path(out).exists() and any(map(is_locked, job_folder(out).glob("standby-*")))
 
 
 def is_going(out: Path) -> bool:
     """Whether the run has a controller, or will get one."""
-    if is_locked(job_folder(out) / "lock") or is_locked(log_path(out)) or has_standbys(out):
+    if is_locked(job_folder(out) / "lock") or is_locked(log_path(out)) or has_host_watchdogs(out):
         return True
     return bool((allocation := Allocation.saved(out)) and allocation.is_going())
 

@@ -100,7 +100,7 @@ class FileService:
     def _start(self) -> Any:
         # A detached run's next controller has one of its own.
         self._procs = this_host().spawn_procs(
-            name="files", lease=0.0 if self._config.detach else self._config.lease
+            name="files", lease=0.0 if self._config.detach else self._config.proc_lease_seconds
         )
         return self._procs.spawn("files", FileServer)
 

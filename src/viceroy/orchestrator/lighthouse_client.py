@@ -115,7 +115,9 @@ class LighthouseClient:
         left = max(0.0, self._leases_end - time.monotonic()) if moves else None
         spec = LighthouseSpec(config, order, owner.job, address, cluster.network, left, lease_file)
         name = f"lighthouse.{order.term}."
-        procs = mesh.spawn_procs(name=name, preload=[lighthouse_actor.__name__], lease=config.lease)
+        procs = mesh.spawn_procs(
+            name=name, preload=[lighthouse_actor.__name__], lease=config.proc_lease_seconds
+        )
         actor: Any = procs.spawn(name, LighthouseActor, spec, owner.files.server)
         self.handle, self._heard, self._heard_at = LighthouseHandle(order.host, procs, actor, before), 0, 0.0
         with contextlib.suppress(SupervisionError):

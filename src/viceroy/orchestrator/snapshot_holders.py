@@ -102,7 +102,7 @@ class SnapshotHolders:
 
     def _spawn(self, host: int) -> None:
         config = self._run.config
-        procs = self._cluster.hosts[host].spawn_procs(name="snapshots", lease=config.lease)
+        procs = self._cluster.hosts[host].spawn_procs(name="snapshots", lease=config.proc_lease_seconds)
         self.live[host] = HolderHandle(procs, procs.spawn("snapshots", HolderActor, config, self._name(host)))
         self._on_spawn()
 

@@ -56,7 +56,9 @@ class Supervisors:
         run, name = self._context(), f"supervisor-{order.replica}.{secrets.token_hex(4)}."
         # Otherwise each supervisor on a host would import these by itself.
         preload = [ReplicaActor.__module__, type(run.workload).__module__]
-        procs = hosts.slice(hosts=0).spawn_procs(name=name, preload=preload, lease=run.config.lease)
+        procs = hosts.slice(hosts=0).spawn_procs(
+            name=name, preload=preload, lease=run.config.proc_lease_seconds
+        )
         actor = procs.spawn(name, GroupActor if order.group else ReplicaActor, run, order, hosts, snapshots)
         self.live[order.replica] = handle = SupervisorHandle(name, order.generation, procs, actor)
         self._calls[order.replica] = self._tasks.start(self._supervise(handle))

@@ -253,7 +253,7 @@ class InDoubt(Event, tag="in_doubt"):
     """After `SetAside`: the step of the checkpoint that the run goes back to, or None if it has none."""
 
     @property
-    def stays(self) -> bool:
+    def no_older_checkpoint(self) -> bool:
         """Whether it is known that no checkpoint is older than those steps."""
         return self.checkpoint is not UNSET and (self.checkpoint is None or self.checkpoint >= self.first)
 

@@ -38,7 +38,10 @@ def job_folder(out: Path) -> Path:
 
 
 def state_path(out: Path) -> Path:
-    """The saved job, from which any terminal can release the run's machines."""
+    """The saved job, from which any terminal can release the run's machines.
+
+    It holds JSON. Release 0.1 wrote a pickle, and the name stays so that its folders still open.
+    """
     return job_folder(out) / "state.pkl"
 
 

@@ -80,7 +80,7 @@ class Status:
                 self._healed[event.replica] = event.bytes / max(event.total, 1)
             case events.Evaluated(sample=str()):
                 self.evaluated = event
-            case events.InDoubt(stays=True):
+            case events.InDoubt(no_older_checkpoint=True):
                 self._in_doubt = True
             case events.RunEnded():
                 self.ending = self.ending or event

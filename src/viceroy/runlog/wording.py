@@ -69,9 +69,8 @@ def news(event: events.Event) -> str | None:
             return printable(f"{who} is set aside: {event.device} on {event.host} computes wrongly")
         case events.InDoubt(first=first, last=last):
             steps = f"step {first} is" if first == last else f"steps {first} to {last} are"
-            return (
-                f"{steps} in doubt{', and no checkpoint is older' * event.stays}: {_last_line(event.cause)}"
-            )
+            dead_end = ", and no checkpoint is older" * event.no_older_checkpoint
+            return f"{steps} in doubt{dead_end}: {_last_line(event.cause)}"
         case events.WrongSum():
             return f"{_last_line(event.cause)}, so the step is computed again"
         case events.Unchecked():

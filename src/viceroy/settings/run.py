@@ -218,8 +218,8 @@ class RunConfig(LaunchConfig):
         return 300.0 if self.detach else 0.0
 
     @property
-    def lease(self) -> float:
-        """Seconds after the controller has gone at which the hosts end all that is left of the run."""
+    def proc_lease_seconds(self) -> float:
+        """For how long the hosts keep the run's leased procs after the controller has gone."""
         return self.succession_seconds + 2 * self.patience
 
     @property

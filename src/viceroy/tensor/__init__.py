@@ -3,6 +3,7 @@
 from . import _borrows, _collectives, _dispatch, _endpoints, _fetch, _operations, _sharding
 from ._borrows import Borrow
 from ._collectives import rank_tensor, reduce, reduce_, slice_mesh, to_mesh
+from ._endpoints import rref as rref  # Behind `Endpoint.rref`. Programs do not call it from here.
 from ._failures import RemoteException
 from ._fetch import fetch_shard, inspect, show
 from ._gradients import grad_function, grad_generator

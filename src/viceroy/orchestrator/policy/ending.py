@@ -98,7 +98,7 @@ class Ending:
                 run.emit(order)
             if progress.stopped or run.due(self._deadline):
                 self._enter(_Phase.LEAVING, run.config.step_timeout)
-        if self._phase is _Phase.LEAVING and (self._managers_have_left() or run.due(self._deadline)):
+        if self._phase is _Phase.LEAVING and (self._torchft_scripts_have_ended() or run.due(self._deadline)):
             self._conclude()
         if self._phase is _Phase.REPORTING and (
             all(each.failed_at is not None or each.gone for each in run.replicas) or run.due(self._deadline)
@@ -191,8 +191,11 @@ class Ending:
         else:
             self._conclude()
 
-    def _managers_have_left(self) -> bool:
-        """Only the commits of a script on our TorchFT `Manager` have an epoch and no tokens."""
+    def _torchft_scripts_have_ended(self) -> bool:
+        """A script on Viceroy's TorchFT `Manager` saves by itself after a stop, and must not be ended first.
+
+        Its commits are the only ones with an epoch and no tokens. Any other run has nobody to wait for.
+        """
         last = self._run.progress.last
         members = (
             [self._run.replicas[each] for each in last.replicas]

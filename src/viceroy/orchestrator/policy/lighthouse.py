@@ -143,7 +143,7 @@ class LighthouseFailover:
     def on_up(self) -> None:
         """The replicas start only now, since they need its address."""
         self._enter(_Phase.UP)
-        self._rollback.on_lighthouse_up()
+        self._rollback.wait_for_lighthouse()
         if not self._run.under_way:
             self._run.under_way = True
             self._replicas.start_all()

@@ -53,13 +53,13 @@ class Rollback:
         if doubt := news.doubt:
             self.doubt = replace(doubt, first=min(doubt.first, self.doubt.first)) if self.doubt else doubt
             self._logged = False
-            self.on_lighthouse_up()
+            self.wait_for_lighthouse()
 
     def on_in_doubt(self, event: events.InDoubt) -> None:
         """The lighthouse has looked at the checkpoints."""
         self._run.log(event)
         self._logged = True
-        if event.stays:
+        if event.no_older_checkpoint:
             self.doubt, self.going_back = self.doubt or event, event.checkpoint is not None
             self.give_up("no checkpoint is older", " A higher --keep-checkpoints reaches further back.")
 
@@ -74,8 +74,8 @@ class Rollback:
         self.going_back = False
         self.give_up()
 
-    def on_lighthouse_up(self) -> None:
-        """It is now the lighthouse's turn, for a bounded time."""
+    def wait_for_lighthouse(self) -> None:
+        """Leaves going back to the lighthouse. If that takes too long, `advance` fails the run."""
         self._enter(_Stage.LIGHTHOUSE, 2 * self._run.config.patience)
 
     def on_lighthouse_down(self) -> None:
@@ -87,7 +87,7 @@ class Rollback:
 
     def take_over(self) -> None:
         """Nothing is done until the new manager knows whether the lighthouse lives."""
-        self.on_lighthouse_up()
+        self.wait_for_lighthouse()
 
     def advance(self) -> None:
         """Goes on to the next stage, if this one is over."""

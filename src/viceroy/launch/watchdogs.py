@@ -6,9 +6,9 @@ from pathlib import Path
 
 from viceroy._base import linux
 from viceroy.actor import Actor, HostMesh, endpoint
+from viceroy.actor.workers import TRUST_ALL
 from viceroy.job.worker_job import is_own
 from viceroy.launch.background import watchdog_sidecar
-from viceroy.launch.hosts import TRUST_ALL
 from viceroy.runlog.folder import program_path
 from viceroy.settings.run import MAX_SECONDS, RunConfig
 
@@ -30,5 +30,5 @@ def start(hosts: list[HostMesh], config: RunConfig) -> None:
     if config.credentials != TRUST_ALL:
         needs.append(Path(config.credentials).absolute())
     for host in hosts:
-        procs = host.spawn_procs(name="standby", lease=MAX_SECONDS)
-        procs.spawn("standby", _WatchdogHost).keep_watchdog.broadcast(config.out, needs)
+        procs = host.spawn_procs(name="watchdog", lease=MAX_SECONDS)
+        procs.spawn("watchdog", _WatchdogHost).keep_watchdog.broadcast(config.out, needs)
