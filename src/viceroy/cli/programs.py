@@ -43,9 +43,9 @@ def _run(flags: argparse.Namespace) -> int:
             "An actor program calls its job's enable_telemetry()."
         )
     if flags.preload or flags.config is not None or flags_given(flags, RunConfig):
-        from viceroy.train import settings
+        from viceroy.cli import run_settings
 
-        config, replicated = settings.run_config_from_flags(flags)
+        config, replicated = run_settings.run_config_from_flags(flags)
         from viceroy.launch.start import launch, run_on_cluster
         from viceroy.script.program import ScriptProgram
         from viceroy.script.sources import Sources
@@ -100,12 +100,12 @@ def _credentials(flags: argparse.Namespace) -> int:
 
 
 def _doctor(flags: argparse.Namespace) -> int:
+    from viceroy.cli import run_settings
     from viceroy.doctor.command import run, run_across
-    from viceroy.train import settings
 
     launch = {
         name: value
-        for name, value in settings.launch_from_flags(flags).items()
+        for name, value in run_settings.launch_from_flags(flags).items()
         if name not in _NOT_FOR_DOCTOR
     }
     if launch.get("launcher", "local") == "local":

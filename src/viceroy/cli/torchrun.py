@@ -64,7 +64,7 @@ def _with_variables(flags: argparse.Namespace) -> argparse.Namespace:
 def _run_config(flags: argparse.Namespace, torchrun: TorchrunConfig) -> tuple[RunConfig, int, bool]:
     """And the restarts of a script that cannot be restored, and whether each node has its own command."""
     from viceroy import gpu
-    from viceroy.train import settings
+    from viceroy.cli import run_settings
 
     given = read_toml(flags.config, RunConfig) | flags_given(flags, RunConfig)
     if name := next((name for name in _FOR_REPLICAS if name in given), None):
@@ -94,7 +94,7 @@ def _run_config(flags: argparse.Namespace, torchrun: TorchrunConfig) -> tuple[Ru
             )
         # Their addresses are known once they have met.
         fixed |= {"credentials": credentials, "workers": tuple(map(str, range(torchrun.nodes)))}
-    return settings.run_config_from_flags(flags, fixed)[0], given.get("max_restarts", 0), meet
+    return run_settings.run_config_from_flags(flags, fixed)[0], given.get("max_restarts", 0), meet
 
 
 def run(flags: argparse.Namespace, arguments: list[str]) -> int:

@@ -9,6 +9,7 @@ from viceroy.launch.resuming import checkpoints, last_start, logged
 from viceroy.runlog import events
 from viceroy.runlog.events import Json
 from viceroy.runlog.folder import model_path
+from viceroy.settings.run import RunConfig
 from viceroy.storage import checkpoint_store
 from viceroy.storage.locations import is_url
 from viceroy.train import identity
@@ -41,6 +42,37 @@ def earlier_settings(start: Json, out: Path) -> dict[str, Any]:
     ):  # It was the default. One that is turned off is logged as "off".
         del settings["checkpoint_every"]
     return settings
+
+
+def resumed_start(settings: dict[str, Any]) -> Json | None:
+    """The `run_started` of the run that those settings resume, if they resume one."""
+    if not settings.get("resume"):
+        return None
+    if "out" not in settings:
+        raise UsageError("--resume needs --out, the folder of the run to go on with.")
+    return last_start(settings["out"], settings.get("checkpoint_dir", ""))
+
+
+def with_earlier_settings(
+    start: Json | None, settings: dict[str, Any], schema: type[RunConfig]
+) -> dict[str, Any]:
+    """Those settings, with that start's as their defaults. Raises UsageError if another command made it."""
+    if not start:
+        return settings
+    earlier = earlier_settings(start, settings["out"])
+    if ("model" in earlier) != (schema is Config):
+        raise UsageError(
+            f"The run in {settings['out']} was made by `viceroy {'train' if 'model' in earlier else 'run'}`."
+        )
+    if "procs_per_replica" in settings and earlier.get("micro_batch", 0) % max(
+        1, settings["procs_per_replica"]
+    ):
+        del earlier["micro_batch"]
+    earlier["min_replicas"] = min(
+        earlier["min_replicas"], max(1, settings.get("replicas", earlier["replicas"]))
+    )
+    tables = {name: earlier[name] | table for name, table in settings.items() if isinstance(table, dict)}
+    return earlier | settings | tables
 
 
 def _changes(start: Json, config: Config, names: list[str]) -> dict[str, list[Any]]:

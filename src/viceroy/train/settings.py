@@ -1,4 +1,4 @@
-"""From flags and a TOML file to a `Config`."""
+"""From the flags and the TOML file of `viceroy train` to a `Config`."""
 
 import argparse
 import contextlib
@@ -9,12 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from viceroy._base.usage import UsageError
-from viceroy.launch.resuming import last_start
 from viceroy.runlog.events import Json
-from viceroy.settings import launch
 from viceroy.settings.flags import flags_given
 from viceroy.settings.parsing import checked, read_toml
-from viceroy.settings.run import RunConfig
 from viceroy.settings.schema import declarations
 from viceroy.train import hub, identity, resuming
 from viceroy.train.config import MICRO_BATCHES, PRESETS, PRETRAINED, Config, DiLoCo, Preset, Schedule, Shape
@@ -23,38 +20,11 @@ from viceroy.train.config import MICRO_BATCHES, PRESETS, PRETRAINED, Config, DiL
 _LOGGED = {"resume", "out", "fault_every", "text_field", "mix", "tensor_parallel", "shape", "diloco"}
 
 
-def _earlier_start(settings: dict[str, Any]) -> Json | None:
-    if not settings.get("resume"):
-        return None
-    if "out" not in settings:
-        raise UsageError("--resume needs --out, the folder of the run to go on with.")
-    return last_start(settings["out"], settings.get("checkpoint_dir", ""))
-
-
-def _after(start: Json | None, settings: dict[str, Any], schema: type[RunConfig]) -> dict[str, Any]:
-    if not start:
-        return settings
-    earlier = resuming.earlier_settings(start, settings["out"])
-    if ("model" in earlier) != (schema is Config):
-        raise UsageError(
-            f"The run in {settings['out']} was made by `viceroy {'train' if 'model' in earlier else 'run'}`."
-        )
-    if "procs_per_replica" in settings and earlier.get("micro_batch", 0) % max(
-        1, settings["procs_per_replica"]
-    ):
-        del earlier["micro_batch"]
-    earlier["min_replicas"] = min(
-        earlier["min_replicas"], max(1, settings.get("replicas", earlier["replicas"]))
-    )
-    tables = {name: earlier[name] | table for name, table in settings.items() if isinstance(table, dict)}
-    return earlier | settings | tables
-
-
 def from_flags(flags: argparse.Namespace) -> Config:
     """The settings of `viceroy train`. Flags win over the file, and the file over a resumed run."""
     settings = read_toml(flags.config, Config)
     given = settings | flags_given(flags, Config)
-    settings = _after(start := _earlier_start(given), given, Config)
+    settings = resuming.with_earlier_settings(start := resuming.resumed_start(given), given, Config)
     if not start:
         return make_config(**settings)
     if "model" in given:
@@ -87,41 +57,6 @@ def _check_model(name: str, start: Json, out: Path) -> None:
         same = same and (not digest or digest == identity.of_model(name, config))
     if not same:
         raise UsageError(f"--resume cannot change the model, and {name} is not what {before} was.")
-
-
-def run_config_from_flags(
-    flags: argparse.Namespace, group: Mapping[str, Any] | None = None
-) -> tuple[RunConfig, bool]:
-    """And whether it is for replicas of the script, not just for hosts.
-
-    `group` has the settings that follow from torchrun's flags, if there are such.
-    """
-    settings = read_toml(flags.config, RunConfig)
-    settings |= flags_given(flags, RunConfig) | dict(group or {})
-    if (start := _earlier_start(settings)) and "script" in start and bool(group) != ("torchrun" in start):
-        how = "without" if group else "with"
-        raise UsageError(f"The run in {settings['out']} was started {how} torchrun's flags. Resume it so.")
-    settings = checked(_after(start, settings, RunConfig), RunConfig)
-    if "replicas" not in settings:
-        plain = (launch.NAMES | {"out"}) - {"detach", "max_allocations", "warning_seconds"}
-        if settings.get("launcher", "local") == "local" or settings.keys() - plain or flags.preload:
-            raise UsageError("those options need --replicas or --nproc-per-node.")
-        return RunConfig(replicas=1, **settings), False
-    if "fault_every" in settings:
-        settings.setdefault("fault", ("kill",))
-    return RunConfig(**settings), True
-
-
-def launch_from_flags(flags: argparse.Namespace) -> dict[str, Any]:
-    """Only a launcher's settings, checked. The file may be one of `viceroy train`."""
-    settings = read_toml(flags.config, Config)
-    chosen = {
-        name: value
-        for name, value in (settings | flags_given(flags, RunConfig)).items()
-        if name in launch.NAMES
-    }
-    launch.LaunchConfig(**chosen)
-    return chosen
 
 
 def make_config(**settings: Any) -> Config:
