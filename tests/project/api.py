@@ -5,7 +5,7 @@ import inspect
 
 from viceroy import cli
 
-MODULES = "actor config ft gpu inspection job job.kubernetes rdma spmd tensor"
+MODULES = "actor config ft gpu inspection job job.kubernetes job.spmd rdma spmd tensor"
 # The manual shows only these members of the base classes that are not exported.
 SHOWN_OF_BASE = {
     "WorkerJob": ["dedicate", "dry_run"],

@@ -35,6 +35,12 @@ optimizer = torch.optim.SGD(model.parameters(), 0.1)
 schedule = torch.optim.lr_scheduler.ConstantLR(optimizer)
 loss_of = lambda *_: model(torch.ones(1)).square().sum()
 """
+EPOCHS = f"""{LOOP}
+sampler = torch.utils.data.DistributedSampler(dataset, 1, 0)
+loader = torch.utils.data.DataLoader(dataset, 10, sampler=sampler)
+SAMPLE
+assert loop.step == 15
+"""
 # The workers are on loopback, so the sample's two addresses stand for theirs.
 HOSTS = """
 import atexit, subprocess
@@ -91,6 +97,7 @@ GIVEN = {
     "jobs": ["", HOSTS],
     "own-loop": [LOOP],
     "tensors": ["", REPLAY],
+    "torchrun": [EPOCHS],
     **{name: [SCHEDULER] for name in ("kubernetes", "skypilot", "slurm", "ssh")},
 }
 ONLY_COMPILED = {"torchtitan"}  # It needs .venv-titan, whose suite runs an example with the same calls.

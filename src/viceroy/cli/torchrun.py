@@ -117,7 +117,10 @@ def run(flags: argparse.Namespace, arguments: list[str]) -> int:
     from viceroy.launch.start import launch
     from viceroy.script.group_program import GroupProgram
     from viceroy.script.sources import Sources
+    from viceroy.script.variables import set_first
 
+    sources = Sources.read(["-m"] if torchrun.no_python else arguments)
+    os.environ.update(set_first(sources.text(os.path.abspath(arguments[0])) or b""))
     with contextlib.ExitStack() as stack:
         head, of_nodes = None, {}
         if meet and not config.dry_run:
@@ -129,7 +132,6 @@ def run(flags: argparse.Namespace, arguments: list[str]) -> int:
                 index: node.arguments for index, node in enumerate(nodes) if node.arguments != arguments
             }
         preload = tuple(name for names in flags.preload for name in names.split(","))
-        sources = Sources.read(["-m"] if torchrun.no_python else arguments)
         stack.enter_context(dashboard_if_asked(flags, config))
         status = launch(GroupProgram(config, arguments, preload, sources, torchrun, plain_restarts, of_nodes))
         if head:

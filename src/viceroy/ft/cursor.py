@@ -147,6 +147,8 @@ class Cursor:
             if number == count - 1 and position["before_last"] and not tap:
                 generators.put_back(position["before_last"], self._own)
             next(self, None)
+        if tap and count > skip > 0:  # That batch has taken its worker's generators further.
+            tap.latest, self._turns = dict(position["turns"]), dict(position["turns"])
         if count == skip > 0:
             self._resuming, self._to_put_back = True, dict(position["ahead"])
         generators.put_back(position["now"], self._own)

@@ -15,7 +15,8 @@ Frame = tuple[str, int, str, str]  # Its file, line, function and source.
 # The runtime's own frames, below an endpoint. A thread that has only these is idle.
 _RUNTIME = re.compile(
     r"<(string|frozen runpy)>$|.*/viceroy/(actor|inspection)/"
-    r"|.*/viceroy/(spmd|ft/_state/saver|orchestrator/trainer|script/workload)\.py$"
+    r"|.*/viceroy/(spmd|ft/_state/saver|ft/snapshot_files|orchestrator/trainer)\.py$"
+    r"|.*/viceroy/script/(workload|group|activity)\.py$"
     r"|.*/python3[.\d]*/(asyncio/|concurrent/|(threading|selectors|queue|socket)\.py$)"
 )
 _DEBUGGER = re.compile(r"/viceroy/actor/_debug/pdb_session\.py$|/python3[.\d]*/bdb\.py$")

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import errno
 import json
 import queue
 import signal
@@ -65,17 +66,29 @@ def _terms(flags: TorchrunConfig, config: RunConfig) -> dict[str, Any]:
     return {"--rdzv-id": flags.rdzv_id, "--nnodes": flags.nodes, "--nproc-per-node": config.procs_per_host}
 
 
-def _start_worker(flags: TorchrunConfig, credentials: Credentials) -> str:
+def _start_worker(flags: TorchrunConfig, credentials: Credentials, own_address: str) -> str:
     """It ends with this process. A scheduler's SIGTERM must leave it to carry the last checkpoint."""
     ca, private_key = credentials or (TRUST_ALL, None)
     before = signal.signal(signal.SIGTERM, signal.SIG_IGN)
     try:
-        host = flags.local_addr or routes.own_address_toward(flags.endpoint[0])
-        return start_worker(private_key, ca, tcp(host, 0))[0]
+        return start_worker(private_key, ca, tcp(flags.local_addr or own_address, 0))[0]
     except (OSError, ValueError, RuntimeError) as error:
         raise UsageError(f"Cannot start this node's worker: {error}.") from None
     finally:
         signal.signal(signal.SIGTERM, before)
+
+
+def _listen(host: str, port: int, is_head: bool) -> socket.socket:
+    """At the endpoint's address. If that is not how others reach this node, at all of its addresses."""
+    family, _, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+    own_name = host != "localhost" and host.partition(".")[0] == socket.gethostname().partition(".")[0]
+    if not (own_name and str(address[0]).startswith("127.")):  # Debian gives its own name such an address.
+        try:
+            return socket.create_server(address, family=family, backlog=MAX_PROCS)
+        except OSError as error:
+            if not is_head or error.errno != errno.EADDRNOTAVAIL:  # It may be behind a service's address.
+                raise
+    return socket.create_server(("", port), family=family, backlog=MAX_PROCS)
 
 
 class _Link:
@@ -123,6 +136,7 @@ class Head:
         self._arrivals: queue.Queue[tuple[Node, threading.Thread]] = queue.Queue(2 * MAX_PROCS)
         self._room = threading.Semaphore(2 * MAX_PROCS)
         self._attending: list[threading.Thread] = []
+        self._address = ""  # The one at which the other nodes have reached it.
         self._ended = threading.Event()
         self.status = 1
         """The other nodes end with it."""
@@ -137,22 +151,15 @@ class Head:
         if told is False:
             return None
         try:
-            family, _, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
-            if host == socket.gethostname() and not flags.local_addr and str(address[0]).startswith("127."):
-                raise UsageError(
-                    f"On this node, {host} means {address[0]}, which no other node reaches. Name the head by "
-                    "its address, or give that as --local-addr."
-                )
-            own = (
-                (flags.local_addr, port)
-                if flags.local_addr and (told or routes.is_here(host, ""))
-                else address
-            )
-            return Head(flags, config, socket.create_server(own, family=family, backlog=MAX_PROCS))
+            listener = _listen(host, port, bool(told))
         except OSError as error:
             if told:
-                raise UsageError(f"Node 0 cannot listen at {host}, port {port}: {error}.") from None
+                raise UsageError(f"The head node cannot listen at {host}, port {port}: {error}.") from None
             return None  # The address is another machine's, or another node on this one has come first.
+        with contextlib.ExitStack() as stack:
+            head = Head(flags, config, stack.enter_context(listener))
+            stack.pop_all()
+        return head
 
     def __enter__(self) -> Self:
         Head.current = self
@@ -189,6 +196,8 @@ class Head:
                     refused=f"it has {name} {self._terms[name]}, and this node {hello['terms'][name]}"
                 )
             link.send(welcome=True)
+            if not self._address or self._address.startswith("127."):
+                self._address = link.socket.getsockname()[0]
             self._attending.append(thread := threading.current_thread())
             stack.callback(self._attending.remove, thread)
             with contextlib.suppress(queue.Full):
@@ -205,9 +214,8 @@ class Head:
         return None
 
     def gather(self, arguments: list[str]) -> list[Node]:
-        """Starts this node's worker, and waits for the other nodes. Returns them all, by rank."""
+        """Waits for the other nodes, and starts this one's worker. Returns them all, by rank."""
         flags, deadline = self._flags, time.monotonic() + self._flags.join_seconds
-        own = Node(socket.gethostname(), 0, _start_worker(flags, self._credentials), arguments)
         others: dict[int, Node] = {}
         while len(others) + 1 < flags.nodes:
             if time.monotonic() > deadline:
@@ -219,6 +227,7 @@ class Head:
                 )
             if node := self._next_arrival(_RETRY_SECONDS):
                 others[len(others) + 1 if node.rank is None else node.rank] = node
+        own = Node(socket.gethostname(), 0, _start_worker(flags, self._credentials, self._address), arguments)
         order = sorted(others.values(), key=lambda node: (node.rank or 0, node.name))
         return [own, *order]
 
@@ -264,7 +273,8 @@ def _meet(flags: TorchrunConfig, config: RunConfig, arguments: list[str]) -> _Li
     rank = flags.node_rank if flags.rdzv_backend == "static" else None
     try:
         link = _Link(connection, credentials, is_head=False)
-        node = Node(socket.gethostname(), rank, _start_worker(flags, credentials), arguments)
+        worker = _start_worker(flags, credentials, link.socket.getsockname()[0])
+        node = Node(socket.gethostname(), rank, worker, arguments)
         link.send(terms=_terms(flags, config), node=vars(node))
         answer = link.receive(_HELLO_SECONDS) or {"refused": "it has not answered"}
     except (OSError, ValueError) as error:

@@ -13,7 +13,7 @@ from viceroy.ft.snapshot_files import SnapshotHost
 from viceroy.orchestrator.policy import effects, inputs
 from viceroy.orchestrator.replica import Incarnation, ReplicaActor
 from viceroy.orchestrator.trainer import Redirector, RunContext
-from viceroy.orchestrator.workload import Failed, Moved, Noted, Report, Workload
+from viceroy.orchestrator.workload import Active, Failed, Noted, Report, Workload
 from viceroy.runlog import events
 
 _POLL_SECONDS = 0.1
@@ -51,7 +51,7 @@ class GroupActor(ReplicaActor):
 
     def _hear(self, report: Report) -> None:
         match report:
-            case Moved():
+            case Active():
                 self._moved_at = time.monotonic()
                 if report.rank is not None:
                     (self._watched.add if report.training else self._watched.discard)(report.rank)

@@ -63,14 +63,14 @@ class Failed:
 
 
 @dataclass(frozen=True)
-class Moved:
+class Active:
     """A group's trainer reports that it does not hang. With a `rank`, that begins or ends its training."""
 
     rank: int | None = None
     training: bool = False
 
 
-Report = Started | Noted | Joined | Moved | Done | Failed
+Report = Started | Noted | Joined | Active | Done | Failed
 """What a supervisor hears of its trainers."""
 
 

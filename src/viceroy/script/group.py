@@ -20,10 +20,10 @@ from viceroy.actor.main_thread import on_main_thread
 from viceroy.ft.group import Group
 from viceroy.integrations import FRAMEWORKS
 from viceroy.orchestrator.policy import inputs
-from viceroy.orchestrator.workload import Done, GroupRules, Joined, Moved, RankPlacement
+from viceroy.orchestrator.workload import Active, Done, GroupRules, Joined, RankPlacement
 from viceroy.script import streams
+from viceroy.script.activity import ActivityProbe
 from viceroy.script.imports import Learner
-from viceroy.script.watchdog import Watchdog
 from viceroy.script.workload import Script, exit_as_python_does, flush_output
 from viceroy.settings.run import RunConfig
 from viceroy.settings.torchrun import TorchrunConfig, streams_of
@@ -38,6 +38,14 @@ def _flush_open_files() -> None:
         if issubclass(type(each), io.TextIOWrapper | io.BufferedWriter | io.BufferedRandom):
             with contextlib.suppress(OSError, ValueError):
                 each.flush()
+
+
+def _print_as_python_does(error: Exception) -> None:
+    """Without the frames that lead to the script."""
+    frames = error.__traceback__
+    while frames and frames.tb_next and frames.tb_frame.f_globals.get("__name__") != "__main__":
+        frames = frames.tb_next
+    traceback.print_exception(type(error), error, frames)
 
 
 def _run_program(arguments: list[str]) -> None:
@@ -130,7 +138,7 @@ class GroupScript(Script):
         """The group has no part in the lighthouse, and an `ft.Job` finds what it would under torchrun."""
         state, config, launcher = placement.group, self.config, ft.launcher
         assert state
-        watchdog = Watchdog(config.step_timeout, lambda: placement.report(Moved()))
+        probe = ActivityProbe(config.step_timeout, lambda: placement.report(Active()))
         group = Group(
             seat,
             launcher.snapshots,
@@ -141,12 +149,12 @@ class GroupScript(Script):
             dict(state.remembered),
             frozenset(state.remembered),
             state.protected,
-            on_progress=watchdog.on_progress,
+            on_progress=probe.on_progress,
         )
 
         def watch(on: bool) -> None:
-            watchdog.switch(on)
-            placement.report(Moved(seat.rank, on))
+            probe.switch(on)
+            placement.report(Active(seat.rank, on))
 
         group.watch = watch
         launcher.seat, launcher.snapshots, launcher.group = None, None, group
@@ -196,7 +204,7 @@ class GroupScript(Script):
             from viceroy.orchestrator.process_groups import is_collective_error
 
             if not is_collective_error(error):  # It is only the effect of another rank's end.
-                traceback.print_exc()
+                _print_as_python_does(error)
             raise
         finally:
             os._exit = end_process

@@ -209,7 +209,8 @@ def load(
 
 def read_model(checkpoint: checkpoint_store.Place) -> dict[str, Tensor]:
     """The model's whole `state_dict`. In DiLoCo, its global weights."""
-    checkpoint_store.verify(checkpoint)
+    if "ranks" in checkpoint_store.verify(checkpoint):
+        raise ValueError(f"{checkpoint} is of a run with torchrun's flags, so only --resume can read it")
     entries: dict[str, Any] = _Reader(Location.of(checkpoint)).metadata.state_dict_metadata
     tensors = {
         name: torch.empty(entry.size, dtype=entry.properties.dtype)

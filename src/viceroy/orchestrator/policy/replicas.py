@@ -221,8 +221,10 @@ class Replicas:
     def on_failure(self, failure: events.Failure) -> None:
         """An incarnation has failed. If it had a supervisor, that starts the next."""
         state = self._run.replicas[failure.replica]
-        if (group := self._run.group) and not group.protected and state.incarnation in state.started.values():
-            group.restarts_left -= 1
+        if group := self._run.group:
+            state.leave_epoch()  # No lighthouse will say so.
+            if not group.protected and state.incarnation in state.started.values():
+                group.restarts_left -= 1
         self._end_incarnation(failure)
         if state.failed_at is None:
             state.failed_at, state.cause = failure.time or self._run.now, failure.cause

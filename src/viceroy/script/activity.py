@@ -11,7 +11,7 @@ _LOOKS_PER_TIMEOUT = 16
 _REPORTS_PER_TIMEOUT = 8
 
 
-class Watchdog:
+class ActivityProbe:
     """Reports now and then that the script moves: it has made progress, or its stack has changed.
 
     The supervisor takes the group to hang when no rank has done so for `timeout` seconds.
@@ -22,7 +22,7 @@ class Watchdog:
         self._script = threading.get_ident()
         self._progress = 0
         self._on = threading.Event()
-        threading.Thread(target=self._run, name="watchdog", daemon=True).start()
+        threading.Thread(target=self._run, name="activity", daemon=True).start()
 
     def on_progress(self) -> None:
         """From any thread."""
