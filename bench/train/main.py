@@ -197,7 +197,7 @@ def peak_bytes(run: Callable[[Callable[[list[int]], None]], object]) -> int:
 def memory(workdir: Path, _flags: argparse.Namespace) -> Iterator[Row]:
     config = make_config(**WIDE)
     own = peak_bytes(lambda on_started: own_runs.plain_run(WIDE, workdir, on_started))
-    unsaved = WIDE | {"checkpoint_every": "off"}
+    unsaved = WIDE | {"checkpoint_every": "off", "snapshots": "off"}
     without = peak_bytes(lambda on_started: own_runs.plain_run(unsaved, workdir, on_started))
     peer = peak_bytes(lambda on_started: peer_runs.ddp_run(config, workdir, on_started))
     copies = (own - peer) / (4 * config.shape.parameters)
@@ -205,12 +205,12 @@ def memory(workdir: Path, _flags: argparse.Namespace) -> Iterator[Row]:
     yield Row("A trainer's peak memory, with 97 MiB of gradients", *shown, "+1", copies <= 1)
     copies = (without - peer) / (4 * config.shape.parameters)
     shown = f"{without / MIB:,.0f} MiB", f"DDP {peer / MIB:,.0f} MiB", f"{copies:+.2f} gradients"
-    yield Row("The same while it writes no checkpoint", *shown, "+1", copies <= 1)
+    yield Row("The same with no checkpoint or snapshot", *shown, "+1", copies <= 1)
     own = peak_bytes(lambda on_started: own_runs.healing_run(unsaved, workdir, on_started))
     peer = peak_bytes(lambda on_started: peer_runs.lone_run(config, workdir, on_started))
     copies = (own - peer) / (4 * config.shape.parameters)
     shown = f"{own / MIB:,.0f} MiB", f"A plain loop {peer / MIB:,.0f} MiB", f"{copies:+.2f} gradients"
-    yield Row("A donor's, through a kill and a heal, with no checkpoint", *shown, "+1.5", copies <= 1.5)
+    yield Row("A donor's, through a kill and a heal, with neither", *shown, "+1.5", copies <= 1.5)
 
 
 def main() -> None:

@@ -86,7 +86,7 @@ std::size_t Snapshots::rebuild(const Progress& progress) {
   }
   // A newer part than the chosen one is of no use. An older one is, should this one prove damaged.
   const auto worth = [&](const Slot& slot) { return slot.point < point ? slot.point : std::nullopt; };
-  Slot& slot = *std::ranges::min_element(std::span(slots_).first(sets_.slots()), {}, worth);
+  Slot& slot = *std::ranges::min_element(std::span(slots_).first(has_parity_ ? sets_.slots() : 2), {}, worth);
   unseal(*slot.buffer);
   slot.point = point;
   const SetView view{set, peers_.read_offers(peers_.reads(), set, peers_.offer({})), rank_};

@@ -42,7 +42,8 @@ Snapshots::Snapshots(std::unique_ptr<memory::Transport> transport, Options optio
       parity_layout_(hash_of(part_layout_, sets_.of(rank_))),
       parities_(std::move(options.parities)),
       peers_(platform_, std::move(transport), options.addresses, rank_),
-      rotation_(sets_.slots(), hash_of(options.addresses)) {  // No transport's address is used twice.
+      // No transport's address is used twice.
+      rotation_(has_parity_ ? sets_.slots() : 2, hash_of(options.addresses)) {
   for (auto& buffer : options.slots) slots_.push_back({std::move(buffer)});
   if (sets_.of(rank_).size() > 1) parity_reads_ = peers_.make_reads();
   worker_ = platform_.start_thread([this] { work(); });

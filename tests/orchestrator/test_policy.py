@@ -94,6 +94,13 @@ def test_a_replica_that_cannot_fit_fails_the_run_unless_others_have_trained(seco
     assert bool(world.all(events.Retired)) != fails
 
 
+@pytest.mark.parametrize(("restarts", "moves"), [(1, False), (2, True)])
+def test_the_only_replica_leaves_its_snapshot_for_a_spare_host_only_once_that_is_saved(restarts, moves):
+    world = training(hosts=2, replicas=1, max_restarts=restarts)
+    world.feed(inputs.Exhausted(0, 1, 0))
+    assert bool(world.all(events.HostSetAside)) == moves
+
+
 def test_scaling_adds_replicas_and_sends_away_first_those_that_hold_no_state():
     world = training(replicas=2)
     world.feed(inputs.ScaleAsked(4))

@@ -212,8 +212,8 @@ class Job:
         stats = StepStats(seat, device, micro_batch, tokens_per_sample, seed, scaling, feed)
         if self._checks:
             stats.after_batch = self._checks.after_batch
-        saver = Saver(seat, member, registry, device, writers, bool(snapshots))
-        points = snapshots and RestorePoints(snapshots, member, registry, seat.ranks, replicated)
+        saver = Saver(seat, member, registry, device, writers, snapshots)
+        points = snapshots and RestorePoints(snapshots, member, registry, seat, replicated)
         self._session = Session(
             seat, member, registry, saver, points, stats, device, start, start + steps, not solo
         )

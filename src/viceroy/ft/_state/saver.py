@@ -20,7 +20,7 @@ from viceroy._base.tensors import stream_of
 from viceroy.ft._state.staging import Staging, copies_in
 from viceroy.ft._state.state import State
 from viceroy.ft.seat import Seat, launcher
-from viceroy.ft.snapshots import Held
+from viceroy.ft.snapshots import Held, Snapshots
 from viceroy.storage import checkpoint_store
 from viceroy.storage.locations import Location
 
@@ -63,11 +63,11 @@ class Saver:
         state: State,
         device: torch.device,
         group: dist.ProcessGroup | None,
-        has_snapshots: bool,
+        snapshots: Snapshots | None,
     ) -> None:
         self._seat, self._member, self._state, self._device = seat, member, state, device
         self._group = group
-        self._staging = Staging(device, seat.ranks, rare=has_snapshots)
+        self._staging = Staging(device, seat.ranks, rare=lambda: bool(snapshots and not snapshots.off))
         self._requests: queue.Queue[_Request | None] = queue.Queue(_MOST_QUEUED)
         self._idle = threading.Event()  # No request holds tensors.
         self._idle.set()

@@ -56,7 +56,7 @@ class Staging:
     On a GPU the memory is pinned at the first copy, and is kept unless such copies are `rare`.
     """
 
-    def __init__(self, device: torch.device, ranks: int, rare: bool) -> None:
+    def __init__(self, device: torch.device, ranks: int, rare: Callable[[], bool]) -> None:
         self._device, self._rare = device, rare
         # How many may make such a copy on this host at once.
         self._sharers = ranks if device.type == "cpu" else min(ranks, torch.cuda.device_count())
@@ -101,7 +101,7 @@ class Staging:
 
     def rest(self) -> None:
         """After a copy has been written."""
-        if self._rare or self._device.type == "cpu":
+        if self._rare() or self._device.type == "cpu":
             self.release()
 
     def release(self) -> None:

@@ -9,7 +9,7 @@ from torch import Tensor
 from viceroy import _core
 from viceroy.ft._state import snapshot
 from viceroy.ft._state.state import State
-from viceroy.ft.seat import launcher
+from viceroy.ft.seat import Seat, launcher
 from viceroy.ft.snapshots import Held, Snapshots
 
 
@@ -23,10 +23,10 @@ class RestorePoints:
     """
 
     def __init__(
-        self, snapshots: Snapshots, member: _core.Member, state: State, ranks: int, replicated: bool
+        self, snapshots: Snapshots, member: _core.Member, state: State, seat: Seat, replicated: bool
     ) -> None:
         self._snapshots, self._member, self._state = snapshots, member, state
-        self._ranks, self._replicated = ranks, replicated
+        self._seat, self._replicated = seat, replicated
         self._offered: dict[str, Any] | None = None  # A commit that no micro-batch has followed yet.
         self._taken: tuple[int, int] | None = None
         self._restorable = False
@@ -71,9 +71,8 @@ class RestorePoints:
             self._member.set_restorable(restorable)
             self._restorable = restorable
         # A rank may have missed the request for a checkpoint, so several ranks must meet in every round.
-        if not due and not hold and self._ranks == 1:
+        if not due and not hold and self._seat.ranks == 1:
             return None
-        alone = len(commit["replicas"]) <= 1
         arguments = (
             commit["round"],
             self._member.offered_tensors(self._replicated),
@@ -82,8 +81,8 @@ class RestorePoints:
         options: dict[str, Any] = {
             "branch": commit["epoch"],
             "able": unchanged,
-            "confirmed": alone,
-            "alone": alone,
+            "confirmed": len(commit["replicas"]) <= 1,
+            "alone": set(commit["replicas"]) <= {self._seat.replica},
         }
         if hold:
             return snapshots.take_and_hold(*arguments, **options, on_progress=self._member.report_progress)

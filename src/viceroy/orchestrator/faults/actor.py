@@ -51,6 +51,8 @@ async def inject(procs: ProcMesh, rank: int, kind: Fault, config: RunConfig) -> 
             linux.pidfd_send_signal(victim, signal.SIGSTOP)
             await asyncio.sleep(outage_seconds(config))
             linux.pidfd_send_signal(victim, signal.SIGCONT)
+    elif kind == "corrupt" and config.replicas == 1:
+        await fault_actor.corrupt_between_updates.call()
     else:
         await fault_actor.inject.call(kind, outage_seconds(config))
     fault_actor.stop()
@@ -63,6 +65,11 @@ class FaultActor(Actor):
     def pid(self) -> int:
         """That of the trainer's process."""
         return os.getpid()
+
+    @endpoint
+    def corrupt_between_updates(self) -> None:
+        """Only another replica could show a flip that strikes during an update."""
+        _in_next_forward(lambda output: corruption.flip_a_weight())
 
     @endpoint
     def inject(self, kind: Fault, outage: float) -> None:

@@ -74,6 +74,8 @@ class Injector:
             progress.commits + _FOUND_WITHIN.get(kind, 0),
         )
         self._feed(FaultDue(kind, replica))
+        if self._run.wanted == 1:  # One more commit may be under way.
+            await self._until(lambda: progress.setback or progress.step > step + 1)
         if kind == "slow":  # Another fault would break the streak by which it is found.
             await self._until(lambda: progress.step >= step + SLOW_STEPS)
         if kind in _FOUND_WITHIN:  # The majority must last until it has been needed.

@@ -117,6 +117,8 @@ class Replicas:
             case inputs.Stuck():
                 run.log(stuck := events.HostStuck(replica, report.rank, "a trainer outlived SIGKILL"))
                 self._move(replica, report.rank, stuck.cause)
+            case inputs.Exhausted() if self._has_only_copy(state) and self._save_last(replica):
+                pass
             case inputs.Exhausted():
                 if not self._move(replica, report.rank, "it keeps failing") and not self._save_last(replica):
                     self._retire(replica)
@@ -189,6 +191,10 @@ class Replicas:
         state.supervisor_restarts.renew()
         self._start(replica)
         return True
+
+    def _has_only_copy(self, state: Replica) -> bool:
+        """One host has no parity for a move, and only a second restore would have written a checkpoint."""
+        return len(state.hosts) == 1 and self._run.config.max_restarts < 2 and not state.dismissed
 
     def _save_last(self, replica: int) -> bool:
         """Fails the run if this is its last replica, and starts that once more, only to save its snapshot."""
