@@ -6,6 +6,7 @@ import select
 import signal
 import subprocess
 import sys
+import time
 
 import pytest
 
@@ -65,7 +66,9 @@ def test_a_tree_ends_with_its_own_proc_only(worker, watch, ending):
     ended, kept = watch(first), watch(second)
     meshes[0].stop().get(60) if ending == "stop" else os.kill(first[0], signal.SIGKILL)
     assert ended(10) == 0
-    assert not any(pid in children_of(worker) for pid in first)
+    deadline = time.monotonic() + 10  # A pidfd tells of an exit, but not of the reaping that follows.
+    while set(first) & set(children_of(worker)):
+        assert time.monotonic() < deadline
     assert kept(0) == 4
 
 

@@ -39,14 +39,14 @@ class RDMABuffer:
             raise RuntimeError(f"there is no RDMA backend: {problems}, and TCP is not allowed")
         current.will_use(local.device)
         endpoint, self._address, self._credentials = current.exporter(actor.actor_id.addr)
-        self._key, self._version = endpoint.export_region(
+        self._key, self._slot_version = endpoint.export_region(
             local[:3], local.current_stream(), local.writable, local.keep
         )
         self._unshared = endpoint, current.process
         self._size, self._skew, self._writable = local.size, local.address % 8, local.writable
         self._owner, self._backend = sys.intern(str(actor.actor_id)), current.backend
         self._peer = _engine.peer(self._address, self._credentials)
-        _engine.withdraw_at_actor_end(actor, endpoint, self._key, self._version)
+        _engine.withdraw_at_actor_end(actor, endpoint, self._key, self._slot_version)
 
     def size(self) -> int:
         """In bytes."""
@@ -134,7 +134,7 @@ class RDMABuffer:
 
     def __del__(self) -> None:
         if self._unshared and self._unshared[1] is _engine._process:
-            self._unshared[0].withdraw(self._key, self._version)
+            self._unshared[0].withdraw(self._key, self._slot_version)
 
     def __repr__(self) -> str:
         return f"RDMABuffer({self._size} bytes of {self._owner})"

@@ -144,7 +144,7 @@ class _Engine:
             raise ValueError("a timeout must be a number")
         operations, on_gpus = [], {}
         for verb, buffer, offset, local, size, operand, expected in parts:
-            version = buffer._version + 2 if verb == _core.AWAIT_VERSION else buffer._version
+            version = buffer._slot_version + 2 if verb == _core.AWAIT_VERSION else buffer._slot_version
             place = local.address, size, local.device
             operations.append((verb, buffer._peer, buffer._key, version, offset, place, operand, expected))
             if local.device != HOST:
