@@ -73,7 +73,7 @@ def test_a_tree_ends_with_its_own_proc_only(worker, watch, ending):
 
 
 def children_of(host):
-    """Zombies too. An agent reaps before it answers."""
+    """Zombies too."""
     (agent,) = host.agent_pids().get(60)
     with open(f"/proc/{agent}/task/{agent}/children") as children:
         return [*map(int, children.read().split())]
