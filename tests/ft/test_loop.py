@@ -209,3 +209,31 @@ def test_a_copy_overlaps_the_next_step_only_if_that_leaves_the_weights_alone(lau
         return overlapped
 
     assert launch(script, every=100) == [False, False, *[not changes] * 3]
+
+
+@pytest.mark.heavy
+def test_a_loop_on_accelerate_is_restored(launch):
+    accelerate = pytest.importorskip("accelerate")
+
+    def script(fault_at=None):
+        accelerator = accelerate.Accelerator(cpu=True, gradient_accumulation_steps=2)
+        model, optimizer, loader = parts()
+        schedule = torch.optim.lr_scheduler.StepLR(optimizer, 2, 0.5)
+        model, optimizer, loader, schedule = accelerator.prepare(model, optimizer, loader, schedule)
+        loop = ft.Loop(model, optimizer)
+        for epoch in loop.epochs(3):
+            for index, (x,) in enumerate(loop.batches(loader)):
+                if fault_at == (epoch, index):
+                    raise Fault
+                with accelerator.accumulate(model):
+                    accelerator.backward(model(x).square().mean())
+                    optimizer.step()
+                    schedule.step()
+                    optimizer.zero_grad()
+        return loop.step, [each.tolist() for each in model.state_dict().values()]
+
+    for place in [(0, 3), (1, 0), (1, 4)]:
+        with pytest.raises(Fault):
+            launch(script, place)
+    assert launch(script) == script()
+    assert [each["step"] for each in launch.all("restored")] == [1, 3, 5]

@@ -66,7 +66,7 @@ def train(model, first_step):
                 optimizer.step()
                 optimizer.zero_grad()
                 if Path("slow").exists():
-                    time.sleep(0.05)
+                    time.sleep(0.1)
         schedule.step()
     return loop.step, totals, loss.item()
 

@@ -13,6 +13,8 @@ import pytest
 from runs import PATIENCE, all_end, command, kill
 
 from viceroy import cli
+from viceroy.integrations import Framework
+from viceroy.script.frameworks import untested
 from viceroy.script.variables import set_first
 
 SCRIPT = Path(__file__).with_name("group_script.py")
@@ -131,10 +133,12 @@ def test_a_fault_that_repeats_ends_the_run_with_its_traceback_and_a_checkpoint(g
 @heavy
 def test_injected_faults_and_lost_hosts_change_nothing(train, wanted, tmp_path, one_thread):
     (tmp_path / "slow").touch()
-    flags = "--nnodes", 2, "--max-restarts", 2, "--fault", "host,exception", "--fault-every", 0.2
+    flags = "--nnodes", 2, "--max-restarts", 2, "--fault", "host,exception", "--fault-every", 0.7
     run = train(*flags, script=script(epochs=12))
+    for _ in range(3):  # More than --max-restarts, since a new step renews that.
+        run.wait_for("caught_up")
+    (tmp_path / "slow").unlink()
     run.finish()
-    assert len(run.all("restored")) > 2, "a new step must renew the budget"
     assert "parity" in tiers(run)
     assert results(tmp_path) == wanted(epochs=12)
 
@@ -198,7 +202,7 @@ def test_a_late_node_takes_the_place_of_a_lost_one(node, wanted, tmp_path):
 PLAIN = """
 import os
 os.environ["OMP_NUM_THREADS"] = "2"
-import json, sys
+import json, logging, sys
 import torch, torch.distributed as dist
 
 dist.init_process_group("gloo")
@@ -211,6 +215,7 @@ seen |= {"argv": sys.argv[2:], "threads": torch.get_num_threads(), "elastic": di
 file = sys.kept = open(f"{sys.argv[1]}.{dist.get_rank()}", "w")
 file.write(json.dumps(seen))
 print(f"out of {dist.get_rank()}")
+logging.warning("a line of %s", "its own")
 dist.barrier()
 if os.environ["TORCHELASTIC_RESTART_COUNT"] in os.environ.get("FAIL_IN", ""):
     sys.exit(3)
@@ -228,10 +233,11 @@ def test_a_plain_script_runs_as_under_torchrun_and_is_told_what_it_lacks(train, 
     torchrun(tmp_path, *flags, "-m", "plain", "theirs", "--out", "-m")
     later = {"TORCHELASTIC_RESTART_COUNT": "1"}
     ours, theirs = results(tmp_path), [each | later for each in results(tmp_path, "theirs")]
-    assert [each | {"threads": 0} for each in ours] == [each | {"threads": 0} for each in theirs]
+    assert ours == theirs
     assert len(ours) == 2
     assert run.output.count("is not protected") == run.output.count("Add ft.Loop") == 1
     assert "[rank0]:out of 0" in run.output
+    assert "WARNING:root:a line of its own" in run.output
     assert "out of 1" not in run.output
     assert next(run.out.glob("logs/*/attempt_1/1/stdout.log")).read_text() == "out of 1\n"
 
@@ -240,13 +246,10 @@ def test_a_plain_script_runs_as_under_torchrun_and_is_told_what_it_lacks(train, 
 def test_a_plain_script_is_not_restarted_unless_that_is_asked_for(train, tmp_path, monkeypatch):
     (tmp_path / "plain.py").write_text(PLAIN)
     monkeypatch.setenv("PET_NPROC_PER_NODE", "2")
-    first = train(script=["plain.py", "ours"], out="first")
-    first.finish()
-    assert [each["threads"] for each in results(tmp_path)] == [2, 2]
     monkeypatch.setenv("FAIL_IN", "0")
     run = train(script=["plain.py", "ours"])
     run.finish(1)
-    assert len(run.all("failure")) == 1
+    assert (len(run.all("failure")), len(run.all("unprotected"))) == (1, 1)
     assert "exited with 3" in run.all("run_failed")[0]["cause"]
 
 
@@ -328,6 +331,19 @@ def test_a_restart_finds_the_safe_imports_done(train, tmp_path, monkeypatch):
     (tmp_path / "go").touch()
     run.finish()
     assert "preloaded: ['slow_and_safe'] 0" in run.output
+
+
+@pytest.mark.parametrize(
+    ("version", "tested"), [("4.9.9", False), ("4.10.0", True), ("5.2.7.dev0", True), ("5.10", False)]
+)
+def test_an_adapter_is_only_for_its_tested_versions(monkeypatch, version, tested):
+    monkeypatch.setattr("importlib.metadata.version", lambda name: version)
+    cause = untested(Framework("Some", "some.trainer", "some", "4.10", "5.2", "adapter"))
+    assert cause == (
+        None
+        if tested
+        else f"Some is restored with some 4.10 to 5.2, and this is {version}. Install one of those."
+    )
 
 
 def test_variables_count_only_before_the_first_library(monkeypatch):

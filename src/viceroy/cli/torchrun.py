@@ -120,7 +120,8 @@ def run(flags: argparse.Namespace, arguments: list[str]) -> int:
     from viceroy.script.variables import set_first
 
     sources = Sources.read(["-m"] if torchrun.no_python else arguments)
-    os.environ.update(set_first(sources.text(os.path.abspath(arguments[0])) or b""))
+    path = f"{arguments[1].replace('.', os.sep)}.py" if arguments[0] == "-m" else arguments[0]
+    os.environ.update(set_first(sources.text(os.path.abspath(path)) or b""))
     with contextlib.ExitStack() as stack:
         head, of_nodes = None, {}
         if meet and not config.dry_run:

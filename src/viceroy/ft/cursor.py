@@ -39,7 +39,7 @@ def digest(batch: Any, start: int = 0) -> int:
             return start
         sample = batch.detach().reshape(-1)[:: 1 + batch.numel() // _MOST_DIGESTED]
         return zlib.crc32(
-            sample.clone(memory_format=torch.contiguous_format).view(torch.uint8).numpy(), start
+            sample.clone(memory_format=torch.contiguous_format).view(torch.uint8).numpy().data, start
         )
     if isinstance(batch, Mapping):  # The order of its keys may come from a set, and differ between processes.
         batch = [batch[key] for key in sorted(batch, key=str)]

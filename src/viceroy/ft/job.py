@@ -213,7 +213,7 @@ class Job:
         if self._checks:
             stats.after_batch = self._checks.after_batch
         saver = Saver(seat, member, registry, device, writers, snapshots)
-        points = snapshots and RestorePoints(snapshots, member, registry, seat, replicated)
+        points = RestorePoints(snapshots, member, registry, seat, replicated) if snapshots else None
         self._session = Session(
             seat, member, registry, saver, points, stats, device, start, start + steps, not solo
         )

@@ -107,7 +107,7 @@ def _listed(given: Any) -> list[Any]:
 
 
 def _difference(then: Mapping[str, str], now: Mapping[str, str]) -> str | None:
-    for name in then | now:
+    for name in {**then, **now}:
         if name not in now or name not in then:
             return f"{name} is {'gone' if name in then else 'new'}"
         if then[name] != now[name]:
@@ -151,7 +151,7 @@ class Protection:
         self._checkpoints = Checkpoints(group, self._training, group.on_progress)
         self._commits = Commits(seat.incarnation, self._state.device)
         self._snapshots = self._open_snapshots(group)
-        self._copier = self._snapshots and Copier(self._snapshots, self._state, group.on_progress)
+        self._copier = Copier(self._snapshots, self._state, group.on_progress) if self._snapshots else None
         self._hooks = [
             optimizer.register_step_pre_hook(torch.compiler.disable(lambda *_: self.wait()))
             for optimizer in self._state.optimizers.all.values()
@@ -195,7 +195,9 @@ class Protection:
         if group.seat.incarnation:
             devices.check(self._state.device)
         sharers = group.seat.ranks if self._alike and self._state.is_replicated else 1
-        return group.snapshots and Snapshots(
+        if not group.snapshots:
+            return None
+        return Snapshots(
             group.seat,
             group.snapshots,
             self._state.device,
@@ -242,7 +244,7 @@ class Protection:
             return None
         except _core.SnapshotsInterrupted as error:
             raise dist.DistError(f"the group could not load a snapshot: {error}") from None
-        return restored and restored.tier
+        return restored.tier if restored else None
 
     def _bring_back(self) -> dict[str, Any]:
         """Loads the newest point, and returns the event for that."""
@@ -397,13 +399,12 @@ class Protection:
         if saving and self._saved_step != self._step:
             self._commits.flush(wait=True)
             self._checkpoints.wait()
-            held = snapshots and snapshots.take_and_hold(
-                step,
-                snapshots.describe(own.values(), shared.values()),
-                blob,
-                branch=self._training,
-                on_progress=self._group.on_progress,
-            )
+            held = None
+            if snapshots:
+                tensors = snapshots.describe(own.values(), shared.values())
+                held = snapshots.take_and_hold(
+                    step, tensors, blob, branch=self._training, on_progress=self._group.on_progress
+                )
             self._checkpoints.write(step, blob, own | shared, held, time.monotonic() - began)
             self._saved_step = self._step
         elif snapshots and self._copier and not saving:

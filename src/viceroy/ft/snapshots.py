@@ -266,14 +266,25 @@ class Snapshots:
         room for one."""
         self._take(step, branch, tensors, blob, able, confirmed, alone, hold=True)
         self.wait(on_progress)
-        return (held := self._native.held()) and Held(self._native, held, tensors)
+        held = self._native.held()
+        return Held(self._native, held, tensors) if held else None
 
     def _take(
-        self, step: int, branch: int, tensors: _core.SnapshotTensors, *options: Any, hold: bool
+        self,
+        step: int,
+        branch: int,
+        tensors: _core.SnapshotTensors,
+        blob: bytes,
+        able: bool,
+        confirmed: bool,
+        alone: bool,
+        hold: bool,
     ) -> None:
         self.due(step)
         if not self._off:
-            self._native.take(step, branch, tensors, *options, hold=hold, stream=stream_of(self._device))
+            self._native.take(
+                step, branch, tensors, blob, able, confirmed, alone, hold=hold, stream=stream_of(self._device)
+            )
 
     @property
     def off(self) -> str:

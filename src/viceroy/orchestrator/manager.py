@@ -61,10 +61,12 @@ class FirstStart:
 
 
 def _new_policy(config: RunConfig, workload: Workload, cluster: Cluster) -> Policy:
-    rules = workload.group
+    group = None
+    if rules := workload.group:
+        group = effects.GroupState(config.resume, rules.plain_restarts, dict(rules.remembered))
     setup = Setup(
         steps=workload.steps,
-        group=rules and effects.GroupState(config.resume, rules.plain_restarts, dict(rules.remembered)),
+        group=group,
         can_allocate=cluster.provider is not None,
         preemptible=cluster.provider is not None and cluster.provider.preemptible,
         lighthouse_on_hosts=cluster.lighthouse is None,

@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import NoReturn, Self
 
 from viceroy import ft, gpu
+from viceroy.actor import config as actor_config
 from viceroy.actor.main_thread import on_main_thread
 from viceroy.ft.group import Group
 from viceroy.integrations import FRAMEWORKS
@@ -190,7 +191,7 @@ class GroupScript(Script):
                 threading.Event().wait()
             end_process(status)
 
-        os._exit = exit_at_once  # type: ignore[assignment]
+        os._exit = exit_at_once
         try:
             yield
         except ft.Stopped:
@@ -216,6 +217,7 @@ class GroupScript(Script):
         if signal.getsignal(signal.SIGTERM) == signal.SIG_IGN:  # Python has not seen the trainer reset it.
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
         signal.signal(signal.SIGINT, signal.default_int_handler)
+        actor_config.prefix_python_logs_with_actor = False
         # A scheduler may have set some of torchrun's variables, to rank 0's values.
         served = {name: value for name, value in os.environ.items() if not name.endswith(("RANK", "_PORT"))}
         store = self._set_variables(seat, placement)

@@ -284,7 +284,7 @@ class CheckpointStore:
             now = heartbeats()
         return not now.items() <= before.items()
 
-    def newest(self, report: Callable[[Event], None], after: int = -1) -> tuple[Event, str] | None:
+    def newest(self, report: Callable[[Event], object], after: int = -1) -> tuple[Event, str] | None:
         """The commit and the path of the newest whole one. Damaged ones are set aside under another name.
 
         It reads only those of later steps than `after`. If none is whole and some could not be read, it

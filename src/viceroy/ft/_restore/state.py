@@ -13,10 +13,9 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
 from viceroy._base import torch_private
-from viceroy._base.tensors import describe, is_dense, is_sharded, local
+from viceroy._base.tensors import describe, is_dense, is_sharded, local, parts_of
 from viceroy.ft._restore import generators
 from viceroy.ft._state.buffers import Buffers
-from viceroy.ft._state.forms import parts_of
 from viceroy.ft._state.optimizers import Optimizers
 
 
