@@ -1,7 +1,6 @@
 import csv
 
 import pytest
-from runs import needs_gpu
 from stock_runs import HERE, PATIENCE, board, check_through_kills, quickly, under_viceroy
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(2 * PATIENCE)]
@@ -42,11 +41,10 @@ def test_streams_workers_manual_optimization_and_a_demo_under_the_older_name(tmp
     check_through_kills(tmp_path, script, kills, ["pytorch_lightning"])
 
 
-@pytest.mark.parametrize(
-    "name", [pytest.param("sharded", marks=pytest.mark.heavy), pytest.param("fsdp", marks=needs_gpu)]
-)
-def test_sharded(tmp_path, name):
-    check_through_kills(tmp_path, [*SCRIPT, name], everywhere(name), PRELOAD)
+@pytest.mark.heavy
+def test_both_versions_of_fsdp(tmp_path):
+    kills = ["fsdp saving 7", "fsdp step 12", "fsdp evaluation 14", "sharded step 8", "sharded step 12"]
+    check_through_kills(tmp_path, [*SCRIPT, "fsdp", "sharded"], kills, PRELOAD)
 
 
 @pytest.mark.heavy

@@ -53,8 +53,7 @@ class Watcher(TrainerCallback):
 
     def on_epoch_begin(self, args, state, control, model, **_):
         self.epochs += 1
-        with torch.no_grad():
-            [p for p in model.parameters() if p.requires_grad][-1].mul_(0.9)
+        [p for p in model.parameters() if p.requires_grad][-1].data.mul_(0.9)
 
     def on_step_end(self, args, state, control, model, **_):
         self.digests.append(mishaps.digest(model.parameters()))

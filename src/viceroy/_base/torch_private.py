@@ -290,6 +290,16 @@ def uncompiled(model: nn.Module) -> nn.Module:
     return inner
 
 
+def drop_gathered_weights(module: nn.Module) -> None:
+    """FSDP's version 1 keeps some after a forward pass with no backward, and uses them in the next one."""
+    if type(module).__name__ == "FullyShardedDataParallel":
+        wrapper: Any = module
+        with _required():
+            handle = wrapper._handle if wrapper._is_root is not None else None  # It may not have run yet.
+            if handle and handle.uses_sharded_strategy and not handle.needs_unshard():
+                handle.reshard(True)
+
+
 def import_dynamo() -> None:
     """Imports the front end of the compiler, as the first optimizer would."""
     with _required():

@@ -162,7 +162,7 @@ class Protection:
         self._saved_step = 0
         self._polled = self._save = self._stop = self._announced = False
         self._passing = False  # It trains only to get the script to a later training, which has snapshots.
-        self._loaded: tuple[bytes, int] | None = None  # With the state's count of changes just afterwards.
+        self._loaded: tuple[bytes, int] | None = None  # With the state's fingerprint just afterwards.
         self._from_disk = self._handles_sigterm = False
         self._settings_events: list[dict[str, Any]] = []
         group.protection = self
@@ -272,7 +272,7 @@ class Protection:
             return event | {"tier": "start", "step": self._steps_before, "cause": cause}
         assert self._loaded
         self._state.filled()
-        self._loaded = self._loaded[0], self._state.changes()
+        self._loaded = self._loaded[0], self._state.fingerprint()
         self._step = self._kept_step = encoding.decode(self._loaded[0])["step"]
         return event | {"step": self._steps_before + self._step, "seconds": time.monotonic() - began}
 
@@ -309,8 +309,8 @@ class Protection:
     def restore_again(self) -> None:
         """After `restore` has found a point, and before the first step: undoes all changes to the state."""
         assert self._loaded
-        blob, changes = self._loaded
-        if any(self._meeting.gather(self._state.changes() != changes)):
+        blob, fingerprint = self._loaded
+        if any(self._meeting.gather(self._state.fingerprint() != fingerprint)):
             self._bring_back()
         else:
             self._load(blob)

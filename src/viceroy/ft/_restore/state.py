@@ -134,6 +134,10 @@ class RankState:
         sums = [part.detach().sum(dtype=torch.float32) for part in parts if part.itemsize > 1]
         return torch.stack([each.to(self.device) for each in sums]).nan_to_num().tolist() if sums else []
 
+    def fingerprint(self) -> int:
+        """It differs after a change to the weights by either way."""
+        return hash((self.changes(), *self.sums()))
+
     def expected_bytes(self) -> int:
         """Once the optimizers have their state."""
         size = sum(tensor.nbytes for tensor in self.tensors(False)[0].values())
@@ -185,3 +189,5 @@ class RankState:
     def filled(self) -> None:
         """After `tensors` have been filled."""
         self._buffers.restore()
+        for module in self._modules.values():
+            torch_private.drop_gathered_weights(module)
