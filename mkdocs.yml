@@ -32,7 +32,7 @@ nav:
   - tutorial.md
   - concepts.md
   - Training:
-      [training.md, models.md, data.md, fault-tolerance.md, snapshots.md, corruption.md, run-files.md, torchrun.md, own-loop.md,
+      [training.md, models.md, data.md, fault-tolerance.md, snapshots.md, corruption.md, run-files.md, torchrun.md, frameworks.md, own-loop.md,
        torchtitan.md, reinforcement-learning.md]
   - Programming: [actors.md, jobs.md, rdma.md, tensors.md, gpus.md]
   - Clusters: [clusters.md, network.md, ssh.md, slurm.md, kubernetes.md, skypilot.md]

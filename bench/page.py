@@ -13,6 +13,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parents[1]
 PAGE = ROOT / "docs/benchmarks.md"
 ISOLATED = ["scripts/isolated.sh", sys.executable]
+TITAN_OR_OWN = str(titan) if (titan := ROOT / ".venv-titan/bin/python").exists() else sys.executable
 COMMANDS = {
     "actors": [*ISOLATED, "bench/actors/main.py"],
     "memory": [*ISOLATED, "bench/rdma/main.py", "--only", "host", "tcp"],
@@ -35,6 +36,8 @@ COMMANDS = {
     "restore": [*ISOLATED, "bench/restore/main.py"],
     "restore-on-a-gpu": [*ISOLATED, "bench/restore/main.py", "--gpu"],
     "script": [*ISOLATED, "bench/train/main.py", "--only", "script", "script_paced", "--peer-kills", "5"],
+    "frameworks": ["scripts/isolated.sh", TITAN_OR_OWN, "bench/scripts/main.py"],
+    "frameworks-on-a-gpu": [*ISOLATED, "bench/scripts/main.py", "--gpu"],
     "corruption": [*ISOLATED, "bench/corruption/main.py"],
     "corruption-on-a-gpu": [*ISOLATED, "bench/corruption/main.py", "--gpu"],
     "tensors": [*ISOLATED, "bench/tensor/main.py"],

@@ -20,8 +20,6 @@ if [ ! "$venv/.installed" -nt scripts/test-frameworks.sh ]; then
   .venv/bin/python -m venv --without-pip "$venv"
   echo "import site; site.addsitedir('$(site .venv)')" >"$(site "$venv")/viceroy.pth"
   "$venv/bin/python" -m pip --disable-pip-version-check install --quiet --no-warn-conflicts "${packages[@]}"
-  [ "$venv" = .venv-oldest ] || HF_HUB_DISABLE_TELEMETRY=1 .venv/bin/hf download --quiet HuggingFaceTB/SmolLM2-135M-Instruct \
-    config.json generation_config.json model.safetensors special_tokens_map.json tokenizer.json tokenizer_config.json
   touch "$venv/.installed"
 fi
 [ "${1:-}" != --setup ] || exit 0

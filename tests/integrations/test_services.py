@@ -10,7 +10,7 @@ pytestmark = [pytest.mark.heavy, pytest.mark.timeout(2 * PATIENCE)]
     ("script", "preload", "metric", "steps"),
     [
         (["with_hf_trainer.py"], "transformers.trainer", "loss", range(1, 17)),
-        (["with_lightning.py", "lightning.pytorch"], "lightning.pytorch", "loss_step", range(21)),
+        (["with_lightning.py", "lightning.pytorch"], "lightning.pytorch", "loss_step", range(39)),
     ],
     ids=["trainer", "lightning"],
 )

@@ -14,9 +14,9 @@ def _cache(tmp_path_factory, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.getbasetemp() / "cache"))
 
 
-def check(folder, flags, kills, ranks=2):
+def check(folder, flags, kills):
     script = [*TITAN, *flags]
-    return check_through_kills(folder, script, [f"titan {each}" for each in kills], ["viceroy.titan"], ranks)
+    return check_through_kills(folder, script, [f"titan {each}" for each in kills], ["viceroy.titan"])
 
 
 def test_fsdp_with_checkpoints_validation_and_a_log(tmp_path):
@@ -29,15 +29,6 @@ def test_fsdp_with_checkpoints_validation_and_a_log(tmp_path):
     assert board(run.folder, tag) == board(tmp_path / "torchrun", tag)
 
 
-def test_tensor_parallelism(tmp_path):
-    check(tmp_path, [*LLAMA, "--parallelism.tensor_parallel_degree", 2], ["step 4", "step 7"])
-
-
-def test_deepseek_with_expert_and_pipeline_parallelism(tmp_path):
-    degrees = ["--parallelism.expert_parallel_degree", 2, "--parallelism.pipeline_parallel_degree", 2]
-    check(
-        tmp_path,
-        [*DEEPSEEK, *degrees, "--parallelism.pipeline_parallel_schedule", "1F1B"],
-        ["step 5"],
-        ranks=4,
-    )
+def test_deepseek_with_expert_and_tensor_parallelism(tmp_path):
+    degrees = ["--parallelism.expert_parallel_degree", 2, "--parallelism.tensor_parallel_degree", 2]
+    check(tmp_path, [*DEEPSEEK, *degrees, "--training.steps", 5], ["step 3"])

@@ -71,7 +71,7 @@ def pack(value: Any, known: set[int]) -> Any:
 
 
 def _pack_container(value: Any, known: set[int]) -> Any:
-    kind = type(value)
+    kind: Any = type(value)
     if kind in _SEQUENCES.values():
         return kind.__name__, [pack(each, known) for each in value]
     if isinstance(value, dict) and all(map(_is_key, value)):

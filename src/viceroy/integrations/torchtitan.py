@@ -50,6 +50,7 @@ class _Training:
         self.stopped: SystemExit | None = None
         lacks = {
             "CPU offload": trainer.config.training.enable_cpu_offload,
+            "pipeline parallelism": trainer.parallel_dims.pp_enabled,
             "context parallelism": trainer.parallel_dims.cp_enabled,
             "float8 or another quantization": has_quantization(trainer.model_config),
         }
@@ -107,13 +108,12 @@ class _Training:
         trainer, self._loss = self._trainer, None
         seen = trainer.ntokens_seen
         step(batches)
-        shares = trainer.parallel_dims.world_size // (trainer.parallel_dims.tp * trainer.parallel_dims.pp)
+        shares = trainer.parallel_dims.world_size // trainer.parallel_dims.tp
         self._protection.step_ended(trainer.step, self._loss, (trainer.ntokens_seen - seen) * shares)
 
     def _log(self, log: Callable[..., None], step: int, loss: float, *rest: Any, **more: Any) -> None:
-        """TorchTitan adds up the loss only at the steps that it logs, and only in a pipeline's last stage."""
-        if not self._trainer.parallel_dims.pp_enabled or self._trainer.pp_has_last_stage:
-            self._loss = loss
+        """TorchTitan adds up the loss only at the steps that it logs."""
+        self._loss = loss
         log(step, loss, *rest, **more)
 
     def _wait(self, wait: Callable[[], None]) -> None:
