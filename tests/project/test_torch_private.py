@@ -12,10 +12,11 @@ import torch
 
 SOURCE = Path(__file__).parents[2] / "src/viceroy"
 HOME = SOURCE / "_base/torch_private.py"
-# Private attributes of objects that are not torch's: named tuples, argparse, fsspec and TorchTitan.
+# Private attributes of objects that are not torch's: named tuples, argparse, fsspec and the frameworks.
 OTHER_LIBRARIES = {
     "_asdict", "_fields", "_make", "_replace", "_actions", "_strip_protocol", "_forward_backward_body",
-    "_original_data", "_get_running_loop", "_handle_undeliverable_message",
+    "_original_data", "_get_running_loop", "_handle_undeliverable_message", "_tr_loss", "_fs", "_iterator",
+    "_combined_loader", "_data_fetcher", "_checkpoint_connector", "_logger_connector",
 }  # fmt: skip
 # The manual names it as a module to preload, which a process that has no torch must be able to ask for.
 PRELOADED = "torch._dynamo"
@@ -32,7 +33,7 @@ def attributes(tree):
         if isinstance(node, ast.Attribute) and is_private(node.attr):
             yield node, node.attr, node.value
         elif isinstance(node, ast.Call) and getattr(node.func, "id", "") in ("getattr", "hasattr", "setattr"):
-            name = node.args[1]
+            name = node.args[1] if len(node.args) > 1 else None  # They may be unpacked.
             if isinstance(name, ast.Constant) and is_private(name.value):
                 yield node, name.value, node.args[0]
 
