@@ -62,11 +62,4 @@ void bind_backend(nb::module_& module) {
   module.def(
       "nccl_setting", [](const char* name) { return SiteSetting{nullptr, name}.text(); }, "name"_a,
       "As NCCL would read it, from the environment or its files. Empty if it is not set.");
-  module.def(
-      "ignore_graph_captures",
-      [] {
-        int mode = gpu::kCaptureRelaxed;
-        gpu::check(gpu::vendor().exchange_capture_mode(&mode), "set a thread's capture mode");
-      },
-      "Lets this thread use the GPU while another thread captures a graph.");
 }

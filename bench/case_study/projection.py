@@ -15,7 +15,7 @@ RESTART_SECONDS = 10.0
 LINK_RATE = 100e9 / 8 * 0.95  # Of a node, less the packets' headers.
 
 # From the network's table in docs/benchmarks.md. Each of 4 ranks reads 1.5 GiB in that all-reduce over TLS.
-NODE_RATE = min(LINK_RATE, 4 * 1.5 * 2**30 / 0.431)
+NODE_RATE = min(LINK_RATE, 4 * 1.5 * 2**30 / 0.434)
 # What is left of a hidden sync, for each byte of a rank's shard. That model has 506 million parameters.
 UNHIDDEN_SECONDS = 0.114 / (4 * 506e6)
 

@@ -80,12 +80,12 @@ class TracedCorpus(Corpus):
 
 def main():
     from viceroy import cli
-    from viceroy.launch import controller
+    from viceroy.train import program
 
-    def traced(config, tell, prepare=controller.prepare):
+    def traced(config, tell, prepare=program.prepare):
         corpus = TracedCorpus(prepare(config, tell).streams, [1], config.seed)
         corpus.global_batch = config.global_batch
         return corpus
 
-    controller.prepare = traced
+    program.prepare = traced
     sys.exit(cli.main())

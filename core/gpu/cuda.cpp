@@ -129,7 +129,6 @@ Vendor load() {
       .stream_query = api.cuStreamQuery,
       .stream_wait = api.cuStreamWaitEvent,
       .stream_call = api.cuLaunchHostFunc,
-      .exchange_capture_mode = api.cuThreadExchangeStreamCaptureMode,
       .event_create = api.cuEventCreate,
       .event_destroy = api.cuEventDestroy_v2,
       .event_record = api.cuEventRecord,

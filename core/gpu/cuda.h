@@ -32,7 +32,6 @@
   X(Status, cuStreamCreateWithPriority, void**, unsigned, int)                                           \
   X(Status, cuStreamDestroy_v2, void*)                                                                   \
   X(Status, cuStreamSynchronize, void*)                                                                  \
-  X(Status, cuThreadExchangeStreamCaptureMode, int*)                                                     \
   X(Status, cuStreamQuery, void*)                                                                        \
   X(Status, cuStreamWaitEvent, void*, void*, unsigned)                                                   \
   X(Status, cuLaunchHostFunc, void*, void (*)(void*), void*)                                             \

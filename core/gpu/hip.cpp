@@ -153,7 +153,6 @@ Vendor load() {
       .stream_query = call<&Api::hipStreamQuery>,
       .stream_wait = call<&Api::hipStreamWaitEvent>,
       .stream_call = call<&Api::hipLaunchHostFunc>,
-      .exchange_capture_mode = call<&Api::hipThreadExchangeStreamCaptureMode>,
       .event_create = call<&Api::hipEventCreateWithFlags>,
       .event_destroy = call<&Api::hipEventDestroy>,
       .event_record = call<&Api::hipEventRecord>,

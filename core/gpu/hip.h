@@ -32,7 +32,6 @@
   X(Status, hipStreamCreateWithPriority, void**, unsigned, int)                                       \
   X(Status, hipStreamDestroy, void*)                                                                  \
   X(Status, hipStreamSynchronize, void*)                                                              \
-  X(Status, hipThreadExchangeStreamCaptureMode, int*)                                                 \
   X(Status, hipStreamQuery, void*)                                                                    \
   X(Status, hipStreamWaitEvent, void*, void*, unsigned)                                               \
   X(Status, hipLaunchHostFunc, void*, void (*)(void*), void*)                                         \

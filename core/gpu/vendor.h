@@ -24,7 +24,6 @@ inline constexpr unsigned kPinnedPortable = 1;
 inline constexpr unsigned kIpcLazyPeerAccess = 1;
 inline constexpr int kHandleIsDescriptor = 1;
 inline constexpr int kRangeAsDmaBuf = 1;
-inline constexpr int kCaptureRelaxed = 2;
 inline constexpr int kPointerDevice = 9;
 struct AccessRights {
   int location_type = 1;  // A device.
@@ -84,7 +83,6 @@ struct Vendor {
   Status (*stream_query)(void* stream);  // Success if it is idle, and kNotReady if it is busy.
   Status (*stream_wait)(void* stream, void* event, unsigned flags);
   Status (*stream_call)(void* stream, void (*function)(void*), void* argument);
-  Status (*exchange_capture_mode)(int* mode);  // The thread's.
   Status (*event_create)(void** event, unsigned flags);
   Status (*event_destroy)(void* event);
   Status (*event_record)(void* event, void* stream);

@@ -179,34 +179,6 @@ def test_buckets_leave_during_the_backward_pass(start, reduce, device):
     assert all(any(future.get(100)) for future in futures)
 
 
-def graphed(seat, device):
-    """A slow capture, while the communicator is being made."""
-    watcher = Watcher(seat)
-    torch.cuda.set_stream(stream := torch.cuda.Stream())
-    model = torch.nn.Linear(8, 1, device=device)
-    optimizer, inputs = torch.optim.SGD(model.parameters(), 0.1), torch.ones(8, device=device)
-    graph = None
-    with ft.Job(
-        model, optimizer, seat=seat, reduce="nccl", steps=6, global_batch=2, micro_batch=1, graphed=True
-    ) as job:
-        for step in job.steps():
-            for _ in step:
-                if step.number > 1 and not graph:
-                    with torch.cuda.graph(graph := torch.cuda.CUDAGraph(), stream=stream):
-                        model(inputs).sum().backward()
-                        watcher.settled.wait(30)
-                graph.replay() if graph else model(inputs).sum().backward()
-            optimizer.step()
-        return job._member.route()[0]
-
-
-@pytest.mark.parametrize("device", [pytest.param("cuda", marks=needs_gpu)])
-def test_connecting_does_not_spoil_the_capture_of_a_graph(start, device):
-    _lighthouse, seats = lighthouse_and_seats(2, min_replicas=2, absence_timeout=10)
-    futures = [start(graphed, seat, device) for seat in seats]
-    assert all(future.get(100) for future in futures)
-
-
 def loop_through(seat, options):
     watcher = Watcher(seat)
 

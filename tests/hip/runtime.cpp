@@ -512,13 +512,6 @@ Status hipStreamWaitEvent(void* stream, void* event, unsigned /*flags*/) {
   return Stream::of(stream).add([recorded = *static_cast<Event*>(event)] { recorded.wait(); });
 }
 
-Status hipThreadExchangeStreamCaptureMode(int* mode) {
-  ENTER;
-  thread_local int current = 0;
-  std::swap(current, *mode);
-  return 0;
-}
-
 Status hipLaunchHostFunc(void* stream, void (*function)(void*), void* argument) {
   ENTER;
   return Stream::of(stream).add([=] { function(argument); });

@@ -28,7 +28,7 @@ def test_kills_and_freezes_change_nothing(train, reduce, device, ranks):
     run.wait_for("commit", lambda event: event["step"] > healed["step"] + 3)
     run.process.send_signal(signal.SIGINT)
     run.finish(130)
-    assert "(not encrypted), and heals by shared memory" in run.output
+    assert f"(not encrypted), and heals by {'GPU IPC' if device == 'gpu' else 'shared memory'}" in run.output
     assert all("SIGKILL" in failure["cause"] for failure in run.all("failure")), run.output
     assert not [event for event in run.all("suspended") if event["kind"] in ("corrupt", "nan")]
     check_against_plain_loop(run, 60, 1e-4 if device == "cpu" else 1e-3)

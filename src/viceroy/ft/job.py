@@ -156,9 +156,9 @@ class Job:
             torch.cuda.empty_cache()  # The all-reduce takes its buffers from the driver.
         sound = check_fast_paths(seat, device, solo)
         reduce = reduce or seat.reduce
-        self._backend = backend = backend_for(
-            reduce, seat, device, sound and not solo and not (diloco and diloco.quantise)
-        )
+        # NCCL connects in the background, which can invalidate the capture of a graph.
+        suits_nccl = sound and not solo and not graphed and not (diloco and diloco.quantise)
+        self._backend = backend = backend_for(reduce, seat, device, suits_nccl)
         writers = writers_group(seat)
         snapshots = None
         if launcher.snapshots and not self._own_lighthouse:

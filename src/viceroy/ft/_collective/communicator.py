@@ -103,7 +103,6 @@ class Communicator:
     def _use_own_stream(self) -> None:
         if stream := self._library.stream:
             torch.cuda.set_device(self._library.device)
-            _core.ignore_graph_captures()  # Or a call on this thread would break a capture by the loop.
             torch.cuda.set_stream(torch.cuda.ExternalStream(stream.pointer))
 
     def _start_all(self) -> None:
