@@ -40,7 +40,7 @@ LAUNCH = {
     f"--resource a=1 --resource b=2,3 {PODS}": ("a=1", "b=2,3"),
     "--mount /runs=gs://b --launcher skypilot": ("/runs=gs://b",),
 }
-FLEET = LAUNCH | {
+RUN = LAUNCH | {
     "--dry-run": True,
     "--detach": True,
     f"--nodes 5 {SLURM}": 5,
@@ -67,7 +67,7 @@ FLEET = LAUNCH | {
     "--keep-checkpoints 9": 9,
     "--resume --out new": True,
 }
-TRAIN = FLEET | {
+TRAIN = RUN | {
     "--data a,b c --data d": ("a,b", "c", "d"),
     "--text-field body": "body",
     "--mix 9,1 --data a b": (9.0, 1.0),
@@ -98,7 +98,6 @@ LIGHTHOUSE = {
     "--job night": "night",
     "--checkpoints kept": "kept",
     "--checkpoint-every 5m": "5m",
-    "--snapshots off": "off",
     "--keep-checkpoints 9": 9,
     "--resume": True,
     "--absence-timeout 2": 2.0,
@@ -186,7 +185,7 @@ def test_a_flag_of_train(given, flags, value):
 
 
 def test_the_flags_of_run_doctor_and_lighthouse(given):
-    for flags, value in FLEET.items():
+    for flags, value in RUN.items():
         assert getattr(given(f"run --replicas 3 {flags} a.py")[0], field(flags)) == value, flags
     for flags, value in LAUNCH.items():
         assert given(f"doctor --self-test {flags}")[0][field(flags)] == value, flags
@@ -213,7 +212,7 @@ def test_the_flags_of_the_other_commands():
 
 
 def test_every_flag_has_a_case():
-    tables = {"train": TRAIN, "run": FLEET, "doctor": LAUNCH, "lighthouse": LIGHTHOUSE}
+    tables = {"train": TRAIN, "run": RUN, "doctor": LAUNCH, "lighthouse": LIGHTHOUSE}
     tested = {(command, flags.split()[0]) for command, table in tables.items() for flags in table}
     for line in [*PARSED, *FROM_FILE, SCRIPT, PREPARE]:
         tested |= {(line.split()[0] * (line[0] != "-"), word) for word in line.split()}
