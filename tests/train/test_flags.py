@@ -10,6 +10,7 @@ import pytest
 
 from viceroy import cli, ft
 from viceroy.doctor import command as doctor
+from viceroy.settings.torchrun import TorchrunConfig
 from viceroy.train import settings
 from viceroy.train.data import prepared
 
@@ -92,6 +93,39 @@ TRAIN = RUN | {
     "--precision bf16": "bf16",
     "--reduce-dtype bf16": "bf16",
 }
+TORCHRUN = {
+    "--nproc-per-node 3": "3",
+    "--nnodes 2 --launcher slurm": 2,
+    "--node-rank 1 --nnodes 2 --launcher slurm": 1,
+    "--master-addr head": "head",
+    "--master-port 7": 7,
+    "--rdzv-backend c10d": "c10d",
+    "--rdzv-endpoint head:7": "head:7",
+    "--rdzv-id night": "night",
+    "--rdzv-conf timeout=5": ("timeout=5",),
+    "--standalone": True,
+    "--local-addr here": "here",
+    "--role trainer": "trainer",
+    "--no-python": True,
+    "--log-dir logs": "logs",
+    "--redirects 2": "2",
+    "--tee 0:3": "0:3",
+    "--local-ranks-filter 0,2": (0, 2),
+    "--signals-to-handle SIGUSR1": ("SIGUSR1",),
+    "--shutdown-timeout 4": 4.0,
+    "--virtual-local-rank": True,
+    "--numa-binding node": "node",
+    "--run-path": True,
+    "--start-method fork": "fork",
+    "--monitor-interval 2": 2.0,
+}
+SHORT = {"--nproc-per-node": "--nproc", "--nnodes": "--nnode", "--redirects": "-r", "--tee": "-t"}
+UNSUPPORTED = [
+    "--logs-specs",
+    "--event-log-handler",
+    "--duplicate-stdout-filters",
+    "--duplicate-stderr-filters",
+]
 LIGHTHOUSE = {
     "--replicas 5": 5,
     "--min-replicas 2": 2,
@@ -194,6 +228,26 @@ def test_the_flags_of_run_doctor_and_lighthouse(given):
         assert (options | {"job": job, "replicas": replicas})[field(flags)] == value, flags
 
 
+def spellings(flags):
+    flag = flags.split()[0]
+    return {flag, "--" + field(flag), SHORT.get(flag, flag)}
+
+
+def test_the_flags_of_torchrun_in_each_spelling(given, monkeypatch, capsys):
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")  # The command would leave it set.
+    for flags, value in TORCHRUN.items():
+        for flag in spellings(flags):
+            program = given(" ".join(["run", flag, *flags.split()[1:], "a.py"]))
+            (torchrun,) = (each for each in program if isinstance(each, TorchrunConfig))
+            assert getattr(torchrun, field(flags)) == value, flag
+    config, arguments, *_ = given("run --standalone --max_restarts 9 --module a -x")
+    assert (config.max_restarts, arguments) == (9, ["-m", "a", "-x"])
+    for flags in UNSUPPORTED:
+        for flag in spellings(flags):
+            assert cli.main(["run", flag, "x", "a.py"]) == 2
+            assert f"{flags} is not supported" in capsys.readouterr().err
+
+
 def test_files_scripts_and_prepare(given):
     config, script, preload, *_ = given(SCRIPT)
     assert (config.replicas, script, preload) == (7, ["-m", "mod", "-x"], ("a", "b", "c"))
@@ -214,6 +268,11 @@ def test_the_flags_of_the_other_commands():
 def test_every_flag_has_a_case():
     tables = {"train": TRAIN, "run": RUN, "doctor": LAUNCH, "lighthouse": LIGHTHOUSE}
     tested = {(command, flags.split()[0]) for command, table in tables.items() for flags in table}
+    tested |= {
+        ("run", flag)
+        for flags in [*TORCHRUN, *UNSUPPORTED, "--max-restarts", "--module"]
+        for flag in spellings(flags)
+    }
     for line in [*PARSED, *FROM_FILE, SCRIPT, PREPARE]:
         tested |= {(line.split()[0] * (line[0] != "-"), word) for word in line.split()}
     root, commands = cli._parser().parse_args(["completion", "bash"]).tree
