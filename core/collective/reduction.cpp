@@ -51,6 +51,7 @@ bool Reducer::Reduction::reduce() {
   if (!backend || dtype_ == memory::Dtype::kBlock8) return reduce_chunks();
   if (!wait_until([&] { return pending_reads_.empty(); })) return false;
   std::vector<BackendStatus> statuses;
+  statuses.reserve(announcements_.size());
   for (const Announcement& each : announcements_) statuses.push_back(each.backend);
   route_.backend = backend->agree(statuses, self_, plan_.view->epoch, plan_.attempt);
   return route_.backend ? reduce_through_backend() : reduce_chunks();
