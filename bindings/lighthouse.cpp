@@ -177,7 +177,10 @@ void bind_lighthouse(nanobind::module_& module) {
              double step_timeout, std::string staging_dir, std::uint64_t checkpoint_every, bool saves_last,
              bool must_save, const std::optional<Fields>& last, const std::string& address,
              const Pems& credentials, const Checkpoint& origin, double lease, double predecessor_lease,
-             bool snapshots) {
+             bool snapshots, const std::vector<std::pair<std::uint64_t, std::uint64_t>>& epochs) {
+            std::vector<EpochEnd> history;
+            history.reserve(epochs.size());
+            for (const auto& [epoch, round] : epochs) history.push_back({epoch, round});
             new (self) LighthouseServer({.job = std::move(job),
                                          .term = term,
                                          .replicas = replicas,
@@ -193,13 +196,14 @@ void bind_lighthouse(nanobind::module_& module) {
                                          .successor = last ? std::optional(record_from(*last)) : std::nullopt,
                                          .lease = duration(lease),
                                          .predecessor_lease = duration(predecessor_lease),
-                                         .snapshots = snapshots},
+                                         .snapshots = snapshots,
+                                         .history = std::move(history)},
                                         address, limits_for(credentials), origin_of(origin));
           },
           nb::kw_only(), "job"_a, "term"_a, "replicas"_a, "min_replicas"_a, "start_grace"_a,
           "absence_timeout"_a, "silence_timeout"_a, "step_timeout"_a, "staging_dir"_a, "checkpoint_every"_a,
           "saves_last"_a, "must_save"_a, "last"_a.none(), "address"_a, "credentials"_a.none(),
-          "origin"_a.none(), "lease"_a, "predecessor_lease"_a, "snapshots"_a)
+          "origin"_a.none(), "lease"_a, "predecessor_lease"_a, "snapshots"_a, "history"_a)
       .def_prop_ro("address", &LighthouseServer::address)
       .def(
           "take_events",

@@ -4,6 +4,7 @@
 #include <nanobind/stl/shared_ptr.h>
 
 #include "snapshot.h"
+#include "snapshot/snapshots.h"
 
 using namespace nanobind::literals;
 using namespace viceroy;
@@ -92,6 +93,7 @@ void bind_actions(nb::module_& module) {
     return lists_of(resize.added);
   });
   nb::class_<SnapshotQuery>(module, "SnapshotQuery").def_prop_ro("history", [](const SnapshotQuery& query) {
+    static_assert(SnapshotQuery::kOpenEnd == viceroy::snapshot::Filter::kOpenEnd);
     std::map<std::uint64_t, std::uint64_t> rounds;
     for (const auto& [epoch, round] : query.history) rounds[epoch] = round;
     return rounds;
@@ -265,6 +267,11 @@ void bind_member(nb::module_& module) {
           "stream"_a)
       .def("withdraw_local", [](BoundMember& self) { self.member->state().withdraw_local(); })
       .def("applied", [](BoundMember& self) { return describe(self.member->applied()); })
+      .def("backlog",
+           [](BoundMember& self) {
+             const std::string bytes = wire::encode(self.member->backlog());
+             return nb::bytes(bytes.data(), bytes.size());
+           })
       .def("held",
            [](BoundMember& self) {
              const auto record = self.member->held();
@@ -303,11 +310,15 @@ void bind_member(nb::module_& module) {
           [](BoundMember& self, bool restorable) { self.member->set_restorable(restorable); }, "restorable"_a)
       .def(
           "answer_snapshot_query",
-          [](BoundMember& self, const Fields& commit, bool rebuilt, std::string trouble) {
+          [](BoundMember& self, const Fields& commit, bool rebuilt, std::string trouble,
+             const nb::bytes& backlog) {
             const auto record = commit.size() > 0 ? std::optional(record_from(commit)) : std::nullopt;
-            self.member->answer(SnapshotAnswer{record, rebuilt, std::move(trouble)});
+            SnapshotAnswer answer{record, rebuilt, std::move(trouble)};
+            if (record)
+              answer.backlog = wire::decode<Backlog>(std::string_view(backlog.c_str(), backlog.size()));
+            self.member->answer(answer);
           },
-          "commit"_a, "rebuilt"_a, "trouble"_a)
+          "commit"_a, "rebuilt"_a, "trouble"_a, "backlog"_a)
       .def("resign", [](BoundMember& self) { self.member->client().resign(); })
       .def(
           "close",

@@ -46,6 +46,8 @@ struct LighthouseOptions {
   Duration predecessor_lease{};
   // Failed replicas are restarted, and keep snapshots in their hosts' memory. A lost job waits for them.
   bool snapshots = false;
+  // For a successor: the log's history up to its last record, in the order of the epochs.
+  std::vector<EpochEnd> history;
 };
 
 struct Send {
@@ -396,6 +398,10 @@ class Lighthouse {
   bool restorable(const Replica& replica) const;
   void look_for_snapshots();
   void ask_for_snapshot(Replica& replica);
+  bool in_history(const Record& record) const;
+  const CommitId& fork_of(const Backlog& backlog) const;
+  bool extends_history(const SnapshotAnswer& snapshot) const;
+  void extend_history(SnapshotAnswer snapshot);
   const SnapshotAnswer* snapshot_of(const Replica& replica) const;
   const SnapshotAnswer* newest_snapshot() const;
   bool snapshots_are_due();
@@ -407,6 +413,7 @@ class Lighthouse {
   bool may_commit() const;
   bool fenced();
   void rebuild();
+  void catch_up(const Record& last, std::vector<Record> unlogged);
   bool gone(const Peer& peer) const;
   bool continues(const Replica& replica, const Record& last) const;
   bool take_back(Replica& replica);
@@ -507,7 +514,9 @@ class Lighthouse {
   std::optional<Time> lost_at_;
 
   bool snapshots_ = options_.snapshots;
-  std::vector<EpochEnd> history_;  // As far back as this lighthouse knows it.
+  std::vector<EpochEnd> history_ = options_.history;  // As far back as this lighthouse knows it.
+  // It is a successor that has added nothing to the history yet, so a snapshot may hold later commits.
+  bool open_ended_ = false;
   std::optional<Time> first_snapshot_answer_;
   std::optional<CommitId> reported_snapshot_;  // The owner is looking for a newer checkpoint than this.
   std::string snapshot_trouble_;

@@ -28,6 +28,51 @@ void Lighthouse::note_history(const Record& record) {
     history_.push_back({record.epoch});
   }
   history_.back().round = round;
+  open_ended_ = false;
+}
+
+bool Lighthouse::in_history(const Record& record) const {
+  return std::ranges::any_of(history_, [&](const EpochEnd& end) {
+    return end.epoch == record.epoch && record.commit_id.round <= end.round;
+  });
+}
+
+// The commit after which the backlog has the records that are new. That is the last one, unless the job has
+// since gone back to an earlier one or to a checkpoint.
+const CommitId& Lighthouse::fork_of(const Backlog& backlog) const {
+  const Record& point = backlog.rollback_point;
+  const bool went_back = point.epoch > last_.epoch;
+  return went_back && (point.commit_id.round < committed().round || point.replicas.empty()) ? point.commit_id
+                                                                                            : committed();
+}
+
+// Whether an earlier lighthouse made the snapshot's commit after the last one that is known here, and the
+// snapshot has the record of every commit between the two.
+bool Lighthouse::extends_history(const SnapshotAnswer& snapshot) const {
+  const Record& own = *snapshot.record;
+  if (!open_ended_ || own.epoch < last_.epoch || own.start != last_.start) return false;
+  CommitId reached = fork_of(snapshot.backlog);
+  for (const Record& record : snapshot.backlog.unlogged) {
+    if (reached == own.commit_id) break;
+    if (record.commit_id.round == reached.round + 1 &&
+        chain_of(reached.chain, record) == record.commit_id.chain)
+      reached = record.commit_id;
+  }
+  return reached == own.commit_id;
+}
+
+// Makes the snapshot's commit the last one. It takes a copy, since it may remove replicas.
+void Lighthouse::extend_history(SnapshotAnswer snapshot) {
+  auto& [unlogged, rollback_point] = snapshot.backlog;
+  const std::uint64_t fork = fork_of(snapshot.backlog).round, end = snapshot.record->commit_id.round;
+  std::erase_if(unlogged_, [&](const Record& each) { return each.commit_id.round > fork; });
+  std::erase_if(unlogged, [&](const Record& each) {
+    return each.commit_id.round <= fork || each.commit_id.round > end;
+  });
+  if (rollback_point.epoch > last_.epoch) rollback_point_ = rollback_point;
+  catch_up(*snapshot.record, std::move(unlogged));
+  pool_.reset();
+  dismiss_followers();  // They have not been sent these commits.
 }
 
 // Whether there are steps that only a snapshot may still have, and a replica will come back to look for one.
@@ -65,7 +110,9 @@ void Lighthouse::ask_for_snapshot(Replica& replica) {
   if (!expects_snapshots() || std::exchange(replica.asked_for_snapshot, true)) return;
   for (auto& [index, rank] : replica.ranks) rank.join.digest.reset();  // Its initial state is overwritten.
   replica.advanced = now_;
-  tell(replica, SnapshotQuery{history_});
+  SnapshotQuery query{history_};
+  if (open_ended_) query.history.back().round = SnapshotQuery::kOpenEnd;
+  tell(replica, std::move(query));
 }
 
 bool Lighthouse::Replica::has_looked_for_snapshot() const {
@@ -81,19 +128,20 @@ const SnapshotAnswer* Lighthouse::snapshot_of(const Replica& replica) const {
     const auto& record = entry.second.snapshot->record;
     return record && record->commit_id == first.record->commit_id;
   };
-  const auto has_it = [&](const EpochEnd& end) {
-    return end.epoch == first.record->epoch && first.record->commit_id.round <= end.round;
-  };
-  const bool good =
-      first.record && std::ranges::all_of(replica.ranks, agrees) && std::ranges::any_of(history_, has_it);
+  const bool good = first.record && std::ranges::all_of(replica.ranks, agrees) &&
+                    (in_history(*first.record) || extends_history(first));
   return good ? &first : nullptr;
 }
 
+// The latest epoch wins, since a rollback that the log lacks may have abandoned a higher round.
 const SnapshotAnswer* Lighthouse::newest_snapshot() const {
+  const auto recency = [](const SnapshotAnswer& snapshot) {
+    return std::pair(snapshot.record->epoch, snapshot.record->commit_id.round);
+  };
   const SnapshotAnswer* newest = nullptr;
   for (const auto& [id, replica] : replicas_) {
     const SnapshotAnswer* own = snapshot_of(replica);
-    if (own && (!newest || own->record->commit_id.round > newest->record->commit_id.round)) newest = own;
+    if (own && (!newest || recency(*own) > recency(*newest))) newest = own;
   }
   return newest;
 }
@@ -102,7 +150,7 @@ const SnapshotAnswer* Lighthouse::newest_snapshot() const {
 // members of the last commit may have newer snapshots, and are given `silence_timeout` to come.
 bool Lighthouse::snapshots_are_due() {
   const SnapshotAnswer* const newest = newest_snapshot();
-  if (newest && newest->record->commit_id == committed()) return false;
+  if (newest && newest->record->commit_id == committed() && !open_ended_) return false;
   bool any = newest_fallback() != nullptr;
   for (const auto& [id, replica] : replicas_) {
     const bool looking = replica.membership == Membership::kJoining && replica.asked_for_snapshot;
@@ -135,7 +183,8 @@ void Lighthouse::await_snapshots() {
   const Record* const fallback = newest_fallback();
   if (!snapshot || (fallback && fallback->commit_id.round >= snapshot->record->commit_id.round))
     return give_up();
-  const CommitId& found = snapshot->record->commit_id;
+  const CommitId found = snapshot->record->commit_id;
+  if (!in_history(*snapshot->record)) extend_history(*snapshot);
   effects_.emplace_back(Lost{committed().step, found.step, can_save() && !last_.initial(), true});
   if (options_.staging_dir.empty()) return go_back_to_snapshot(found);
   reported_snapshot_ = found;

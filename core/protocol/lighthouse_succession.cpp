@@ -1,6 +1,7 @@
 // A new lighthouse learns the job from its members. The old one may have died at any point of telling them
 // something, so even the ranks of one replica may differ in what they know. It may also be alive, on the far
 // side of a partition, and must then commit no more.
+#include <iterator>
 #include <set>
 #include <utility>
 
@@ -125,12 +126,9 @@ void Lighthouse::rebuild() {
 
   for (const Peer& peer : absent) miss(peer.replica);
   rollback_point_ = newest->rollback_point;
-  bool went_back = rollback_point_.epoch > last_.epoch;  // The job went back, and the log does not say so.
-  if (went_back)
-    logged_ = rollback_point_.replicas.empty() ? rollback_point_.commit_id.round
-                                               : std::min(logged_, rollback_point_.commit_id.round);
   // A rank that has a record also has all earlier ones that may not be logged.
-  std::map<std::uint64_t, Record> records;
+  std::vector<Record> unlogged;
+  std::set<std::uint64_t> rounds;
   for (const auto& [id, replica] : replicas_) {
     for (const auto& [index, rank] : replica.ranks) {
       const auto& rejoin = rank.join.rejoin;
@@ -139,28 +137,21 @@ void Lighthouse::rebuild() {
       if (rejoin->last.commit_id != newest->last.commit_id &&
           chain_of(rejoin->last.commit_id.chain, newest->last) != newest->last.commit_id.chain)
         continue;
-      for (const Record& record : rejoin->unlogged) {
-        if (record.commit_id.round > logged_) records.try_emplace(record.commit_id.round, record);
-      }
+      // The ranks mostly have the same records, and one copy is enough.
+      std::ranges::copy_if(rejoin->unlogged, std::back_inserter(unlogged), [&](const Record& record) {
+        return rounds.insert(record.commit_id.round).second;
+      });
     }
   }
-  for (auto& [round, record] : records) {
-    if (round > rollback_point_.commit_id.round && std::exchange(went_back, false))
-      effects_.emplace_back(Restored{rollback_point_});
-    effects_.emplace_back(unlogged_.emplace_back(std::move(record)));
-  }
-  if (went_back) effects_.emplace_back(Restored{rollback_point_});
   const bool known = recency(*newest).first > 0;
   if (known) epoch_ = std::max(epoch_, ((recency(*newest).first >> kTermShift) + 1) << kTermShift);
-  last_ = Record(newest->last);
   note_history(last_);
-  logged_ = std::min(logged_, committed().round);
-  highest_attempt_ = std::max(highest_attempt_, last_.attempt);
+  catch_up(newest->last, std::move(unlogged));
+  open_ended_ = known;
   phase_ = !known ? Phase::kNoInitialState : Phase::kTraining;
   awaits_first_state();
   phase_began_ = now_;
   epoch_outdated_ = true;
-  added_ = last_.added;
 
   std::vector<Replica*> back;
   for (auto next = replicas_.begin(); next != replicas_.end();) {
@@ -177,6 +168,37 @@ void Lighthouse::rebuild() {
   // First find out whether the job is lost, so that no replica is welcomed to a state that nobody holds.
   advance();
   greet_all();
+}
+
+// Goes on to `last`, a commit of an earlier lighthouse. The owner is told of what the log lacks before it:
+// some of these records, and perhaps the rollback to `rollback_point_`.
+void Lighthouse::catch_up(const Record& last, std::vector<Record> unlogged) {
+  bool went_back = rollback_point_.epoch > last_.epoch;  // The job went back, and the log does not say so.
+  if (went_back)
+    logged_ = rollback_point_.replicas.empty() ? rollback_point_.commit_id.round
+                                               : std::min(logged_, rollback_point_.commit_id.round);
+  const auto pass = [&](const Record& record) {
+    if (record.start != last_.start) history_.clear();  // An earlier job's snapshots are of no use.
+    last_ = record;
+    note_history(record);
+  };
+  const auto report_rollback = [&] {
+    effects_.emplace_back(Restored{rollback_point_});
+    pass(rollback_point_);
+  };
+  std::ranges::sort(unlogged, {}, [](const Record& record) { return record.commit_id.round; });
+  for (Record& record : unlogged) {
+    if (record.commit_id.round <= logged_) continue;
+    if (record.commit_id.round > rollback_point_.commit_id.round && std::exchange(went_back, false))
+      report_rollback();
+    pass(record);
+    effects_.emplace_back(unlogged_.emplace_back(std::move(record)));
+  }
+  if (went_back) report_rollback();
+  pass(last);
+  logged_ = std::min(logged_, committed().round);
+  highest_attempt_ = std::max(highest_attempt_, last_.attempt);
+  added_ = last_.added;
 }
 
 // Sends the last commit to those of the replica's ranks that lack it. Evicts the replica, and returns false,

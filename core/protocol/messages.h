@@ -293,12 +293,20 @@ struct Fallback {
   std::optional<Record> record;
   VICEROY_FIELDS(serial, record)
 };
+// What the log may have lacked when a rank took a snapshot. The snapshot keeps it, since every process that
+// knows it may die.
+struct Backlog {
+  std::vector<Record> unlogged;
+  Record rollback_point;  // As in the Welcome.
+  VICEROY_FIELDS(unlogged, rollback_point)
+};
 // The answer to a SnapshotQuery.
 struct SnapshotAnswer {
   std::optional<Record> record;  // Of the state that the rank holds now.
   bool rebuilt = false;          // Some of the replica's parts came from parity.
   std::string trouble;           // Why it has found none, or has passed over a newer one.
-  VICEROY_FIELDS(record, rebuilt, trouble)
+  Backlog backlog;
+  VICEROY_FIELDS(record, rebuilt, trouble, backlog)
 };
 // Two Participants have made different calls at the same point of a step.
 struct Mismatch {
@@ -370,6 +378,9 @@ struct EpochEnd {
 // Nobody holds the last commit. Together with the replica's other ranks, load the newest snapshot that is in
 // the history. An incarnation gets at most one, before its Welcome.
 struct SnapshotQuery {
+  // As the last epoch's round: the history may go on, in that epoch and in later ones.
+  static constexpr std::uint64_t kOpenEnd = UINT64_MAX;
+
   std::vector<EpochEnd> history;
   VICEROY_FIELDS(history)
 };

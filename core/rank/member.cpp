@@ -34,6 +34,12 @@ Record Member::applied() {
   return voter_.applied();
 }
 
+Backlog Member::backlog() {
+  const Lock lock = client_.lock();
+  RejoinState known = voter_.rejoin_state().value_or(RejoinState());
+  return {std::move(known.unlogged), std::move(known.rollback_point)};
+}
+
 std::optional<Record> Member::held() {
   const Lock lock = client_.lock();
   const bool holds = voter_.admitted() && !has_last_step_ && !voter_.release() && !voter_.dismissal();

@@ -84,6 +84,7 @@ class Member final : public RankCore {
   // Lets healers read the state of the applied commit.
   void offer(std::string_view snapshot, void* stream);
   Record applied();
+  Backlog backlog();  // For a snapshot of the applied commit.
   // The commit whose state the rank holds, if its replica is a member. Any thread may call it.
   std::optional<Record> held();
   State& state() { return state_; }

@@ -8,6 +8,9 @@ namespace viceroy::snapshot {
 bool Filter::allows(const Point& point) const {
   if (point.step < lowest_step) return false;
   if (!branches) return true;
+  const auto highest = branches->rbegin();
+  if (highest != branches->rend() && highest->second == kOpenEnd && point.branch >= highest->first)
+    return true;
   const auto found = branches->find(point.branch);
   return found != branches->end() && point.step <= found->second;
 }

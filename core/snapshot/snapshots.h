@@ -36,6 +36,9 @@ struct Request {
 
 // The points that may be restored.
 struct Filter {
+  // As the highest branch's step, it allows all of that branch and of any higher one.
+  static constexpr std::uint64_t kOpenEnd = UINT64_MAX;
+
   std::uint64_t lowest_step = 0;
   std::optional<std::map<std::uint64_t, std::uint64_t>> branches;  // Each with its highest step.
 

@@ -6,7 +6,7 @@ from world import QUEUE, World
 from viceroy.orchestrator.faults.injector import targets
 from viceroy.orchestrator.manager import _is_routine
 from viceroy.orchestrator.policy import RestartBudget, effects, inputs
-from viceroy.orchestrator.policy.progress import MOST_SKIPS
+from viceroy.orchestrator.policy.progress import MOST_SKIPS, Progress
 from viceroy.runlog import events
 
 
@@ -226,6 +226,33 @@ def test_a_new_lighthouse_is_told_all_that_it_may_have_missed():
         False,
     )
     assert world.effects[2:5] == [effects.DeclareDead(2, 0), effects.StopJob(True), effects.ScaleJob(3)]
+
+
+def test_a_new_lighthouse_is_told_the_history_without_the_steps_that_were_in_doubt():
+    world = training()
+    world.bad_chip(1, first=8)
+    world.wait_for(events.Restored)
+    world.run(100, lambda: world.step == 9)
+    world.run(0.1).replace_manager()
+    world.run(0.1).kill_lighthouse()
+    first, second = world.run(0.5).all(effects.StartLighthouse)
+    assert (first.history, second.history, second.from_checkpoint) == ({}, {1: 5, world.epoch: 9}, False)
+
+
+def test_the_history_is_bounded_and_is_of_the_present_job():
+    progress = Progress(0)
+
+    def add(round, epoch, **more):
+        fields = {"event": "commit", "step": round, "round": round, "epoch": epoch, "replicas": [0]}
+        progress.add(events.from_json(fields | more), 0.0)
+
+    for number in range(1, 301):
+        add(number, number)
+    assert progress.history == {number: number for number in range(45, 301)}
+    add(299, 301)  # A commit takes the place of any earlier one of its round.
+    assert [progress.history[epoch] for epoch in range(298, 302)] == [298, 298, 298, 299]
+    add(300, 302, start=299)
+    assert progress.history == {302: 300}
 
 
 def test_a_lighthouse_that_keeps_failing_fails_the_run_once_the_trainers_have_saved():

@@ -11,6 +11,7 @@ from restores import FOUR_HOSTS, history, snapshot_files, through_mixed_faults, 
 from runs import DEVICES, all_end, check_against_plain_loop, command, kill, parent_of
 
 from viceroy.storage.checkpoint_files import read_model
+from viceroy.storage.checkpoint_store import published
 
 SCRIPT = Path(__file__).with_name("lone_script.py")
 ALONE = ["--replicas", 1, "--global-batch", 4, "--micro-batch", 4, "--steps", 10**6]
@@ -147,6 +148,33 @@ def test_a_lost_host_is_rebuilt_and_two_go_to_the_disk(train, monkeypatch):
     assert restored["tier"] == "disk"
     assert "ranks 1, 3" in restored["cause"]
     after_more_steps(run)
+    stop_and_check(run)
+
+
+@pytest.mark.heavy
+def test_snapshots_outlive_the_lighthouse_while_the_log_lags(train):
+    run = train(*ALONE, "--checkpoint-every", 20)
+    after_more_steps(run)
+
+    def saved():
+        return max((int(path.name[5:]) for path in published(run.out / "checkpoints")), default=0)
+
+    controller, victims = run.pid("controller"), [run.pid("lighthouse"), run.pid("trainer")]
+    os.kill(controller, signal.SIGSTOP)
+    try:
+        unlogged = saved() + 40
+        run.wait_until(lambda: saved() >= unlogged)
+        for pid in victims:
+            os.kill(pid, signal.SIGKILL)
+    finally:
+        os.kill(controller, signal.SIGCONT)
+    restored = run.wait_for("restored")
+    assert restored["tier"] == "memory"
+    assert [commit["step"] for commit in run.all("commit")][: restored["step"]] == list(
+        range(1, restored["step"] + 1)
+    )
+    assert restored["step"] >= unlogged
+    run.wait_for("caught_up")
     stop_and_check(run)
 
 

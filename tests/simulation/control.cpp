@@ -164,6 +164,7 @@ void Simulation::perform(LighthouseProcess& lighthouse, const Effects& effects) 
         entry.mapped()->down->send([link = entry.mapped()] { link->end_at_rank(); });
     } else {
       trace("lighthouse", lighthouse.address, *event);
+      if (loses_events) continue;
       lighthouse.to_manager->send([this, &lighthouse, event = *event] {
         if (&lighthouse == &lighthouses_.back()) manage(event);
       });
@@ -234,6 +235,7 @@ void Simulation::supervise_lighthouse() {
   ++stats_.successions;
   old.has_lease_file = false;
   options_.successor = history.last();
+  options_.history = history.epoch_ends();
   options_.replicas = std::max(wanted_, options_.min_replicas);
   if (!known_dead) leases_end_ = scheduler.now() + options_.lease;
   options_.predecessor_lease = std::max(Duration(), leases_end_ - scheduler.now());

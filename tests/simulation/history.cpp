@@ -66,12 +66,22 @@ void History::log(const Record& record) {
   require(log_.empty() || chain_of(log_.back().commit_id.chain, record) == record.commit_id.chain,
           "there is one history");
   log_.push_back(record);
+  last_rounds_[record.epoch] = record.commit_id.round;
 }
 
 void History::roll_back(const Record& record) {
   require(record.initial() || logged(record.commit_id), "the job goes back only to a logged step");
   log_.resize(record.commit_id.round);
   (log_.empty() ? initial_.record : log_.back()) = record;
+  for (auto& [epoch, round] : last_rounds_) round = std::min(round, record.commit_id.round);
+  last_rounds_[record.epoch] = record.commit_id.round;
+}
+
+std::vector<EpochEnd> History::epoch_ends() const {
+  std::vector<EpochEnd> ends;
+  ends.reserve(last_rounds_.size());
+  for (const auto& [epoch, round] : last_rounds_) ends.push_back({epoch, round});
+  return ends;
 }
 
 }  // namespace viceroy::simulation

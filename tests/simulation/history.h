@@ -30,6 +30,7 @@ class History {
   void roll_back(const ft::Record& record);
 
   ft::Record last() const { return log_.empty() ? initial_.record : log_.back(); }
+  std::vector<ft::EpochEnd> epoch_ends() const;  // As the log has them.
   bool knows(const ft::CommitId& commit_id) const { return states_.contains(commit_id.chain); }
   bool logged(const ft::CommitId& commit_id) const {
     return commit_id.round <= log_.size() && log_[commit_id.round - 1].commit_id == commit_id;
@@ -62,6 +63,7 @@ class History {
   State initial_;
   std::map<std::uint64_t, State> states_;  // By chain.
   std::vector<ft::Record> log_;
+  std::map<std::uint64_t, std::uint64_t> last_rounds_;  // By epoch.
   std::map<std::uint64_t, std::uint64_t> epochs_;
 };
 

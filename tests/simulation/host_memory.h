@@ -28,7 +28,7 @@ class HostMemory {
   }();
 
  private:
-  static constexpr std::size_t kCapacity = 16 << 10;
+  static constexpr std::size_t kCapacity = 64 << 10;
   static constexpr std::size_t kBlockBytes = 1 << 10;
 
   class Buffer final : public snapshot::Buffer {

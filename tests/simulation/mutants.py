@@ -34,7 +34,7 @@ GUARDS = [
     ("a gradient must be finite", "protocol/lighthouse_rounds", "!vote.contribution.finite && !accept_not_finite(replica)", "false"),
     ("a successor takes a new term", "protocol/lighthouse_succession", "if (known) epoch_ =", "if (known) epoch_ = recency(*newest).first - 1; if (false) epoch_ ="),
     ("a successor waits for the members", "protocol/lighthouse_succession", "!absent.empty() && !(grace_over && members.size() > absent.size())", "false"),
-    ("a successor adopts unlogged commits", "protocol/lighthouse_succession", "record.commit_id.round > logged_", "false"),
+    ("a successor adopts unlogged commits", "protocol/lighthouse_succession", "record.commit_id.round <= logged_", "true"),
     ("a successor reports an unlogged rollback", "protocol/lighthouse_succession", "rollback_point_.epoch > last_.epoch", "false"),
     ("another history is refused", "protocol/lighthouse_succession", " || !continues(replica, last_)", ""),
     ("a doubled commit is applied once", "protocol/voter", "record.commit_id.round <= announced_.commit_id.round", "false"),
@@ -49,6 +49,7 @@ GUARDS = [
     ("a lighthouse commits only under its lease", "protocol/lighthouse_succession", "if (options_.lease == Duration()) return true;", "return true;"),
     ("a snapshot with parity stays until the next has it", "snapshot/points", "if (guarded_) kept.insert(guarded_->serial);", ""),
     ("a snapshot counts only when all ranks have sealed it", "snapshot/points", "if (all.able) last_ =", "last_ ="),
+    ("a snapshot beyond the log brings its commits", "protocol/lighthouse_snapshots", "std::move(unlogged));", "{});"),
     ("a snapshot's checksums are compared", "snapshot/part", "return processors.checksums(spans) == expected;", "return true;"),
 ]  # fmt: skip
 

@@ -482,6 +482,53 @@ void a_snapshot_of_abandoned_steps(Simulation& run) {
           "a snapshot of abandoned steps is not used");
 }
 
+void kill_all_with_the_lighthouse(Simulation& run) {
+  run.kill_lighthouse();
+  for (ReplicaId id = 0; id < run.scenario.replicas; ++id) run.kill(run.incarnation(id));
+  run.loses_events = false;
+}
+
+// The restore has begun a new epoch, and all snapshots are of the one before.
+void a_successor_finds_an_earlier_epoch(Simulation& run) {
+  kill_after_step_5(run);
+  const auto first = run.await<Restored>(2s, "the job goes back");
+  kill_all_with_the_lighthouse(run);
+  const auto second = run.await<Restored>(5s, "the job goes back again");
+  require(second.tier == Tier::kMemory && second.record.commit_id == first.record.commit_id,
+          "a successor takes a snapshot of an earlier epoch");
+}
+
+// The history is open at its end only, so the steps that a rollback has abandoned stay out of it.
+void a_successor_finds_abandoned_steps(Simulation& run) {
+  kill_after_step_5(run);
+  auto stale = std::exchange(run.host_memory, {});
+  run.await<Restored>(2s, "the job goes back to its checkpoint");
+  kill_all_with_the_lighthouse(run);
+  run.host_memory = std::move(stale);
+  require(run.await<Restored>(5s, "the job goes back again").record.commit_id.step == 3,
+          "a successor takes no snapshot of abandoned steps");
+}
+
+// The log ends six commits before the job. With `kills`, replica 0 is killed as the first of those begins. So
+// a lone replica goes back to before the log's end, and several go on in later epochs.
+std::function<void(Simulation&)> a_successor_finds_unlogged_steps(bool kills) {
+  return [=](Simulation& run) {
+    for (int step = 0; step < 4; ++step) await_all(run);
+    const std::uint64_t logged = run.history.last().commit_id.step, made = run.commits_made_by(0);
+    run.loses_events = true;
+    if (kills) run.kill(run.incarnation(0));
+    for (const Time end = run.scheduler.now() + 10s; run.commits_made_by(0) < made + 6; run.run_for(1ms))
+      require(run.scheduler.now() < end, "training goes on while the log lags");
+    kill_all_with_the_lighthouse(run);
+    const auto restored = run.await<Restored>(10s, "a successor takes a snapshot that is newer than the log",
+                                              [](const Restored& e) { return e.tier == Tier::kMemory; });
+    // History has checked that the log has each step up to that one, once.
+    require(restored.record.commit_id.step >= logged + 4, "it takes the newest snapshot");
+    require(run.all<Restored>().size() == (kills && run.scenario.replicas == 1 ? 2U : 1U),
+            "the log has each rollback");
+  };
+}
+
 }  // namespace
 
 Named named_scenarios() {
@@ -515,6 +562,16 @@ Named named_scenarios() {
        {.replicas = 1, .checkpoints = true, .snapshots = true, .script = the_snapshots_are_lost}},
       {"snapshot/of-abandoned-steps",
        {.replicas = 1, .checkpoints = true, .snapshots = true, .script = a_snapshot_of_abandoned_steps}},
+      {"snapshot/successor/an-earlier-epoch",
+       {.replicas = 1, .checkpoints = true, .snapshots = true, .script = a_successor_finds_an_earlier_epoch}},
+      {"snapshot/successor/abandoned-steps",
+       {.replicas = 1, .checkpoints = true, .snapshots = true, .script = a_successor_finds_abandoned_steps}},
+      {"snapshot/successor/unlogged-steps",
+       {.replicas = 1, .ranks = 2, .snapshots = true, .script = a_successor_finds_unlogged_steps(false)}},
+      {"snapshot/successor/an-unlogged-rollback",
+       {.replicas = 1, .snapshots = true, .script = a_successor_finds_unlogged_steps(true)}},
+      {"snapshot/successor/unlogged-epochs",
+       {.snapshots = true, .restart_time = 3s, .script = a_successor_finds_unlogged_steps(true)}},
       {"back/to-a-newer-checkpoint", {.checkpoints = true, .script = a_checkpoint_that_is_newer}},
       {"partition/half-with-the-lighthouse", {.remote_lighthouse = true, .script = partition_with(1)}},
       {"partition/most-with-the-lighthouse",

@@ -77,6 +77,7 @@ class Simulation {
   std::map<std::pair<Host, std::uint32_t>, HostMemory> host_memory;  // By host and rank.
   Process manager;
   bool full_disk = false;
+  bool loses_events = false;  // The manager does not hear them, and the lighthouse will die before it does.
   std::function<void(Trainer&)> on_save;  // Of a checkpoint that the lighthouse waits for.
   // The lighthouse dies once, as it is about to send a message for which this holds.
   std::function<bool(const ft::FromLighthouse&, const Trainer&)> last_message;

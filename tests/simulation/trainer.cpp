@@ -295,7 +295,8 @@ void Trainer::take_snapshot() {
   const bool alone = record.replicas.size() <= 1;
   snapshot::Request request{.step = record.commit_id.round,
                             .branch = record.epoch,
-                            .blob = wire::encode(record) + std::to_string(model_.age * 8 + model_.rate),
+                            .blob = wire::encode(record) + wire::encode(member_->backlog()) +
+                                    std::to_string(model_.age * 8 + model_.rate),
                             .confirmed = alone,
                             .alone = alone};
   for (const memory::Span& tensor : tensors_of(pieces())) request.tensors.push_back({tensor});
@@ -321,13 +322,14 @@ void Trainer::load_snapshot(const SnapshotQuery& query) {
   while (const auto found = snapshots_->find(filter, progress)) {
     std::string_view blob = found->manifest.blob;
     const auto record = wire::get<Record>(blob);
+    auto backlog = wire::get<Backlog>(blob);
     load(std::string(blob));
     const auto tensors = tensors_of(pieces());
     if (!snapshots_->fill(tensors, nullptr, progress) || !snapshots_->check(tensors, nullptr)) continue;
     // With one replica nothing shows that an update has gone wrong.
     require(model_ == simulation_.history.model(record.commit_id, rank) || simulation_.history.drifted,
             "a snapshot holds the state of its commit");
-    return member_->answer(SnapshotAnswer{record});
+    return member_->answer(SnapshotAnswer{.record = record, .backlog = std::move(backlog)});
   }
   member_->answer(SnapshotAnswer{.trouble = snapshots_->cause()});
 }

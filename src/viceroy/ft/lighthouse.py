@@ -6,6 +6,7 @@ import collections
 import errno
 import os
 import time
+from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 
 from viceroy import _core
@@ -37,7 +38,8 @@ class Lighthouse:
     is known to be dead, the successor is given what may be left of that as `predecessor_lease`.
 
     `snapshots` is for a launcher that restarts failed replicas and holds their snapshots. A job that loses
-    every replica then waits for them to come back.
+    every replica then waits for them to come back. A successor accepts snapshots from before the epoch of
+    `last` only if it has the `history`: for each epoch, its last round that no rollback has abandoned.
     """
 
     def __init__(
@@ -62,6 +64,7 @@ class Lighthouse:
         lease: float = 0.0,
         predecessor_lease: float = 0.0,
         snapshots: bool = False,
+        history: Mapping[int, int] | None = None,
     ) -> None:
         if address.startswith("tcp://") and not network:
             raise ValueError("a lighthouse at a tcp:// address needs a Network")
@@ -105,6 +108,7 @@ class Lighthouse:
             lease=lease,
             predecessor_lease=predecessor_lease,
             snapshots=snapshots,
+            history=sorted(history.items()) if history and last and not origin else [],
         )
         self.address = self._native.address
         self._ask_if_due()

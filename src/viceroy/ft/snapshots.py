@@ -181,7 +181,8 @@ class Snapshots:
 
         `load` is given this rank's blob, and returns the tensors to fill, in the order of `describe` with the
         shared ones last. It is called again if the point proves damaged. With `branches`, a point counts only
-        if its branch is there, and its step is at most the one given for that.
+        if its branch is there, and its step is at most the one given for that. If the highest branch is
+        given 2**64 - 1, all higher branches count too.
 
         Raises `_core.SnapshotsInterrupted` if another rank dies meanwhile. The snapshots are then unharmed.
         """

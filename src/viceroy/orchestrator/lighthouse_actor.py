@@ -80,6 +80,7 @@ def _open(spec: LighthouseSpec, through_server: bool) -> ft.Lighthouse:
         lease=0.0 if spec.predecessor_lease is None else LEASE_SECONDS,
         predecessor_lease=spec.predecessor_lease or 0.0,
         snapshots=config.snapshots == "on",
+        history=spec.order.history,
     )
 
 
@@ -99,6 +100,10 @@ class LighthouseActor(Actor):
         self._asked = time.monotonic()
         self._held: collections.deque[tuple[int, float, inputs.Input]] = collections.deque()
         self._news = asyncio.Event()
+        self._doubt = 0  # The number of the last event that has put steps in doubt.
+        self._doubt_heard = asyncio.Event()
+        self._doubt_heard.set()
+        self._abandoned = False
         if path := spec.lease_file:
             threading.Thread(target=self._watch_lease_file, args=[path], name="lease", daemon=True).start()
 
@@ -125,6 +130,8 @@ class LighthouseActor(Actor):
 
     async def _outlive_controller(self) -> None:
         await self._watch.abandoned()
+        self._abandoned = True
+        self._doubt_heard.set()
         self._lighthouse.stop()
         while not any(isinstance(message, inputs.JobStopped) for _, _, message in reversed(self._held)):
             self._news.clear()
@@ -173,6 +180,12 @@ class LighthouseActor(Actor):
                 message = inputs.from_lighthouse(file_server.with_plain_path(fields))
                 self._held.append((self._count, time.monotonic(), message))
                 self._news.set()
+                if isinstance(message, inputs.GoingBack) and message.doubt and not self._abandoned:
+                    self._doubt = self._count
+                    self._doubt_heard.clear()
+            # The next call goes back before those steps. If this proc then died with no manager knowing of
+            # the doubt, its successor would accept their snapshots.
+            await self._doubt_heard.wait()
 
     def _watch_lease_file(self, lease_file: Path) -> None:
         while True:
@@ -205,6 +218,8 @@ class LighthouseActor(Actor):
             return 0.0, []
         self._asked = time.monotonic()
         self._lighthouse.renew(heard_at, heard=True)
+        if heard >= self._doubt:
+            self._doubt_heard.set()
         while self._held and self._held[0][0] <= logged:
             self._held.popleft()
         if self._count <= heard and wait and heard_at:

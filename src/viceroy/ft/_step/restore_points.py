@@ -17,7 +17,8 @@ class RestorePoints:
     """A point's step is the commit's round, and its branch is the commit's epoch.
 
     Its checksums are those that the member took right after its update. If other replicas had a part in the
-    commit, the point counts only once the next commit has shown that their states agree.
+    commit, the point counts only once the next commit has shown that their states agree. Its blob has the
+    records that the log may lack, since the lighthouse and all ranks may die before it has them.
 
     With `replicated`, all ranks have the same state.
     """
@@ -34,10 +35,11 @@ class RestorePoints:
 
     def restore(self, query: _core.SnapshotQuery) -> None:
         commit: dict[str, Any] = {}
+        backlog = b""
 
         def load(blob: bytes) -> list[Tensor]:
-            nonlocal commit
-            commit, rest = snapshot.decode(blob)
+            nonlocal commit, backlog
+            commit, backlog, rest = snapshot.decode(blob)
             self._state.load(rest)
             return self._state.tensors()
 
@@ -50,7 +52,9 @@ class RestorePoints:
         if restored:
             self._state.buffers.restore()
         rebuilt = bool(restored and restored.tier == "parity")
-        self._member.answer_snapshot_query(commit if restored else {}, rebuilt, self._snapshots.trouble)
+        self._member.answer_snapshot_query(
+            commit if restored else {}, rebuilt, self._snapshots.trouble, backlog
+        )
 
     def offered(self) -> None:
         """The state is that of the applied commit. Between two offers it may have been healed."""
@@ -76,7 +80,7 @@ class RestorePoints:
         arguments = (
             commit["round"],
             self._member.offered_tensors(self._replicated),
-            snapshot.encode((commit, rest)),
+            snapshot.encode((commit, self._member.backlog(), rest)),
         )
         options: dict[str, Any] = {
             "branch": commit["epoch"],

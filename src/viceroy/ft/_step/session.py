@@ -150,7 +150,7 @@ class Session:
         if self.points:
             self.points.restore(query)
         else:
-            self.member.answer_snapshot_query({}, False, "it takes no snapshots")
+            self.member.answer_snapshot_query({}, False, "it takes no snapshots", b"")
 
     def _ask(self, stream: int) -> _Request | None:
         try:

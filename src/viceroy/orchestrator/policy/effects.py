@@ -174,6 +174,8 @@ class StartLighthouse:
     is_successor: bool
     last: events.Commit | None
     """The newest commit that the manager knows."""
+    history: dict[int, int]
+    """As in `Progress`. It says which snapshots the job may go back to."""
     predecessor_may_live: bool
     """Then it must wait out that one's lease before it commits."""
     idle: bool = False

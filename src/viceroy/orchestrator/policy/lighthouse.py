@@ -113,6 +113,7 @@ class LighthouseFailover:
                 and (self._rollback.doubt is not None or (run.config.resume and not last)),
                 is_successor=run.under_way,
                 last=last,
+                history=dict(run.progress.history),
                 predecessor_may_live=self._may_live,
                 idle=run.group is not None,
             )

@@ -6,6 +6,7 @@ from viceroy.runlog.events import Commit
 
 MOST_SKIPS = 50
 """So many skipped steps in a row end the run."""
+_MOST_EPOCHS = 256  # A lighthouse keeps as many.
 
 
 class Progress:
@@ -14,6 +15,8 @@ class Progress:
     def __init__(self, max_restarts: int) -> None:
         self.last: Commit | None = None
         """The newest commit, or the one that the job has gone back to."""
+        self.history: dict[int, int] = {}
+        """For each recent epoch of the present job, its last round that no rollback has abandoned."""
         self.committed_at = 0.0
         self.commits = 0
         self.setback: tuple[int, float] | None = None
@@ -50,7 +53,8 @@ class Progress:
 
     def add(self, commit: Commit, now: float) -> None:
         """Takes in the next commit."""
-        self.last, self.committed_at = commit, commit.time or now
+        self._move_to(commit, kept=commit.round - 1)
+        self.committed_at = commit.time or now
         self.commits += 1
         if commit.step > self._highest_step:
             self._highest_step = commit.step
@@ -69,6 +73,16 @@ class Progress:
         """The job goes on from that commit."""
         if self.commits and not self.setback:
             self.setback = self.step, self.committed_at
+        self._move_to(commit, kept=commit.round)
+
+    def _move_to(self, commit: Commit, kept: int) -> None:
+        """The commits of earlier epochs stay in the history up to round `kept`."""
+        if self.last and self.last.extra.get("start") != commit.extra.get("start"):
+            self.history = {}  # The script has begun another job.
+        if commit.epoch not in self.history:
+            recent = list(self.history.items())[1 - _MOST_EPOCHS :]
+            self.history = {epoch: min(last, kept) for epoch, last in recent}
+        self.history[commit.epoch] = commit.round
         self.last = commit
 
     def lose(self, can_go_back: bool, cause: str) -> None:
