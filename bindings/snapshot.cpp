@@ -97,6 +97,7 @@ void bind_values(nb::module_& module) {
                    })
       .def_prop_ro("holders", [](const snapshot::Found& found) {
         std::vector<std::optional<snapshot::Rank>> holders;
+        holders.reserve(found.manifest.entries.size());
         for (const snapshot::Entry& entry : found.manifest.entries) holders.push_back(entry.holder);
         return holders;
       });
@@ -110,6 +111,7 @@ void bind_values(nb::module_& module) {
           nb::rv_policy::reference, nb::sig("def bytes(self) -> typing.Any"))
       .def("offsets", [](const snapshot::Held& held) {
         std::vector<std::uint64_t> offsets;
+        offsets.reserve(held.entries.size());
         for (const snapshot::Entry& entry : held.entries) offsets.push_back(entry.offset);
         return offsets;
       });

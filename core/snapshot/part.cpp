@@ -28,7 +28,8 @@ class Copier {
       into_buffer ? processor.copy_past_cache(block.data, tensor.data + done, size)
                   : processor.copy(tensor.data + done, block.data, size);
       done += size;
-      if ((in_flight_ += size) >= kBytesInFlight) wait();
+      in_flight_ += size;
+      if (in_flight_ >= kBytesInFlight) wait();
     }
   }
 
