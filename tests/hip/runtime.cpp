@@ -90,10 +90,16 @@ bool comes_true(std::chrono::seconds patience, const std::function<bool()>& cond
   return true;
 }
 
+// A process that has been killed looks runnable until it has exited, but it answers nobody.
 bool is_running(pid_t pid) {
-  std::string status;
-  std::getline(std::ifstream("/proc/" + std::to_string(pid) + "/stat"), status);
-  return !status.empty() && !std::strchr("TZX", status[status.rfind(')') + 2]);
+  std::ifstream status("/proc/" + std::to_string(pid) + "/status");
+  bool runnable = false, killed = false;
+  for (std::string word, value; status >> word;) {
+    if (word == "State:" && status >> value) runnable = !std::strchr("TZX", value[0]);
+    if (word == "ShdPnd:" && status >> value)
+      killed = (std::stoull(value, nullptr, 16) >> (SIGKILL - 1) & 1) != 0;
+  }
+  return runnable && !killed;
 }
 
 int device_count() {
