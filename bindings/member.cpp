@@ -312,7 +312,8 @@ void bind_member(nb::module_& module) {
           "answer_snapshot_query",
           [](BoundMember& self, const Fields& commit, bool rebuilt, std::string trouble,
              const nb::bytes& backlog) {
-            const auto record = nb::len(commit) > 0 ? std::optional(record_from(commit)) : std::nullopt;
+            const auto record =
+                commit.begin() != commit.end() ? std::optional(record_from(commit)) : std::nullopt;
             SnapshotAnswer answer{record, rebuilt, std::move(trouble)};
             if (record)
               answer.backlog = wire::decode<Backlog>(std::string_view(backlog.c_str(), backlog.size()));
