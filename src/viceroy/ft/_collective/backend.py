@@ -14,7 +14,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from viceroy import _core
-from viceroy._base import sockets
+from viceroy._base import routes, sockets
 from viceroy._base.fabric import nccl_networks
 from viceroy.ft._collective.communicator import ABORT_SECONDS, CONNECT_SECONDS, Communicator, Library
 from viceroy.ft.seat import Seat
@@ -53,7 +53,7 @@ def _own_address(seat: Seat) -> str:
         return sockets.LOOPBACK
     if seat.network and seat.network.host:
         return seat.network.host
-    return sockets.address_toward(seat.lighthouse.removeprefix("tcp://").rpartition(":")[0].strip("[]"))
+    return routes.own_address_toward(routes.host_of(seat.lighthouse))
 
 
 def _identities(device: torch.device) -> tuple[int, int]:
