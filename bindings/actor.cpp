@@ -84,6 +84,12 @@ nb::object checked(PyObject* result) {
   return nb::steal(result);
 }
 
+std::optional<nb::bytes> marshal_if_plain(nb::handle value) {
+  Py_ssize_t budget = 32 << 10;
+  if (!is_plain(value.ptr(), budget)) return std::nullopt;
+  return nb::borrow<nb::bytes>(checked(PyMarshal_WriteObjectToString(value.ptr(), 4)));
+}
+
 // An encoded value.
 struct Packed {
   nb::object bytes;
@@ -167,9 +173,8 @@ void bind_messages(nb::module_& module) {
       .def_static(
           "plain",
           [](nb::handle value) -> std::optional<Packed> {
-            Py_ssize_t budget = 32 << 10;
-            if (!is_plain(value.ptr(), budget)) return std::nullopt;
-            return Packed::of(nb::borrow<nb::bytes>(checked(PyMarshal_WriteObjectToString(value.ptr(), 4))));
+            const auto bytes = marshal_if_plain(value);
+            return bytes ? std::optional(Packed::of(*bytes)) : std::nullopt;
           },
           "value"_a.none())
       .def_static("small", &Packed::of)
@@ -187,6 +192,11 @@ void bind_messages(nb::module_& module) {
       .def_prop_ro("actor", [](const Message& self) { return self.header.actor; })
       .def_prop_ro("port", [](const Message& self) { return self.header.port; })
       .def_prop_ro("selector", [](const Message& self) { return to_bytes(self.header.selector); })
+      .def_prop_ro("handler_key",  // The same for messages of one kind, rank and selector.
+                   [](const Message& self) {
+                     const Header& header = self.header;
+                     return to_bytes(wire::encode(header.kind) + wire::encode(header.rank) + header.selector);
+                   })
       .def_prop_ro("raw", [](const Message& self) { return to_bytes(self.bytes); })
       .def_prop_ro("sender",
                    [](const Message& self) {
@@ -206,6 +216,14 @@ void bind_messages(nb::module_& module) {
       .def("directive", [](const Message& self) { return wire::decode<Directive>(self.bytes); })
       .def("reply",
            [](const Message& self, const Packed& value) { node().reply(self, Kind::value, value.payload); })
+      .def(
+          "reply_if_plain",  // False if the value needs more than marshal. A one-way message gets no reply.
+          [](const Message& self, nb::handle value) {
+            const auto bytes = marshal_if_plain(value);
+            if (bytes && self.header.port != 0) node().reply(self, Kind::value, Packed::of(*bytes).payload);
+            return bytes.has_value();
+          },
+          "value"_a.none())
       .def("reply_error",
            [](const Message& self, const Packed& error) { node().reply(self, Kind::error, error.payload); });
 }

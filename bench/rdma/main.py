@@ -34,10 +34,11 @@ def reads(system: str, *cases: str) -> dict[str, list[float]]:
 
 
 def host() -> Iterator[Row]:
-    own, monarch = reads("viceroy", "large", "memcpy", "staged", "small"), reads("monarch", "large", "small")
+    own = reads("viceroy", "large", "memcpy", "staged", "small")
+    monarch = reads("monarch", "large", "small")
     yield against("Read of 256 MiB on a host", own["large"], "Monarch", monarch["large"], 10, speed(LARGE))
-    yield against("The same", own["large"], "memcpy", own["memcpy"], 0.6, speed(LARGE))
-    yield against("The same by `shared-staged`", own["staged"], "Monarch", monarch["large"], 0, speed(LARGE))
+    yield against("The same", own["large"], "memcpy", own["memcpy"], 0.7, speed(LARGE))
+    yield against("The same by `shared-staged`", own["staged"], "memcpy", own["memcpy"], 0, speed(LARGE))
     yield against("Read of 4 KiB", own["small"], "Monarch", monarch["small"], 20)
 
 

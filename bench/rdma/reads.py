@@ -38,7 +38,8 @@ def main(system: str, *cases: str) -> None:
                 self.tensor = filled(size, device)
                 return importlib.import_module(f"{system}.rdma").RDMABuffer(self.tensor)
 
-        procs = actor.this_host().spawn_procs()
+        # Otherwise Viceroy's fork server imports torch in the background, on a core that the read needs.
+        procs = actor.this_host().spawn_procs(**({"preload": ["torch"]} if system == "viceroy" else {}))
         buffer = procs.spawn("holder", Holder).export.call_one().get()
         target = torch.zeros(size, dtype=torch.uint8, device=device)
         seconds = seconds_of(lambda: buffer.read_into(target).get(), rounds)
@@ -57,7 +58,7 @@ def main(system: str, *cases: str) -> None:
         source, target = filled(size, device), torch.zeros(size, dtype=torch.uint8, device=device)
         if device == "cpu":
             into, out_of = memoryview(target.numpy()), memoryview(source.numpy())
-            return seconds_of(lambda: into.__setitem__(slice(None), out_of), 9)
+            return seconds_of(lambda: into.__setitem__(slice(None), out_of), 25)
         return seconds_of(lambda: (target.copy_(source), torch.cuda.synchronize()), 50)
 
     def configured(size: int, **settings: Any) -> list[float]:
@@ -65,7 +66,7 @@ def main(system: str, *cases: str) -> None:
             return read(size, 9, expected=settings["rdma_transport"])
 
     measures = {
-        "large": lambda: read(LARGE, 9 if system == "viceroy" else 5, expected="shared"),
+        "large": lambda: read(LARGE, 25 if system == "viceroy" else 5, expected="shared"),
         "small": lambda: read(SMALL, 2000, expected="shared"),
         "memcpy": lambda: copy(LARGE, "cpu"),
         "staged": lambda: configured(LARGE, rdma_transport="shared-staged"),

@@ -12,11 +12,6 @@ namespace {
 
 using namespace std::chrono_literals;
 
-// Waking a sleeping core takes tens of microseconds, which is most of a round trip.
-constexpr auto kSpin = 100us;
-constexpr auto kShortWait = 250us;
-constexpr unsigned kMostMisses = 8;
-
 // How many notifications this thread has sent.
 thread_local std::uint64_t notifications = 0;
 
@@ -51,8 +46,8 @@ std::vector<std::uint64_t> Notifier::take_tokens() {
 
 void Notifier::sleep(net::Loop* loop, net::Link* likely, int also, net::Clock::time_point deadline) {
   const auto start = net::Clock::now();
-  const bool spins = busy_ && loop != nullptr && spins_to_skip_ == 0;
-  const auto spin_until = spins ? start + kSpin : start;
+  const bool spins = loop != nullptr && spin_.worth_spinning();
+  const auto spin_until = spins ? start + net::SpinPolicy::kSpin : start;
   if (!spins) likely = nullptr;
   if (likely) likely->poll_fast_slot(true);
   bool borrowed = loop != nullptr && loop->borrow();
@@ -83,11 +78,8 @@ void Notifier::sleep(net::Loop* loop, net::Link* likely, int also, net::Clock::t
   }
   if (likely) likely->poll_fast_slot(false);
   if (borrowed) loop->give_back();
-  // Spin less often after each miss. A sender on the same core may not run until the spin ends, since a yield
-  // is only a hint.
-  if (spins) misses_ = now < spin_until ? 0 : std::min(misses_ + 1, kMostMisses);
-  spins_to_skip_ = spins ? (1U << misses_) / 2 : spins_to_skip_ - (spins_to_skip_ > 0);
-  busy_ = net::Clock::now() - start < kShortWait;
+  spins ? spin_.spun(now < spin_until) : spin_.skipped();
+  spin_.waited(net::Clock::now() - start);
 }
 
 void Waitable::notify() {

@@ -7,6 +7,7 @@
 
 #include "actor/supervisor.h"
 #include "net/segment.h"
+#include "net/spin_policy.h"
 
 namespace viceroy::actor {
 
@@ -101,9 +102,7 @@ class Notifier : public std::enable_shared_from_this<Notifier> {
   Fd fd_;
   std::atomic<bool> notified_ = false;
   std::atomic<bool> asleep_ = false;
-  bool busy_ = false;           // The last wait was short, so the next is worth a spin.
-  unsigned misses_ = 0;         // Spins in a row that found nothing,
-  unsigned spins_to_skip_ = 0;  // and so how many waits go without.
+  net::SpinPolicy spin_;
   std::mutex mutex_;
   std::vector<std::uint64_t> tokens_;
 };

@@ -40,7 +40,8 @@ void Node::release_held() {
 }
 
 // A proc is always reached by the same route, which keeps messages in order: directly on this host, and
-// otherwise through the agents, with one envelope for all of a host's procs.
+// otherwise through the agents, with one envelope for all of a host's procs. A segment has one envelope for
+// all hosts, so that the agent can have them forward it to each other.
 void Node::transmit(std::span<const ProcRef> procs, Header header, const Payload& payload) {
   const auto now = net::Clock::now();
   burst_ = now - std::exchange(last_send_, now) < kBurstGap ? burst_ + 1 : 0;
@@ -66,12 +67,18 @@ void Node::transmit(std::span<const ProcRef> procs, Header header, const Payload
       write(to->links[0], {wire::encode(header), payload.bytes, payload.bulk});
     } else {
       envelope.to.push_back({to->ref.id, header.rank});
+      if (header.bulk) {
+        envelope.hosts.push_back(procs[i].host);
+        continue;
+      }
       if (i + 1 < procs.size() && procs[i + 1].host == procs[i].host) continue;
       envelope.host = procs[i].host;
       write(agent_, {wire::encode(envelope) + wire::encode(header), payload.bytes, payload.bulk});
       envelope.to.clear();
     }
   }
+  if (!envelope.hosts.empty())
+    write(agent_, {wire::encode(envelope) + wire::encode(header), payload.bytes, payload.bulk});
 }
 
 void Node::tell(const PeerPtr& peer, Header header, std::string_view bytes) {

@@ -13,6 +13,7 @@
 #include "host/journal.h"
 #include "host/network.h"
 #include "host/output.h"
+#include "host/poller.h"
 #include "host/proc_starter.h"
 #include "host/process.h"
 #include "host/strays.h"
@@ -174,8 +175,9 @@ void Agent::connect(Proc& proc, Fd socket) {
     Packet packet{wire::get<Envelope>(frame), std::string(frame)};
     if (packet.envelope.has_attachment()) packet.attached = std::make_shared<Fd>(proc.link->take_fd());
     packet.envelope.from = proc.ref;
-    for (const Target& target : packet.envelope.to) {
-      if (!proc.contacts.contains(target.id)) proc.contacts[target.id] = {packet.envelope.host, target.id};
+    for (std::size_t i = 0; i < packet.envelope.to.size(); ++i) {
+      const ProcId& id = packet.envelope.to[i].id;
+      if (!proc.contacts.contains(id)) proc.contacts[id] = {packet.envelope.host_of(i), id};
     }
     route(std::move(packet));
   };
@@ -478,6 +480,7 @@ void Agent::shut_down() {
 
 bool Agent::run() {
   const sigset_t signals = agent_signals();
+  std::optional<Poller> poller(std::in_place, loop_, [this] { network_->batch([this] { loop_.poll(); }); });
   for (int signal = SIGCHLD;; sigwait(&signals, &signal)) {
     bool done = false;
     loop_.run([&] {
@@ -500,6 +503,7 @@ bool Agent::run() {
     network_->leave({.fault = !commanded_, .text = "its host was shut down", .host = hostname()});
   });
   for (int tries = 0; tries < 1000 && !network_->flushed(); ++tries) usleep(1000);
+  poller.reset();
   loop_.stop();
   return commanded_;
 }

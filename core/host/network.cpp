@@ -15,14 +15,16 @@ using namespace std::chrono_literals;
 using std::chrono::milliseconds;
 
 // The first byte of every frame between agents.
-enum class Tag : char { none = 0, hello = 'H', record = 'R', ack = 'A', bye = 'B' };
+enum class Tag : char { none = 0, hello = 'H', record = 'R', ack = 'A', bye = 'B', fetch = 'F', names = 'N' };
 
-constexpr std::uint32_t kVersion = 3;
+constexpr std::uint32_t kVersion = 4;
 constexpr int kTicksPerTimeout = 12;
 constexpr std::size_t kAckBytes = std::size_t{1} << 20;
 constexpr auto kGreetingTimeout = 10s;
 constexpr auto kRefusalTimeout = 2s;       // Where nobody listens for this long, the agent has died.
 constexpr auto kStillLostTimeout = 100ms;  // The same, for a host that has been lost before.
+constexpr auto kReportLife = 2s;     // How long another host's report of a loss may precede the link's end.
+constexpr auto kRedialTimeout = 1s;  // How long a new link may then take to prove the report wrong.
 
 template <class T>
 std::string tagged(Tag tag, const T& value) {
@@ -34,6 +36,13 @@ net::Limits limits_for(const Access& access) {
   limits.open = access.open;
   if (access.credentials) limits.tls = std::make_shared<net::TlsContext>(*access.credentials);
   return limits;
+}
+
+// Zero if the segment cannot be read. The channel meets the same error when it sends it, and reports it then.
+std::uint64_t size_of(const Fd& segment) try {
+  return net::Segment(segment.get()).bytes().size();
+} catch (const std::exception&) {
+  return 0;
 }
 
 bool mentions(const std::string& reason, const char* words) {
@@ -55,6 +64,14 @@ struct Network::Hello {
   VICEROY_FIELDS(version, agent, session, attempt, resuming, received, timeout_ms, dialled)
 };
 
+// The news that a host is lost. A host's name does not say whose link failed, since the host may be reached
+// through another, or may have restarted.
+struct Network::Loss {
+  Cause cause;
+  std::uint64_t agent = 0;  // The peer of the session that was lost, if it ever answered.
+  VICEROY_FIELDS(cause, agent)
+};
+
 struct Network::PeerSession {
   std::uint64_t id = random_id();
   std::uint64_t agent = 0;  // The peer, once it has answered.
@@ -66,6 +83,7 @@ struct Network::PeerSession {
   bool removed = false;
   bool local = false;
   std::string dialled_us_as;
+  Strings names;  // The peer's own, as opposed to those of hosts that are reached through it.
   bool flush_due = false;
   std::size_t unacknowledged = 0;
   // Silence is counted in ticks and not read from a clock, so that a pause of this process is not blamed on
@@ -73,6 +91,9 @@ struct Network::PeerSession {
   int silent_ticks = 0;
   int link_ticks = 0;
   std::string trouble = "nothing arrived";
+  // Another host has reported the peer lost, while this link still seemed to work.
+  std::optional<Cause> report;
+  net::Clock::time_point report_expiry;
 
   // For the end that dials.
   std::string address;
@@ -82,6 +103,16 @@ struct Network::PeerSession {
   std::optional<net::Clock::time_point> patient_until;
   std::optional<net::Clock::time_point> refused_since;
   milliseconds pause{};
+
+  // Which of these hosts, all reached by this session, is the peer itself. Empty if none is. Until the peer
+  // has answered, the first is taken for it, as is right if each host has its own tunnel.
+  std::string peer_among(const Strings& hosts) const {
+    const auto found = std::ranges::find_if(hosts, [&](const std::string& host) {
+      return host == address || std::ranges::find(names, host) != names.end();
+    });
+    if (found != hosts.end()) return *found;
+    return agent == 0 ? hosts.front() : "";
+  }
 
   std::string peer() const {
     if (address.empty()) return "its host";
@@ -95,7 +126,8 @@ Network::Network(net::Loop& loop, std::string address, Fd listener, const Access
       address_(std::move(address)),
       handlers_(std::move(handlers)),
       names_{address_},
-      defaults_{.access = access} {
+      defaults_{.access = access},
+      forwarder_(loop, limits_for(access), wire::encode(Tag::fetch)) {
   listener_.emplace(
       loop, std::move(listener), address_, [this](const auto& link) { accept(link); }, limits_for(access));
 }
@@ -123,35 +155,90 @@ std::size_t Network::backlog(const std::string& host) const {
   return route == routes_.end() ? 0 : route->second->channel.backlog();
 }
 
+const Network::SessionPtr& Network::route_to(const std::string& host) {
+  if (const auto route = routes_.find(host); route != routes_.end()) return route->second;
+  const auto settings = expected_.find(host);
+  const bool relayed = settings != expected_.end() && !settings->second.via.empty();
+  const std::string& via = relayed ? settings->second.via : gateway_.empty() ? host : gateway_;
+  if (!routes_.contains(via)) routes_[via] = open(via);
+  return routes_.try_emplace(host, routes_.at(via)).first->second;
+}
+
 void Network::send(Packet packet) {
-  const std::string host = packet.envelope.host;
-  auto route = routes_.find(host);
-  if (route == routes_.end()) {
-    if (packet.envelope.is_notice() || !listener_) return;
-    const auto settings = expected_.find(host);
-    const bool relayed = settings != expected_.end() && !settings->second.via.empty();
-    const std::string& via = relayed ? settings->second.via : gateway_.empty() ? host : gateway_;
-    if (!routes_.contains(via)) routes_[via] = open(via);
-    route = routes_.try_emplace(host, routes_.at(via)).first;
+  const Envelope& envelope = packet.envelope;
+  if (!listener_) return;
+  if (!envelope.hosts.empty()) return send_to_many(packet, nullptr);
+  if (envelope.is_notice() && !routes_.contains(envelope.host)) return;
+  const SessionPtr& session = route_to(envelope.host);
+  session->channel.push(std::move(packet));
+  pump(session);
+}
+
+// Each session carries one packet, for all the hosts that are reached through it. So every packet has its
+// place in its session's order, wherever the bytes of its segment come from.
+void Network::send_to_many(const Packet& packet, const SessionPtr& source) {
+  const Envelope& all = packet.envelope;
+  if (!packet.attached || all.kind != Envelope::Kind::bulk || all.hosts.size() != all.to.size())
+    throw Malformed("an envelope that cannot go to several hosts");
+  std::vector<std::pair<SessionPtr, Packet>> parts;
+  std::map<SessionPtr, std::size_t> part_of;
+  for (std::size_t i = 0; i < all.to.size(); ++i) {
+    const std::string& host = all.hosts[i];
+    const auto with = [&](const std::string& to, std::vector<Target> targets) {
+      return Packet{{all.kind, all.from, to, std::move(targets)}, packet.body, packet.attached};
+    };
+    if (is_here(host)) {
+      handlers_.on_packet(with(host, {all.to[i]}));
+    } else if (!leads_back(host, source)) {
+      const auto [part, fresh] = part_of.try_emplace(route_to(host), parts.size());
+      if (fresh) parts.emplace_back(part->first, with({}, {}));
+      Envelope& envelope = parts[part->second].second.envelope;
+      envelope.to.push_back(all.to[i]);
+      envelope.hosts.push_back(host);
+    }
   }
-  route->second->channel.push(std::move(packet));
-  pump(route->second);
+  // Hosts that others cannot dial, and those whose link is down, take no part in the forwarding. A parent
+  // goes by its host's name, since the session's address may be this machine's end of a tunnel.
+  // Only the session's peer gets the offer, so a host behind it must not be named in its place.
+  const auto name = [](const auto& part) { return part.first->peer_among(part.second.envelope.hosts); };
+  const auto others = std::ranges::stable_partition(parts, [&](const auto& part) {
+    return name(part).starts_with("tcp://") && (part.first->live || part.first->agent == 0);
+  });
+  Strings names;
+  std::transform(parts.begin(), others.begin(), std::back_inserter(names), name);
+  const std::vector<Offer> offers = plan_forwarding(names, names.size() > 1 ? size_of(*packet.attached) : 0);
+  for (std::size_t i = 0; auto& [session, part] : parts) {
+    session->channel.push(std::move(part), i < offers.size() ? std::optional(offers[i++]) : std::nullopt);
+    pump(session);
+  }
 }
 
 // Records are written once the loop has read all that is ready, so many procs' replies leave together.
 void Network::pump(const SessionPtr& session) {
   if (!session->live || std::exchange(session->flush_due, true)) return;
-  loop_.post([this, session] {
+  to_flush_.push_back(session);
+  if (!batching_ && to_flush_.size() == 1) loop_.post([this] { flush(); });
+}
+
+void Network::batch(const net::Task& task) {
+  batching_ = true;
+  task();
+  batching_ = false;
+  flush();
+}
+
+void Network::flush() {
+  const std::string tag = wire::encode(Tag::record);
+  for (const SessionPtr& session : std::exchange(to_flush_, {})) {
     session->flush_due = false;
-    if (!session->live) return;
+    if (!session->live) continue;
     try {
-      const std::string tag = wire::encode(Tag::record);
       while (const auto record = session->channel.next()) session->link->send({tag, *record, nullptr, true});
       session->link->flush();
     } catch (const std::exception& error) {
       lose(session, {.text = std::string("a message could not be sent to its host: ") + error.what()});
     }
-  });
+  }
 }
 
 Network::SessionPtr Network::add_session(std::uint32_t timeout_ms) {
@@ -174,6 +261,17 @@ Network::SessionPtr Network::open(const std::string& host) {
   session->local = host.starts_with("ipc://");
   loop_.post([this, session] { dial(session); });
   return session;
+}
+
+void Network::add_name(const std::string& name) {
+  if (!names_.insert(name).second) return;
+  for (const SessionPtr& session : sessions_) {
+    if (session->live) send_names(*session);
+  }
+}
+
+void Network::send_names(const PeerSession& session) const {
+  session.link->send(tagged(Tag::names, Strings(names_.begin(), names_.end())));
 }
 
 void Network::dial(const SessionPtr& session) {
@@ -200,27 +298,36 @@ void Network::dial(const SessionPtr& session) {
       Tag::hello,
       Hello{kVersion, id_, session->id, session->attempt, session->agent != 0, session->channel.received(),
             static_cast<std::uint32_t>(session->timeout.count()), session->address}));
-  session->link->start({[this, session](std::string_view frame) { on_frame(session, frame); },
-                        [this, session](const std::string& reason) { on_close(session, reason); }});
+  session->link->start(handlers_of(session));
 }
 
+// The first frame says whether the link is a session's, or that of a host which fetches a message.
 void Network::accept(const std::shared_ptr<net::Link>& link) {
-  const auto session = std::make_shared<SessionPtr>();
   const auto deadline = loop_.after(kGreetingTimeout, [link] { link->close(); });
-  const auto on_first = [this, link, deadline](std::string_view frame) {
-    if (wire::get<Tag>(frame) != Tag::hello) throw Malformed("expected a greeting");
+  const auto on_first = [this, link, deadline](std::string_view frame) -> net::Link::Handlers {
+    const auto tag = wire::get<Tag>(frame);
+    if (tag != Tag::hello && tag != Tag::fetch) throw Malformed("expected a greeting");
     loop_.cancel(deadline);
-    if (frame.starts_with(wire::encode(kVersion))) return greet(link, wire::decode<Hello>(frame));
+    if (tag == Tag::fetch) return forwarder_.serve(link, frame);
+    if (frame.starts_with(wire::encode(kVersion)))
+      return handlers_of(greet(link, wire::decode<Hello>(frame)));
     link->send(tagged(Tag::bye, Cause{.text = "its host runs another version of Viceroy"}));
     link->close();
-    return SessionPtr();
+    return {};
   };
-  link->start({[=, this](std::string_view frame) {
-                 *session ? on_frame(*session, frame) : void(*session = on_first(frame));
+  const auto later = std::make_shared<net::Link::Handlers>();
+  link->start({[=](std::string_view frame) {
+                 later->on_frame ? later->on_frame(frame) : void(*later = on_first(frame));
                },
                [=, this](const std::string& reason) {
-                 *session ? on_close(*session, reason) : loop_.cancel(deadline);
+                 later->on_close ? later->on_close(reason) : loop_.cancel(deadline);
                }});
+}
+
+net::Link::Handlers Network::handlers_of(const SessionPtr& session) {
+  if (!session) return {};
+  return {[this, session](std::string_view frame) { on_frame(session, frame); },
+          [this, session](const std::string& reason) { on_close(session, reason); }};
 }
 
 Network::SessionPtr Network::greet(const std::shared_ptr<net::Link>& link, const Hello& hello) {
@@ -248,7 +355,7 @@ Network::SessionPtr Network::greet(const std::shared_ptr<net::Link>& link, const
     session->agent = hello.agent;
     session->dialled_us_as = hello.dialled;
     session->local = address_.starts_with("ipc://");
-    names_.insert(hello.dialled);
+    add_name(hello.dialled);
     defaults_.timeout_ms = hello.timeout_ms;
   }
   session->channel.resume(hello.received);
@@ -256,8 +363,10 @@ Network::SessionPtr Network::greet(const std::shared_ptr<net::Link>& link, const
   session->link = link;
   session->attempt = hello.attempt;
   session->live = true;
+  session->report.reset();
   session->silent_ticks = session->link_ticks = 0;
   link->send(tagged(Tag::hello, Hello{.agent = id_, .received = session->channel.received()}));
+  send_names(*session);
   pump(session);
   return session;
 }
@@ -271,10 +380,14 @@ void Network::on_frame(const SessionPtr& session, std::string_view frame) {
     session->channel.acknowledge(wire::decode<std::uint64_t>(frame));
     return pump(session);
   }
+  if (session->live && tag == Tag::names) {
+    session->names = wire::decode<Strings>(frame);
+    return;
+  }
   if (session->live || tag != Tag::hello) throw Malformed("a frame out of turn");
   const auto hello = wire::decode<Hello>(frame);
   if (hello.agent == id_) {
-    names_.insert(session->address);
+    add_name(session->address);
     remove(session);
     std::erase_if(routes_, [&](const auto& route) { return route.second == session; });
     for (Packet& packet : session->channel.take_unsent()) handlers_.on_packet(std::move(packet));
@@ -292,6 +405,8 @@ void Network::on_frame(const SessionPtr& session, std::string_view frame) {
   session->patient_until = {};
   session->refused_since.reset();
   session->pause = {};
+  session->report.reset();
+  send_names(*session);
   pump(session);
 }
 
@@ -307,16 +422,27 @@ void Network::on_record(const SessionPtr& session, std::string_view record) {
     session->unacknowledged = 0;
     session->link->send(tagged(Tag::ack, session->channel.received()));
   }
+  if (const auto offered = session->channel.take_offered()) {
+    forwarder_.begin(offered, [this, session] {
+      session->channel.ask_for_rest();
+      pump(session);
+    });
+  }
+  if (session->channel.backlog() > 0) pump(session);  // The record may have answered an offer.
   if (!packet) return;
   const Envelope& envelope = packet->envelope;
   if (envelope.to.empty()) return on_host_news(session, *packet);
   // Replies return over the session that brought the request, so other hosts need not be able to dial a
   // client.
   if (!is_here(envelope.from.host)) learn_route(envelope.from.host, session);
-  const auto onward = routes_.find(envelope.host);
-  if (!is_here(envelope.host) && onward != routes_.end() && onward->second == session)
-    return;  // Forwarding it would send it back to the same peer, for ever.
-  handlers_.on_packet(std::move(*packet));
+  if (!envelope.hosts.empty()) return send_to_many(*packet, session);
+  if (!leads_back(envelope.host, session)) handlers_.on_packet(std::move(*packet));
+}
+
+// Passing a packet on to such a host would return it to the peer that it came from, for ever.
+bool Network::leads_back(const std::string& host, const SessionPtr& source) const {
+  const auto onward = routes_.find(host);
+  return !is_here(host) && onward != routes_.end() && onward->second == source;
 }
 
 void Network::learn_route(const std::string& host, const SessionPtr& session) {
@@ -342,21 +468,32 @@ void Network::on_host_news(const SessionPtr& session, const Packet& news) {
                  wire::encode(Command{.what = Describe{}})});
   }
   if (route == routes_.end()) return;
-  const auto cause = wire::decode<Cause>(news.body);
+  const auto loss = wire::decode<Loss>(news.body);
   const SessionPtr ours = route->second;
   if (ours == session) {
     routes_.erase(route);
-    announce(host, cause);
-  } else if (ours->agent != 0 && !ours->live) {
-    // Our link to that host is down too, so give it up now. Otherwise messages for its restarted agent would
-    // go into the dead session.
-    lose(ours, cause);
+    return announce(host, loss);
   }
+  if (loss.agent == 0 || loss.agent != ours->agent) return;
+  // If our link to that agent is down too, give it up now. Otherwise messages for its restarted agent would
+  // go into the dead session.
+  if (!ours->live) return lose(ours, loss.cause);
+  // A dying agent's sockets close one after another, so the news can come just before our own link ends.
+  ours->report = loss.cause;
+  ours->report_expiry = net::Clock::now() + kReportLife;
 }
 
 void Network::on_close(const SessionPtr& session, const std::string& reason) {
   if (session->link) std::exchange(session->link, nullptr)->close();
   const bool was_live = std::exchange(session->live, false);
+  if (was_live && session->report && net::Clock::now() < session->report_expiry) {
+    if (session->address.empty() || session->local) return lose(session, *session->report);
+    // The host that reported the loss may only have been cut off from the peer, so this end dials again
+    // first.
+    loop_.after(kRedialTimeout, [this, session] {
+      if (session->report && !session->live) lose(session, *session->report);
+    });
+  }
   session->trouble = reason;
   const std::string host = session->peer();
   // A TLS server answers plain frames with an alert, which the decoder sees as an incomplete frame.
@@ -405,6 +542,7 @@ void Network::remove(const SessionPtr& session) {
   session->removed = true;
   session->live = false;
   if (session->link) std::exchange(session->link, nullptr)->close();
+  if (const Arrival* arrival = session->channel.arrival()) forwarder_.abandon(*arrival);
   sessions_.remove(session);
 }
 
@@ -421,18 +559,17 @@ void Network::lose(const SessionPtr& session, const Cause& cause) {
     if (route.second->removed) hosts.push_back(route.first);
     return route.second->removed;
   });
-  for (const std::string& host : hosts) announce(host, cause);
+  for (const std::string& host : hosts) announce(host, {cause, session->agent});
 }
 
-void Network::announce(const std::string& host, const Cause& cause) {
+void Network::announce(const std::string& host, Loss loss) {
   lost_.put(host, true);
-  Cause placed = cause;
-  if (placed.host.empty()) placed.host = host;
+  if (loss.cause.host.empty()) loss.cause.host = host;
   for (const SessionPtr& session : sessions_) {
-    session->channel.push({{Envelope::Kind::gone, agent_of(host)}, wire::encode(placed)});
+    session->channel.push({{Envelope::Kind::gone, agent_of(host)}, wire::encode(loss)});
     pump(session);
   }
-  handlers_.on_lost(host, placed);
+  handlers_.on_lost(host, loss.cause);
 }
 
 void Network::leave(const Cause& cause) {

@@ -7,7 +7,7 @@
 #include <set>
 
 #include "base/recent.h"
-#include "host/protocol.h"
+#include "host/forwarder.h"
 
 namespace viceroy::host {
 
@@ -26,6 +26,8 @@ class Network {
   Strings reached() const;  // The other hosts that have answered, and have not been lost since.
   void expect(const Attach& attach);
   void send(Packet packet);
+  // Runs `task`, and then at once writes what it has sent. Otherwise the loop's thread does that later.
+  void batch(const net::Task& task);
   std::size_t backlog(const std::string& host) const;  // Packets that wait to leave.
 
   // Tells every peer that this host is ending.
@@ -35,13 +37,20 @@ class Network {
  private:
   struct PeerSession;
   struct Hello;
+  struct Loss;
   using SessionPtr = std::shared_ptr<PeerSession>;
 
   SessionPtr add_session(std::uint32_t timeout_ms);
   SessionPtr open(const std::string& host);
+  const SessionPtr& route_to(const std::string& host);
+  bool leads_back(const std::string& host, const SessionPtr& source) const;
+  void send_to_many(const Packet& packet, const SessionPtr& source);
+  void add_name(const std::string& name);
+  void send_names(const PeerSession& session) const;
   void dial(const SessionPtr& session);
   void accept(const std::shared_ptr<net::Link>& link);
   SessionPtr greet(const std::shared_ptr<net::Link>& link, const Hello& hello);
+  net::Link::Handlers handlers_of(const SessionPtr& session);
   void on_frame(const SessionPtr& session, std::string_view frame);
   void on_record(const SessionPtr& session, std::string_view record);
   void learn_route(const std::string& host, const SessionPtr& session);
@@ -49,9 +58,10 @@ class Network {
   void on_close(const SessionPtr& session, const std::string& reason);
   void tick(const SessionPtr& session);
   void pump(const SessionPtr& session);
+  void flush();
   void remove(const SessionPtr& session);
   void lose(const SessionPtr& session, const Cause& cause);
-  void announce(const std::string& host, const Cause& cause);
+  void announce(const std::string& host, Loss loss);
 
   net::Loop& loop_;
   const std::uint64_t id_;
@@ -63,9 +73,12 @@ class Network {
   std::string gateway_;
   std::list<SessionPtr> sessions_;
   std::map<std::string, SessionPtr> routes_;
+  std::vector<SessionPtr> to_flush_;
+  bool batching_ = false;
   Recent<std::string, bool> lost_{1 << 12};
   std::vector<std::shared_ptr<net::Link>> leaving_;
   std::optional<net::Listener> listener_;
+  Forwarder forwarder_;
 };
 
 }  // namespace viceroy::host

@@ -67,8 +67,12 @@ struct Envelope {
   ProcRef from;
   std::string host;
   std::vector<Target> to;
-  VICEROY_FIELDS(kind, from, host, to)
+  Strings hosts;  // In place of `host`, each target's, if one segment goes to several hosts.
+  VICEROY_FIELDS(kind, from, host, to, hosts)
 
+  const std::string& host_of(std::size_t target) const {
+    return target < hosts.size() ? hosts[target] : host;
+  }
   bool has_attachment() const { return kind == Kind::bulk || kind == Kind::connect; }
   bool is_notice() const { return kind == Kind::gone || kind == Kind::absent; }
 };

@@ -8,7 +8,9 @@ namespace {
 
 // A packet's first record has its envelope, the size of its segment and its body. The segment follows in
 // pieces. Each piece shows the peer that this host is alive, so a slow transfer is never taken for silence.
-enum class Record : char { head, piece };
+// An `offer` is a head that starts with an Offer, and `fetched` is the answer to one that names a parent.
+// Until that answer comes, `urge` says that a command or a notice waits for it.
+enum class Record : char { head, piece, offer, fetched, urge };
 constexpr std::size_t kPiece = std::size_t{64} << 10;
 constexpr std::size_t kWindow = std::size_t{8} << 20;
 // Each queued segment holds a descriptor. In a long queue the smaller ones are copied and closed, or the
@@ -29,13 +31,23 @@ std::size_t flow(const ProcId& from, const ProcId& to) {
   return ProcIdHash()(from) * 1'000'003 + ProcIdHash()(to);
 }
 
-std::string head(const Packet& packet, std::uint64_t segment_size) {
-  std::string record = wire::encode(Record::head) + wire::encode(packet.envelope);
+std::string head(const Packet& packet, std::uint64_t segment_size, const std::optional<Offer>& offer = {}) {
+  std::string record = wire::encode(offer ? Record::offer : Record::head);
+  if (offer) wire::put(record, *offer);
+  wire::put(record, packet.envelope);
   wire::put(record, segment_size);
   return record += packet.body;
 }
 
 }  // namespace
+
+void Arrival::append(std::string_view bytes) {
+  if (bytes.size() > size - filled) throw Malformed("a segment is longer than it claims");
+  if (bytes.empty()) return;
+  net::write_at(memory->get(), bytes, filled);
+  filled += bytes.size();
+  if (on_growth) on_growth();
+}
 
 bool ReliableChannel::may_pass(const Envelope& envelope) const {
   const auto busy = [&](const Target& target) { return flows_.contains(flow(envelope.from.id, target.id)); };
@@ -49,14 +61,18 @@ void ReliableChannel::count(const Envelope& envelope, int change) {
     waiting += change;
     if (waiting == 0) flows_.erase(flow(from, to));
   };
-  if (!is_between_procs(envelope)) return add(envelope.to.empty() ? kAnyone : envelope.from.id, kAnyone);
+  if (!is_between_procs(envelope)) {
+    urgent_ += change;
+    return add(envelope.to.empty() ? kAnyone : envelope.from.id, kAnyone);
+  }
   for (const Target& target : envelope.to) add(envelope.from.id, target.id);
 }
 
-void ReliableChannel::push(Packet packet) {
+void ReliableChannel::push(Packet packet, std::optional<Offer> offer) {
   if (!packet.attached && may_pass(packet.envelope)) return express_.push_back(std::move(packet));
   count(packet.envelope, 1);
-  Waiting& waiting = outbox_.emplace_back(Waiting{std::move(packet), express_cut_ + express_.size()});
+  Waiting& waiting =
+      outbox_.emplace_back(Waiting{std::move(packet), express_cut_ + express_.size(), std::move(offer)});
   if (!waiting.packet.attached || outbox_.size() <= kLongQueue) return;
   try {
     const net::Segment segment(waiting.packet.attached->get());
@@ -77,13 +93,24 @@ std::deque<Packet> ReliableChannel::take_unsent() {
     express_.push_back(std::move(waiting.packet));
   }
   flows_.clear();
+  urgent_ = 0;
   return std::exchange(express_, {});
 }
 
+// A packet in the outbox never overtakes an older express packet.
+bool ReliableChannel::is_outbox_ready() const {
+  return !outbox_.empty() && stage_ != Stage::waiting && express_cut_ >= outbox_.front().after;
+}
+
+bool ReliableChannel::must_urge() const { return stage_ == Stage::waiting && urgent_ > 0 && !urged_; }
+
 std::string ReliableChannel::cut() {
-  // The two queues take turns, but a packet in the outbox never overtakes an older express packet.
-  outbox_turn_ =
-      !outbox_.empty() && express_cut_ >= outbox_.front().after && (express_.empty() || !outbox_turn_);
+  if (fetched_) return wire::encode(Record::fetched) + wire::encode(*std::exchange(fetched_, {}));
+  if (must_urge()) {
+    urged_ = true;
+    return wire::encode(Record::urge);
+  }
+  outbox_turn_ = is_outbox_ready() && (express_.empty() || !outbox_turn_);  // The two queues take turns.
   if (!outbox_turn_) {
     std::string record = head(express_.front(), 0);
     express_.pop_front();
@@ -92,14 +119,18 @@ std::string ReliableChannel::cut() {
   }
   const Packet& packet = outbox_.front().packet;
   std::string record;
-  if (!unsent_.empty()) {
+  if (stage_ == Stage::pieces) {
+    // If the peer has fetched all, the one piece is empty.
     record = wire::encode(Record::piece).append(wire::take(unsent_, std::min(kPiece, unsent_.size())));
   } else {
     if (packet.attached) sending_ = std::make_unique<net::Segment>(packet.attached->get());
     unsent_ = sending_ ? sending_->bytes() : outbox_.front().copy;
-    record = head(packet, unsent_.size());
+    const std::optional<Offer>& offer = outbox_.front().offer;
+    record = head(packet, unsent_.size(), offer);
+    stage_ = offer && !offer->parent.empty() ? Stage::waiting : Stage::pieces;
   }
   if (!unsent_.empty()) return record;
+  stage_ = Stage::head;
   sending_.reset();
   count(packet.envelope, -1);
   outbox_.pop_front();
@@ -108,7 +139,8 @@ std::string ReliableChannel::cut() {
 
 std::optional<std::string_view> ReliableChannel::next() {
   if (written_ == acknowledged_ + unacknowledged_.size()) {
-    if (unacknowledged_bytes_ >= kWindow || backlog() == 0) return std::nullopt;
+    const bool any = fetched_ || must_urge() || !express_.empty() || is_outbox_ready();
+    if (!any || unacknowledged_bytes_ >= kWindow) return std::nullopt;
     unacknowledged_bytes_ += unacknowledged_.emplace_back(cut()).size();
   }
   return unacknowledged_[written_++ - acknowledged_];
@@ -130,30 +162,50 @@ void ReliableChannel::resume(std::uint64_t count) {
 
 std::optional<Packet> ReliableChannel::receive(std::string_view record) {
   ++received_;
-  if (wire::get<Record>(record) == Record::piece) {
-    if (record.empty() || record.size() > arriving_left_)
-      throw Malformed("a segment is longer than it claims");
-    net::write_at(arriving_.attached->get(), record, arriving_offset_);
-    arriving_offset_ += record.size();
-    arriving_left_ -= record.size();
-    return arriving_left_ > 0 ? std::nullopt : std::optional(std::exchange(arriving_, {}));
+  const auto type = wire::get<Record>(record);
+  if (type == Record::head || type == Record::offer) return receive_head(record, type == Record::offer);
+  if (type == Record::fetched) {
+    const auto fetched = wire::decode<std::uint64_t>(record);
+    if (stage_ != Stage::waiting || fetched > unsent_.size()) throw Malformed("an answer to no offer");
+    unsent_.remove_prefix(fetched);
+    stage_ = Stage::pieces;
+    urged_ = false;
+    return std::nullopt;
   }
+  if (type == Record::urge && arrival_) {
+    arrival_->urgent = true;
+    return std::nullopt;
+  }
+  if (type != Record::piece || !arrival_ || fetching_) throw Malformed("a record out of turn");
+  arrival_->append(record);
+  if (!arrival_->is_whole()) return std::nullopt;
+  arrival_.reset();
+  return std::exchange(arriving_, {});
+}
+
+std::optional<Packet> ReliableChannel::receive_head(std::string_view record, bool offered) {
+  Offer offer = offered ? wire::get<Offer>(record) : Offer();
   Packet packet{wire::get<Envelope>(record)};
   const auto size = wire::get<std::uint64_t>(record);
   packet.body = record;
   const Envelope::Kind kind = packet.envelope.kind;
   if (kind > Envelope::Kind::absent || kind == Envelope::Kind::connect ||
-      (kind == Envelope::Kind::bulk) != (size > 0)) {
+      (kind == Envelope::Kind::bulk) != (size > 0) || (offered && size == 0)) {
     throw Malformed("an envelope that cannot cross between hosts");
   }
   if (size == 0) return packet;
-  if (arriving_left_ > 0) throw Malformed("a segment is shorter than it claims");
-  // The segment grows only as pieces arrive, so a peer's claim of a size allocates nothing.
+  if (arrival_) throw Malformed("a segment is shorter than it claims");
   packet.attached = std::make_shared<Fd>(net::create_memory(0));
+  fetching_ = !offer.parent.empty();
+  arrival_ = std::make_shared<Arrival>(Arrival{std::move(offer), packet.attached, size});
+  if (offered) offered_ = arrival_;
   arriving_ = std::move(packet);
-  arriving_offset_ = 0;
-  arriving_left_ = size;
   return std::nullopt;
+}
+
+void ReliableChannel::ask_for_rest() {
+  fetching_ = false;
+  fetched_ = arrival_->filled;
 }
 
 }  // namespace viceroy::host

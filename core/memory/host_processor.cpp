@@ -107,10 +107,10 @@ VICEROY_VECTORISED void sum_block8(const Sum& sum) {
   }
 }
 
-VICEROY_VECTORISED std::uint64_t checksum_words(const std::byte* data, std::size_t words) {
+VICEROY_VECTORISED std::uint64_t checksum_words(const std::byte* data, std::size_t first, std::size_t end) {
   std::uint64_t total = 0;
-  unsigned index = 0;
-  for (std::size_t i = 0; i < words; ++i, ++index) {
+  auto index = static_cast<unsigned>(first);
+  for (std::size_t i = first; i < end; ++i, ++index) {
     unsigned word = 0;
     __builtin_memcpy(&word, data + 4 * i, 4);
     total += checksum_term(word, index);
@@ -170,11 +170,56 @@ VICEROY_VECTORISED Sketch sketch_of(Dtype dtype, Span part, std::size_t offset) 
 }
 
 #ifdef __x86_64__
-// The same for whole rows of 16 floats. A step sketches the gradient twice, and the compiler's version, which
-// shuffles each product into its lane, takes twice as long as reading the memory.
+// A step reads the state twice for its checksums, and the gradient twice for its sketches. The compiler's
+// versions of those loops shuffle each product into its lane, and take twice as long as reading the memory.
 // NOLINTBEGIN(portability-simd-intrinsics)
+using Words [[gnu::vector_size(32)]] = unsigned;
+
+[[gnu::target("avx2"), gnu::always_inline]] inline Words factors_of(Words salt) {
+  return ((salt ^ (salt >> 15)) * VICEROY_FACTOR) | 1U;
+}
+
+// The checksum's terms for eight words, added up in pairs.
+[[gnu::target("avx2"), gnu::always_inline]] inline __m256i checksum_terms(Words bits, Words salt) {
+  const auto salted = reinterpret_cast<__m256i>(bits ^ salt);
+  const auto factors = reinterpret_cast<__m256i>(factors_of(salt));
+  return _mm256_add_epi64(_mm256_mul_epu32(salted, factors),
+                          _mm256_mul_epu32(_mm256_srli_epi64(salted, 32), _mm256_srli_epi64(factors, 32)));
+}
+
+// A core gets more from memory by reading several places at once.
+constexpr std::size_t kStreams = 4;
+constexpr std::size_t kLineWords = 16;
+
+// Of kStreams parts that follow each other, each of that many cache lines.
+[[gnu::target("avx2")]] std::uint64_t checksum_lines(const std::byte* data, std::size_t lines) {
+  const std::size_t length = lines * kLineWords;
+  Words salts[kStreams] = {};
+  for (std::size_t stream = 0; stream < kStreams; ++stream) {
+    for (unsigned lane = 0; lane < 8; ++lane)
+      salts[stream][lane] = salt_at(static_cast<unsigned>(stream * length) + lane);
+  }
+  __m256i total{};
+  for (std::size_t word = 0; word < length; word += kLineWords) {
+#pragma GCC unroll 4
+    for (std::size_t stream = 0; stream < kStreams; ++stream) {
+      const std::byte* line = data + 4 * (stream * length + word);
+      __builtin_prefetch(line + kAhead / 2);
+#pragma GCC unroll 2
+      for (std::size_t half = 0; half < 2; ++half, salts[stream] += salt_at(7)) {
+        Words bits;
+        __builtin_memcpy(&bits, line + half * sizeof bits, sizeof bits);
+        total = _mm256_add_epi64(total, checksum_terms(bits, salts[stream]));
+      }
+    }
+  }
+  std::uint64_t sum = 0;
+  for (unsigned lane = 0; lane < 4; ++lane) sum += static_cast<std::uint64_t>(total[lane]);
+  return sum;
+}
+
+// Of whole rows of 16 floats.
 [[gnu::target("avx2,fma")]] Sketch sketch_rows(const float* values, std::size_t rows, unsigned start) {
-  using Words [[gnu::vector_size(32)]] = unsigned;
   Words salt{}, largest{};
   for (unsigned lane = 0; lane < 8; ++lane) salt[lane] = salt_at(start + lane);
   __m256d lanes[4] = {}, squares[2] = {};
@@ -185,15 +230,10 @@ VICEROY_VECTORISED Sketch sketch_of(Dtype dtype, Span part, std::size_t offset) 
     for (std::size_t half = 0; half < 2; ++half, salt += salt_at(7)) {
       Words bits;
       __builtin_memcpy(&bits, values + 8 * half, sizeof bits);
-      const Words factor = ((salt ^ (salt >> 15)) * VICEROY_FACTOR) | 1U;
-      const auto salted = reinterpret_cast<__m256i>(bits ^ salt), factors = reinterpret_cast<__m256i>(factor);
-      checksums = _mm256_add_epi64(
-          checksums,
-          _mm256_add_epi64(_mm256_mul_epu32(salted, factors),
-                           _mm256_mul_epu32(_mm256_srli_epi64(salted, 32), _mm256_srli_epi64(factors, 32))));
+      checksums = _mm256_add_epi64(checksums, checksum_terms(bits, salt));
       const Words magnitude = bits & 0x7FFFFFFFU;
       largest = largest > magnitude ? largest : magnitude;
-      const auto flipped = reinterpret_cast<__m256>(bits ^ (factor & 0x80000000U));
+      const auto flipped = reinterpret_cast<__m256>(bits ^ (factors_of(salt) & 0x80000000U));
       const __m256d low = _mm256_cvtps_pd(_mm256_castps256_ps128(flipped));
       const __m256d high = _mm256_cvtps_pd(_mm256_extractf128_ps(flipped, 1));
       lanes[2 * half] += low;
@@ -277,10 +317,20 @@ class HostProcessor final : public Processor {
 std::uint64_t checksum(const void* data, std::size_t size) {
   const auto* bytes = static_cast<const std::byte*>(data);
   const std::size_t words = size / 4;
-  if (size % 4 == 0) return checksum_words(bytes, words);
+  std::uint64_t total = 0;
+  std::size_t done = 0;
+#ifdef __x86_64__
+  if (const std::size_t lines = words / (kStreams * kLineWords);
+      lines > 0 && __builtin_cpu_supports("avx2")) {
+    total = checksum_lines(bytes, lines);
+    done = lines * kStreams * kLineWords;
+  }
+#endif
+  total += checksum_words(bytes, done, words);
+  if (size % 4 == 0) return total;
   unsigned tail = 0;
   std::memcpy(&tail, bytes + 4 * words, size % 4);
-  return checksum_words(bytes, words) + checksum_term(tail, static_cast<unsigned>(words));
+  return total + checksum_term(tail, static_cast<unsigned>(words));
 }
 
 Sketch sketch_part(Dtype dtype, Span whole, std::size_t offset, std::size_t size) {

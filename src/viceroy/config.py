@@ -108,9 +108,19 @@ def _checked(key: str, value: Any) -> Any:
     return value
 
 
+def _variable(key: str) -> str | None:
+    return os.environ.get(f"HYPERACTOR_{key.upper()}") or os.environ.get(f"HYPERACTOR_MESH_{key.upper()}")
+
+
+def variables_for_procs() -> dict[str, str]:
+    """The settings in this process's environment, apart from `rdma_host`, which is one machine's address."""
+    found = {f"HYPERACTOR_{key.upper()}": _variable(key) for key in _DEFAULTS if key != "rdma_host"}
+    found |= {name: os.environ.get(name) for name in ("VICEROY_TRANSPORT", "VICEROY_STREAMS")}
+    return {name: text for name, text in found.items() if text}
+
+
 def _from_environment(key: str) -> Any:
-    default, name = _DEFAULTS[key], key.upper()
-    text = os.environ.get(f"HYPERACTOR_{name}") or os.environ.get(f"HYPERACTOR_MESH_{name}")
+    default, text = _DEFAULTS[key], _variable(key)
     if not text or isinstance(default, enum.Enum):
         return str(default) if isinstance(default, str) else default
     if isinstance(default, bool):

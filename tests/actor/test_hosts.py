@@ -16,7 +16,7 @@ import time
 import numpy as np
 import pytest
 
-from viceroy import configured
+from viceroy import configured, get_global_config
 from viceroy._base import linux
 from viceroy.actor import (
     Actor,
@@ -24,6 +24,7 @@ from viceroy.actor import (
     Restart,
     SupervisionError,
     attach_to_workers,
+    default_bootstrap_cmd,
     endpoint,
     make_credentials,
     replace,
@@ -275,6 +276,20 @@ def test_a_name_that_resolves_to_the_wrong_address_is_named_and_one_that_works_i
     assert "127.0.1.1" in refused
 
 
+def test_settings_in_the_environment_reach_other_hosts(worker, attach, monkeypatch):
+    hosts = attach(worker(env=os.environ | {"HYPERACTOR_RDMA_HOST": "127.0.0.2"}))
+    for name, text in {"RDMA_BULK": "tls", "MESH_TAIL_LOG_LINES": "7", "RDMA_HOST": "127.0.0.1"}.items():
+        monkeypatch.setenv(f"HYPERACTOR_{name}", text)
+    monkeypatch.setenv("HYPERACTOR_CLEANUP_TIMEOUT", "4s")
+    monkeypatch.setenv("VICEROY_STREAMS", "3")
+    command = default_bootstrap_cmd().with_env({"HYPERACTOR_CLEANUP_TIMEOUT": "5s"})
+    probe = hosts.spawn_procs(bootstrap_command=command).spawn("probe", Probe)
+    found = probe.run.call_one(get_global_config).get(60)
+    expected = {"rdma_bulk": "tls", "tail_log_lines": 7, "rdma_host": "127.0.0.2", "cleanup_timeout": "5s"}
+    assert {key: found[key] for key in expected} == expected
+    assert probe.run.call_one(os.getenv, "VICEROY_STREAMS").get(60) == "3"
+
+
 def test_actors_on_workers_call_one_another_and_spawn(worker, attach):
     hosts = attach(worker(), worker())
     mesh = hosts.spawn_procs().spawn("probe", Probe)
@@ -479,7 +494,7 @@ def test_only_the_job_s_credentials_are_admitted(worker, attach, job):
 def test_a_malformed_frame_closes_that_link_alone(worker, attach):
     host = worker(secure=False)
     mesh = attach(host, access=OPEN).spawn_procs().spawn("probe", Probe)
-    for garbage in (b"\xff\xff\xff\xff", b"\x01\0\0\0?", b"\x06\0\0\0H\x03\0\0\0x"):  # 3 is the version.
+    for garbage in (b"\xff\xff\xff\xff", b"\x01\0\0\0?", b"\x06\0\0\0H\x04\0\0\0x"):  # 4 is the version.
         with socket.create_connection(("127.0.0.1", int(host.address.rpartition(":")[2])), 60) as link:
             link.sendall(garbage)
             assert link.recv(1) == b""

@@ -218,7 +218,9 @@ def test_stop_resolves_though_the_actor_is_stuck(spawn_procs, faults, stage, rep
     with configured(stop_actor_timeout="200ms", cleanup_timeout="50ms"):
         procs = spawn_procs()
         procs.initialized.get(60)
-        procs.spawn("stuck", stuck).stop().get(60)
+        stopping = procs.spawn("stuck", stuck).stop()
+    assert stopping.wait(60)
+    assert reported or "ranks [0] of stuck are still working" in str(stopping.exception())
     assert "__cleanup__ took more" in faults.get(timeout=60).cause if reported else faults.empty()
     procs.kill().get(60)
 
@@ -293,6 +295,40 @@ def test_stop_kills_what_will_not_leave(spawn_procs):
     with configured(process_exit_timeout="100ms"):
         procs.stop().get(60)
     assert not os.path.exists(f"/proc/{pid}")
+
+
+def test_only_procs_that_are_killed_with_work_unfinished_are_named(run):
+    result = run(
+        """
+        import atexit, signal
+        from viceroy import configured
+        from viceroy.actor import Actor, endpoint, this_host
+
+        class Probe(Actor):
+            @endpoint
+            def run(self, function): function()
+
+        def spawn(name, work, **options):
+            procs = this_host().spawn_procs({"n": 2}, name=name, **options)
+            mesh = procs.spawn("probe", Probe)
+            mesh.run.call(int).get()
+            mesh.slice(n=1).run.broadcast(work)
+            return procs
+
+        stopped, killed = spawn("stopped", signal.pause), spawn("killed", signal.pause)
+        slow_to_exit = spawn("slow_to_exit", lambda: atexit.register(signal.pause))
+        spawn("left", signal.pause), spawn("idle", int), spawn("leased", signal.pause, lease=5)
+        spawn("not_waited_for", signal.pause).stop()
+        killed.kill()
+        with configured(process_exit_timeout="2s"):
+            for stopping in [procs.stop() for procs in (stopped, killed, slow_to_exit)]:
+                stopping.get()
+        """
+    )
+    assert sorted(result.stderr.splitlines()) == [
+        f"viceroy: ranks [1] of the proc mesh {name!r} were killed with work unfinished"
+        for name in ("left", "not_waited_for", "stopped")
+    ]
 
 
 def test_a_frozen_proc_is_given_up_and_a_busy_one_is_not(spawn_procs, faults):

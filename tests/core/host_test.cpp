@@ -1,7 +1,9 @@
 #include <gtest/gtest.h>
 
 #include <future>
+#include <numeric>
 #include <random>
+#include <thread>
 
 #include "actor/node.h"
 #include "host/network.h"
@@ -53,6 +55,70 @@ TEST(ReliableChannel, DeliversEachPacketOnceAndInOrderWhereverLinksBreak) {
   }
 }
 
+TEST(ReliableChannel, SendsOnlyWhatThePeerHasNotFetchedAndKeepsTheOrderWhereverLinksBreak) {
+  net::SegmentPool pool;
+  for (unsigned seed = 0; seed < 30; ++seed) {
+    std::mt19937 random(seed);
+    std::string large(200'000, '\0');
+    std::iota(large.begin(), large.end(), static_cast<char>(seed));
+    const net::SharedFd segment = segment_of(pool, large);
+    const std::string bytes(net::Segment(segment->get()).bytes());
+    std::array<ReliableChannel, 2> ends;  // The sender and the receiver.
+    std::array<std::deque<std::string>, 2> links;
+    for (int i = 0; i < 12; i += 2) {
+      ends[0].push({{Envelope::Kind::bulk, {}, "", {{}}}, std::to_string(i), segment},
+                   Offer{.parent = "parent"});
+      ends[0].push({{.to = {{}}}, std::to_string(i + 1)});
+    }
+    std::shared_ptr<Arrival> fetching;
+    std::size_t missing = 0;
+    std::size_t crossed = 0;
+    for (int expected = 0; expected < 12;) {
+      const auto choice = random() % 10;
+      const auto side = random() % 2;
+      if (choice == 0) {
+        links = {};
+        for (const int end : {0, 1}) ends.at(end).resume(ends.at(1 - end).received());
+      } else if (choice == 1 && fetching) {
+        const std::size_t count =
+            std::array<std::size_t, 3>{0, random() % bytes.size(), bytes.size()}.at(seed % 3);
+        std::exchange(fetching, {})->append(bytes.substr(0, count));
+        missing += bytes.size() - count;
+        ends[1].ask_for_rest();
+      } else if (choice < 6 || links.at(side).empty()) {
+        if (const auto record = ends.at(side).next()) links.at(side).emplace_back(*record);
+      } else {
+        crossed += links.at(side).front().size();
+        if (const auto packet = ends.at(1 - side).receive(links.at(side).front())) {
+          ASSERT_EQ(packet->body, std::to_string(expected)) << "seed " << seed;
+          ASSERT_TRUE(expected++ % 2 != 0 || contents(packet->attached) == large) << "seed " << seed;
+        }
+        links.at(side).pop_front();
+        if (const auto offered = ends[1].take_offered()) fetching = offered;
+      }
+    }
+    EXPECT_LT(crossed, missing + 2000) << "seed " << seed;
+  }
+}
+
+TEST(Forwarding, EveryHostButTheFirstHasAnEarlierParentWhichExpectsIt) {
+  for (const std::size_t count : {2, 16, 1000}) {
+    Strings hosts;
+    for (std::size_t i = 0; i < count; ++i) hosts.push_back(std::to_string(i));
+    EXPECT_TRUE(plan_forwarding(hosts, 200'000).empty());
+    std::vector<Offer> offers = plan_forwarding(hosts, 64 << 20);
+    ASSERT_EQ(offers.size(), count);
+    EXPECT_EQ(offers[0].parent, "");
+    EXPECT_EQ(offers[0].children, count == 1000 ? 2 : 1);
+    for (std::size_t i = 1; i < count; ++i) {
+      ASSERT_LT(offers[i].parent_position, offers[i].position);
+      EXPECT_EQ(offers[i].parent, hosts[offers[i].parent_position]);
+      --offers[offers[i].parent_position].children;
+    }
+    for (const Offer& offer : offers) EXPECT_EQ(offer.children, 0);
+  }
+}
+
 TEST(ReliableChannel, ASmallMessagePassesALargeOneOnlyIfNothingOrdersThem) {
   net::SegmentPool pool;
   ReliableChannel sender;
@@ -74,6 +140,35 @@ TEST(ReliableChannel, ASmallMessagePassesALargeOneOnlyIfNothingOrdersThem) {
     if (const auto packet = receiver.receive(*record)) order += packet->body + " ";
   }
   EXPECT_EQ(order, "other-sender other-receiver large same-pair command after-command ");
+}
+
+TEST(ReliableChannel, SaysOfEachOfferWhetherACommandWaitsBehindIt) {
+  net::SegmentPool pool;
+  ReliableChannel sender;
+  ReliableChannel receiver;
+  std::string order;
+  const auto exchange = [&] {
+    while (const auto record = receiver.next()) sender.receive(*record);
+    while (const auto record = sender.next()) {
+      if (const auto packet = receiver.receive(*record)) order += packet->body + " ";
+    }
+  };
+  const Packet large{
+      {Envelope::Kind::bulk, {}, "", {{}}}, "large", segment_of(pool, std::string(200'000, 'x'))};
+  for (int round = 0; round < 2; ++round) {
+    order.clear();
+    sender.push(large, Offer{.parent = "parent"});
+    sender.push({{.to = {{}}}, "small"});
+    exchange();
+    const auto offered = receiver.take_offered();
+    EXPECT_FALSE(offered->urgent);
+    sender.push({{.to = {{{2, kAgentRank}}}}, "command"});
+    exchange();
+    EXPECT_TRUE(offered->urgent);
+    receiver.ask_for_rest();
+    exchange();
+    EXPECT_EQ(order, "large small command ");
+  }
 }
 
 TEST(ReliableChannel, AStreamOfSmallMessagesDoesNotStarveACommand) {
@@ -109,6 +204,177 @@ TEST(Network, CarriesAPacketOverTlsAndHearsOfThePeerLeaving) {
   loop.run([&] { worker.leave({.text = " has left"}); });
   EXPECT_EQ(lost.get_future().get(), address + " has left");
   loop.stop();
+}
+
+const net::Limits kOpen{.open = true};
+constexpr const char* kAnyPort = "tcp://127.0.0.1:0";
+
+// An agent's network, which passes on the packets for other hosts and notes the rest.
+struct Host {
+  explicit Host(net::Loop& loop, Fd listener = net::listen_socket(kAnyPort))
+      : address(net::with_bound_port(kAnyPort, listener.get())),
+        network(loop, address, std::move(listener), {.open = true},
+                {[this](Packet packet) {
+                   if (!network.is_here(packet.envelope.host)) return network.send(std::move(packet));
+                   ++arrived;
+                 },
+                 [this](const std::string& host, const Cause& cause) { lost[host] = cause.text; }}) {}
+
+  std::string address;
+  int arrived = 0;
+  std::map<std::string, std::string> lost;
+  Network network;
+};
+
+// Passes frames between those who dial it and one host.
+struct Tunnel {
+  Tunnel(net::Loop& loop, const std::string& target)
+      : listener(
+            loop, kAnyPort,
+            [this, &loop, target](const std::shared_ptr<net::Link>& link) {
+              near = link;
+              far = net::Link::connect(loop, target, kOpen);
+              copy(near, far);
+              copy(far, near);
+            },
+            kOpen) {}
+
+  void copy(const std::shared_ptr<net::Link>& from, const std::shared_ptr<net::Link>& to) {
+    from->start({[this, to](std::string_view frame) {
+                   bytes += frame.size();
+                   to->send(frame);
+                 },
+                 [to](const std::string&) { to->close(); }});
+  }
+
+  std::shared_ptr<net::Link> near, far;  // The latest.
+  std::size_t bytes = 0;
+  net::Listener listener;
+};
+
+struct HostsTest : testing::Test {
+  ~HostsTest() override { loop.stop(); }
+
+  bool eventually(const std::function<bool()>& condition) {
+    bool met = false;
+    for (const auto end = net::Clock::now() + 20s; !met && net::Clock::now() < end;) {
+      std::this_thread::sleep_for(5ms);
+      loop.run([&] { met = condition(); });
+    }
+    return met;
+  }
+
+  // From now on `from` reaches `to` through the tunnel.
+  Tunnel& tunnel(Host& from, const Host& to) {
+    Tunnel& made = tunnels.emplace_back(loop, to.address);
+    loop.run([&] { from.network.expect({.address = to.address, .via = made.listener.address()}); });
+    return made;
+  }
+
+  void cut(const Tunnel& tunnel) {
+    loop.run([&] {
+      tunnel.near->close();
+      tunnel.far->close();
+    });
+  }
+
+  // Sends a packet that comes from `origin`, or else from the sender itself, and waits for it.
+  bool delivers(Host& from, const Host& to, const Host* origin = nullptr) {
+    int before = 0;
+    loop.run([&] {
+      before = to.arrived;
+      from.network.send(
+          {{.from = {(origin != nullptr ? *origin : from).address}, .host = to.address, .to = {{}}}});
+    });
+    return eventually([&] { return to.arrived > before; });
+  }
+
+  // The witness gives a healthy host up, and `subject` hears of that.
+  void report(const Host& host) {
+    const Tunnel& path = tunnel(witness, host);
+    ASSERT_TRUE(delivers(witness, host) && delivers(witness, subject));
+    loop.run([&] { path.near->send("?"); });
+    ASSERT_TRUE(eventually([&] { return witness.lost.contains(host.address); }));
+    ASSERT_TRUE(delivers(witness, subject));
+  }
+
+  net::Loop loop;
+  Host subject{loop}, peer{loop}, other{loop}, witness{loop};
+  std::list<Tunnel> tunnels;
+  Forwarder forwarder{loop, kOpen, ""};
+};
+
+TEST_F(HostsTest, AHostIsGivenUpAtOnceIfTheNewsOfItsLossComesJustBeforeItsLinkEnds) {
+  const Tunnel& path = tunnel(peer, subject);
+  ASSERT_TRUE(delivers(peer, subject));
+  report(peer);
+  cut(path);
+  ASSERT_TRUE(eventually([&] { return subject.lost.contains(peer.address); }));
+  loop.run([&] { EXPECT_EQ(subject.lost.at(peer.address), witness.lost.at(peer.address)); });
+}
+
+TEST_F(HostsTest, AReportAboutAHostDoesNotCondemnThePeerThroughWhichItIsReached) {
+  const Tunnel& path = tunnel(peer, subject);
+  ASSERT_TRUE(delivers(peer, subject) && delivers(peer, subject, &other));
+  report(other);
+  cut(path);
+  EXPECT_TRUE(delivers(peer, subject));
+  loop.run([&] { EXPECT_TRUE(subject.lost.empty()); });
+}
+
+TEST_F(HostsTest, AReportedHostIsKeptIfItAnswersANewLink) {
+  const Tunnel& path = tunnel(subject, peer);
+  ASSERT_TRUE(delivers(subject, peer));
+  report(peer);
+  cut(path);
+  EXPECT_TRUE(delivers(subject, peer));
+  loop.run([&] { EXPECT_TRUE(subject.lost.empty()); });
+}
+
+TEST_F(HostsTest, AReportedHostIsGivenUpIfItAnswersNoNewLink) {
+  const Tunnel& path = tunnel(subject, peer);
+  ASSERT_TRUE(delivers(subject, peer));
+  report(peer);
+  loop.run([&] {
+    path.near->close();
+    path.far->close();
+    tunnels.pop_front();
+  });
+  ASSERT_TRUE(eventually([&] { return subject.lost.contains(peer.address); }));
+  loop.run([&] { EXPECT_EQ(subject.lost.at(peer.address), witness.lost.at(peer.address)); });
+}
+
+TEST_F(HostsTest, AnOfferNamesTheFarEndOfATunnelAndNoHostBehindIt) {
+  const Tunnel& shared = tunnel(subject, peer);
+  const Tunnel& last = tunnel(subject, witness);
+  loop.run([&] { subject.network.expect({.address = other.address, .via = shared.listener.address()}); });
+  ASSERT_TRUE(delivers(subject, peer) && delivers(subject, other) && delivers(subject, witness));
+  ASSERT_TRUE(delivers(peer, subject) && delivers(witness, subject));  // Their names have come too.
+  net::SegmentPool pool;
+  const net::SharedFd segment = segment_of(pool, std::string(16 << 20, 'x'));
+  loop.run([&] {
+    const Strings hosts{other.address, peer.address, witness.address};
+    subject.network.send({{Envelope::Kind::bulk, {subject.address}, "", {{}, {}, {}}, hosts}, "", segment});
+  });
+  ASSERT_TRUE(eventually([&] { return other.arrived == 2 && peer.arrived == 2 && witness.arrived == 2; }));
+  loop.run([&] { EXPECT_LT(last.bytes, 1 << 20); });
+}
+
+TEST_F(HostsTest, AFetchEndsIfItsParentOnlyEverAsksItToWait) {
+  const auto on_accept = [](const std::shared_ptr<net::Link>& link) {
+    // It repeats the request, and then answers each acknowledgement with a keep-alive.
+    link->start({[link, answered = false](std::string_view frame) mutable {
+                   link->send(std::exchange(answered, true) ? "" : frame);
+                 },
+                 [](const std::string&) {}});
+  };
+  const net::Listener parent(loop, kAnyPort, on_accept, kOpen);
+  bool ended = false;
+  loop.run([&] {
+    forwarder.begin(std::make_shared<Arrival>(Arrival{{.id = 1, .parent = parent.address()}, nullptr, 1}),
+                    [&] { ended = true; });
+  });
+  EXPECT_TRUE(eventually([&] { return ended; }));
 }
 
 // Two nodes, with the test as their agent.

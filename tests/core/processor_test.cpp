@@ -4,14 +4,18 @@
 
 #include <bit>
 #include <cmath>
+#include <cstring>
 #include <numeric>
 
 #include "gpu.h"
+#include "memory/arithmetic.h"
 #include "protocol/sketches.h"
 #include "unreliable.h"
 
 namespace viceroy::memory {
 namespace {
+
+VICEROY_ARITHMETIC([[maybe_unused]])
 
 // `all` holds the first term and then each part.
 template <class T>
@@ -55,6 +59,23 @@ TEST(Processor, ChecksumsNoticeEveryBitAndEverySwap) {
   }
   std::swap_ranges(bytes.begin(), bytes.begin() + 4, bytes.begin() + 64);
   EXPECT_NE(sum(), clean);
+}
+
+// Checkpoints and GPUs hold the same checksums, so no faster loop may change one.
+TEST(Processor, ChecksumsAreTheSumOfTheirTermsAtAnySizeAndAlignment) {
+  std::vector<unsigned char> bytes(70'000);
+  for (std::size_t index = 0; index < bytes.size(); ++index) bytes[index] = index * index >> 3;
+  for (const std::size_t size : {0, 3, 252, 255, 256, 260, 511, 512, 1027, 65'536, 69'999}) {
+    for (const std::size_t start : {0, 1}) {
+      std::uint64_t expected = 0;
+      for (std::size_t at = 0; at < size; at += 4) {
+        unsigned word = 0;
+        std::memcpy(&word, &bytes[start + at], std::min<std::size_t>(4, size - at));
+        expected += checksum_term(word, at / 4);
+      }
+      EXPECT_EQ(checksum(&bytes[start], size), expected) << size;
+    }
+  }
 }
 
 TEST(Processor, Bfloat16IsAddedInFloat32AndRoundedOnceToEven) {

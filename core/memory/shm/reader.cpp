@@ -16,6 +16,8 @@ using Status = Completion::Status;
 
 // `advance` returns after this many bytes, so that the caller uses them while they are still in the cache.
 constexpr std::size_t kHostBytesPerPass = 256 << 10;
+// Writing such a destination through the cache would read each of its lines first, for nothing.
+constexpr std::size_t kTooLargeToCache = 32 << 20;
 constexpr std::uint64_t kNoOperation = UINT64_MAX;  // As a request's serial.
 constexpr const char* kGone = "its owner has gone";
 
@@ -312,10 +314,14 @@ class HostRoute final : public SharedRoute {
     Pending& pending = found->second;
     const Span local = pending.operation.local;
     if (request.verb == Verb::kStage && reply.status == Status::kOk) {
-      processors_[local.device].copy(local.data + pending.answered,
-                                     link.control_block().bounce_buffers[request.bounce_buffer],
-                                     request.size);
-      processors_[local.device].wait();
+      Processor& processor = processors_[local.device];
+      const std::byte* staged_bytes = link.control_block().bounce_buffers[request.bounce_buffer];
+      if (local.size >= kTooLargeToCache) {
+        processor.copy_past_cache(local.data + pending.answered, staged_bytes, request.size);
+      } else {
+        processor.copy(local.data + pending.answered, staged_bytes, request.size);
+      }
+      processor.wait();
     }
     pending.answered += request.size;
     pending.value = reply.value;

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from ._hosts import HostMesh
     from ._ownership import Owned
     from ._procs import ProcMesh
+    from .futures import Future
 
 
 def new_id() -> int:
@@ -64,6 +65,7 @@ class Instance:
     def __init__(self, identity: Creator, mailbox: Queue) -> None:
         self._identity, self._mailbox, self._id = identity, mailbox, mailbox.id
         self._owned: dict[int, Owned] = {}
+        self._exiting: dict[Owned, Future[None]] = {}  # Stopped procs that may not have gone yet.
         self._at_end: list[Callable[[], None]] = []  # Run after `__cleanup__`.
         self.rank, self.proc, self.proc_mesh = identity.rank, identity.proc, identity.proc_mesh
         self.name, self.class_name, self.creator = identity.name, identity.class_name, identity.creator

@@ -91,6 +91,7 @@ class HostMesh(Shaped):
         addresses, here = self._addresses(), owner.actor_id.addr
         inherited = runtime.surroundings() if here in addresses else Surroundings()
         settings, function = config.get_runtime_config(), cloudpickle.dumps(bootstrap) if bootstrap else None
+        variables = config.variables_for_procs()  # Procs on other hosts have their worker's environment.
         # A program that uses torch will want it in its procs. It is not waited for, nor imported ahead of
         # code that may set variables for it.
         guess = (
@@ -129,7 +130,7 @@ class HostMesh(Shaped):
                 HostCommand.spawn(
                     procs._id,
                     group,
-                    launch(around, self._python, command, modules, guess),
+                    launch(around, variables, self._python, command, modules, guess),
                     setup,
                     *limits,
                 )
@@ -148,7 +149,8 @@ class HostMesh(Shaped):
             describe=procs._view(procs._shape)._failure,
             start=start,
             stop=procs._stop,
-            kill=lambda ranks: procs._end(ranks, 0),
+            kill=procs._end,
+            leased=lease > 0,
         )
         self._attachment.spawned = {procs._id} | (self._attachment.spawned & by_id.keys())
         start(procs._shape.ranks())

@@ -75,14 +75,15 @@ Commands = BootstrapCommand | Callable[[Any], BootstrapCommand] | None
 
 def launch(
     surroundings: Surroundings,
+    variables: dict[str, str],
     python: str | None,
     command: BootstrapCommand | None,
     preload: Sequence[str],
     preload_if_warm: bool,
 ) -> _core.Launch:
-    program, arguments, env = python or "", [python, *ARGUMENTS] if python else [], {}
+    program, arguments, env = python or "", [python, *ARGUMENTS] if python else [], variables
     if command is not None:
-        env = command.env
+        env = {**variables, **command.env}
         if (command.program, command.arg0, command.args) != (sys.executable, None, ARGUMENTS):
             program, arguments = command.program, [command.arg0 or command.program, *command.args]
     return _core.Launch(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import re
 import sys
@@ -95,7 +96,8 @@ async def set_options(procs: ProcMesh, stream: bool, window: float | None, level
         raise RuntimeError("cannot set an aggregation window without streaming to the client")
     levels = procs.spawn("log_levels", _Levels)
     await levels.set.call(level)
-    await levels.stop()
+    with contextlib.suppress(TimeoutError):
+        await levels.stop()
     printer = _printers.get(procs._id)
     if stream and not procs._captured:
         warnings.warn(

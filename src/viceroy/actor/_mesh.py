@@ -44,7 +44,10 @@ class ActorMesh(Shaped, Generic[T]):
         return self._placed or join()
 
     def stop(self, reason: str = "stopped by client") -> Future[None]:
-        """Lets the actors finish their queues, stop what they own and clean up. The procs go on."""
+        """Lets the actors finish their queues, stop what they own and clean up. The procs go on.
+
+        The future raises TimeoutError if they are not done in time. They still stop once they are.
+        """
         if self._owned is None:
             return failed(NotImplementedError(f"only the owner of {self._name} can stop it"))
         grace = config.seconds("stop_actor_timeout") + config.seconds("cleanup_timeout")
@@ -116,8 +119,16 @@ class ActorMesh(Shaped, Generic[T]):
         return join([Replies(route.call(recipe, True, None), count, placed) for route, count in routes])
 
     def _stop(self, reason: str, grace: float) -> Future[None]:
+        def check(replies: list[Message]) -> None:
+            ranks = self._shape.ranks()
+            if late := sorted(ranks[reply.rank] for reply in replies if reply.kind is Kind.CANCEL):
+                raise TimeoutError(
+                    f"ranks {late} of {self._name} are still working {grace:g} s after stop(). "
+                    "To wait longer, raise the setting stop_actor_timeout"
+                )
+
         call = Route(self._list(), Kind.STOP, self._id, printable(reason).encode()).call(NOTHING, True, grace)
-        return Replies(call, len(self), lambda _: None)
+        return Replies(call, len(self), check)
 
 
 def select(mesh: T, region: Shape) -> T:
@@ -155,5 +166,7 @@ def spawn(
         start=lambda ranks: mesh._start(recipe, ranks),
         stop=mesh._stop,
     )
+    if procs._owned:
+        procs._owned.used = True
     mesh._placed = mesh._start(recipe, mesh._shape.ranks())
     return mesh

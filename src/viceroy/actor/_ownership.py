@@ -18,6 +18,10 @@ if TYPE_CHECKING:
     from ._procs import ProcMesh
 
 
+# Even when one actor has used up the grace, idle procs need a moment to exit and to say that they are done.
+_LEAST_GRACE = 1.0
+
+
 class Owned:
     """The owner's record of one mesh, which the handle that `spawn` returned shares with its slices."""
 
@@ -31,12 +35,16 @@ class Owned:
         describe: Callable[[list[int], _core.Cause], MeshFailure],
         start: Callable[[list[int]], Future[None]],
         stop: Callable[[str, float], Future[None]],
-        kill: Callable[[list[int]], Future[None]] = lambda _: join(),
+        kill: Callable[..., Future[None]] = lambda _: join(),  # Takes ranks, and may take a grace.
+        leased: bool = False,
     ) -> None:
         self.owner, self.mesh, self.procs = owner, mesh, procs._id
         self.members = members
         self.proc_ranks = procs._shape.ranks()
         self.describe, self.start, self._stop, self.kill = describe, start, stop, kill
+        self.leased = leased
+        self.used = False  # This process has spawned actors on these procs.
+        self.quiet = False  # The user is not told if these procs are killed with work unfinished.
         self.one_for_all = False
         self.replacing = threading.Lock()
         self.stopped: str | None = None
@@ -48,6 +56,12 @@ class Owned:
         if self._stopping is None:
             self.release(reason)
             self._stopping = self._stop(reason, grace)
+            if self.mesh == self.procs:
+                exiting = self.owner._exiting
+                exiting[self] = self._stopping
+                for procs, gone in list(exiting.items()):
+                    if gone.wait(0):
+                        exiting.pop(procs, None)
         return self._stopping
 
     def release(self, reason: str) -> None:
@@ -83,13 +97,17 @@ def failure_of(directive: _core.Directive) -> MeshFailure:
     )
 
 
-def stop_owned(owner: Instance, reason: str, grace: float) -> Iterator[Future[None]]:
+def stop_owned(owner: Instance, reason: str, grace: float, quiet: bool = False) -> Iterator[Future[None]]:
     """Stops actors and then procs, so that cleanup can use any of the procs. Wait for each future in turn."""
     deadline = time.monotonic() + grace
-    for of_procs in (False, True):
-        chosen = [
-            owned
-            for owned in reversed(list(owner._owned.values()))
-            if (owned.mesh == owned.procs) == of_procs
-        ]
-        yield join([owned.stop(reason, max(deadline - time.monotonic(), 0.0)) for owned in chosen])
+    actors = [owned for owned in list(owner._owned.values()) if owned.mesh != owned.procs]
+    yield join([owned.stop(reason, grace) for owned in reversed(actors)])
+    grace = max(deadline - time.monotonic(), _LEAST_GRACE)
+    for owned, gone in list(owner._exiting.items()):
+        if not gone.wait(0):  # An earlier stop, which nobody has waited for, gets this deadline too.
+            owned.kill(owned.proc_ranks, grace)
+    for owned in reversed(list(owner._owned.values())):
+        if owned.mesh == owned.procs:
+            owned.quiet = quiet or owned.leased  # Leased procs serve until they are ended.
+            owned.stop(reason, grace)
+    yield join(list(owner._exiting.values()))

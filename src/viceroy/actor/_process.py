@@ -91,9 +91,13 @@ def _run_proc(assignment: _core.Assignment, server: _core.Launch | None) -> None
             if assignment.rank == 0:
                 forkserver.warn_of_late_variables(assignment.launch.preload)
 
+    def serve() -> None:
+        request = root.serve()
+        root.stop_all(request.selector.decode(), config.seconds("process_exit_timeout"), request)
+
     if problem or imports or setup.bootstrap:
         root.bootstrap(prepare)
-    main_thread.serve(lambda: root.stop_all(root.serve(), config.seconds("process_exit_timeout")))
+    main_thread.serve(serve)
 
 
 def main() -> None:

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import itertools
 import logging
+import sys
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from viceroy import _core, config
 from viceroy._base import extensions
-from viceroy._core import Cause, HostCommand, Kind, Message, ProcList, Route
+from viceroy._core import Call, Cause, HostCommand, Kind, Message, ProcList, Route
 
 from . import _mesh
 from ._context import context
@@ -17,7 +18,7 @@ from ._errors import MeshFailure, SupervisionError
 from ._ownership import Owned
 from ._pickling import NOTHING
 from ._shape import Extent, Point, Shape, Shaped
-from .futures import Future, Replies, failed
+from .futures import Future, Joined, Replies, failed
 
 if TYPE_CHECKING:
     from contextlib import AbstractContextManager
@@ -80,6 +81,7 @@ class ProcMesh(Shaped):
             )
         for owned in (self._owned, *self._owned.hosted_meshes()):
             _core.forget_mesh(owned.mesh)
+        self._owned.quiet = True
         self._owned.release("its proc mesh was killed")
         return self._end(self._shape.ranks(), 0)
 
@@ -213,18 +215,34 @@ class ProcMesh(Shaped):
         call = _core.command_hosts([host for host, _ in pairs], [command for _, command in pairs], True, None)
         return Replies(call, len(pairs), lambda _: None)
 
-    def _end(self, ranks: list[int], grace: float) -> Future[None]:
+    def _end(self, ranks: list[int], grace: float = 0) -> Future[None]:
         return self._command(ranks, lambda share: [HostCommand.stop(self._id, share, milliseconds(grace))])
 
     def _stop(self, reason: str, grace: float) -> Future[None]:
         # The agents hear first, so that they take the exits that follow for what was asked.
-        gone = self._end(self._shape.ranks(), grace)
-        Route(self._list(), Kind.STOP, 0, reason.encode()).send(NOTHING, _core.NO_SENDER)
+        ended = self._end(self._shape.ranks(), grace)
+        call = Route(self._list(), Kind.STOP, 0, reason.encode()).call(NOTHING, True, None)
+        gone = Joined([ended], lambda: self._report_unfinished(call))
         if self._captured:
             from ._logs import flush_after
 
             return flush_after(self, gone)
         return gone
+
+    def _report_unfinished(self, stop: Call) -> None:
+        """Names the procs that have gone without answering the request to stop."""
+        assert self._owned is not None
+        stop.cancel()  # The agents' notices come before their answers, so any other proc had gone earlier.
+        causes = {
+            reply.rank: reply.cause() for reply in stop.replies(0, len(self)) if reply.kind is Kind.ENDED
+        }
+        # The owner hears of a fault in the usual way. A proc that was never started or used had no work.
+        ranks = [
+            rank for rank, cause in causes.items() if not cause.fault and (cause.pid or self._owned.used)
+        ]
+        if ranks and not self._owned.quiet:
+            text = f"ranks {sorted(ranks)} of the proc mesh {self._name!r} were killed with work unfinished"
+            print(f"viceroy: {text}", file=sys.stderr, flush=True)
 
 
 def milliseconds(seconds: float) -> int:

@@ -50,8 +50,8 @@ class Root:
         self._deferred = []
         threading.Thread(target=run, name="bootstrap", daemon=True).start()
 
-    def serve(self) -> str:
-        """Returns the reason for stopping."""
+    def serve(self) -> Message:
+        """Returns the request to stop."""
         here = self._instance.proc._address()
         while True:
             batch = [self._instance._mailbox.next(False)]
@@ -63,7 +63,7 @@ class Root:
                     continue
             while batch:
                 if batch[0].kind is Kind.STOP:
-                    return batch[0].selector.decode()
+                    return batch[0]
                 self._handle(batch.pop(0))
 
     def _handle(self, message: Message) -> None:
@@ -94,8 +94,11 @@ class Root:
     def fail(self, text: str) -> None:
         self._on_fault(MeshFailure.of(self._instance.name, str(self._instance), [0], Cause(text)))
 
-    def stop_all(self, reason: str, grace: float) -> None:
-        """Stops the actors of this process, and whatever the root owns elsewhere."""
+    def stop_all(self, reason: str, grace: float, request: Message | None = None) -> None:
+        """Stops the actors of this process, and whatever the root owns elsewhere.
+
+        It answers the request only if all actors have ended, so that the owner knows when work was lost.
+        """
         deadline = time.monotonic() + grace
         stopping = stop_owned(self._instance, reason, grace)
         next(stopping)._block(grace)
@@ -107,6 +110,8 @@ class Root:
         for thread in threads.values():
             if thread is not threading.current_thread():
                 thread.join(max(deadline - time.monotonic(), 0))
+        if request and not any(thread.is_alive() for thread in threads.values()):
+            request.reply(NOTHING)
         next(stopping)._block(grace + 1)
         _core.flush_node(2.0)
 

@@ -72,7 +72,7 @@ class Runner:
         self._name, self._class_name, _ = marshal.loads(request.selector)
         self._instance: Instance | None = None
         self._actor: Any = None
-        self._handlers: dict[tuple[bytes, int], Handler] = {}
+        self._handlers: dict[bytes, Handler] = {}
 
     def run(self) -> None:
         runners[threading.get_ident()] = self
@@ -110,14 +110,14 @@ class Runner:
         return f"{self._name.rstrip('.')}.{handler.name}"
 
     def _handler(self, message: Message) -> Handler:
-        key = message.selector, message.rank
+        key = message.handler_key
         if (handler := self._handlers.get(key)) is None:
             assert self._instance is not None
-            name, takes_port, labels, sizes = marshal.loads(key[0])
+            name, takes_port, labels, sizes = marshal.loads(message.selector)
             member: Any = getattr(type(self._actor), name)
             declared = isinstance(member, EndpointProperty)
             function = member._method.__get__(self._actor) if declared else getattr(self._actor, name)
-            context = Context(self._instance, Point(key[1], Extent(labels, sizes)))
+            context = Context(self._instance, Point(message.rank, Extent(labels, sizes)))
             if len(self._handlers) >= 1024:
                 self._handlers.clear()
             handler = self._handlers[key] = Handler(
@@ -201,7 +201,7 @@ class Runner:
         if self._instance is not None:
             # Whoever waits for news of a failure should not also wait long for a child that is stuck.
             grace = config.seconds("cleanup_timeout" if end.cause.fault else "stop_actor_timeout")
-            yield from stop_owned(self._instance, "its owner has ended", grace)
+            yield from stop_owned(self._instance, "its owner has ended", grace, quiet=end.cause.fault)
 
     @contextlib.contextmanager
     def _cleaning_up(self, end: End) -> Iterator[None]:
@@ -241,16 +241,21 @@ class SyncRunner(Runner):
 
     @handles_message
     def _handle(self, message: Message) -> None:
-        if message.kind is not _CALL:
-            return self._supervise(message) if message.kind is Kind.DIRECTIVE else self._control(message)
-        handler, port, started = self._handler(message), None, False
+        # A proc that wakes has cold caches, so a repeated call touches as few objects as it can.
+        handler, port, started = self._handlers.get(message.handler_key), None, False
+        if handler is None or tracing.sink is not None or current.get(None) is not handler.context:
+            if message.kind is not _CALL:
+                return self._supervise(message) if message.kind is Kind.DIRECTIVE else self._control(message)
+            handler = self._handler(message)
         try:
             args, kwargs, port = message.load()
             started = True
             if handler.takes_port:
                 self._finish(handler.function(self._reply_port(message, port), *args, **kwargs))
             else:
-                self._succeed(message, port, self._finish(handler.function(*args, **kwargs)))
+                result = handler.function(*args, **kwargs)
+                if port is not None or not message.reply_if_plain(result):
+                    self._succeed(message, port, self._finish(result))
         except BaseException as error:
             self._fail(message, port, handler, error, started)
 

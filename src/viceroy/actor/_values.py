@@ -54,7 +54,11 @@ class ValueMesh(Shaped, Generic[R]):
 
     def values(self) -> list[R]:
         """All the values, in order of rank."""
-        return [self.get(rank) for rank in range(len(self._values))]
+        values = self._values
+        for rank, value in enumerate(values):
+            if type(value) is Message:
+                values[rank] = value.load()
+        return values.copy()
 
     def items(self) -> Iterator[tuple[Point, R]]:
         """Each value with its point, in order of rank."""

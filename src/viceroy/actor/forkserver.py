@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import gc
 import importlib
+import opcode
 import os
 import sys
 import threading
@@ -52,7 +53,9 @@ def hazards() -> set[object]:
 def is_kept(name: str, reader: FrameType) -> bool:
     """Whether the code that reads that variable may keep its value."""
     # A copy of the whole environment, as for a subprocess, says nothing about what was used.
-    if reader.f_code.co_name in ("__iter__", "copy"):
+    # `dict(os.environ)` reads each variable from within a call, and `{**os.environ}` from within an update.
+    instruction = opcode.opname[reader.f_code.co_code[reader.f_lasti]]
+    if reader.f_code.co_name in ("__iter__", "copy") or instruction.startswith(("CALL", "PRECALL", "DICT_")):
         return False
     while reader.f_back and reader.f_globals.get("__name__") in ("os", "collections.abc"):
         reader = reader.f_back
@@ -96,7 +99,7 @@ def warn_of_late_variables(modules: list[str]) -> None:
         )
 
 
-def _preload(modules: list[str]) -> str | None:
+def import_for_forks(modules: list[str]) -> str | None:
     """Says why forking afterwards would be unsafe, if it would."""
     before = _open_files()
     import_all(modules)
@@ -137,7 +140,7 @@ def serve(preload: list[str]) -> bool:
     """
     try:
         with _without_collecting():
-            problem = _preload(preload) if preload else None
+            problem = import_for_forks(preload) if preload else None
     except BaseException:
         _core.decline_forks()  # Each proc meets the same error, and has an owner to tell.
         return False

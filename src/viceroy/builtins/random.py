@@ -1,4 +1,8 @@
-"""The random generators of the procs of the active mesh. `torch.manual_seed` reaches only the caller's."""
+"""The random generators of the procs of the active mesh.
+
+Until a proc is seeded, its random operators follow the controller's generator, and so `torch.manual_seed`.
+Remote functions and actors always draw from the proc's own.
+"""
 
 import torch
 
