@@ -66,7 +66,14 @@ def kill_once(run: Run, pid: int, step: float) -> dict[str, Any]:
     restored = run.wait_for("restored")
     committed = run.wait_for("commit")["time"]
     lost = run.wait_for("caught_up")["seconds"] - step
-    return restored | {"committed": committed, "to_commit": committed - killed, "lost": lost}
+    times = [killed, run.all("failure")[-1]["time"], restored["time"], committed]
+    phases = [after - before for before, after in itertools.pairwise(times)]
+    return restored | {
+        "committed": committed,
+        "to_commit": committed - killed,
+        "lost": lost,
+        "phases": phases,
+    }
 
 
 def kills(run: Run, count: int, step: float) -> list[dict[str, Any]]:
@@ -78,11 +85,8 @@ def kills(run: Run, count: int, step: float) -> list[dict[str, Any]]:
     return outcomes
 
 
-def peer(settings: dict[str, Any]) -> tuple[float, float, float]:
-    """From a kill to its next step; the mean time that a kill costs it; and its pause between checkpoints.
-
-    A kill finds the last whole checkpoint, on average, half a pause and one write behind.
-    """
+def peer(settings: dict[str, Any]) -> tuple[float, float, float, float]:
+    """Its step, a checkpoint's write, the pause between two that costs `BUDGET`, and a restart."""
     with tempfile.TemporaryDirectory(prefix="viceroy-bench-") as folder:
         torchrun = [
             sys.executable,
@@ -103,7 +107,7 @@ def peer(settings: dict[str, Any]) -> tuple[float, float, float]:
     step, write = statistics.median(gaps["calm"]), sum(gaps["saving"])
     pause = max(write, (write - step * len(gaps["saving"])) / BUDGET)
     (restart,) = gaps["restarted"]
-    return restart, restart - step + pause / 2 + write, pause
+    return step, write, pause, restart
 
 
 def kill_rows(outcomes: list[dict[str, Any]], settings: dict[str, Any], most: float | None) -> Iterator[Row]:
@@ -117,13 +121,22 @@ def kill_rows(outcomes: list[dict[str, Any]], settings: dict[str, Any], most: fl
         repeated <= 1,
     )
     own, lost = ([each[key] for each in outcomes] for key in ("to_commit", "lost"))
-    restart, peer_lost, pause = peer(settings)
+    step, write, affordable, restart = peer(settings)
     shown = spread(own), f"torchrun {duration(restart)}", f"{restart / statistics.median(own):.3g}"
     met = not most or statistics.median(own) <= most
     yield Row("From a kill to the next commit", *shown, duration(most) if most else "", met)
-    ratio = peer_lost / statistics.mean(lost)
-    shown = spread(lost), f"torchrun {duration(peer_lost)}, saving every {duration(pause)}", f"{ratio:.3g}"
-    yield Row("Time lost to a kill", *shown, "10" if most else "", not most or ratio >= 10)
+    phases = (statistics.median(each) for each in zip(*(each["phases"] for each in outcomes), strict=True))
+    yield Row(
+        "Of that: the process's end; the restart and restore; the first step",
+        "; ".join(map(duration, phases)),
+    )
+    pauses = {"Time lost to a kill": affordable, "The same, if the peer's saves cost it nothing": write}
+    for (name, pause), target in zip(pauses.items(), (10 if most else 0, 0), strict=True):
+        # A kill finds the last whole checkpoint, on average, half a pause and one write behind.
+        peer_lost = restart - step + pause / 2 + write
+        ratio = peer_lost / statistics.mean(lost)
+        theirs = f"torchrun {duration(peer_lost)}, saving every {duration(pause)}"
+        yield Row(name, spread(lost), theirs, f"{ratio:.3g}", str(target or ""), ratio >= target)
 
 
 def cost_row(tokens: int, own: float, plain: float, most: float) -> Row:
@@ -204,7 +217,8 @@ def lost_hosts() -> Iterator[Row]:
                 outcome = kill_once(run, lost, step)
                 if outcome["tier"] != "parity":
                     raise RuntimeError(f"the run went back to {outcome}")
-                arrival = [e["time"] for e in run.all("proc_started") if e["role"] == "host"][-1]
+                new_hosts = [e["time"] for e in run.all("proc_started") if e["role"] == "host"]
+                arrival = max(outcome["committed"] - outcome["to_commit"], *new_hosts)
                 rebuilt = run.all("snapshot_rebuilt")[-1]
                 own, link = outcome["committed"] - arrival, rebuilt["bytes"] / LINK_BYTES_A_SECOND
                 shown = f"{duration(own)}; the rebuild {duration(rebuilt['seconds'])}"

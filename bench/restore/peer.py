@@ -16,7 +16,9 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 
-from viceroy.train.model import build_model, build_optimizer, next_token_loss
+from viceroy.train.data import Samples
+from viceroy.train.models.llama import build_model
+from viceroy.train.models.passes import build_optimizer, next_token_loss
 from viceroy.train.settings import make_config
 
 CALM_STEPS = 5
@@ -40,7 +42,8 @@ def main() -> None:
     def step(what: str) -> None:
         for _ in range(config.global_batch // config.micro_batch):
             with torch.autocast(device.type, torch.bfloat16, config.precision == "bf16"):
-                loss = next_token_loss(model, torch.randint(256, (config.micro_batch, config.seq_len + 1)))
+                tokens = torch.randint(256, (config.micro_batch, config.seq_len + 1))
+                loss = next_token_loss(model, Samples.of_tokens(tokens))
             loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
@@ -52,7 +55,7 @@ def main() -> None:
         dcp.load(saved := state(), checkpoint_id=folder / "1")
         set_state_dict(model, optimizer, model_state_dict=saved["model"], optim_state_dict=saved["optimizer"])
         return step("restarted")
-    writer = dcp.FileSystemWriter(folder, thread_count=4, cache_staged_state_dict=True)
+    writer = dcp.FileSystemWriter(folder, thread_count=4, cache_staged_state_dict=device.type == "cuda")
     for save in range(2):  # The first pins the memory.
         for _ in range(CALM_STEPS if save else 1):
             step("calm" if save else "first")

@@ -28,6 +28,7 @@ FRAMEWORKS = {
 KILLED_AT = (3, 5, 7, 8, 9)
 LARGE = Path(__file__).with_name("large.py")
 DEFAULT_SAVE_STEPS = 500
+TIMED_STEPS = 36
 
 
 def notes(folder: Path) -> list[list[str]]:
@@ -63,7 +64,7 @@ def small(folder: Path, framework: str, ranks: int) -> Iterator[Row]:
     ]
     apart = max((a - b).abs().max().item() for a, b in pairs if a.numel())
     found = f"Within {apart:.1g}" if apart else "The same bits"
-    target = ("The same bits", not apart) if ranks == 2 else ("Rounding", apart < 1e-3)
+    target = "The same bits", not apart
     yield Row(
         f"{title}, {ranks} ranks: weights after five kills", found, "torchrun with no fault", "", *target
     )
@@ -86,13 +87,18 @@ def large(folder: Path) -> Iterator[Row]:
     """torchrun is killed one step after its checkpoint, which is its best case."""
     theirs, ours = folder / "torchrun", folder / "viceroy"
     os.environ["PYTHONPATH"] = os.pathsep.join([str(HERE), os.environ.get("PYTHONPATH", "")])
-    run = under_viceroy(ours, [LARGE, 33, DEFAULT_SAVE_STEPS], ["large step 31"], ranks=1)
+    last, saved = 30 + TIMED_STEPS, 4 + TIMED_STEPS  # Viceroy's first checkpoint is written by step 30.
+    run = under_viceroy(ours, [LARGE, last + 4, DEFAULT_SAVE_STEPS], [f"large step {last + 1}"], ranks=1)
     if [event["tier"] for event in run.all("restored")] != ["memory"]:
         sys.exit(f"It was not restored from memory:\n{run.output}")
-    under_torchrun(theirs, [LARGE, 18, 16], 1, ["large step 17"])
-    own, peer = ([statistics.mean(each)] for each in (step_times(ours, 19, 30), step_times(theirs, 5, 16)))
-    yield above("1B under Trainer: a fault-free step, the mean of 12", own, "torchrun", peer, 0.01)
-    own_lost, best = [lost(ours, 31, peer[0])], lost(theirs, 17, peer[0])
+    under_torchrun(theirs, [LARGE, saved + 2, saved], 1, [f"large step {saved + 1}"])
+    own, peer = (
+        [statistics.mean(each)] for each in (step_times(ours, 31, last), step_times(theirs, 5, saved))
+    )
+    yield above(
+        f"1B under Trainer: a fault-free step, the mean of {TIMED_STEPS}", own, "torchrun", peer, 0.01
+    )
+    own_lost, best = [lost(ours, last + 1, peer[0])], lost(theirs, saved + 1, peer[0])
     yield against(
         "Time lost to a kill, one step after torchrun's checkpoint", own_lost, "torchrun", [best], 10
     )

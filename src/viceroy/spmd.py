@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import enum
 import importlib.machinery
 import io
@@ -151,7 +152,8 @@ async def setup_torch_elastic_env_async(
             master_addr, master_port = await actors.flatten("r").slice(r=0).get_host_port.call_one(use_ipaddr)
         await actors.setup_env.call(master_addr, master_port)
     finally:
-        await actors.stop()
+        with contextlib.suppress(TimeoutError):
+            await actors.stop()
 
 
 def setup_torch_elastic_env(

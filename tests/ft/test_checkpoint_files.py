@@ -1,9 +1,11 @@
 """When checkpoints are due, which are kept, and what opening one may do."""
 
+import enum
 import itertools
 import json
 import os
 import pickle
+import threading
 import zlib
 
 import pytest
@@ -13,6 +15,8 @@ from torch.distributed.checkpoint.metadata import TensorProperties
 
 from viceroy import ft
 from viceroy._base import linux
+from viceroy.ft._state.staging import Staging
+from viceroy.ft.checked_steps import CHECK_EVERY, CheckedSteps
 from viceroy.storage import checkpoint_files, checkpoint_store
 from viceroy.storage.cadence import Cadence, Interval
 from viceroy.storage.locations import Location
@@ -70,6 +74,78 @@ def test_retention_never_removes_the_last_whole_one(tmp_path):
     assert [checkpoint_store.step_of(path) for path in checkpoint_store.published(tmp_path)] == [21]
 
 
+@pytest.mark.parametrize("away", [range(0), range(450, 860)])
+def test_a_checkpoint_stays_that_is_older_than_any_doubt_of_a_bad_chip(tmp_path, away):
+    store, checked = checkpoint_store.CheckpointStore(tmp_path, keep=1), CheckedSteps(0, 3)
+    passed = dict.fromkeys(range(3), 0)  # As the lighthouse has it, if a step has one micro-batch for each.
+    for step in range(1, 1201):
+        checked.committed(step, replicas := [0, 1, 2][: 3 - (step in away)])
+        if step % CHECK_EVERY == 1:
+            passed |= dict.fromkeys(replicas, step - 1)
+        if step % 20 == 0:
+            (tmp_path / f"step-{step:09d}").mkdir()
+            store.prune(step, checked.needed())
+            kept = [checkpoint_store.step_of(path) for path in checkpoint_store.published(tmp_path)]
+            assert len(kept) <= 4
+            for trusted in passed.values():  # Step 0 needs no checkpoint.
+                assert any(trusted - 3 * CHECK_EVERY < each <= trusted for each in [0, *kept]), step
+    assert kept[0] >= 1200 - 3 * CHECK_EVERY
+
+
+def test_the_steps_that_are_needed_go_back_with_the_job():
+    checked = CheckedSteps(0, 2)
+    for step in [*range(1, 400), 51]:
+        checked.committed(step, [0, 1])
+    assert checked.needed() == {50}
+
+
+def train_and_save(folder, steps, replicas=1, **options):
+    """Each weight is the number of its step. Returns the lighthouse's events."""
+    lighthouse = ft.Lighthouse("job", replicas, checkpoints=folder, checkpoint_last=True, **options)
+    seen, ended = [], threading.Event()
+
+    def tend():
+        while not ended.is_set():
+            seen.extend(lighthouse.take_events(0.05))
+
+    (thread := threading.Thread(target=tend)).start()
+    model = torch.nn.ParameterDict({"w": torch.zeros(3, 2).t(), "empty": torch.zeros(0)})
+    optimizer, sizes = torch.optim.SGD(model.parameters(), 1.0), {"global_batch": 1, "micro_batch": 1}
+    try:
+        with ft.Job(model, optimizer, seat=lighthouse.seat(0), steps=steps, **sizes) as job:
+            for step in job.steps():
+                for batch in step:
+                    batch.backward(-model["w"].sum())
+                optimizer.step()
+    finally:
+        ended.set()
+        thread.join()
+    return seen + lighthouse.take_events(0.0)
+
+
+@pytest.mark.parametrize(("replicas", "keep", "kept"), [(2, 2, [2, 4, 6]), (2, 1, [6]), (1, 2, [4, 6])])
+def test_the_checkpoint_that_a_job_resumes_from_stays_if_a_doubt_may_need_it(tmp_path, replicas, keep, kept):
+    train_and_save(tmp_path, 2)
+    train_and_save(
+        tmp_path, 6, replicas, resume=True, checkpoint_every=2, keep_checkpoints=keep, start_grace=0
+    )
+    assert [checkpoint_store.step_of(path) for path in checkpoint_store.published(tmp_path)] == kept
+
+
+def test_the_last_checkpoint_is_written_again_if_a_bit_flips_in_its_copy(tmp_path, monkeypatch):
+    def copy_wrongly(*arguments, copy=Staging.copy):
+        monkeypatch.undo()
+        (copies := copy(*arguments))["model/w"].view(torch.int32)[1, 2] ^= 1
+        return copies
+
+    monkeypatch.setattr(Staging, "copy", copy_wrongly)
+    failed, saved = (
+        event for event in train_and_save(tmp_path, 2) if event["event"].startswith("checkpoint")
+    )
+    assert "the copy of it" in failed["cause"]
+    assert checkpoint_files.read_model(saved["path"])["w"].unique().tolist() == [2]
+
+
 class MakesAFolder:
     def __init__(self, path):
         self.path = str(path)
@@ -78,12 +154,26 @@ class MakesAFolder:
         return os.mkdir, (self.path,)
 
 
-@pytest.mark.parametrize("place", ["the metadata", "an entry of bytes"])
+class AnAttribute:
+    def __reduce__(self):
+        return getattr, (torch.float32, "itemsize")
+
+
+def test_one_opens_that_debian_12s_python_wrote(tmp_path, monkeypatch):
+    monkeypatch.setattr(enum.Enum, "__reduce_ex__", lambda self, _: (getattr, (type(self), self.name)))
+    path = Location(publish(checkpoint_store.CheckpointStore(tmp_path, 1), 1))
+    assert b"getattr" in (path / ".metadata").read_bytes()
+    assert list(checkpoint_files.read_model(path)) == ["w"]
+
+
+@pytest.mark.parametrize("place", ["the metadata", "an attribute", "an entry of bytes"])
 def test_opening_one_runs_no_code_from_it(tmp_path, place):
     path = Location(publish(checkpoint_store.CheckpointStore(tmp_path, 1), 1))
     metadata = pickle.loads((path / ".metadata").read_bytes())
     if place == "the metadata":
         metadata.planner_data = MakesAFolder(tmp_path / "ran")
+    elif place == "an attribute":
+        metadata.planner_data = AnAttribute()
     else:
         metadata.state_dict_metadata["model/w"] = BytesStorageMetadata()
     (path / ".metadata").write_bytes(data := pickle.dumps(metadata))

@@ -2,6 +2,8 @@
 
 import importlib.util
 import random
+import time
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -12,6 +14,7 @@ from viceroy.ft._state import snapshot
 from viceroy.ft.cursor import Cursor, digest
 
 SAMPLES, BATCH, EPOCHS = 10, 2, 3
+SHARED = random.Random()
 
 
 class Noisy(Dataset):
@@ -30,6 +33,33 @@ class Noisy(Dataset):
 class Stream(IterableDataset):
     def __iter__(self):
         return (torch.tensor([index, torch.rand(())]) for index in torch.randperm(SAMPLES).tolist())
+
+
+class Counting:
+    """A collator with a count, a generator in a transform, and a global one."""
+
+    def __init__(self):
+        self.calls, self.transforms = 0, [SimpleNamespace(own=random.Random(0))]
+
+    def __call__(self, samples):
+        self.calls += 1
+        return torch.stack(samples) + self.calls + self.transforms[0].own.random() + SHARED.random()
+
+
+class InPlace:
+    """A sampler whose order depends on all that it had before."""
+
+    def __init__(self):
+        self.order = np.arange(20_000)
+
+    def __iter__(self):
+        np.random.shuffle(self.order)
+        return iter((self.order[:SAMPLES] % SAMPLES).tolist())
+
+
+def counting(**options):
+    SHARED.seed(7)
+    return shuffled(collate_fn=Counting(), **options)
 
 
 def shuffled(**options):
@@ -60,15 +90,17 @@ def needs(module):
 LOADERS = [
     pytest.param(shuffled, id="shuffled"),
     pytest.param(lambda: shuffled(generator=torch.Generator().manual_seed(3)), id="own generator"),
+    pytest.param(counting, id="collator"),
+    pytest.param(lambda: DataLoader(Noisy(), BATCH, sampler=InPlace()), id="in place"),
     pytest.param(lambda: DataLoader(Noisy(), None, shuffle=True), id="no batches"),
     pytest.param(lambda: DataLoader(Stream(), BATCH), id="stream"),
     pytest.param(lambda: list(torch.arange(5.0)), id="list"),
-    pytest.param(lambda: shuffled(num_workers=2), id="workers", marks=pytest.mark.heavy),
+    pytest.param(lambda: counting(num_workers=2), id="workers", marks=pytest.mark.heavy),
     pytest.param(
-        lambda: shuffled(num_workers=2, persistent_workers=True), id="persistent", marks=pytest.mark.slow
+        lambda: counting(num_workers=2, persistent_workers=True), id="persistent", marks=pytest.mark.slow
     ),
     pytest.param(stateful, id="stateful", marks=needs("torchdata")),
-    pytest.param(lambda: accelerated(shuffled()), id="accelerate", marks=needs("accelerate")),
+    pytest.param(lambda: accelerated(counting()), id="accelerate", marks=needs("accelerate")),
     pytest.param(
         lambda: accelerated(shuffled(num_workers=2, persistent_workers=True), use_seedable_sampler=True),
         id="accelerate with workers",
@@ -132,6 +164,49 @@ def test_it_loads_no_sample_that_it_skips(workers):
     assert len(list(Cursor(again, cursor.position()))) == 2
     assert again.dataset.loaded.tolist() == [index not in skipped for index in range(SAMPLES)]
     assert (again.batch_sampler, again.collate_fn) == (sampler, collate)
+
+
+class Unseeded(Dataset):
+    def __init__(self):
+        self.own = np.random.default_rng()
+
+    def __len__(self):
+        return SAMPLES
+
+    def __getitem__(self, index):
+        return torch.tensor(
+            [index, self.own.random(), np.random.default_rng().random(), random.Random().random()]
+        )
+
+    def __iter__(self):
+        return iter(np.random.default_rng().permutation(SAMPLES).tolist())
+
+
+@pytest.mark.parametrize("workers", [0, pytest.param(2, marks=pytest.mark.slow)])
+def test_generators_with_no_seed_go_on_as_they_would_have(workers):
+    def loader():
+        return DataLoader(Unseeded(), BATCH, sampler=Unseeded(), num_workers=workers)
+
+    cursor = Cursor(loader())
+    seen = [next(cursor) for _ in range(2)]
+    position = snapshot.encode(cursor.position())
+    rest = list(cursor)
+    assert torch.equal(torch.cat(list(Cursor(loader(), snapshot.decode(position)))), torch.cat(rest))
+    fresh = torch.cat([*seen, *rest, *Cursor(loader())])[:, 2:]
+    assert len(fresh.unique()) == fresh.numel()
+
+
+def test_a_sampler_that_goes_by_the_clock_is_refused():
+    class ByTheClock:
+        def __iter__(self):
+            return iter(random.Random(time.time_ns()).sample(range(10**6), SAMPLES))
+
+    def loader():
+        return DataLoader(range(10**6), BATCH, sampler=ByTheClock())
+
+    next(cursor := Cursor(loader()))
+    with pytest.raises(RuntimeError, match="in another order than before"):
+        next(Cursor(loader(), cursor.position()))
 
 
 def test_a_digest_goes_by_values():

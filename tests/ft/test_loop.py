@@ -1,46 +1,16 @@
-"""`ft.Loop` in one process. A restart is a second call of the script, with the same holder of snapshots."""
+"""`ft.Loop` in one process."""
 
 import copy
-import itertools
-import secrets
+from itertools import islice
 
 import pytest
 import torch
+from restarts import Fault, Launch
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 from viceroy import ft
 from viceroy.ft import protection
-from viceroy.ft.group import Group
-from viceroy.ft.snapshot_files import Holder, SnapshotHost
-
-
-class Fault(Exception):
-    pass
-
-
-class Launch:
-    def __init__(self, folder, monkeypatch):
-        self.events, self._monkeypatch, self._folder = [], monkeypatch, folder
-        self._holder = Holder(name := f"test-{secrets.token_hex(8)}")
-        self.host, self._incarnations = SnapshotHost(name, 1, 1), itertools.count()
-        monkeypatch.setattr(ft.launcher, "on_event", self.events.append)
-        monkeypatch.setattr(ft.launcher, "on_commit", lambda commit: None)
-
-    def __call__(self, script, *arguments, every=1, **options):
-        """A checkpoint at every step makes a snapshot of each, however short the steps are."""
-        seat = ft.Seat("", "job", 0, next(self._incarnations))
-        group = Group(seat, self.host, ("", 0), str(self._folder), every, 3, {}, frozenset(), False)
-        with self._monkeypatch.context() as patch:
-            patch.setattr(ft.launcher, "group", group)
-            try:
-                return script(*arguments, **options)
-            finally:
-                if group.protection:
-                    group.protection._retire()
-
-    def all(self, kind):
-        return [each for each in self.events if each["event"] == kind]
 
 
 @pytest.fixture
@@ -155,6 +125,38 @@ def simple_script(after_step=lambda model, optimizer: None, before_backward=Fals
             list(loop.batches(loader))
 
 
+@pytest.mark.parametrize(
+    "around", [lambda each: zip(each, range(3), strict=False), lambda each: islice(each, 3)]
+)
+def test_a_count_around_the_batches_is_named(launch, around):
+    def script():
+        model, optimizer, loader = parts()
+        for _ in around(ft.Loop(model, optimizer).batches(loader)):
+            optimizer.step()
+
+    with pytest.raises(RuntimeError, match=r"around loop\.batches"):
+        launch(script)
+
+
+def test_a_slice_for_each_step_is_restored(launch):
+    def script(fault_at=None):
+        model, optimizer, loader = parts()
+        loop = ft.Loop(model, optimizer)
+        batches = iter(loop.batches(loader))
+        while pair := list(islice(batches, 2)):
+            if loop.step == fault_at:
+                raise Fault
+            optimizer.zero_grad()
+            sum(model(x).square().mean() for (x,) in pair).backward()
+            optimizer.step()
+        return [each.tolist() for each in model.parameters()]
+
+    with pytest.raises(Fault):
+        launch(script, 1)
+    assert launch(script) == script()
+    assert launch.all("restored")[0]["step"] == 1
+
+
 def make_a_scheduler(twin, optimizer):
     twin.schedule = getattr(twin, "schedule", None) or torch.optim.lr_scheduler.StepLR(optimizer, 2)
 
@@ -204,7 +206,7 @@ def test_a_copy_overlaps_the_next_step_only_if_that_leaves_the_weights_alone(lau
             optimizer.step()
             guard.step_ended(step)
             guard.due()
-            guard.prepare(None)(None, True)
+            guard.prepare(lambda: None)(None, True)
             overlapped.append(guard._copier._checker is not None)
         return overlapped
 
@@ -237,3 +239,13 @@ def test_a_loop_on_accelerate_is_restored(launch):
             launch(script, place)
     assert launch(script) == script()
     assert [each["step"] for each in launch.all("restored")] == [1, 3, 5]
+
+
+def test_a_loop_may_be_collected_while_its_optimizer_runs_its_hooks():
+    optimizer = torch.optim.SGD((model := nn.Linear(1, 1)).parameters(), 0.1)
+    earlier = []
+    optimizer.register_step_post_hook(lambda *_: earlier.clear())
+    earlier.append(ft.Loop(model, optimizer))
+    loop = ft.Loop(model, optimizer)
+    optimizer.step()
+    assert loop.step == 1

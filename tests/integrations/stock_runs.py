@@ -33,10 +33,13 @@ def _variables(kills):
     return OFFLINE | {"KILLS": json.dumps(kills)}
 
 
-def under_torchrun(folder, script, ranks=2, kills=()):
+def under_torchrun(folder, script, ranks=2, kills=(), forked=()):
+    """With `forked`, the ranks are forks of a process that has imported those modules."""
     folder.mkdir()
     launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
     command = [*launcher, f"--nproc-per-node={ranks}", f"--max-restarts={len(kills)}", *map(str, script)]
+    if forked:
+        command = [sys.executable, HERE / "forked_ranks.py", str(ranks), ",".join(forked), *map(str, script)]
     variables = os.environ | _variables(kills)
     done = subprocess.run(
         command, cwd=folder, env=variables, capture_output=True, text=True, timeout=PATIENCE
@@ -64,10 +67,12 @@ def quickly(preload):
     return ["--checkpoint-every", 1, *(part for module in preload for part in ("--preload", module))]
 
 
-def check_through_kills(folder, script, kills, preload=(), ranks=2):
+def check_through_kills(folder, script, kills, preload=(), ranks=2, forked=False):
     """All that the script reports is as under torchrun, and every restart had a snapshot."""
     with ThreadPoolExecutor() as pool:
-        reference = pool.submit(under_torchrun, folder / "torchrun", script, ranks)
+        reference = pool.submit(
+            under_torchrun, folder / "torchrun", script, ranks, (), preload if forked else ()
+        )
         try:
             run = under_viceroy(folder / "viceroy", script, kills, quickly(preload), ranks)
         finally:

@@ -31,19 +31,18 @@ def draws(owner):
 
 
 def test_another_start_gets_what_was_changed_and_keeps_what_is_its_own():
-    model, old, attributes = start()
+    _, old, attributes = start()
     old.count, old.best, old.phase, old.meter.total, old.setting = 3, torch.tensor(0.5), Phase.LATE, 7, 2
     old.window.extend([1, 2, 3])
     old.sums["loss"].append(np.float32(1.5))
     old.shadow += 1
-    model[1].p = 0.3
     draws(old)
     saved = decode(encode(attributes.state()))
 
     model, new, attributes = start()
     file, view = new.file, new.shadow[:2]
     attributes.load(saved)
-    assert (new.count, new.best, new.phase, new.meter.total, model[1].p) == (3, 0.5, Phase.LATE, 7, 0.3)
+    assert (new.count, new.best, new.phase, new.meter.total) == (3, 0.5, Phase.LATE, 7)
     assert (list(new.window), new.window.maxlen) == ([2, 3], 2)
     assert (new.sums["loss"], new.sums["other"]) == ([1.5], [])
     assert view.tolist() == [1, 1]

@@ -1,3 +1,6 @@
+import importlib.util
+import time
+
 import pytest
 from runs import needs_gpu
 from stock_runs import HERE, PATIENCE, board, check_through_kills, quickly, under_viceroy
@@ -14,8 +17,10 @@ def everywhere(name):
     ]
 
 
-def test_trainer_ends_as_under_torchrun_through_five_kills(tmp_path):
-    run = check_through_kills(tmp_path, [SCRIPT, "best"], everywhere("best"), PRELOAD)
+@pytest.mark.parametrize("whole", [False, pytest.param(True, marks=pytest.mark.heavy)])
+def test_trainer_ends_as_under_torchrun_through_kills(tmp_path, whole):
+    kills = everywhere("best") if whole else ["best step 8", "best evaluation 10"]
+    run = check_through_kills(tmp_path, [SCRIPT, "best"], kills, PRELOAD, forked=not whole)
     assert board(run.folder, "train/loss") == board(tmp_path / "torchrun", "train/loss")
 
 
@@ -34,6 +39,55 @@ def test_trl_with_lora_and_with_a_moving_reference(tmp_path):
 
 
 @pytest.mark.heavy
+@pytest.mark.skipif(not importlib.util.find_spec("deepspeed"), reason="needs DeepSpeed")
+def test_deepspeeds_zero(tmp_path):
+    kills = ["zero2 step 4", "zero2 saving 10", "zero3 step 4", "zero3 step 11"]
+    check_through_kills(tmp_path, [SCRIPT, "zero2", "zero3"], kills, PRELOAD, forked=True)
+
+
+@pytest.mark.heavy
+def test_other_data_is_refused_and_transforms_that_go_by_the_clock_are_not(tmp_path, monkeypatch):
+    import torch
+    import transformers
+    from restarts import Fault, Launch
+
+    from viceroy.integrations import hf_trainer
+
+    monkeypatch.setattr(
+        transformers.Trainer, "train", transformers.Trainer.train
+    )  # It is put back afterwards.
+    hf_trainer.attach()
+
+    class Net(torch.nn.Linear):
+        def forward(self, x):
+            return {"loss": super().forward(x).square().mean()}
+
+    def script(seed, noise, fault_at=None):
+        class Strike(transformers.TrainerCallback):
+            def on_step_end(self, args, state, control, **_):
+                if state.global_step == fault_at:
+                    raise Fault
+
+        data = [{"x": row} for row in torch.randn(8, 4, generator=torch.Generator().manual_seed(seed))]
+        args = transformers.TrainingArguments(
+            tmp_path, per_device_train_batch_size=2, max_steps=4, save_strategy="no", use_cpu=True
+        )
+
+        def collate(rows):
+            return {"x": torch.stack([each["x"] for each in rows]) + noise()}
+
+        return transformers.Trainer(Net(4, 1), args, collate, data, callbacks=[Strike()]).train().global_step
+
+    launch = Launch(tmp_path / "checkpoints", monkeypatch)
+    with pytest.raises(Fault):
+        launch(script, 0, float, 3)
+    with pytest.raises(RuntimeError, match="The data differs from that of the run up to step 2"):
+        launch(script, 1, float)
+    assert launch(script, 0, lambda: time.time_ns() % 10**6 / 10**6) == 4
+    assert [each["step"] for each in launch.all("restored")] == [2, 2]
+
+
+@pytest.mark.heavy
 def test_a_feature_that_cannot_be_restored_is_named_and_runs(tmp_path):
     run = under_viceroy(tmp_path / "viceroy", [SCRIPT, "unknown"], flags=quickly(PRELOAD), ranks=1)
     assert "auto_find_batch_size" in str(run.all("unprotected"))
@@ -41,7 +95,7 @@ def test_a_feature_that_cannot_be_restored_is_named_and_runs(tmp_path):
     assert (run.folder / "result-unknown-0.json").exists()
 
 
-@pytest.mark.parametrize("name", [pytest.param(name, marks=needs_gpu) for name in ("fsdp", "fp16")])
+@pytest.mark.parametrize("name", [pytest.param(name, marks=needs_gpu) for name in ("fsdp", "fsdp1", "fp16")])
 def test_on_a_gpu(tmp_path, name):
-    kills = everywhere(name) if name == "fsdp" else ["fp16 step 4", "fp16 step 11"]
+    kills = ["fp16 step 4", "fp16 step 11"] if name == "fp16" else everywhere(name)
     check_through_kills(tmp_path, [SCRIPT, name], kills, PRELOAD)

@@ -21,8 +21,10 @@ def rows(folder):
         return {tuple(row.items()) for row in csv.DictReader(file)}
 
 
-def test_lightning_ends_as_under_torchrun_through_five_kills(tmp_path):
-    run = check_through_kills(tmp_path, [*SCRIPT, "best"], everywhere("best"), PRELOAD)
+@pytest.mark.parametrize("whole", [False, pytest.param(True, marks=pytest.mark.heavy)])
+def test_lightning_ends_as_under_torchrun_through_kills(tmp_path, whole):
+    kills = everywhere("best") if whole else ["best saving 7", "best step 12"]
+    run = check_through_kills(tmp_path, [*SCRIPT, "best"], kills, PRELOAD, forked=not whole)
     assert board(run.folder, "loss_step") == board(tmp_path / "torchrun", "loss_step")
     assert rows(run.folder) == rows(tmp_path / "torchrun")
 

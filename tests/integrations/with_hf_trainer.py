@@ -30,10 +30,13 @@ def example(i):
 
 def with_noise(examples):
     """Draws from every default generator, as a collator for masked language models does from one."""
+    global collated
+    collated += 1
     batch = default_data_collator(examples)
     batch["input_ids"][torch.rand(batch["input_ids"].shape) < 0.1] = random.randrange(8) + np.random.randint(
         8
     )
+    batch["input_ids"][:, 0] = collated % 5 + own_generator.randrange(8)
     return batch
 
 
@@ -53,12 +56,14 @@ class Watcher(TrainerCallback):
 
     def on_epoch_begin(self, args, state, control, model, **_):
         self.epochs += 1
-        [p for p in model.parameters() if p.requires_grad][-1].data.mul_(0.9)
+        if self.name != "fsdp1" and not args.deepspeed:  # These have copies of their own, which would win.
+            [p for p in model.parameters() if p.requires_grad][-1].data.mul_(0.9)
 
     def on_step_end(self, args, state, control, model, **_):
-        self.digests.append(mishaps.digest(model.parameters()))
+        self.digests.append(mishaps.digest(getattr(p, "ds_tensor", p) for p in model.parameters()))
         noise = torch.full([3], self.generator.random())
         self.average = noise if self.average is None else self.average.lerp_(noise, 0.5)
+        steps_seen.append(state.global_step)
         mishaps.did(self.name, state.global_step)
 
     def on_prediction_step(self, args, state, control, **_):
@@ -119,6 +124,24 @@ def continued(name):
     return plain(name, output_dir="begun")
 
 
+def zero(name, stage):
+    """Accelerate ignores DeepSpeed under `use_cpu`, and without it must be told to use Gloo."""
+    import deepspeed
+
+    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False  # It would be compiled at each first use.
+    sizes = dict.fromkeys(("train_micro_batch_size_per_gpu", "gradient_accumulation_steps"), "auto")
+    buckets = {
+        "stage": stage,
+        "reduce_bucket_size": 4096,
+        "allgather_bucket_size": 4096,
+        "overlap_comm": False,
+    }
+    buckets["stage3_param_persistence_threshold"] = 100
+    config = {"zero_optimization": buckets, "gradient_clipping": "auto", **sizes}
+    backend = "nccl" if torch.cuda.is_available() else "gloo"
+    return plain(name, deepspeed=config, use_cpu=False, ddp_backend=backend, optim="adamw_torch")
+
+
 def words():
     from tokenizers import Tokenizer, models, pre_tokenizers
     from transformers import PreTrainedTokenizerFast
@@ -164,11 +187,15 @@ TRAINERS = {
     "logged": lambda name: plain(name, report_to=["wandb", "mlflow"], logging_steps=1),
     "unknown": lambda name: plain(name, auto_find_batch_size=True, max_steps=3),
     "fsdp": lambda name: best(name, fsdp=True, bf16=True, full_determinism=True),
+    "fsdp1": lambda name: best(name, fsdp=True, fsdp_config={"version": 1}, bf16=True, full_determinism=True),
+    "zero2": lambda name: zero(name, 2),
+    "zero3": lambda name: zero(name, 3),
     "fp16": lambda name: plain(name, fp16=True, full_determinism=True),
 }
 
 for name in sys.argv[1:]:
     set_seed(0)
+    collated, own_generator, steps_seen = 0, random.Random(0), []
     trainer, watcher = TRAINERS[name](name), Watcher(name)
     trainer.add_callback(watcher)
     out = trainer.args.output_dir
@@ -176,11 +203,13 @@ for name in sys.argv[1:]:
     output = trainer.train(get_last_checkpoint(out) if resumes else None)
     trainer.accelerator.wait_for_everyone()
     state = trainer.state
+    # Under ZeRO's stage 3, Trainer counts the operations of only those parameters that happen to be gathered.
+    varying = (*TIMES, "total_flos") if name == "zero3" else TIMES
     mishaps.report(
         name,
-        weights=trainer.model.parameters(),
-        callback=[watcher.epochs, watcher.average, watcher.digests],
-        history=[{k: v for k, v in entry.items() if not k.endswith(TIMES)} for entry in state.log_history],
+        weights=[getattr(each, "ds_tensor", each) for each in trainer.model.parameters()],
+        callback=[watcher.epochs, watcher.average, watcher.digests, steps_seen],
+        history=[{k: v for k, v in entry.items() if not k.endswith(varying)} for entry in state.log_history],
         state=[output.global_step, output.training_loss, state.best_model_checkpoint, state.best_metric],
         checkpoints=name != "begun" and sorted(map(str, Path(out).glob("checkpoint-*/*"))),
         next_random=torch.rand(1),

@@ -16,13 +16,14 @@ pl = importlib.import_module(sys.argv[1])
 
 class Noisy(Dataset):
     def __init__(self, size):
-        self.x = torch.randn(size, 8)
+        self.x, self.served = torch.randn(size, 8), 0
 
     def __len__(self):
         return len(self.x)
 
     def __getitem__(self, i):
-        return self.x[i] + 0.1 * torch.randn(8), self.x[i].sin().sum(0, keepdim=True)
+        self.served += 1
+        return self.x[i] + 0.1 * torch.randn(8) + self.served / 1000, self.x[i].sin().sum(0, keepdim=True)
 
 
 class Stream(IterableDataset):

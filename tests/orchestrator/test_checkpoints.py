@@ -56,7 +56,8 @@ def test_losing_every_replica_a_torn_file_and_a_stop_cost_only_time(train, devic
     assert "going on from the checkpoint" in run.output
     stopped = run.all("run_interrupted")[0]["step"]
     assert names(run)[-1] == f"step-{stopped:09d}"
-    assert len(names(run)) == 2
+    assert whole in names(run)  # No check has passed since, so a bad chip's doubt would reach back to it.
+    assert len(names(run)) <= 4
 
     with (run.out / "events.jsonl").open("a") as log:
         log.write('{"time": 1, "event": "commit", "st')  # As after a power cut.
@@ -75,8 +76,9 @@ def test_losing_every_replica_a_torn_file_and_a_stop_cost_only_time(train, devic
     assert "exists already" in command("export", run.out, run.out / "last.safetensors").stderr
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("sync", ["step", pytest.param("diloco", marks=pytest.mark.heavy)])
+@pytest.mark.parametrize("sync", ["step", "diloco"])
 def test_resuming_with_other_ranks_keeps_the_whole_state(train, sync, device):
     flags = ["--sync", sync, "--sync-every", 2, "--global-batch", 6, "--micro-batch", 6, "--replicas", 1]
     flags += ["--checkpoint-every", 4, "--device", device]

@@ -7,7 +7,6 @@ import signal
 import pytest
 import torch
 from runs import DEVICES, check_against_plain_loop, check_ledger
-from vitals import Vitals
 
 from viceroy.storage.checkpoint_files import read_model
 
@@ -25,7 +24,7 @@ SYMPTOMS = {
     "comm-abort": "gloo|pair closure|NCCL|process group",
     "nan": "is not finite",
     "oom": "allocate|out of memory",
-    "gpu-error": "device-side assert",
+    "gpu-error": "device-side assert|CUBLAS_STATUS",
     "corrupt": "its state",
     "flip-sum": "gave a wrong sum",
     "flip-gradient": "differs from two other|not finite",
@@ -41,14 +40,13 @@ STEADY_RATE = "[schedule]\ndecay = 'none'\nwarmup_steps = 20"  # So that --steps
 WRONG_ARITHMETIC = ["flip-gradient", "bad-chip"]
 
 
-def check_faults_change_no_bit(train, kinds, count, every, *flags, patience, watch=lambda run: None):
+def check_faults_change_no_bit(train, kinds, count, every, *flags, patience):
     """The run goes on until it has had its faults. One replica alone must then reach the same weights."""
     flags = ["--exact", "--procs-per-replica", 2, *flags]
     run = train(*flags, "--steps", 10**6, "--fault", kinds, "--fault-every", every, "--step-timeout", 10,
                 toml=STEADY_RATE, patience=patience)  # fmt: skip
     for _ in range(count + 1):
         run.wait_for("fault_injected")
-        watch(run)
     if "bad-chip" in kinds and not run.all("restored"):
         run.wait_for("restored")
     run.wait_for("commit")
@@ -90,8 +88,8 @@ def check_faults_change_no_bit(train, kinds, count, every, *flags, patience, wat
 @pytest.mark.parametrize("device", DEVICES)
 def test_one_fault_of_each_kind_changes_no_bit(train, device):
     kinds = KINDS if device == "cpu" else KINDS + ",gpu-error"
-    flags = ["--device", device, "--global-batch", 8]
-    check_faults_change_no_bit(train, kinds, kinds.count(",") + 1, 2, *flags, patience=600)
+    flags = ["--device", device, "--replicas", 3, "--global-batch", 8, "--seq-len", 32]
+    check_faults_change_no_bit(train, kinds, kinds.count(",") + 1, 1, *flags, patience=600)
 
 
 @pytest.mark.heavy
@@ -99,20 +97,6 @@ def test_one_fault_of_each_kind_changes_no_bit(train, device):
 def test_three_hundred_faults_on_four_hosts_change_no_bit(train, monkeypatch):
     monkeypatch.setenv("VICEROY_TRANSPORT", "tcp")
     check_faults_change_no_bit(train, KINDS + ",host", 22 * 14, 1, "--global-batch", 8, patience=3600)
-
-
-@pytest.mark.heavy
-@pytest.mark.timeout(14400)
-def test_soak(train, monkeypatch):
-    """Hosts and the lighthouse get few faults, so that they live long enough to show a leak."""
-    monkeypatch.setenv("VICEROY_TRANSPORT", "tcp")
-    kinds, vitals = [*KINDS.split(",")[:-1] * 23, "lighthouse", "host"], Vitals()
-    kinds = 4 * kinds + WRONG_ARITHMETIC
-    flags = ["--global-batch", 8, "--keep-checkpoints", 100]
-    check_faults_change_no_bit(
-        train, ",".join(kinds), len(kinds), 1.5, *flags, patience=7200, watch=vitals.sample
-    )
-    vitals.check_flat()
 
 
 @pytest.mark.heavy

@@ -208,6 +208,15 @@ def test_a_replica_over_two_hosts_replaces_only_the_one_whose_trainer_is_stuck()
     assert world.all(events.HostSetAside) == [events.HostSetAside("node1", 0, "a trainer outlived SIGKILL")]
 
 
+@pytest.mark.parametrize(("hosts", "replicas", "asks"), [(1, 1, True), (3, 3, True), (4, 3, False)])
+def test_a_requeued_run_does_not_train_on_a_host_that_it_had_set_aside(hosts, replicas, asks):
+    setup = {"set_aside": frozenset({"node0", "elsewhere"}), "lighthouse_on_hosts": True}
+    world = training(hosts, replicas=replicas, scheduler=True, setup=setup, seconds=QUEUE + 20)
+    assert world.members() == list(range(replicas))
+    assert sorted(order.hosts for order in world.all(effects.StartSupervisor)) == [[1], [2], [3]][:replicas]
+    assert world.all(effects.RequestHost) == [effects.RequestHost(0, ["elsewhere", "node0"])] * asks
+
+
 # The lighthouse and the manager
 
 
@@ -320,6 +329,28 @@ def test_the_manager_saves_its_state_only_now_and_then_for_another_librarys_comm
         message = inputs.from_trainer(fields)
         saved += [step] * (not _is_routine(message, world.policy.step(message, world.now)))
     assert saved == [1, 1024]
+
+
+@pytest.mark.parametrize(("steps", "starts"), [([1, 2, 3, 4], 5), ([1, 1, 1, 1], 3)])
+def test_only_a_new_step_of_a_group_renews_the_lighthouses_budget(steps, starts):
+    group = effects.GroupState(True, 0)
+    world = training(seconds=0.2, replicas=1, script=True, max_restarts=2, setup={"group": group})
+    for step in steps:
+        fields = {"event": "commit", "step": step, "round": step, "replicas": [0], "incarnations": [0]}
+        if not world.end:
+            world.feed(inputs.from_trainer(fields))
+            world.kill_lighthouse()
+            world.run(0.3)
+    assert len(world.all(effects.StartLighthouse)) == starts
+
+
+def test_a_bit_is_flipped_only_while_three_replicas_can_vote_if_the_run_has_three():
+    assert targets(training(replicas=2).policy.run, "corrupt", 1) == [0, 1]
+    world = training()
+    world.kill_trainer(2)
+    run = world.run(0.1).policy.run
+    assert (targets(run, "kill", 1), targets(run, "corrupt", 1)) == ([0, 1], [])
+    assert targets(world.run(5).policy.run, "corrupt", 1) == [0, 1, 2]
 
 
 def test_a_successor_goes_on_with_a_stop():

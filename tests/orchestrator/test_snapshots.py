@@ -1,6 +1,7 @@
 """Whole runs that go on from their hosts' memory, and from parity. The simulation has the rare orders."""
 
 import os
+import re
 import shutil
 import signal
 from pathlib import Path
@@ -8,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 from restores import FOUR_HOSTS, history, snapshot_files, through_mixed_faults, tiers
-from runs import DEVICES, all_end, check_against_plain_loop, command, kill, parent_of
+from runs import DEVICES, all_end, check_against_plain_loop, command, kill, needs_gpu, parent_of
 
 from viceroy.storage.checkpoint_files import read_model
 from viceroy.storage.checkpoint_store import published
@@ -65,6 +66,19 @@ def test_one_replica_goes_on_from_memory(train, device):
     with all_end([holder]):
         stop_and_check(run)
     assert "going on from the snapshot of step" in run.output
+
+
+@pytest.mark.parametrize("device", [pytest.param("gpu", marks=needs_gpu)])
+def test_a_device_error_and_a_full_card_are_restored_from_memory(train, device):
+    faults = ["--fault", "gpu-error,oom", "--fault-every", 1]
+    run = train(*ALONE, "--device", device, "--checkpoint-every", "off", *faults)
+    for symptom in (
+        "device-side assert|CUBLAS_STATUS",
+        "out of memory",
+    ):  # cuBLAS may be the first to notice.
+        assert re.search(symptom, run.wait_for("failure")["cause"])
+        assert run.wait_for("restored")["tier"] == "memory"
+    stop_and_check(run)
 
 
 def test_a_fault_that_repeats_ends_the_run_with_its_traceback_and_a_checkpoint(train, tmp_path):

@@ -60,8 +60,9 @@ def test_a_flip_that_no_peer_can_repair_goes_back_to_a_verified_state(
 OFTEN_CHECKED = ["--exact", "--global-batch", 24, "--micro-batch", 1, "--seq-len", 32]
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("lighthouse_dies", [False, pytest.param(True, marks=pytest.mark.heavy)])
+@pytest.mark.parametrize("lighthouse_dies", [False, True])
 def test_a_bad_chip_is_named_and_set_aside_and_its_steps_are_done_again(train, device, lighthouse_dies):
     flags = [*OFTEN_CHECKED, "--device", device]
     steady = "[schedule]\ndecay = 'none'\nwarmup_steps = 20"

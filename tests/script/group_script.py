@@ -52,15 +52,15 @@ def train(model, first_step):
     loader = DataLoader(data, batch_size=4, sampler=sampler, drop_last=False)
     optimizer = torch.optim.AdamW(model.parameters(), 1e-2)
     schedule = torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.8)
-    totals = {"epochs": []}
+    totals, batches = {"epochs": []}, 0
     loop = ft.Loop(model, optimizer, state={"totals": totals})
     for epoch in loop.epochs(settings.get("epochs", 3)):
         sampler.set_epoch(epoch)
         totals["epochs"].append(0.0)
         for index, (x, y) in enumerate(loop.batches(loader)):
             strike(first_step + loop.step + 1)
-            loop.loss = loss = nn.functional.mse_loss(model(x), y)
-            loss.backward()
+            loop.loss = loss = nn.functional.mse_loss(model(x.to(device)), y.to(device))
+            (loss / (batches := batches + 1)).backward()
             totals["epochs"][-1] += loss.item()
             if index % 2 or index + 1 == len(loader):
                 optimizer.step()
@@ -72,15 +72,17 @@ def train(model, first_step):
 
 
 dist.init_process_group("gloo")
+device = settings.get("device", "cpu")
 torch.manual_seed(0)
 width = settings.get("width", 16)
 model = nn.Sequential(nn.Linear(8, width), nn.BatchNorm1d(width), nn.Dropout(0.3), nn.Linear(width, 1))
+model.to(device)
 if settings.get("fsdp"):
     from torch.distributed.fsdp import fully_shard
 
     fully_shard(model, mesh=dist.init_device_mesh("cpu", (dist.get_world_size(),)))
 else:
-    model = nn.parallel.DistributedDataParallel(model)
+    model = nn.parallel.DistributedDataParallel(model, bucket_cap_mb=1e-4)
 torch.manual_seed(rank)
 results = []
 for _ in range(settings.get("trainings", 1)):

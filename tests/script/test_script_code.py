@@ -125,6 +125,7 @@ def test_restarts_run_the_launchs_code_and_a_resume_the_edited(train, tmp_path, 
     check(seen_by(run, lambda: run.output, 1), tmp_path, "new", ["main.py"])
 
 
+@pytest.mark.heavy
 def test_a_module_and_its_preload_are_kept_by_the_managers_successor(train, tmp_path, files):
     run = train("--replicas", 2, "--detach", "--preload", "helper", script=["-m", "main"])
     run.finish()

@@ -52,6 +52,10 @@ else:
 """
 
 
+def heavy(*values):
+    return pytest.param(*values, marks=pytest.mark.heavy)
+
+
 @pytest.fixture
 def launch(train, tmp_path):
     def launch(settings, *flags, **options):
@@ -72,10 +76,12 @@ def check_results(folder, monkeypatch):
     ("settings", "flags"),
     [
         ({"die": (0, 10), "late": True, "changes": True}, ()),
-        ({"die": (0, 10), "late": True, "with": True}, ("--checkpoint-every", "off")),
+        heavy({"die": (0, 10), "late": True, "with": True}, ("--checkpoint-every", "off")),
         ({"die": (0, 0), "late": True, "with": True, "changes": True}, ()),
-        ({"die": (0, 6), "late": True, "break": 8}, ()),
-        ({"jobs": 3, "die": (2, 5), "changes": True}, ("--keep-checkpoints", 1, "--checkpoint-every", 4)),
+        heavy({"die": (0, 6), "late": True, "break": 8}, ()),
+        heavy(
+            {"jobs": 3, "die": (2, 5), "changes": True}, ("--keep-checkpoints", 1, "--checkpoint-every", 4)
+        ),
         ({"jobs": 2, "die": (1, 3), "with": True, "break": 8, "changes": True}, ()),
     ],
     ids=str,
@@ -91,7 +97,7 @@ def test_a_replica_that_dies_runs_the_rest_of_its_script_with_each_jobs_result(
     check_results(tmp_path, monkeypatch)
 
 
-@pytest.mark.parametrize("fault", ["trainers", "lighthouse", "stop"])
+@pytest.mark.parametrize("fault", ["trainers", heavy("lighthouse"), "stop"])
 def test_a_second_job_goes_on_after(launch, tmp_path, monkeypatch, fault):
     (hold := tmp_path / "hold").touch()
     settings = {"jobs": 2, "hold": (1, 3), "changes": True, "steps": 60}
@@ -130,7 +136,7 @@ def test_replicas_that_differ_after_a_break_leave_no_checkpoint_of_that_step(tra
     assert [path.name[:9] for path in run.out.glob("checkpoints/*step-000000005*")] == ["abandoned"]
 
 
-@pytest.mark.parametrize("step", [3, 12])
+@pytest.mark.parametrize("step", [heavy(3), 12])
 def test_a_script_that_parts_its_replicas_fails_the_run_with_the_tensors_name(train, tmp_path, step):
     own = f"optimizer.step(); model.weight.data += (replica == '1' and step.number == {step})"
     (tmp_path / "loop.py").write_text(SCRIPT.format(settings={}).replace("optimizer.step()", own))

@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import re
+import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -42,16 +43,30 @@ def test_a_replica_of_two_ranks_is_restarted(train, tmp_path, kind):
     check_weights(tmp_path, 4)
 
 
-def test_the_example_ends_alike_alone_and_through_faults(train):
-    run = train("--replicas", 3, "--min-replicas", 2, "--fault-every", 0.3, script=[EXAMPLE])
-    # On busy cores OpenMP's threads spin for each other at every small operation, which takes minutes.
-    alone = subprocess.check_output(
-        [sys.executable, EXAMPLE], text=True, env=os.environ | {"OMP_NUM_THREADS": "1"}
-    )
+def final_loss_alone(script, capsys):
+    """On busy cores OpenMP's threads spin for each other at every small operation, which takes minutes."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        runpy.run_path(str(script))
+    finally:
+        torch.set_num_threads(threads)
+    return float(capsys.readouterr().out.split()[-1])
+
+
+@pytest.mark.parametrize("whole", [False, pytest.param(True, marks=pytest.mark.heavy)])
+def test_the_example_ends_alike_alone_and_through_faults(train, tmp_path, capsys, whole):
+    """In short, one replica dies and then a second, so that the third must wait for one of them."""
+    die = "    if job.seat.replica and not job.seat.incarnation and step.number >= 20 * job.seat.replica:\n"
+    short = EXAMPLE.read_text().replace("steps=1000", "steps=80")
+    (tmp_path / "short.py").write_text(short.replace("print(", f"{die}        raise KeyError\nprint("))
+    script, faults = (EXAMPLE, ["--fault-every", 0.3]) if whole else (tmp_path / "short.py", [])
+    run = train("--replicas", 3, "--min-replicas", 2, *faults, script=[script])
+    alone = final_loss_alone(script, capsys)
     run.finish()
     assert run.all("rejoined")
     (loss,) = set(re.findall(r"Final loss: (\S+)", run.output))
-    assert float(loss) == pytest.approx(float(alone.split()[-1]), rel=0.02)
+    assert float(loss) == pytest.approx(alone, rel=0.02)
 
 
 def test_a_script_that_always_fails_ends_the_run_with_its_traceback(train, tmp_path):
@@ -106,6 +121,7 @@ def test_a_module_that_cannot_be_preloaded_is_a_usage_error(train):
     assert "no_such_module" in run.output
 
 
+@pytest.mark.heavy
 def test_torchrun_with_a_separate_lighthouse_that_is_restarted(tmp_path):
     assert command("credentials", tmp_path / "keys").returncode == 0
     with contextlib.ExitStack() as stack:

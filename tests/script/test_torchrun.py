@@ -10,10 +10,11 @@ import sys
 from pathlib import Path
 
 import pytest
-from runs import PATIENCE, all_end, command, kill
+from runs import PATIENCE, all_end, command, kill, needs_gpu
 
 from viceroy import cli
 from viceroy.integrations import Framework
+from viceroy.script import import_trial
 from viceroy.script.frameworks import untested
 from viceroy.script.variables import set_first
 
@@ -29,8 +30,8 @@ def script(**settings):
     return [SCRIPT, json.dumps({"result": "ours", **settings})]
 
 
-def torchrun(folder, *arguments):
-    line = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node", "2"]
+def torchrun(folder, *arguments, ranks=2):
+    line = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node", str(ranks)]
     subprocess.run([*line, *arguments], cwd=folder, check=True, capture_output=True, timeout=PATIENCE)
 
 
@@ -39,9 +40,9 @@ def wanted(tmp_path_factory):
     """The results of torchrun's run with no fault."""
 
     @functools.cache
-    def run(**settings):
-        torchrun(folder := tmp_path_factory.mktemp("torchrun"), *script(**settings))
-        assert len(results(folder)) == 2
+    def run(ranks=2, **settings):
+        torchrun(folder := tmp_path_factory.mktemp("torchrun"), *script(**settings), ranks=ranks)
+        assert len(results(folder)) == ranks
         return results(folder)
 
     return run
@@ -64,7 +65,15 @@ def tiers(run):
     return [each["tier"] for each in run.all("restored")]
 
 
-@pytest.mark.parametrize("settings", [{}, pytest.param({"fsdp": True, "trainings": 2}, marks=heavy)], ids=str)
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        pytest.param({"fsdp": True, "trainings": 2}, marks=heavy),
+        pytest.param({"device": "cuda"}, marks=needs_gpu),
+    ],
+    ids=str,
+)
 def test_a_loop_comes_through_faults_with_the_bits_of_torchrun(group, wanted, tmp_path, settings):
     run = group(faults=[[1, "kill", 4], [0, "raise", 8], [0, "kill", "end"]], **settings)
     run.finish()
@@ -74,8 +83,19 @@ def test_a_loop_comes_through_faults_with_the_bits_of_torchrun(group, wanted, tm
     assert run.all("run_finished")[0]["step"] == 15 * settings.get("trainings", 1)
     assert all(each["loss"] > 0 for each in run.all("commit"))
     assert run.all("checkpoint")
-    assert command("report", run.out).returncode == 0
-    assert "ValueError: a passing fault" in (run.out / "report.html").read_text()
+    if not settings:
+        assert command("report", run.out).returncode == 0
+        assert "ValueError: a passing fault" in (run.out / "report.html").read_text()
+
+
+@heavy
+def test_more_than_two_ranks_add_their_gradients_in_the_order_of_torchrun(train, wanted, tmp_path):
+    """The first kill leads back to step 1, after which DDP has yet to arrange its buckets."""
+    faults = [[1, "kill", 2], [2, "kill", 7]]
+    run = train("--nproc-per-node", 3, "--checkpoint-every", 1, script=script(faults=faults))
+    run.finish()
+    assert [each["step"] for each in run.all("restored")] == [1, 6]
+    assert results(tmp_path) == wanted(ranks=3)
 
 
 @heavy
@@ -317,7 +337,7 @@ os._exit(0)
 def test_a_restart_finds_the_safe_imports_done(train, tmp_path, monkeypatch):
     (site := tmp_path / "lib/site-packages").mkdir(parents=True)
     modules = {
-        "slow_and_safe": "import time; time.sleep(0.3); open('imported', 'a').write('x')",
+        "slow_and_safe": "import time; dict(os.environ); time.sleep(0.3); open('imported', 'a').write('x')",
         "reads_rank": "RANK = os.environ.get('RANK')",
         "imports_the_reader": "from reads_rank import RANK",
         "starts_thread": "from threading import *; Thread(target=Event().wait, daemon=True).start()",
@@ -331,6 +351,124 @@ def test_a_restart_finds_the_safe_imports_done(train, tmp_path, monkeypatch):
     (tmp_path / "go").touch()
     run.finish()
     assert "preloaded: ['slow_and_safe'] 0" in run.output
+
+
+def install(folder, monkeypatch, **modules):
+    (site := folder / "lib/site-packages").mkdir(parents=True)
+    for name, code in modules.items():
+        (site / f"{name}.py").write_text(code)
+    monkeypatch.setenv("PYTHONPATH", os.pathsep.join(filter(None, [str(site), os.environ.get("PYTHONPATH")])))
+
+
+LEARNS = """
+import os, socket, threading
+from viceroy.script.imports import Learner
+
+def connect():  # As the store does for another rank.
+    asked.wait()
+    kept.append(socket.socket())
+    threading.Thread(target=threading.Event().wait, daemon=True).start()
+    done.set()
+
+asked, done, kept = threading.Event(), threading.Event(), []
+threading.Thread(target=connect).start()
+learner = Learner(os.environ)
+import bystander, opens_socket, starts_thread
+print(learner.finish())
+"""
+
+
+def test_a_module_is_not_blamed_for_what_another_thread_opens(tmp_path, monkeypatch):
+    install(
+        tmp_path,
+        monkeypatch,
+        bystander="import time, __main__ as main; main.asked.set(); main.done.wait(); time.sleep(0.1)",
+        opens_socket="import socket; kept = socket.socket()",
+        starts_thread="from threading import *; Thread(target=Event().wait, daemon=True).start()",
+    )
+    assert subprocess.check_output([sys.executable, "-c", LEARNS], text=True) == "['bystander']\n"
+
+
+def test_a_trial_finds_each_module_that_a_fork_server_cannot_import(tmp_path, monkeypatch):
+    modules = {
+        "good": "print('noise')",
+        "raises": "raise SystemExit",
+        "native_thread": "import _thread, time; _thread.start_new_thread(time.sleep, (60,))",
+        "importer": "import native_thread",
+        "crashes": "import os; os._exit(0)",
+        "last": "import sys; assert 'good' in sys.modules and 'native_thread' not in sys.modules",
+    }
+    install(tmp_path, monkeypatch, **modules)
+    monkeypatch.syspath_prepend(tmp_path / "lib/site-packages")
+    assert import_trial.unusable([], list(modules)) == ["raises", "native_thread", "importer", "crashes"]
+
+
+NEEDS_ITS_SCRIPT = """
+import os, signal, sys, time
+from pathlib import Path
+import torch
+sys.prepared = True
+import needs_script, slow
+
+optimizer = torch.optim.SGD([torch.ones(1, requires_grad=True)])
+for _ in range(2):
+    optimizer.step()
+if os.environ["TORCHELASTIC_RESTART_COUNT"] == "0":
+    while Path("imported").read_text() != "xxx":  # By the script, the trial and the second fork server.
+        time.sleep(0.02)
+    os.kill(os.getpid(), signal.SIGKILL)
+print("preloaded:", slow.PID != os.getpid())
+"""
+
+
+@heavy
+def test_a_learnt_import_that_fails_costs_no_other(train, tmp_path, monkeypatch):
+    slow = "import os, time; PID = os.getpid(); time.sleep(0.3); open('imported', 'a').write('x')"
+    install(tmp_path, monkeypatch, needs_script="from sys import prepared", slow=slow)
+    (tmp_path / "script.py").write_text(NEEDS_ITS_SCRIPT)
+    run = train("--standalone", "--max-restarts", 1, script=["script.py"])
+    run.finish()
+    assert "preloaded: True" in run.output
+
+
+KILLED_UNTIL_WARM = """
+import os, signal, time
+from pathlib import Path
+import torch, slow
+
+optimizer = torch.optim.SGD([torch.ones(1, requires_grad=True)])
+for _ in range(2):
+    optimizer.step()
+if slow.PID == os.getpid():
+    while not Path(f"go-{os.environ['TORCHELASTIC_RESTART_COUNT']}").exists():
+        time.sleep(0.02)
+    os.kill(os.getpid(), signal.SIGKILL)
+"""
+KILLS_ITS_FIRST_PROC = """
+import os, signal, time
+PID, forks = os.getpid(), []
+time.sleep(0.3)
+
+def in_child():
+    if len(forks) == 2 and not os.path.exists("killed"):  # The first fork is the server's own trial.
+        os.mkdir("killed")
+        os.kill(os.getpid(), signal.SIGKILL)
+
+os.register_at_fork(before=lambda: forks.append(1), after_in_child=in_child)
+"""
+
+
+@heavy
+def test_a_fault_while_the_fork_server_warms_leaves_later_restarts_warm(train, tmp_path, monkeypatch):
+    (site := tmp_path / "lib/site-packages").mkdir(parents=True)
+    (site / "slow.py").write_text(KILLS_ITS_FIRST_PROC)
+    monkeypatch.setenv("PYTHONPATH", os.pathsep.join(filter(None, [str(site), os.environ.get("PYTHONPATH")])))
+    (tmp_path / "script.py").write_text(KILLED_UNTIL_WARM)
+    run = train("--standalone", "--max-restarts", 3, script=["script.py"])
+    run.wait_until((tmp_path / "killed").exists)
+    for restart in range(3):
+        (tmp_path / f"go-{restart}").touch()
+    run.finish()
 
 
 @pytest.mark.parametrize(

@@ -164,6 +164,35 @@ def test_a_local_tensor_that_changes_is_not_frozen(procs, fused):
     assert_close(found, expected)
 
 
+def test_a_learning_rate_in_a_float_is_not_frozen(procs):
+    expected, _ = descend(torch.optim.SGD, lambda step: step, rate=0.1)
+    with procs.activate():
+        found, _ = descend(torch.optim.SGD, replayed, rate=0.1)
+    assert_close(found, expected)
+
+
+def test_a_module_s_mode_is_not_frozen(active):
+    model, runs = nn.Sequential(nn.Dropout(1.0)), []
+    forward = replayed(lambda x: runs.append(1) or nn.ReLU()(model(x)))
+    for training in (True, False, True):
+        model.train(training)
+        assert [forward(torch.ones(())).item() for _ in range(4)] == [0 if training else 1] * 4
+    assert len(runs) == 6
+
+
+def test_a_function_that_sets_the_mode_itself_is_replayed(active):
+    model, runs = nn.Dropout(1.0), []
+
+    @replayed
+    def evaluate(x):
+        runs.append(1)
+        x = model.eval()(x)
+        model.train()
+        return x
+
+    assert ([evaluate(torch.ones(())).item() for _ in range(4)], len(runs)) == ([1] * 4, 2)
+
+
 def test_an_unfused_optimizer_cannot_read_its_learning_rate(active):
     with pytest.raises(NotImplementedError, match="fused=True"):
         descend(torch.optim.SGD, replayed)

@@ -114,7 +114,8 @@ def _relay(listener: int, to: tuple[str, int], gate: bool, *credentials: str) ->
                 await writer.drain()
 
     async def carry(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        with contextlib.closing(writer), contextlib.suppress(OSError):
+        # Python 3.11 prints a traceback for a handler that ends cancelled, as all do when the relay ends.
+        with contextlib.closing(writer), contextlib.suppress(OSError, asyncio.CancelledError):
             far_reader, far_writer = await asyncio.open_connection(*to, ssl=None if gate else tls)
             await asyncio.gather(copy(reader, far_writer), copy(far_reader, writer))
 

@@ -42,6 +42,16 @@ def shaped_like(parameter: Tensor, part: Tensor) -> Tensor:
     )
 
 
+def corner_of(parameter: Tensor) -> tuple[int, ...]:
+    """Where this rank's part begins in the whole."""
+    if not is_sharded(parameter):
+        return (0,) * parameter.dim()
+    from torch.distributed.tensor import DTensor
+
+    assert isinstance(parameter, DTensor)
+    return tuple(parameter.__create_chunk_list__()[0].offsets)
+
+
 def sum_over_ranks(values: Sequence[float], ranks: int, device: torch.device) -> list[float]:
     """The sums of the values over the replica's ranks, which are the default process group."""
     if ranks == 1:

@@ -4,6 +4,7 @@ import codecs
 import contextlib
 import io
 import itertools
+import logging
 import re
 import sys
 from collections.abc import Iterable, Iterator
@@ -57,3 +58,14 @@ def say(text: str) -> None:
     """Tells the user something on stderr. A terminal that has closed is no reason to fail."""
     with contextlib.suppress(OSError, ValueError):
         print("viceroy:", text, file=sys.stderr, flush=True)
+
+
+@contextlib.contextmanager
+def without_warnings() -> Iterator[None]:
+    """Within the block no library logs a warning, for an import whose warnings mean nothing to our user."""
+    before = logging.root.manager.disable
+    logging.disable(max(before, logging.WARNING))
+    try:
+        yield
+    finally:
+        logging.disable(before)

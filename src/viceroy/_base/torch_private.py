@@ -33,7 +33,11 @@ def _required() -> Iterator[None]:
 
 
 with _required():
-    from torch._C._distributed_c10d import _register_process_group, _unregister_process_group
+    from torch._C._distributed_c10d import (  # type: ignore[attr-defined]
+        _create_work_from_future,
+        _register_process_group,
+        _unregister_process_group,
+    )
     from torch._library import custom_ops
     from torch._subclasses import fake_tensor
     from torch.distributed import distributed_c10d as c10d
@@ -103,7 +107,12 @@ with _required():
         ITEM_OPERATOR._op,
         ITEM_OPERATOR._schema,
         nn.Module()._non_persistent_buffers_set,
+        Tensor._base,
         Tensor._version,
+        dist.Reducer._get_zeros_like_grad_buckets,
+        dist.Reducer._push_all_rebuilt_params,
+        dist.Reducer._rebuild_buckets,
+        dist.Reducer._update_process_group,
         TorchDispatchMode._should_skip_dynamo,
         torch._utils._get_available_device_type,
         torch.autograd._engine_run_backward,
@@ -112,6 +121,8 @@ with _required():
 
 version_of: Callable[[Tensor], int] = operator.attrgetter("_version")
 """A tensor's count of the changes that were made to it in place."""
+base_of: Callable[[Tensor], Tensor | None] = operator.attrgetter("_base")
+"""The tensor that one is a view of."""
 schema_of: Callable[[Any], Any] = operator.attrgetter("_schema")
 """An operator's arguments and results."""
 kernel_of: Callable[[Any], Any] = operator.attrgetter("_op")
@@ -223,6 +234,57 @@ def read_tensors_with(reader: Any, read: Callable[[IO[bytes], int, int], IO[byte
     reader._slice_file = lambda file, place: read(file, place.offset, place.length)
 
 
+# DistributedDataParallel.
+
+
+def final_buckets(model: Any) -> list[list[int]] | None:
+    """On all ranks: the numbers of each bucket's parameters, once DDP has arranged them for good.
+
+    It has DDP do that now, if its next forward pass would. None if it would not.
+    """
+    with _required():
+        if not hasattr(model, "reducer"):  # It delays all its all-reduces.
+            return None
+        model._has_rebuilt_buckets |= model.reducer._rebuild_buckets()
+        if not model._has_rebuilt_buckets:
+            return None
+        buckets = [list(map(id, each.parameters())) for each in model.reducer._get_zeros_like_grad_buckets()]
+    reduced = {each for bucket in buckets for each in bucket}
+    in_order = filter(reduced.__contains__, map(id, model.module.parameters()))
+    numbers = {each: number for number, each in enumerate(in_order)}
+    return [[numbers[each] for each in bucket] for bucket in buckets]
+
+
+class _Dictating(dist.ProcessGroup):
+    """Its broadcasts bring the given rows, in turn, and send nothing."""
+
+    def __init__(self, rows: list[list[int]]) -> None:
+        super().__init__(0, 1)  # type: ignore[arg-type, call-arg, unused-ignore]
+        self._rows = iter(rows)
+
+    def broadcast(self, tensors: list[Tensor], *_: Any) -> Any:  # type: ignore[override]
+        tensors[0].copy_(torch.tensor(next(self._rows)).view_as(tensors[0]))
+        (done := torch.futures.Future[Any]()).set_result(tensors)
+        return _create_work_from_future(done)
+
+
+def set_buckets(model: Any, buckets: list[list[int]]) -> None:
+    """The reverse of `final_buckets`, before any backward pass.
+
+    DDP cannot be given its buckets, but it takes those that rank 0 broadcasts: first their parameters and
+    their count, and then their sizes.
+    """
+    rows = [[*(number for each in buckets for number in each), len(buckets)], [len(each) for each in buckets]]
+    with _required():
+        model.reducer._update_process_group(group := _Dictating(rows))
+        try:
+            model.reducer._push_all_rebuilt_params()
+            model._has_rebuilt_buckets |= model.reducer._rebuild_buckets()
+        finally:
+            model.reducer._update_process_group(model.process_group)
+            del group
+
+
 # DTensor. It is recognised by its public `device_mesh`, so that a renamed private part raises an error,
 # where `getattr` with a default would take the DTensor for a plain tensor.
 
@@ -298,6 +360,27 @@ def drop_gathered_weights(module: nn.Module) -> None:
             handle = wrapper._handle if wrapper._is_root is not None else None  # It may not have run yet.
             if handle and handle.uses_sharded_strategy and not handle.needs_unshard():
                 handle.reshard(True)
+
+
+def parameter_slots(module: nn.Module) -> dict[str, Any]:
+    """The dictionary in which the module keeps its own parameters. Any tensor may be put there."""
+    return module._parameters
+
+
+def may_vary(tensor: Tensor, dim: int) -> None:
+    """Tells the compiler that this size differs between calls, so that it does not compile again later."""
+    with _required():
+        from torch._dynamo import maybe_mark_dynamic
+
+    maybe_mark_dynamic(tensor, dim)
+
+
+def forget_triton_check() -> None:
+    """Has the compiler ask again whether a device can run Triton's kernels."""
+    with _required():
+        from torch.utils._triton import has_triton
+
+        has_triton.cache_clear()
 
 
 def import_dynamo() -> None:

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from viceroy.ft.loop import Loop
     from viceroy.ft.manager import Manager
     from viceroy.ft.optim import OptimizerWrapper as Optimizer
+    from viceroy.ft.packing import leave_out
     from viceroy.ft.process_group import (
         ManagedProcessGroup,
         ProcessGroupBabyGloo,
@@ -50,6 +51,7 @@ __all__ = [
     "Step",
     "Stopped",
     "launcher",
+    "leave_out",
 ]
 
 _LAZY = {
@@ -62,6 +64,7 @@ _LAZY = {
     "DistributedSampler": "data",
     "Manager": "manager",
     "Optimizer": "optim",
+    "leave_out": "packing",
 }
 # Scripts reach these through the package, as TorchFT has imported them already.
 _MODULES = {"checkpointing", "coordination", "data", "ddp", "local_sgd", "manager", "optim", "process_group"}

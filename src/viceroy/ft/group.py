@@ -10,6 +10,9 @@ if TYPE_CHECKING:
     from viceroy.ft.seat import Seat
     from viceroy.ft.snapshot_files import SnapshotHost
 
+GAVE_UP = "viceroy/gave-up/"
+"""Begins the remembered key of a training whose state has turned out not to be restorable."""
+
 
 @dataclass
 class Group:

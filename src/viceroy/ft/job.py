@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import atexit
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from types import TracebackType
 from typing import Any
 
@@ -21,6 +21,7 @@ from viceroy.ft._collective.layout import Layout
 from viceroy.ft._collective.route import RouteReport
 from viceroy.ft._fast_paths import check_fast_paths
 from viceroy.ft._state.buffers import Buffers
+from viceroy.ft._state.immutable import Immutable
 from viceroy.ft._state.outer import Outer
 from viceroy.ft._state.saver import Saver, writers_group
 from viceroy.ft._state.state import State, Stateful
@@ -37,13 +38,13 @@ from viceroy.ft._step.result import Result
 from viceroy.ft._step.scaling import Scaling
 from viceroy.ft._step.session import Session
 from viceroy.ft._step.work import Step, StepStats, hash_of
+from viceroy.ft.checked_steps import CHECK_EVERY
 from viceroy.ft.lighthouse import Lighthouse
 from viceroy.ft.loader import Feed, Loader
 from viceroy.ft.options import DiLoCo
 from viceroy.ft.seat import Seat, Stopped, launcher
 from viceroy.ft.snapshots import Snapshots
 
-CHECK_EVERY = 100  # Of a replica's micro-batches, one is computed on another too.
 _FOREVER = 1e7  # Seconds.
 
 
@@ -64,6 +65,8 @@ class Job:
     `reduce` is "nccl" or "gloo" for PyTorch's all-reduce between replicas, and by default the seat's.
     `solo` is for replica 0 of a job that no other will join. It then keeps no copies of the gradient.
     `graphed` lets the loop capture a micro-batch's passes in a CUDA graph, and replay it.
+    `immutable` lists frozen parameters that every start loads for itself. No heal, snapshot or checkpoint
+    carries them. Their checksum is taken once, and must be that of the other replicas and of a checkpoint.
     """
 
     def __init__(
@@ -88,6 +91,7 @@ class Job:
         initialised: bool = True,
         solo: bool = False,
         graphed: bool = False,
+        immutable: Iterable[Tensor] = (),
     ) -> None:
         self._own_lighthouse: Lighthouse | None = None
         given_seat = seat
@@ -145,9 +149,10 @@ class Job:
         buffers = Buffers(model, device)
         statistics = [each for each in buffers.all if is_statistic(each) and each.key in STATISTICS]
         outer = Outer(diloco, parameters, statistics, reduce_dtype) if diloco else None
-        self._registry = registry = State(model, optimizers, others, buffers, device, outer)
+        fixed = Immutable(model, immutable, device)
+        self._registry = registry = State(model, optimizers, others, buffers, device, outer, fixed)
         dtype = outer.dtype if outer else torch.int64 if exact else reduce_dtype
-        catalogue = Catalogue(model, buffers, syncs_buffers=exact or not solo, small_buffers=graphed)
+        catalogue = Catalogue(model, fixed, buffers, syncs_buffers=exact or not solo, small_buffers=graphed)
         contents = outer or Contents(catalogue, [], dtype)
         micro_batches = global_batch // micro_batch
         period = micro_batches * (diloco.period if diloco else 1)
@@ -345,7 +350,7 @@ class Job:
         return self._session.committed_samples()
 
     def weights(self) -> dict[str, Tensor]:
-        """The `state_dict` that the replicas share, not copied. In DiLoCo it has the global weights."""
+        """The `state_dict` less what is `immutable`, not copied. In DiLoCo it has the global weights."""
         return {name: tensor.detach() for name, tensor in self._registry.model_tensors().items()}
 
     def shards(self) -> list[Tensor]:

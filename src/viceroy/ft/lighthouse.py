@@ -10,6 +10,7 @@ from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 
 from viceroy import _core
+from viceroy.ft.checked_steps import CheckedSteps
 from viceroy.ft.seat import Network, Seat
 from viceroy.storage.cadence import Cadence, Interval
 from viceroy.storage.checkpoint_store import CheckpointStore, Event, describe
@@ -88,6 +89,8 @@ class Lighthouse:
             raise ValueError(f"there is no whole checkpoint to resume from in {checkpoints}")
         if self._store and not resume and last is None:
             self._storage.submit(retried, self._store.start_anew).result()
+        self._checked = CheckedSteps((origin[0] if origin else last or {}).get("step", 0), replicas)
+        self._keeps_older = keep_checkpoints > 1  # Whoever asks for only one is short of room.
         self._native = _core.Lighthouse(
             job=job,
             term=term,
@@ -132,7 +135,8 @@ class Lighthouse:
                     if self._publishing > _MOST_PUBLISHING:  # The storage hangs.
                         self._publishing -= 1
                     else:
-                        self._storage.submit(self._publish, event)
+                        needed = self._checked.needed() if self._keeps_older else set()
+                        self._storage.submit(self._publish, event, needed)
                     continue
                 case "published":
                     self._publishing -= 1
@@ -140,6 +144,7 @@ class Lighthouse:
                     self._cadence.ended(time.monotonic(), event["event"] == "checkpoint", event["cost"])
                 case "commit":
                     self._cadence.committed(time.monotonic())
+                    self._checked.committed(event["step"], event["replicas"])
                 case "in_doubt" if event.pop("awaits_rollback"):
                     self._going_back.append(event)
                     event = event | {"event": "going_back"}
@@ -172,11 +177,11 @@ class Lighthouse:
         if self._cadence.take_due(time.monotonic()):
             self._native.request_checkpoint()
 
-    def _publish(self, saved: Event) -> None:
+    def _publish(self, saved: Event, needed: set[int]) -> None:
         assert self._store
         outcome = self._store.publish(saved["step"], saved["draft"], saved["error"])
         if whole := outcome["event"] == "checkpoint":
-            self._store.prune(saved["step"])
+            self._store.prune(saved["step"], needed)
         elif any(text in outcome["cause"] for text in _NO_ROOM):
             self._store.make_room()
         self._outcomes.append(outcome | {"cost": saved["cost"]})

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
+from torch.utils.hooks import RemovableHandle
 
 from viceroy.ft._restore import enumeration
 from viceroy.ft._restore.boundaries import Boundaries
@@ -29,12 +30,22 @@ _SEARCHED_EPOCHS = 2
 _MOST_NOT_WHOLE = 32
 _END: Any = object()
 
+# Those of loops that have been collected. That may happen while an optimizer goes through its hooks, so they
+# do nothing from then on, and the next loop removes them.
+_spent_hooks: list[RemovableHandle] = []
+
 
 def _refuse_unnamed(names: list[str], why: str = "ft.Loop was not told of it") -> NoReturn:
     refuse(
         f"{' and '.join(names)} has a part in the training, and {why}, so a restart would lose its state. "
         "Make it before the loop, and name it there: ft.Loop(..., state={'name': it})."
     )
+
+
+def _as_hook(method: Callable[[Optimizer], None]) -> Any:
+    """It does not keep the method's loop alive, which the optimizer may outlive."""
+    weak = weakref.WeakMethod(method)
+    return torch.compiler.disable(lambda optimizer, *_: alive(optimizer) if (alive := weak()) else None)
 
 
 def _size_of(loader: object) -> list[int | None]:
@@ -66,7 +77,8 @@ class Loop:
 
     `model` and `optimizer` may be lists. `state` names further things that the loop changes: dicts, lists,
     random generators, and objects with a `state_dict`. Schedulers, further optimizers, averaged models and
-    a GradScaler are found without that. After a restart, all of them are restored when this returns.
+    a GradScaler are found without that. After a restart, all of them are restored when this returns. What
+    the loop changes in the script's other variables is restored when the loop begins.
     """
 
     def __init__(
@@ -94,17 +106,17 @@ class Loop:
         self._counted = self._optimizers[0]
         self._in_epochs = self._has_had_batches = False
         self._not_whole = self._steps_here = self._epochs_here = 0
-        loop = weakref.proxy(self)  # The optimizer may outlive it.
+        self._around: list[Any] = []  # The iterators that the script has put around its batches.
+        while _spent_hooks:
+            _spent_hooks.pop().remove()
         if launcher.group:
             with contextlib.suppress(Unsupported):
                 self._protect(models, given, dict(state or {}))
         self._boundaries = Boundaries(self._optimizers)
-        after = torch.compiler.disable(lambda optimizer, *_: loop._after_step(optimizer))
-        hooks = [each.register_step_post_hook(after) for each in self._optimizers]
+        hooks = [each.register_step_post_hook(_as_hook(self._after_step)) for each in self._optimizers]
         if self._protection:
-            before = torch.compiler.disable(lambda optimizer, *_: loop._before_any_step(optimizer))
-            hooks.append(register_optimizer_step_pre_hook(before))
-        weakref.finalize(self, lambda: [hook.remove() for hook in hooks])
+            hooks.append(register_optimizer_step_pre_hook(_as_hook(self._before_any_step)))
+        weakref.finalize(self, _spent_hooks.extend, hooks)
 
     def _protect(self, models: list[Any], given: list[Any], state: dict[str, Any]) -> None:
         given += [each for each in state.values() if isinstance(each, Optimizer)]
@@ -117,8 +129,10 @@ class Loop:
         self._discovery.adopt(scaler=True)
         self._optimizers = holders_of_state(optimizers.values())
         self._known = {id(each) for each in (*optimizers.values(), *self._optimizers)}
-        self._protection = Protection("ft.Loop", models, self._optimizers, state=others)
-        if resumed := self._protection.restore():
+        self._protection = Protection(
+            "ft.Loop", models, self._optimizers, state=others, known=optimizers.values()
+        )
+        if resumed := self._protection.restore(watch_later=True):
             self._resumed, self.step, self.epoch = resumed, resumed.step, resumed.position["epoch"]
 
     def _before_any_step(self, optimizer: Optimizer) -> None:
@@ -147,6 +161,8 @@ class Loop:
             refuse("loop.epochs was called a second time. Make a new ft.Loop for each training.")
         self._in_epochs = True
         try:
+            if self._protection:
+                self._protection.watch()
             for epoch in itertools.count(self.epoch) if count is None else range(self.epoch, count):
                 self.epoch, self._has_had_batches = epoch, False
                 yield epoch
@@ -179,6 +195,8 @@ class Loop:
 
     def _hand_out(self, loader: Iterable[T]) -> Generator[T, None, None]:
         try:
+            if self._protection:
+                self._protection.watch()
             if self._resumed:
                 cursor, batch = self._resume(loader, self._resumed.position)
                 enumeration.count_on(cursor.count - 1)
@@ -198,13 +216,16 @@ class Loop:
         protection, boundaries, finish = self._protection, self._boundaries, None
         if protection and boundaries.stepped and protection.due():
             where = {"epoch": self.epoch, "size": _size_of(loader), "cursor": cursor.position()}
-            finish = protection.prepare(where)
+            finish = protection.prepare(lambda: where)
         batch = next(cursor, _END)
         if batch is _END or not boundaries.stepped:
             return batch  # type: ignore[no-any-return]
         self._steps_here += 1
         if protection and self._steps_here in _SEARCHED_AFTER:
             self._search()
+        if protection and self._steps_here <= 2:
+            around = enumeration.refuse_other_counters(self._around)
+            self._around = around if self._steps_here == 1 else []
         if protection and finish:
             whole = boundaries.is_whole()
             finish({"batch": digest(batch)}, whole)
@@ -223,8 +244,9 @@ class Loop:
         assert protection
 
         def reopen() -> tuple[Cursor, T]:
-            cursor = Cursor(loader, position["cursor"])
             protection.restore_again()  # The code at the top of the epoch has run a second time.
+            cursor = Cursor(loader, position["cursor"])
+            protection.restore_again()  # And so has that of the loader.
             return cursor, next(cursor, _END)
 
         def differs(what: str) -> NoReturn:
@@ -239,13 +261,11 @@ class Loop:
         wrong = batch is _END or (first := digest(batch)) != position["batch"]
         if any(protection.gather(wrong)):
             what = f"batch {position['cursor']['count']} of epoch {self.epoch} is another"
-            if batch is _END or isinstance(loader, Iterator):
+            if batch is _END or not cursor.knows_samples:
                 differs(what)
             cursor, batch = reopen()
             if wrong and digest(batch) == first:
                 differs(what)
-            if wrong:  # It has randomness of its own, so there are no bits that it would have to repeat.
-                print(
-                    "viceroy: the loader does not repeat its batches, so they are drawn anew", file=sys.stderr
-                )
+            if wrong:  # They are the same samples, and no two runs would have made the same of them.
+                print("viceroy: the loader's transforms are random beyond any generator", file=sys.stderr)
         return cursor, batch

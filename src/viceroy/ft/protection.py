@@ -8,11 +8,12 @@ from __future__ import annotations
 
 import contextlib
 import json
+import math
 import signal
 import threading
 import time
 import zlib
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn, TypeVar
 
@@ -22,15 +23,18 @@ from torch import Tensor, nn
 
 from viceroy import _core
 from viceroy._base import devices
-from viceroy.ft._restore import generators
+from viceroy.ft._restore import watch
 from viceroy.ft._restore.checkpoints import Checkpoints
 from viceroy.ft._restore.commits import Commits
 from viceroy.ft._restore.copying import Copier
 from viceroy.ft._restore.meeting import Meeting
+from viceroy.ft._restore.nodes import Lost
 from viceroy.ft._restore.state import RankState
+from viceroy.ft._restore.variables import Variables
+from viceroy.ft._state import generators
 from viceroy.ft._state import snapshot as encoding
 from viceroy.ft._state.tuning import Tuning
-from viceroy.ft.group import Group
+from viceroy.ft.group import GAVE_UP, Group
 from viceroy.ft.seat import Stopped, launcher, refuse
 from viceroy.ft.snapshots import Snapshots
 
@@ -38,6 +42,8 @@ T = TypeVar("T")
 
 _MOST_TRAININGS_AHEAD = 1024
 _HAS_POINT = "viceroy/has-point/"
+_FREE_SECONDS = 0.005  # What the script's variables may take at each step.
+_REST_PER_CAPTURE = 80  # Beyond that, they get the snapshots' share of the time.
 
 
 class Unsupported(Exception):
@@ -84,7 +90,8 @@ def will_restore() -> bool:
     """
     if not (group := launcher.group):
         return False
-    group.counts_on_a_point = f"0/{_HAS_POINT}{group.trainings}" in group.earlier_keys
+    keys = [f"0/{prefix}{group.trainings}" in group.earlier_keys for prefix in (_HAS_POINT, GAVE_UP)]
+    group.counts_on_a_point = keys == [True, False]
     return group.counts_on_a_point
 
 
@@ -100,6 +107,11 @@ class Resumed:
     def set_generators(self) -> None:
         """Gives the default generators of torch, NumPy and Python the states that they had in `snapshot`."""
         generators.put_back(self.generators)
+
+
+def _unreadable(error: Exception) -> str:
+    """A script's objects can be anything, and it would have run on under torchrun."""
+    return str(error) if isinstance(error, Lost) else f"its variables cannot be read: {error!r}"
 
 
 def _listed(given: Any) -> list[Any]:
@@ -119,8 +131,11 @@ class Protection:
     """One training's snapshots and checkpoints. A script that trains several times makes one for each.
 
     `name` is that of the loop, for messages. `state` has further small objects: dicts, lists, generators, or
-    any with a `state_dict`. `tensors` are further large ones, which change only in or after an optimizer's
-    step. `data` is any value whose `repr` identifies this rank's data.
+    any with a `state_dict`. `shards` take the place of the first model's parameters, if those are only
+    gathered for use. `data` is any value whose `repr` identifies this rank's data.
+
+    What training changes in the script's own variables is kept too, and so is that in its datasets and
+    closures, which may be found through the `roots`. These are kept by other means, as the `known` ones are.
     """
 
     def __init__(
@@ -130,8 +145,10 @@ class Protection:
         optimizers: Any,
         *,
         state: Mapping[str, Any] | None = None,
-        tensors: Mapping[str, Tensor] | None = None,
+        shards: Mapping[str, Tensor] | None = None,
         data: object = None,
+        roots: Mapping[str, object] | None = None,
+        known: Iterable[object] = (),
     ) -> None:
         if not (group := launcher.group):
             raise Unsupported("The script was not started by `viceroy run --nproc-per-node`.")
@@ -142,8 +159,17 @@ class Protection:
         group.trainings, group.protection = group.trainings + 1, None
         if (dist.get_world_size() if dist.is_initialized() else 1) != seat.ranks:
             self._unsupported("its ranks are not in one process group. Call init_process_group before it")
+        if (key := f"0/{GAVE_UP}{self._training}") in group.earlier_keys:
+            self._unsupported(group.remembered[key])
         self._meeting = Meeting(seat.ranks)
-        self._state, alike = self._survey(_listed(models), _listed(optimizers), state or {}, tensors or {})
+        self._state, alike = self._survey(_listed(models), _listed(optimizers), state or {}, shards or {})
+        known = [*known, *(roots or {}).values(), *_listed(optimizers), *(state or {}).values()]
+        known += self._state.optimizers.all.values()
+        self._to_watch = _listed(models), roots or {}, known
+        self._variables: Variables | None = None
+        self._lost = ""  # Why this rank's variables cannot be kept.
+        self._steps_apart, self._step_seconds, self._step_ended = 1, 0.0, time.monotonic()
+        self._described: tuple[object, _core.SnapshotTensors] | None = None
         self._alike = alike and seat.ranks > 1 and self._state.is_plain
         self._description = self._state.description | {"the data": repr(data)}
         self._encoded_description = encoding.encode(self._description)
@@ -223,6 +249,12 @@ class Protection:
             )
         self._state.load(encoding.decode(saved["state"]))
         self._settings_events = self._tuning.reconcile(saved["given"]) if self._from_disk else []
+        if self._copier and not self._from_disk:
+            self._copier.verdict = saved["overlaps"] or self._copier.verdict
+        if [(each.shape, each.dtype) for each in self._state.loose] != saved["loose"]:
+            self._state.loose = [
+                torch.empty(shape, dtype=kind, device="cpu") for shape, kind in saved["loose"]
+            ]
         self._loaded = blob, 0
         own, shared = self._state.tensors(self._alike)
         return own | shared
@@ -276,10 +308,10 @@ class Protection:
         self._step = self._kept_step = encoding.decode(self._loaded[0])["step"]
         return event | {"step": self._steps_before + self._step, "seconds": time.monotonic() - began}
 
-    def restore(self) -> Resumed | None:
+    def restore(self, watch_later: bool = False) -> Resumed | None:
         """Before the first step: loads the newest whole snapshot or checkpoint. None if there is none.
 
-        It ends the run if the model or the data is not that point's.
+        It ends the run if the model or the data is not that point's. By default it calls `watch`.
         """
         group, event = self._group, self._bring_back()
         group.counts_on_a_point = False
@@ -297,7 +329,9 @@ class Protection:
             if any(self._meeting.gather(group.stop_wanted)):
                 self._state.capture()
                 self._stop = True
-                self._keep(self._loaded[0], able=True)
+                self._keep(self._loaded[0], self._tensors(), able=True)
+        if not watch_later:
+            self.watch()
         if not self._loaded:
             return None
         saved = encoding.decode(self._loaded[0])
@@ -306,8 +340,23 @@ class Protection:
             saved["step"], position | saved["more"] if saved["more"] else position, saved["generators"]
         )
 
+    def watch(self) -> None:
+        """Restores the script's own variables. From now on, a change to one is training's doing."""
+        if not (self._variables or self._lost or self.closed):
+            try:
+                self._variables = Variables(*self._to_watch, self._state.live, self._state.device)
+            except Exception as error:
+                if self._loaded:
+                    raise
+                self._lost = _unreadable(error)
+            self._load_variables(is_last=False)
+
+    def _load_variables(self, is_last: bool) -> None:
+        if self._loaded and self._variables:
+            self._variables.load(encoding.decode(self._loaded[0])["variables"], self._state.loose, is_last)
+
     def restore_again(self) -> None:
-        """After `restore` has found a point, and before the first step: undoes all changes to the state."""
+        """Where the restored point was taken: undoes all changes to the state since `restore`."""
         assert self._loaded
         blob, fingerprint = self._loaded
         if any(self._meeting.gather(self._state.fingerprint() != fingerprint)):
@@ -315,6 +364,8 @@ class Protection:
         else:
             self._load(blob)
             self._state.filled()
+            self._loaded = blob, fingerprint
+        self._load_variables(is_last=True)
 
     def gather(self, own: T) -> list[T]:
         """What each rank has given. It waits for them all."""
@@ -327,7 +378,8 @@ class Protection:
         self._announced = group.protected = group.told = True
         if group.seat.rank == 0:
             optimizers = [type(each).__name__ for each in state.optimizers.all.values()]
-            what = ["the weights", *optimizers, *state.others, "the generators", "the position in the data"]
+            what = ["the weights", *optimizers, *state.others, "the generators", "the script's variables"]
+            what.append("the position in the data")
             in_memory = bool(self._snapshots and not self._snapshots.off)
             launcher.on_event({"event": "protected", "loop": self._name, "state": what, "memory": in_memory})
 
@@ -335,7 +387,8 @@ class Protection:
         """After each whole optimizer step. `step` is the loop's own count of them."""
         if self.closed:
             return
-        self._step, self._polled = step, False
+        self._step, self._polled, now = step, False, time.monotonic()
+        self._step_seconds, self._step_ended = now - self._step_ended, now
         self._group.on_step()
         if self._passing:
             return
@@ -344,8 +397,22 @@ class Protection:
         if self._group.seat.rank == 0:
             self._commits.add(self._steps_before + step, loss, tokens)
 
-    def _wishes(self) -> tuple[bool, bool]:
-        return self._group.seat.rank == 0 and self._checkpoints.is_due(), self._group.stop_wanted
+    def _wishes(self) -> list[int]:
+        """A checkpoint, a stop, to give up, and how many steps apart the snapshots should be."""
+        cost = self._variables.cost if self._variables else 0.0
+        step = max(self._step_seconds - cost * (self._kept_step == self._step - 1), 1e-4)
+        apart = math.ceil(_REST_PER_CAPTURE * (cost - _FREE_SECONDS) / step)
+        save = self._group.seat.rank == 0 and self._checkpoints.is_due()
+        return [save, self._group.stop_wanted, bool(self._lost), max(apart, 1)]
+
+    def _give_up(self) -> None:
+        why = max(self._meeting.gather(self._lost))
+        if self._group.seat.rank == 0:
+            remember(f"{GAVE_UP}{self._training}", lambda: why)
+        unprotected(f"{self._name} cannot be restored, since {why}.")
+        self.close()
+        if self._stop:
+            raise Stopped(released=True)
 
     def due(self) -> bool:
         """Whether `snapshot` would keep the state now."""
@@ -353,62 +420,97 @@ class Protection:
             return False
         self.wait()
         if not self._polled:
-            save, stop = self._meeting.poll(self._wishes)
+            wishes = self._meeting.poll(self._wishes) or (False, False, False, self._steps_apart)
+            save, stop, lost, self._steps_apart = wishes
             every = self._checkpoints.interval.steps
             save |= bool(every) and self._step // every > max(self._saved_step, 0) // every
-            self._polled, self._save, self._stop = True, self._save or save, self._stop or stop
+            self._polled, self._save, self._stop = True, self._save or bool(save), self._stop or bool(stop)
+            if lost:
+                self._give_up()
+                return False
         in_memory = bool(self._snapshots and self._snapshots.due(self._steps_before + self._step))
+        in_memory &= self._step - self._kept_step >= self._steps_apart
         if self._group.seat.rank == 0 and (
             self._saved_step > 0 or (self._snapshots and self._snapshots.last_step)
         ):
             remember(f"{_HAS_POINT}{self._training}", lambda: True)
         return in_memory or self._save or self._stop
 
-    def snapshot(self, position: Callable[[], Any] = lambda: None) -> None:
+    def snapshot(self, position: Callable[[], Any] = lambda: None, whole: bool = True) -> None:
         """At the place to which a restart comes back. `position` returns plain data for `Resumed`.
 
-        It may write a checkpoint, and raises `ft.Stopped` if the run has been told to stop.
+        It may write a checkpoint, and raises `ft.Stopped` if the run has been told to stop. Nothing is kept
+        unless every rank's state is `whole`.
         """
         if self.due():
-            self.prepare(position())(None, True)
+            self.prepare(position)(None, whole)
 
-    def prepare(self, position: Any) -> Callable[[Any, bool], None]:
+    def _capture_variables(self) -> bytes:
+        if self._lost or not self._variables:
+            return encoding.encode({})
+        if self._save or self._stop:
+            self._variables.look_at_all()
+        try:
+            variables, loose = self._variables.capture()
+        except Exception as error:
+            self._lost, variables, loose = _unreadable(error), b"", []
+        if self._copier and len(loose) > len(self._state.loose):
+            self._copier.try_again()
+        self._state.loose = loose
+        return variables
+
+    def prepare(self, position: Callable[[], Any]) -> Callable[[Any, bool], None]:
         """The first half of `snapshot`, if that is `due`, for a loop that fetches a batch in between.
 
         The second half is returned, and may be dropped. It takes more plain data for the position, which is
         then a dict, and whether this rank's state is whole. If one rank's is not, none is kept.
         """
+        settled, states = self._state.settle_buckets(), generators.capture()
         try:
-            state = encoding.encode(self._state.capture())
-            where = encoding.encode(position)
+            # Encoding a tensor waits for the GPU, so all that can is done while that still has the update.
+            captured, place = self._state.capture(), position()
+            variables = self._capture_variables()
+            tensors = self._tensors()
+            state, where = encoding.encode(captured), encoding.encode(place)
         except TypeError as error:
             refuse(f"{self._name} cannot keep its state after step {self._step}: {error}.", TypeError)
-        states = generators.capture()
 
         def finish(more: Any, able: bool) -> None:
             saved = {"training": self._training, "step": self._step, "description": self._encoded_description}
             saved |= {"position": where, "more": more, "generators": states}
-            self._keep(encoding.encode(saved | {"state": state, "given": self._tuning.given}), able)
+            saved |= {
+                "variables": variables,
+                "loose": [(each.shape, each.dtype) for each in self._state.loose],
+            }
+            saved |= {"state": state, "given": self._tuning.given}
+            blob = encoding.encode(saved | {"overlaps": self._copier and self._copier.verdict})
+            self._keep(blob, tensors, able and settled and not self._lost)
 
         return finish
 
-    def _keep(self, blob: bytes, able: bool) -> None:
-        step, began, snapshots = self._steps_before + self._step, time.monotonic(), self._snapshots
+    def _tensors(self) -> tuple[dict[str, Tensor], Any]:
+        """By name, and as the snapshots take them. Describing hundreds anew would hold up each step."""
         own, shared = self._state.tensors(self._alike)
+        places = [[(each.data_ptr(), each.nbytes) for each in part.values()] for part in (own, shared)]
+        if self._snapshots and not (self._described and self._described[0] == places):
+            self._described = places, self._snapshots.describe(own.values(), shared.values())
+        return own | shared, self._described and self._described[1]
+
+    def _keep(self, blob: bytes, described: tuple[dict[str, Tensor], Any], able: bool) -> None:
+        step, began, snapshots = self._steps_before + self._step, time.monotonic(), self._snapshots
+        named, tensors = described
         saving = (self._save or self._stop) and all(self._meeting.gather(able))
         if saving and self._saved_step != self._step:
             self._commits.flush(wait=True)
             self._checkpoints.wait()
             held = None
             if snapshots:
-                tensors = snapshots.describe(own.values(), shared.values())
                 held = snapshots.take_and_hold(
                     step, tensors, blob, branch=self._training, on_progress=self._group.on_progress
                 )
-            self._checkpoints.write(step, blob, own | shared, held, time.monotonic() - began)
+            self._checkpoints.write(step, blob, named, held, time.monotonic() - began)
             self._saved_step = self._step
         elif snapshots and self._copier and not saving:
-            tensors = snapshots.describe(own.values(), shared.values())
             self._copier.take(step, tensors, blob, branch=self._training, able=able)
         self._kept_step, self._save = self._step, self._save and not saving
         if saving and self._stop:
@@ -435,8 +537,9 @@ class Protection:
             signal.signal(signal.SIGTERM, signal.SIG_DFL)
         self._group.steps_before = self._steps_before + self._step
         self._group.watch(False)
-        del self._state, self._tuning  # The script may want their memory for its next model.
-        self._copier = None
+        del self._state, self._tuning, self._to_watch  # The script may want their memory for its next model.
+        self._copier = self._variables = self._described = None
+        watch.forget()
 
     def _retire(self) -> None:
         """The next training takes over the snapshots' memory."""

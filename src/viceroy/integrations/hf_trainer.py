@@ -19,7 +19,9 @@ from transformers.integrations.integration_utils import TensorBoardCallback, def
 from transformers.trainer_callback import ExportableState, TrainerCallback
 
 from viceroy.ft import protection
-from viceroy.ft.cursor import Cursor
+from viceroy.ft.cursor import Cursor, digest
+from viceroy.ft.seat import refuse
+from viceroy.integrations import _deepspeed
 from viceroy.integrations._attributes import Attributes, by_class
 
 _Trainer = transformers.trainer.Trainer
@@ -41,7 +43,7 @@ def attach() -> None:
             if protection.is_active():
                 pass
             elif lack := _lack(self, trial):
-                protection.unprotected(f"Viceroy cannot restore a Trainer with {lack}. {_DO_WITHOUT}")
+                _unprotected(lack)
             else:
                 if protection.will_restore():  # The script's newest checkpoint may be half written.
                     resume_from_checkpoint = None
@@ -57,14 +59,16 @@ def attach() -> None:
     _Trainer.train, TensorBoardCallback.on_train_begin = protected, in_one_folder
 
 
+def _unprotected(lack: str) -> None:
+    protection.unprotected(f"Viceroy cannot restore a Trainer with {lack}. {_DO_WITHOUT}")
+
+
 def _lack(trainer: Any, trial: object) -> str | None:
     args, kind, accelerator = trainer.args, type(trainer), trainer.accelerator
     of_trl = {each.__name__ for each in kind.__mro__ if each.__module__.startswith("trl.")}
     loop = ("_inner_training_loop", "_run_epoch")
     lacks = {
-        "DeepSpeed": trainer.is_deepspeed_enabled,
         f"a device of the kind {args.device.type}": args.device.type not in ("cpu", "cuda"),
-        "FSDP's version 1": trainer.is_fsdp_enabled and not accelerator.is_fsdp2,
         "tensor or context parallelism": accelerator.parallelism_config is not None
         or (getattr(trainer.model, "tp_size", None) or 1) > 1,
         "a model that is sharded as it is loaded": getattr(
@@ -104,8 +108,14 @@ class _Pass:
 
     def __iter__(self) -> Iterator[Any]:
         self._begun()
+        self.rewind()
+        return self
+
+    def __next__(self) -> Any:
+        return next(self.cursor)
+
+    def rewind(self) -> None:
         self.cursor = Cursor(self._loader, self._position and self._position["cursor"])
-        return self.cursor
 
 
 class _Training(TrainerCallback):
@@ -114,7 +124,9 @@ class _Training(TrainerCallback):
     def __init__(self, trainer: Any, stack: contextlib.ExitStack) -> None:
         self._trainer, self._stack = trainer, stack
         self._resumed: Any = None
+        self._expected: int | None = None  # The digest of the first batch after a restore.
         self._history: list[str] = []
+        self._zero: _deepspeed.Zero | None = None
         self._until_resumed = stack.enter_context(contextlib.ExitStack())
         trainer.add_callback(self)
         stack.callback(trainer.remove_callback, self)
@@ -130,7 +142,12 @@ class _Training(TrainerCallback):
         kept = [each for each in callbacks if isinstance(each, ExportableState) or not _is_stock(type(each))]
         scaler = trainer.accelerator.scaler
         named = {"schedule": trainer.lr_scheduler} | ({"scaler": scaler} if scaler else {})
-        inner = getattr(trainer.optimizer, "optimizer", None)
+        optimizer, inner, shards = trainer.optimizer, getattr(trainer.optimizer, "optimizer", None), {}
+        if trainer.is_deepspeed_enabled:
+            if lack := _deepspeed.lack(trainer.model_wrapped):
+                return _unprotected(lack)
+            zero = self._zero = named["ZeRO"] = _deepspeed.Zero(trainer.model_wrapped)
+            optimizer, shards = zero.optimizer, zero.shards
         self._attributes = Attributes(
             trainer.model_wrapped,
             {"trainer": trainer, "state": state, "control": control, **by_class(kept)},
@@ -144,9 +161,12 @@ class _Training(TrainerCallback):
             self._protection = protection.Protection(
                 "Hugging Face's Trainer",
                 trainer.model_wrapped,
-                [trainer.optimizer, *self._attributes.optimizers],
+                [optimizer, *self._attributes.optimizers],
                 state=named | self._attributes.modules,
+                shards=shards,
                 data=f"{length or 'a stream of'} batches of {batch}",
+                roots={"loader": loader, "trainer": trainer, **by_class(callbacks)},
+                known=[state, control, args, trainer.optimizer, inner, *_frozen_reference(trainer, kept)],
             )
         except protection.Unsupported:
             return
@@ -176,6 +196,8 @@ class _Training(TrainerCallback):
         position = self._resumed.position
         self._attributes.load(position["attributes"])
         self._trainer.state.log_history[:] = json.loads(position["history"])
+        if self._zero:
+            self._zero.gather_again()
 
     def _run_epoch(self, run_epoch: Callable[..., None], **options: Any) -> None:
         trainer, self._epoch, position = self._trainer, options["epoch"], None
@@ -192,7 +214,7 @@ class _Training(TrainerCallback):
                 "epochs_trained": self._epoch,
                 "steps_trained_in_current_epoch": position["batches"],
             }
-            self._resumed = None
+            self._resumed, self._expected = None, position["digest"]
         self._pass = _Pass(options["train_dataloader"], position, self._until_resumed.close)
         run_epoch(**options | {"train_dataloader": self._pass})
 
@@ -213,11 +235,28 @@ class _Training(TrainerCallback):
         }
 
     def _fetch(self, fetch: Callable[..., Any], *arguments: Any) -> Any:
-        self._protection.snapshot(self._position)
+        finish = self._protection.prepare(self._position) if self._protection.due() else None
         self._loss_before = self._trainer._tr_loss.clone()
         fetched = fetch(*arguments)
+        if self._expected is not None:
+            fetched = self._check_data(fetched, functools.partial(fetch, *arguments))
+        if finish:
+            finish({"digest": digest(fetched[0][:1], waits=True)}, True)
         ids = [batch.get("input_ids") for batch in fetched[0] if hasattr(batch, "get")]
         self._tokens = sum(each.numel() for each in ids if isinstance(each, Tensor))
+        return fetched
+
+    def _check_data(self, fetched: Any, fetch: Callable[[], Any]) -> Any:
+        """A batch that differs each time has transforms that no run repeats. Any other is of other data."""
+        first, expected, self._expected = digest(fetched[0][:1], waits=True), self._expected, None
+        if any(self._protection.gather(first != expected)):
+            self._pass.rewind()
+            fetched = fetch()
+            if expected != first == digest(fetched[0][:1], waits=True):
+                refuse(
+                    f"The data differs from that of the run up to step {self._trainer.state.global_step}. "
+                    "Seed whatever chooses or splits it, or start a new run."
+                )
         return fetched
 
     def _end_step(self, end_step: Callable[..., Any], args: Any, state: Any, control: Any) -> Any:

@@ -159,6 +159,7 @@ class _Fit:
             {*vars(self._pl.LightningModule()), "_hparams", "_hparams_initial", "_last_time_checked"},
         )
         batches = trainer.num_training_batches
+        loaders = {"loaders": self._loop._combined_loader.flattened, "validation": trainer.val_dataloaders}
         try:
             self._protection = protection.Protection(
                 "Lightning",
@@ -166,6 +167,8 @@ class _Fit:
                 [*trainer.optimizers, *self._attributes.optimizers],
                 state=named | self._attributes.modules,
                 data=f"{batches if batches < float('inf') else 'a stream of'} batches in an epoch",
+                roots={**loaders, "trainer": trainer, **self._declared},
+                known=[module, trainer.strategy, *trainer.loggers],
             )
         except protection.Unsupported:
             return
@@ -210,8 +213,8 @@ class _Fit:
         manual = not module.automatic_optimization  # Such a step may leave gradients for the next.
         return {
             "counters": {name: each.state_dict() for name, each in self._counters().items()},
-            "fields": [pack(getattr(*field), set()) for field in self._fields()],
-            "declared": {name: pack(each.state_dict(), set()) for name, each in self._declared.items()},
+            "fields": [pack(getattr(*field)) for field in self._fields()],
+            "declared": {name: pack(each.state_dict()) for name, each in self._declared.items()},
             "attributes": self._attributes.state(),
             "logged": [_describe(each) for each in self._epoch._results.values() if each.is_tensor],
             "gradients": [each.grad for each in module.parameters()] if manual else [],
@@ -290,4 +293,4 @@ def _describe(metric: Any) -> Any:
     options = {name: getattr(meta, name) for name in _OF_A_LOG} | {"reduce_fx": meta.reduce_fx.__name__}
     options |= {"sync_dist": meta.sync.should, "rank_zero_only": meta.sync.rank_zero_only}
     values = {name: each for name, each in vars(metric).items() if name in _OF_A_METRIC}
-    return (meta.fx, meta.name), options, pack(values, set())
+    return (meta.fx, meta.name), options, pack(values)

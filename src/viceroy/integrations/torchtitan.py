@@ -12,7 +12,6 @@ from typing import Any
 from unittest.mock import patch
 
 from torchtitan.components.metrics import TensorBoardLogger
-from torchtitan.components.quantization.utils import has_quantization
 from torchtitan.trainer import Trainer
 
 from viceroy.ft import protection
@@ -48,15 +47,18 @@ class _Training:
         self._start: Any = None
         self._loss: float | None = None
         self.stopped: SystemExit | None = None
-        lacks = {
-            "CPU offload": trainer.config.training.enable_cpu_offload,
-            "pipeline parallelism": trainer.parallel_dims.pp_enabled,
-            "context parallelism": trainer.parallel_dims.cp_enabled,
-            "float8 or another quantization": has_quantization(trainer.model_config),
+        kinds = {type(module) for part in trainer.model_parts for module in part.modules()}
+        quantized = {
+            base.__name__
+            for kind in kinds
+            for base in kind.__mro__
+            if base.__module__.startswith("torchtitan.components.quantization")
         }
-        if lack := next((name for name, found in lacks.items() if found), None):
+        lacks = sorted(quantized - {"Float8Linear"})
+        lacks += ["CPU offload"] * trainer.config.training.enable_cpu_offload
+        if lacks:
             protection.unprotected(
-                f"Viceroy cannot restore TorchTitan with {lack}. "
+                f"Viceroy cannot restore TorchTitan with {lacks[0]}. "
                 "Do without it, or save checkpoints and give --max-restarts."
             )
         else:
@@ -77,6 +79,8 @@ class _Training:
                 list(trainer.optimizers),
                 state={"schedule": trainer.lr_schedulers, "counters": trainer},
                 data=f"batches of {batch} from {dataset}, {trainer.gradient_accumulation_steps} to a step",
+                roots={"loader": trainer.dataloader},
+                known=[trainer.optimizers, trainer.checkpointer],
             )
         except protection.Unsupported:
             return loaded
@@ -88,6 +92,7 @@ class _Training:
         self._wrap(trainer.checkpointer, "maybe_wait_for_staging", self._wait)
         if resumed := self._protection.restore():
             self._start = resumed.position
+            self._protection.restore_again()
         return loaded
 
     def _batches(self, loader: Any) -> Iterator[Any]:
@@ -98,22 +103,33 @@ class _Training:
         if not go_on():
             return False
         try:
-            self._protection.snapshot(lambda: self._cursor.position())
+            self._protection.snapshot(lambda: self._cursor.position(), self._has_saved())
         except SystemExit as stop:
             self.stopped = stop
             raise
         return True
 
+    def _has_saved(self) -> bool:
+        """No snapshot is kept while a checkpoint is being written, so that a restart would write it again."""
+        checkpointer = self._trainer.checkpointer
+        if not (saving := getattr(checkpointer, "save_future", None)):
+            return True
+        if (self._trainer.step + 1) % checkpointer.interval == 0:  # The next step would wait for it anyway.
+            checkpointer.maybe_wait_for_saving()
+        return bool(saving.done())
+
     def _step(self, step: Callable[[Any], None], batches: Any) -> None:
         trainer, self._loss = self._trainer, None
         seen = trainer.ntokens_seen
         step(batches)
-        shares = trainer.parallel_dims.world_size // trainer.parallel_dims.tp
+        dims = trainer.parallel_dims
+        shares = dims.world_size // dims.tp // dims.pp
         self._protection.step_ended(trainer.step, self._loss, (trainer.ntokens_seen - seen) * shares)
 
     def _log(self, log: Callable[..., None], step: int, loss: float, *rest: Any, **more: Any) -> None:
         """TorchTitan adds up the loss only at the steps that it logs."""
-        self._loss = loss
+        # Only a pipeline's last stage has it.
+        self._loss = loss if getattr(self._trainer, "pp_has_last_stage", True) else None
         log(step, loss, *rest, **more)
 
     def _wait(self, wait: Callable[[], None]) -> None:

@@ -17,12 +17,17 @@ from viceroy.orchestrator.workload import Active, Failed, Noted, Report, Workloa
 from viceroy.runlog import events
 
 _POLL_SECONDS = 0.1
+_MOST_WARMINGS = 3
 
 
 class _ForkCheck(Actor):
     @endpoint
     def was_forked(self, workload: Workload) -> bool:
         return workload.was_forked()
+
+    @endpoint
+    def unusable_imports(self, workload: Workload) -> list[str]:
+        return workload.unusable_imports()
 
 
 class GroupActor(ReplicaActor):
@@ -41,6 +46,9 @@ class GroupActor(ReplicaActor):
         self._watched: set[int] = set()  # The ranks that are training.
         self._moved_at = 0.0
         self._warming: asyncio.Task[None] | None = None
+        self._trial: asyncio.Task[None] | None = None
+        self._unusable: set[str] = set()  # Learnt imports that a fork server cannot do.
+        self._failed_warmings = 0
         configure(get_proc_state_max_idle=f"{round(1000 * run.config.silence_timeout)}ms")
 
     async def _first_workload(self) -> Workload:
@@ -60,25 +68,48 @@ class GroupActor(ReplicaActor):
                 self._remember(event)
             case Noted(events.Remembered() as event):
                 self._state.remembered[event.key] = event.value
-            case Noted(inputs.ImportsLearnt(modules)):
-                self._state.imports = modules
-                if modules and (self._state.restarts_left > 0 or self._watched):  # Else no restart will come.
-                    self._workload = self._workload.with_imports(modules)
-                    self._warming = asyncio.create_task(self._warm(self._workload))
+            case Noted(inputs.ImportsLearnt(list(modules))):
+                self._use_imports(modules)
 
-    async def _warm(self, workload: Workload) -> None:
-        """Starts the fork servers that the next restart will need. It drops imports that they cannot do."""
-        procs = self._hosts.spawn_procs(name="warming", preload=workload.preload)
+    def _use_imports(self, learnt: list[str]) -> None:
+        self._state.imports = modules = [each for each in learnt if each not in self._unusable]
+        if modules != learnt:
+            self._send(inputs.ImportsLearnt(modules))
+        if self._state.restarts_left > 0 or self._watched:  # Else no restart will come.
+            self._workload = self._workload.with_imports(modules)
+            if modules:
+                self._warming = asyncio.create_task(self._warm(self._workload, modules))
+
+    async def _ask_hosts(self, preload: list[str], question: str, workload: Workload) -> list[Any]:
+        """The answer of a `_ForkCheck` on each host, or none at all if one fails."""
+        procs = self._hosts.spawn_procs(name=f"warming-{secrets.token_hex(4)}", preload=preload)
         try:
-            check: Any = procs.spawn("warming", _ForkCheck)
-            works = all((await check.was_forked.call(workload)).values())
+            check = procs.spawn("warming", _ForkCheck)
+            return list((await getattr(check, question).call(workload)).values())
         except (ActorError, SupervisionError):
-            works = False
+            return []
         finally:
             procs.kill()
-        if not works and self._workload is workload:
-            self._workload, self._state.imports = workload.without_own_preloads(), []
-            self._send(inputs.ImportsLearnt([]))
+
+    async def _warm(self, workload: Workload, modules: list[str]) -> None:
+        """Starts the fork servers that the next restart will need. It drops imports that they cannot do."""
+        forked = await self._ask_hosts(workload.preload, "was_forked", workload)
+        if (forked and all(forked)) or self._state.imports is not modules:
+            return
+        # A fault may have struck meanwhile, so the next start learns them again, up to a point.
+        self._failed_warmings += 1
+        self._workload = self._workload.with_imports([])
+        self._state.imports = None if self._failed_warmings < _MOST_WARMINGS else []
+        self._send(inputs.ImportsLearnt(self._state.imports))
+        if not self._trial or self._trial.done():
+            self._trial = asyncio.create_task(self._drop_unusable(workload, modules))
+
+    async def _drop_unusable(self, workload: Workload, modules: list[str]) -> None:
+        """If some of the modules are to blame, the restarts get the others."""
+        answers = await self._ask_hosts(self._workload.preload, "unusable_imports", workload)
+        if found := set(modules) & set().union(*answers):
+            self._unusable |= found
+            self._use_imports(modules)
 
     async def _look_for_hang(self, current: Incarnation) -> None:
         timeout = self._run.config.step_timeout

@@ -58,9 +58,10 @@ class FirstStart:
 
     event: events.RunStarted
     lighthouse_term: int
+    set_aside: frozenset[str]
 
 
-def _new_policy(config: RunConfig, workload: Workload, cluster: Cluster) -> Policy:
+def _new_policy(config: RunConfig, workload: Workload, cluster: Cluster, start: FirstStart) -> Policy:
     group = None
     if rules := workload.group:
         group = effects.GroupState(config.resume, rules.plain_restarts, dict(rules.remembered))
@@ -71,6 +72,7 @@ def _new_policy(config: RunConfig, workload: Workload, cluster: Cluster) -> Poli
         preemptible=cluster.provider is not None and cluster.provider.preemptible,
         lighthouse_on_hosts=cluster.lighthouse is None,
         logs_agents=cluster.network is not None or config.detach,
+        set_aside=start.set_aside,
     )
     return Policy(config, setup, [cluster.described(host) for host in range(len(cluster.hosts))])
 
@@ -97,7 +99,11 @@ class OrchestrationManager(Actor):
     ) -> None:
         saved = origin if isinstance(origin, ManagerState) else None
         self._config, self._workload, self._cluster, self._origin = config, workload, cluster, origin
-        self._policy = saved.policy if saved else _new_policy(config, workload, cluster)
+        self._policy = (
+            origin.policy
+            if isinstance(origin, ManagerState)
+            else _new_policy(config, workload, cluster, origin)
+        )
         self._clock_offset = time.time() - time.monotonic()
         self._port, receiver = Channel[inputs.Input].open()
         self._inbox: PortReceiver[inputs.Input] = receiver

@@ -369,10 +369,10 @@ class ReplicaActor(Actor):
 
     @concurrent_endpoint
     async def ask(self, call: Callable[[Any], object]) -> object:
-        """Calls it with rank 0's workload. None if that rank died first."""
+        """Calls it with each rank's workload, and returns rank 0's answer. None if a rank died first."""
         with contextlib.suppress(SupervisionError):
             if self._current:
-                return await self._current.trainers.slice(ranks=0).ask.call_one(call)
+                return (await self._current.trainers.ask.call(call)).item(ranks=0)
         return None
 
     @endpoint

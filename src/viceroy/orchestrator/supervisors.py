@@ -110,7 +110,7 @@ class Supervisors:
                 handle.actor.follow.broadcast(self._context())
 
     async def ask(self, replica: int, call: Callable[[Any], T]) -> T | None:
-        """Calls it with the workload of the replica's rank 0. None if the replica died first."""
+        """Calls it on the replica's ranks, and returns rank 0's answer. None if the replica died first."""
         with contextlib.suppress(SupervisionError):
             if replica in self.live:
                 answer: T | None = await self.live[replica].actor.ask.call_one(call)

@@ -121,8 +121,15 @@ class Trainer(Actor):
 
     @endpoint
     def ask(self, call: Callable[[Any], object]) -> object:
-        """Calls it with this trainer's copy of the workload."""
-        return call(self._workload)
+        """Calls it with this trainer's copy of the workload. None if another rank has died meanwhile."""
+        from viceroy.orchestrator import process_groups
+
+        try:
+            return call(self._workload)
+        except Exception as error:
+            if process_groups.is_collective_error(error):
+                return None
+            raise
 
     def _handle_undeliverable_message(self, envelope: object) -> bool:
         return True  # The manager has died, and may have a successor.

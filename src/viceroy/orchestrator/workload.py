@@ -141,9 +141,10 @@ class FinishedRun(Protocol):
         """Waits, and returns False as soon as the run is told to stop or cannot go on."""
 
     async def ask(self, call: Callable[[Any], T], verb: str) -> T | None:
-        """Calls it with the workload of rank 0 of a finished replica, and if that one dies, of another.
+        """Calls it with the workload of each rank of a finished replica, and if that one dies, of another.
 
-        None if no replica is left. Raises FinalizeError, saying that it could not `verb` the final weights.
+        Returns rank 0's answer, or None if no replica is left.
+        Raises FinalizeError, saying that it could not `verb` the final weights.
         """
 
 
@@ -181,8 +182,12 @@ class Workload(ABC):
         return None
 
     def with_imports(self, modules: list[str]) -> Self:
-        """For a group: the same, with those modules preloaded too."""
+        """For a group: the same, with those modules preloaded too, in place of any from an earlier call."""
         return self
+
+    def unusable_imports(self) -> list[str]:
+        """In a proc: those from `with_imports` that a fork server cannot do. It imports them all to see."""
+        return []
 
     def was_forked(self) -> bool:
         """In a proc that was spawned with `preload`: whether a fork server has done those imports."""

@@ -22,7 +22,7 @@ from viceroy.ft.group import Group
 from viceroy.integrations import FRAMEWORKS
 from viceroy.orchestrator.policy import inputs
 from viceroy.orchestrator.workload import Active, Done, GroupRules, Joined, RankPlacement
-from viceroy.script import streams
+from viceroy.script import import_trial, streams
 from viceroy.script.activity import ActivityProbe
 from viceroy.script.imports import Learner
 from viceroy.script.workload import Script, exit_as_python_does, flush_output
@@ -75,13 +75,16 @@ class GroupScript(Script):
 
     def with_imports(self, modules: list[str]) -> Self:
         """See `Workload`."""
-        return replace(self, preload=[*self.preload, *modules], learnt=tuple(modules))
+        given = self.preload[: len(self.preload) - len(self.learnt)]
+        return replace(self, preload=[*given, *modules], learnt=tuple(modules))
+
+    def unusable_imports(self) -> list[str]:
+        """See `Workload`."""
+        return import_trial.unusable(self.with_imports([]).preload, self.learnt)
 
     def without_own_preloads(self) -> Self:
         """The learnt ones go first."""
-        if self.learnt:
-            return replace(self, preload=self.preload[: -len(self.learnt)], learnt=())
-        return super().without_own_preloads()
+        return self.with_imports([]) if self.learnt else super().without_own_preloads()
 
     def was_forked(self) -> bool:
         """See `Workload`."""

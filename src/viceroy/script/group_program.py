@@ -5,6 +5,7 @@ import os
 import signal
 from dataclasses import dataclass, field
 
+from viceroy.ft.group import GAVE_UP
 from viceroy.launch import rendezvous
 from viceroy.launch.hosts import HostCheck
 from viceroy.launch.program import Prepared
@@ -51,7 +52,7 @@ class GroupProgram(ScriptProgram):
             rules=GroupRules(
                 self.plain_restarts,
                 self.torchrun.shutdown_timeout,
-                {each.key: each.value for each in earlier},
+                {each.key: each.value for each in earlier if GAVE_UP not in each.key},  # It may be mended.
             ),
             arguments_of_nodes=self.arguments_of_nodes,
         )

@@ -6,18 +6,21 @@ that has another value than in the fork server, such as RANK. So is every module
 
 import builtins
 import collections
+import functools
 import importlib
 import os
+import socket
 import sys
 import threading
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from importlib.machinery import ModuleSpec
 from types import FrameType, ModuleType
 from typing import Any
 
 from viceroy.actor import forkserver
 from viceroy.actor.source import is_users
+from viceroy.script.import_trial import PREPARES
 
 _WORTH_SECONDS = 0.1  # Less than this is not worth another fork server.
 _LOOK_AFTER_SECONDS = 0.003  # A quicker import has opened no GPU, and looking takes time too.
@@ -33,7 +36,8 @@ class Learner:
         self._unsafe: set[str] = set()
         self._running: list[str] = []  # The modules whose code is running, the outermost first.
         self._inner_seconds = 0.0
-        self._hazards = forkserver.hazards()
+        self._made: set[object] = set()  # The threads and sockets that imports have made.
+        self._hazards = self._own_hazards()
         self._first_importer: dict[str, str] = {}
         self._outside: dict[str, str] = {}  # The variables as the script had them before the present import.
         self._by_imports: dict[str, str] = {}
@@ -63,7 +67,29 @@ class Learner:
 
         builtins.__import__, importlib.import_module = noting_import, noting_import_module
         variables.__getitem__ = noting_get
+        self._note_calls(threading.Thread, "start", lambda thread: thread)
+        self._note_calls(socket.socket, "__init__", lambda own: f"socket:[{os.fstat(own.fileno()).st_ino}]")
         sys.meta_path.insert(0, self)
+
+    def _note_calls(self, kind: type, name: str, hazard: Callable[[Any], object]) -> None:
+        """The wrapper stays for good, since a library may wrap it in turn."""
+        method = getattr(kind, name)
+
+        @functools.wraps(method)
+        def noting(made: Any, *arguments: Any, **options: Any) -> None:
+            method(made, *arguments, **options)
+            if self._running and self._is_here():
+                self._made.add(hazard(made))
+
+        setattr(kind, name, noting)
+
+    def _own_hazards(self) -> set[object]:
+        """Other threads make threads and sockets meanwhile, as the store does when another rank connects."""
+        return {
+            each
+            for each in forkserver.hazards()
+            if each in self._made or (isinstance(each, str) and not each.startswith("socket:"))
+        }
 
     def _is_here(self) -> bool:
         return self._watching and threading.get_ident() == self._thread
@@ -132,13 +158,13 @@ class Learner:
 
     def _take_stock(self) -> None:
         """The script itself has run since the last import, and what it has done is no module's doing."""
-        self._hazards = forkserver.hazards()
+        self._hazards = self._own_hazards()
         self._outside = {
             name: value for name, value in os.environ.items() if self._by_imports.get(name) != value
         }
 
     def _look_for_hazards(self, name: str) -> None:
-        before, self._hazards = self._hazards, forkserver.hazards()
+        before, self._hazards = self._hazards, self._own_hazards()
         if self._hazards - before:
             self._unsafe.add(name)
         if not self._running:
@@ -151,6 +177,7 @@ class Learner:
                 seen.add(name)
                 yield name
                 waiting += self._importers.get(name, ())
+                waiting += [PREPARES[name]] if name in PREPARES else []
 
     def finish(self) -> list[str]:
         """Stops watching. Returns the modules to preload, without those that another of them imports."""

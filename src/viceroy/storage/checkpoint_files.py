@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import enum
 import functools
 import io
 import pickle
@@ -117,6 +118,13 @@ def write(
         checkpoint_store.finalize(draft, commit, written, str(torch.__version__))
 
 
+def _enum_member(kind: object, name: str) -> Any:
+    """Stands for `getattr`, by which some Pythons, such as Debian 12's, pickle the member of an enum."""
+    if not isinstance(kind, enum.EnumType):
+        raise ValueError(f"its {_METADATA} names an attribute that is not among torch's metadata classes")
+    return kind[name]
+
+
 class _MetadataUnpickler(pickle.Unpickler):
     _OTHERS = (("torch", "Size"), *torch_private.CHECKPOINT_GLOBALS)
     # An entry of bytes is not among them, because torch would unpickle those bytes too.
@@ -128,6 +136,8 @@ class _MetadataUnpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         if module in ("pathlib", "pathlib._local") and name == "PosixPath":
             return PurePosixPath
+        if (module, name) == ("builtins", "getattr"):
+            return _enum_member
         is_dtype = module == "torch" and isinstance(vars(torch).get(name), torch.dtype)
         if (
             is_dtype

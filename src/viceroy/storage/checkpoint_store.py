@@ -8,7 +8,7 @@ import re
 import threading
 import time
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from viceroy.storage.locations import Location, UrlStore, retried
@@ -85,6 +85,15 @@ def verify(checkpoint: Place) -> Event:
 def step_of(checkpoint: Location) -> int:
     """The step of a published checkpoint, from its name."""
     return int(checkpoint.name.removeprefix("step-"))
+
+
+def samples_in(checkpoint: Location) -> int:
+    """How many samples its run had trained on, with no check of the files. Raises Damaged."""
+    try:
+        ledger = json.loads(retried((checkpoint / MANIFEST).read_bytes))["commit"]["ledger"]
+        return int(sum(end - first for first, end in ledger))
+    except (FileNotFoundError, ValueError, KeyError, TypeError) as error:
+        raise Damaged(f"{checkpoint} is not a whole checkpoint: {error}") from None
 
 
 def _numbered(folder: Location) -> list[Location]:
@@ -188,18 +197,21 @@ class CheckpointStore:
             self._move(draft, path)
         return ""
 
-    def prune(self, step: int) -> None:
+    def prune(self, step: int, needed: Iterable[int] = ()) -> None:
         """After a checkpoint of that step was published. Removes only what is older than that.
 
-        The last one of each of a script's earlier jobs stays, since a restart passes through them all.
+        The last one of each of a script's earlier jobs stays, since a restart passes through them all. So
+        does the newest one up to each of the `needed` steps.
         """
         with contextlib.suppress(Exception):
             whole = published(self.folder)
             unfinished = [path for path in _numbered(self.folder) if path not in whole]
             abandoned = sorted(name for name in self.folder.names() if name.startswith("abandoned-step-"))
             ends = {commit["start"] for path in whole if (commit := _commit_in(path))}
+            steps = [step_of(path) for path in whole]
+            stay = ends | {max((each for each in steps if each <= most), default=0) for most in needed}
             for path in whole[: -self._keep] + unfinished:
-                if step_of(path) < step and (step_of(path) not in ends or path in unfinished):
+                if step_of(path) < step and (step_of(path) not in stay or path in unfinished):
                     self._remove(path)
             for name in abandoned[: -self._keep]:
                 self._remove(self.folder / name)

@@ -248,7 +248,7 @@ class Engine:
         self._pending_calls.put(None)
         with contextlib.suppress(RuntimeError):
             cause = self.ended and self.ended.failure
-            self.workers.stop(cause.report() if cause else "the tensor engine has stopped").get()
+            self.workers.stop(cause.report() if cause else "the tensor engine has stopped").wait()
 
     def is_alive(self) -> bool:
         """Whether all workers still run. If not, it first waits until they have given up their groups."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import gc
 import types
@@ -21,6 +22,7 @@ from ._meta import Outcome, Output
 from ._plans import Plan, place_of, plans, remember, signature
 from ._random import draw, is_recomputing
 from ._scope import active_mesh, on_mesh, scope
+from ._settings import Settings
 from ._tensor import INHERITED, Ref, Storage, Tensor, placeholder
 
 P = ParamSpec("P")
@@ -158,6 +160,7 @@ class _History:
     """Of the calls with one signature."""
 
     warm = False
+    settings = Settings()  # Of the last run as Python.
     recording: Recording | None = None
     wasted = 0  # Recordings in a row that were never replayed.
 
@@ -198,7 +201,7 @@ class Replayed(Generic[P, R]):
         mesh = scope.mesh or (tensors[0]._ref.place.mesh if tensors else active_mesh())
         history = self._history(mesh, leaves, structure, tensors)
         result: R
-        if history.recording and history.recording.still_holds():
+        if history.recording and history.recording.still_holds() and history.settings.unchanged():
             history.wasted = 0
             result = history.recording.replay(tensors)
             return result
@@ -216,13 +219,16 @@ class Replayed(Generic[P, R]):
             if history.wasted == _TRIES:
                 warnings.warn(
                     "this function cannot be replayed, and runs as ordinary code: between calls, "
-                    "a tensor that it uses is replaced, or a local one changes. "
-                    "Update a distributed tensor in place, or pass it in and return it",
+                    "a tensor that it uses is replaced, or a local one, a module's `training` flag or an "
+                    "optimizer's option changes. Update a distributed tensor in place, or pass it in and "
+                    "return it. Keep a learning rate that changes in such a tensor",
                     stacklevel=2,
                 )
-        with on_mesh(mesh):
+        given_up = history.wasted >= _TRIES
+        history.settings = Settings(None if given_up else history.settings)
+        with on_mesh(mesh), contextlib.nullcontext() if given_up else history.settings.noting():
             # The first call is not recorded: it may set up state, as an optimizer's does.
-            if not history.warm or history.wasted >= _TRIES:
+            if not history.warm or given_up:
                 result = torch_private.tree_map_only(Tensor, Tensor.detach, call(tensors))
                 history.warm = True
             else:

@@ -28,6 +28,19 @@ class Copier:
         self._sums: list[float] | None = None
         self._checker: threading.Thread | None = None
 
+    @property
+    def verdict(self) -> tuple[bool, int]:
+        """What the trials have shown so far. A restart of the same script need not repeat them."""
+        return self.may_overlap, self._trials
+
+    @verdict.setter
+    def verdict(self, verdict: tuple[bool, int]) -> None:
+        self.may_overlap, self._trials = verdict
+
+    def try_again(self) -> None:
+        """The state has further tensors, of which the trials have shown nothing."""
+        self._trials = max(self._trials, 1)
+
     def take(self, *arguments: Any, **options: Any) -> None:
         """As `Snapshots.take`."""
         if self.may_overlap and not self._trials:

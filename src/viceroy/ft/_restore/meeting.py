@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -31,8 +31,8 @@ class Meeting:
             dist.all_gather_object(values, own, self.group)
         return values
 
-    def poll(self, wishes: Callable[[], tuple[bool, bool]]) -> tuple[bool, bool]:
-        """Once a step. Returns whether any rank has had each wish.
+    def poll(self, wishes: Callable[[], Sequence[int]]) -> Sequence[int] | None:
+        """Once a step. Returns the highest that any rank has had of each wish, if there is news.
 
         Wishes are sent at one step and read at the next, so that no rank waits. Short steps send fewer.
         """
@@ -40,14 +40,14 @@ class Meeting:
             return wishes()
         now = time.monotonic()
         seconds, self._last_step = now - self._last_step, now
-        first = second = 0
+        highest = None
         if self._pending:
             (work, values), self._pending = self._pending, None
             work.wait()
-            first, second, self._steps_left = values.tolist()
+            *highest, self._steps_left = values.tolist()
         self._steps_left -= 1
         if self._steps_left < 0:
             apart = min(int(_APART_SECONDS / max(seconds, 1e-6)), _MOST_STEPS_APART)
             values = torch.tensor([*wishes(), apart], dtype=torch.int64, device="cpu")
             self._pending = dist.all_reduce(values, dist.ReduceOp.MAX, self.group, async_op=True), values
-        return bool(first), bool(second)
+        return highest

@@ -14,7 +14,8 @@ from torch.optim import Optimizer
 
 from viceroy._base import torch_private
 from viceroy._base.tensors import describe, is_dense, is_sharded, local, parts_of
-from viceroy.ft._restore import generators
+from viceroy.ft._state import generators
+from viceroy.ft._state import snapshot as encoding
 from viceroy.ft._state.buffers import Buffers
 from viceroy.ft._state.optimizers import Optimizers
 
@@ -61,7 +62,7 @@ class RankState:
         models: Sequence[nn.Module],
         optimizers: Sequence[Any],
         others: Mapping[str, Any],
-        tensors: Mapping[str, Tensor],
+        shards: Mapping[str, Tensor],
     ) -> None:
         for name, other in others.items():
             if not isinstance(other, (dict, list, *generators.KINDS)) and not hasattr(other, "state_dict"):
@@ -77,6 +78,9 @@ class RankState:
             if fsdp and isinstance(module, fsdp.FSDPModule):
                 module.reshard()  # After a forward pass with no backward, it shows its gathered parameters.
         self._weights: dict[str, Tensor] = dict(root.named_parameters())
+        if shards:
+            gathered = set(map(id, models[0].parameters()))
+            self._weights = {k: v for k, v in self._weights.items() if id(v) not in gathered} | dict(shards)
         optimizers = holders_of_state(optimizers)
         loose = {
             f"optimizer{index or ''}.{group}.{place}": parameter
@@ -85,7 +89,7 @@ class RankState:
             for place, parameter in enumerate(settings["params"])
         }
         known = set(map(id, self._weights.values()))
-        for name, tensor in (loose | dict(tensors)).items():
+        for name, tensor in loose.items():
             if id(tensor) not in known:
                 known.add(id(tensor))
                 self._weights[name] = tensor
@@ -102,8 +106,16 @@ class RankState:
         self.optimizers = Optimizers(named, self._weights, self.device, scalars_in_place=True)
         self._buffers = Buffers(root, self.device)
         self._extra = {name: module for name, module in self._modules.items() if _has_extra_state(module)}
+        self.loose: list[Tensor] = []
+        """The large tensors in the script's own variables."""
+        self._parallel = {
+            name: m for name, m in self._modules.items() if isinstance(m, DistributedDataParallel)
+        }
+        self._buckets: dict[str, bytes] = {}
+        self._has_waited = False
+        self._of_homes: tuple[object, dict[str, Tensor]] = None, {}  # With the `homes` that they are of.
         self.is_plain = not any(map(is_sharded, self._weights.values()))
-        self.is_replicated = any(isinstance(m, DistributedDataParallel) for m in self._modules.values())
+        self.is_replicated = bool(self._parallel)
         self.description = {name: describe(weight) for name, weight in self._weights.items()}
         self.description |= {buffer.name: describe(buffer.committed) for buffer in self._buffers.all}
         self.description |= {name: type(each).__name__ for name, each in (named | self.others).items()}
@@ -111,13 +123,20 @@ class RankState:
     def _in_place(self) -> dict[str, Tensor]:
         parts = (part for name, weight in self._weights.items() for part in parts_of(weight, name))
         found = {name: part for name, part in parts if name in self._part_names}
-        for path, home in self.optimizers.homes.items():
-            found.update(parts_of(home.tensor, "/".join(map(str, path))))
-        return found
+        if self._of_homes[0] is not (homes := self.optimizers.homes):  # Each snapshot comes here.
+            named = (parts_of(home.tensor, "/".join(map(str, path))) for path, home in homes.items())
+            self._of_homes = homes, dict(itertools.chain(*named))
+        return found | self._of_homes[1]
+
+    def live(self) -> dict[str, Tensor]:
+        """The tensors that training itself uses, of which the script may hold views."""
+        buffers = {f"buffer/{buffer.name}": buffer.live() for buffer in self._buffers.all}
+        return self._in_place() | {name: each for name, each in buffers.items() if each is not None}
 
     def tensors(self, alike: bool) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
         """This rank's own, and those that should be the same on all ranks, if their models are `alike`."""
         own = {f"buffer/{buffer.name}": buffer.committed for buffer in self._buffers.all}
+        own |= {f"variable/{index}": each for index, each in enumerate(self.loose)}
         rest = self._in_place()
         # The default process group sends them to the other ranks, and NCCL cannot send from the host.
         shared = {name: part for name, part in rest.items() if alike and part.device == self.device}
@@ -125,12 +144,14 @@ class RankState:
 
     def changes(self) -> int:
         """Rises whenever torch changes a weight in place."""
-        weights = self._weights.values()
+        weights = [*self._weights.values(), *(each for each in self.loose if not each.is_inference())]
         return sum(torch_private.version_of(each) for weight in weights for each in (weight, local(weight)))
 
     def sums(self) -> list[float]:
         """They show a change through `.data`, which `changes` misses. It waits for the GPU."""
         parts = [part for name, part in self._in_place().items() if name in self._part_names]
+        for each in self.loose:  # A sum first converts all that it is given.
+            parts += () if each.is_complex() else each.detach().reshape(-1).split(1 << 24)
         sums = [part.detach().sum(dtype=torch.float32) for part in parts if part.itemsize > 1]
         return torch.stack([each.to(self.device) for each in sums]).nan_to_num().tolist() if sums else []
 
@@ -158,6 +179,22 @@ class RankState:
             if (module, key) not in copied and torch_private.is_persistent(module, key)
         }
 
+    def settle_buckets(self) -> bool:
+        """On all ranks, after a step. Returns whether a restart could add the gradients in the same order.
+
+        DDP arranges its buckets anew after its first backward pass. Among more than two ranks, an element's
+        place in its bucket decides in which order the ranks' values are added.
+        """
+        for name, module in self._parallel.items():
+            if name in self._buckets or module.process_group.size() <= 2:
+                continue
+            if buckets := torch_private.final_buckets(module):
+                self._buckets[name] = encoding.encode(buckets)
+            elif module.static_graph and not self._has_waited:  # It needs two backward passes for that.
+                self._has_waited = True
+                return False
+        return True
+
     def capture(self) -> dict[str, Any]:
         """Makes `tensors` current, and returns the rest."""
         self._buffers.commit()
@@ -166,6 +203,8 @@ class RankState:
             "others": {name: _state_of(other) for name, other in self.others.items()},
             "extra": {name: module.get_extra_state() for name, module in self._extra.items()},
             "reshaped": self._reshaped_buffers(),
+            "buckets": self._buckets,
+            "syncs": {name: each.require_forward_param_sync for name, each in self._parallel.items()},
             "trained": [weight.requires_grad for weight in self._weights.values()],
             "training": [module.training for module in self._modules.values()],
         }
@@ -178,6 +217,11 @@ class RankState:
                 weight.requires_grad = trained
         for module, training in zip(self._modules.values(), saved["training"], strict=False):
             module.training = training
+        for name, parallel in self._parallel.items():
+            parallel.require_forward_param_sync = saved["syncs"].get(name, True)
+            if name in saved["buckets"] and name not in self._buckets:
+                torch_private.set_buckets(parallel, encoding.decode(saved["buckets"][name]))
+                self._buckets[name] = saved["buckets"][name]
         for name, module in self._extra.items():
             module.set_extra_state(saved["extra"][name])
         for (name, key), tensor in saved["reshaped"].items():

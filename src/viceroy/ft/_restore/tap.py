@@ -1,14 +1,16 @@
 """Reaches into a DataLoader for a map-style dataset, through its sampler and its collate function.
 
-The sampler's side passes over indices, so that their samples are never loaded. With workers, the states of a
-worker's generators come back with each batch and go out with an index. Both travel as side effects of
+The sampler's side passes over indices, so that their samples are never loaded. With workers, the state of a
+worker's `Drawing` comes back with each batch and goes out with an index. Both travel as side effects of
 unpickling, so the loader and the dataset see only their own batches and indices.
 """
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
+import os
 import weakref
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -16,13 +18,14 @@ from typing import Any
 
 from torch.utils.data import DataLoader, get_worker_info
 
-from viceroy.ft._restore import generators
-from viceroy.ft._restore.generators import States
+from viceroy.ft._restore import drawing, watch
+from viceroy.ft._state.generators import States
 
 _MOST_ARRIVED = 4096  # A pass that no cursor reads would otherwise keep them all.
 _LINKS = ("base_dataloader", "batch_sampler", "sampler", "dataset")
 
 _taps: weakref.WeakValueDictionary[int, Tap] = weakref.WeakValueDictionary()
+_collates: weakref.WeakValueDictionary[int, _Collate] = weakref.WeakValueDictionary()
 _numbers = itertools.count()
 
 
@@ -35,13 +38,14 @@ def attributes(root: object, path: str = "", depth: int = 5) -> Iterator[tuple[s
             yield from attributes(value, f"{path}.{name}", depth - 1)
 
 
-def generators_in(root: object) -> dict[str, Any]:
-    return {path: value for path, _, _, value in attributes(root) if isinstance(value, generators.KINDS)}
-
-
-def _in_dataset() -> dict[str, Any]:
+@functools.cache
+def _in_worker(number: int, process: int) -> drawing.Drawing:
+    """It is made at the first index, so that what `worker_init_fn` has set up counts as no change."""
     worker = get_worker_info()
-    return generators_in(worker.dataset) if worker else {}
+    assert worker
+    watch.forget()
+    drawing.enter_loader()
+    return drawing.Drawing({"dataset": worker.dataset, "collate_fn": _collates[number].inner})
 
 
 @dataclass
@@ -55,8 +59,10 @@ class _Call:
         return self.function, self.arguments
 
 
-def _enter_worker(index: Any, states: States) -> Any:
-    generators.put_back(states, _in_dataset())
+def _enter_worker(index: Any, number: int, states: States | None) -> Any:
+    own = _in_worker(number, os.getpid())
+    if states:
+        own.put_back(states)
     return index
 
 
@@ -66,15 +72,22 @@ def _leave_worker(batch: Any, number: int, worker: int, states: States) -> Any:
     return batch
 
 
-@dataclass
+@dataclass(eq=False)
 class _Collate:
     inner: Callable[[Any], Any]
     number: int
 
+    def __post_init__(self) -> None:
+        _collates[self.number] = self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Collate, (self.inner, self.number)
+
     def __call__(self, samples: Any) -> Any:
         batch, worker = self.inner(samples), get_worker_info()
         assert worker
-        return _Call(_leave_worker, (batch, self.number, worker.id, generators.capture(_in_dataset())))
+        states = _in_worker(self.number, os.getpid()).capture()
+        return _Call(_leave_worker, (batch, self.number, worker.id, states))
 
 
 class _Sampler:
@@ -131,8 +144,10 @@ class Tap:
         skip, states = self.skip if choose else 0, dict(self.latest)
         self.arrived, self._next_of = {}, list(range(skip, skip + self._workers))
         for number, index in enumerate(choose(inner) if choose else inner, skip):
-            first_of_turn = states.pop(number % self._workers, None) if self._workers else None
-            yield _Call(_enter_worker, (index, first_of_turn)) if first_of_turn else index
+            if number - skip < self._workers:
+                yield _Call(_enter_worker, (index, self._number, states.get(number % self._workers)))
+            else:
+                yield index
 
     def arrive(self, worker: int, states: States) -> None:
         number = self._next_of[worker]

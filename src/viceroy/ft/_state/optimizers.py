@@ -73,6 +73,7 @@ class Optimizers:
         self._group_ids = self._ids_in_groups()
         self._first_groups = self._groups = self._names_in_groups()
         self.homes: dict[Path, Home] = {}
+        """A change replaces this dict."""
         self._seen: list[tuple[Path, Any, object]] = []
         self._table = b""
         self.is_borrowed: Callable[[Tensor], bool] = lambda tensor: False

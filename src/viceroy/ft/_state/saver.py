@@ -31,7 +31,7 @@ ALONE = 0
 _IDLE_SECONDS = 120.0  # Without progress, after which a write is no longer waited for.
 _MOST_QUEUED = 64
 _SAVED = "another replica has saved it"
-_CHANGED = "the state has changed since its update"
+_CHANGED = "the state has changed since its update, or the copy of it has"
 _BUSY = "the one before it was still being written"
 
 
@@ -124,9 +124,10 @@ class Saver:
             request.tensors, in_place = tensors if copies is None else copies, copies is None
             self._alone = serial == ALONE
             self._awaited, self._advanced = in_place or serial > ALONE, time.monotonic()
-            # The next vote does this for a periodic one.
-            request.changed = (
-                offered and serial != PERIODIC and not self._member.intact(stream_of(self._device))
+            # Training does not wait for a periodic one, and the next vote verifies the state.
+            request.changed = serial != PERIODIC and (
+                not (in_place or self._staging.matches(tensors, report))
+                or (offered and not self._member.intact(stream_of(self._device)))
             )
         request.cost = cost + time.monotonic() - began
         if not self._thread:

@@ -1,5 +1,6 @@
 """Encodes the state that has no fixed place in memory. Decoding builds only plain values."""
 
+import enum
 import io
 import pickle
 from collections.abc import Callable
@@ -27,6 +28,8 @@ _ALLOWED = {
     (__name__, "_sparse"),
     (__name__, "_tensor"),
 }
+# Checkpoints name this module's functions. These are its names in those of format 1 and of format 2.
+_STORED_AS = ("viceroy.ft.snapshot", "viceroy.ft._state.snapshot")
 
 
 def _allowed(module: str, name: str) -> bool:
@@ -76,11 +79,14 @@ class _Pickler(pickle.Pickler):
                 f"state may hold only tensors, numbers, text and containers, not {origin.__qualname__}, "
                 "unless it is declared with torch.serialization.add_safe_globals"
             )
+        if isinstance(value, enum.Enum):  # Some Pythons would pickle it through `getattr`.
+            return type(value), (value.value,)
         return NotImplemented
 
 
 class _Unpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
+        module = __name__ if module in _STORED_AS else module
         if not _allowed(module, name):
             raise pickle.UnpicklingError(f"a peer's snapshot names {module}.{name}, which is not plain data")
         return super().find_class(module, name)

@@ -7,16 +7,19 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from viceroy._base import linux, torch_private
 from viceroy._base.tensors import is_sharded, local
+from viceroy.ft._state.buffers import bytes_of
 from viceroy.ft.snapshots import Held
 
 _LARGE_BYTES = 1 << 20
 _THREADS = 8
 _BYTES_PER_REPORT = 256 << 20
+_COMPARED_BYTES = 32 << 20
 
 
 def _empty_like(part: Tensor) -> Tensor:
@@ -87,6 +90,16 @@ class Staging:
                 on_progress()
         self._wait()
         return {name: _sharded_as(t, self._buffers[first[_identity(t)]]) for name, t in tensors.items()}
+
+    def matches(self, tensors: dict[str, Tensor], on_progress: Callable[[], None]) -> bool:
+        """Whether the copy has the bytes of those tensors, which it reads again."""
+        for name, buffer in self._buffers.items():
+            pieces = (bytes_of(t).split(_COMPARED_BYTES) for t in (buffer, local(tensors[name])))
+            for copy, piece in zip(*pieces, strict=True):
+                if not np.array_equal(copy.numpy(), piece.cpu().numpy()):
+                    return False
+                on_progress()
+        return True
 
     def _wait(self) -> None:
         if self._device.type != "cpu":

@@ -16,6 +16,7 @@ from viceroy._core import PieceKind
 from viceroy.ft._state import format1, snapshot
 from viceroy.ft._state.buffers import Buffers
 from viceroy.ft._state.forms import address_of, alias
+from viceroy.ft._state.immutable import Immutable
 from viceroy.ft._state.optimizers import Optimizers
 from viceroy.ft._state.outer import Outer
 from viceroy.ft._state.tuning import Tuning
@@ -54,12 +55,18 @@ class State:
         buffers: Buffers,
         device: torch.device,
         outer: Outer | None = None,
+        immutable: Immutable | None = None,
     ) -> None:
         self._model, self._others, self.buffers, self.outer = model, dict(others), buffers, outer
-        self._parameters: dict[str, Tensor] = dict(model.named_parameters())
+        self._immutable = immutable or Immutable(model, (), device)
+        self._parameters: dict[str, Tensor] = {
+            name: parameter
+            for name, parameter in model.named_parameters()
+            if parameter not in self._immutable
+        }
         self.optimizers = Optimizers(optimizers, self._parameters, device, scalars_in_place=not outer)
         self._weights = dict(self._parameters)
-        known = set(self._parameters.values())
+        known: set[Tensor] = set(model.parameters())
         for prefix, other in self._others.items():
             for name, parameter in other.named_parameters() if isinstance(other, nn.Module) else ():
                 if parameter not in known:
@@ -157,6 +164,7 @@ class State:
         return {
             name: shaped_like(t, self._shared[t][0]) if t in self._shared else t
             for name, t in tensors.items()
+            if t not in self._immutable
         }
 
     def stored_tensors(self, ranked: bool = True) -> dict[str, Tensor]:
@@ -195,7 +203,8 @@ class State:
         weights = [(name, describe(weight)) for name, weight in self._weights.items()]
         buffers = [(buffer.name, describe(buffer.committed)) for buffer in self.buffers.all]
         optimizers = [(name, type(each).__name__) for name, each in self.optimizers.all.items()]
-        return repr((weights, self._first_trained, buffers, optimizers, list(self._others)))
+        checksums = self._immutable.checksums.items()
+        return repr((weights, self._first_trained, buffers, optimizers, list(self._others), *checksums))
 
     @torch.no_grad()
     def _return_weights_home(self) -> None:
@@ -245,6 +254,8 @@ class State:
             if parameter.requires_grad != first
         }
         saved["training"] = {name: not first for name, each, first in self._modules if each.training != first}
+        if self._immutable.checksums:
+            saved["immutable"] = self._immutable.checksums
         return snapshot.encode(saved | {"given": self._tuning and self._tuning.given})
 
     @torch.no_grad()
@@ -295,6 +306,7 @@ class State:
             }:
                 raise ValueError(f"it has no state for {', '.join(sorted(lacking))}")
             else:
+                self._immutable.check(saved.get("immutable", {}))
                 self.load(data)
         except (KeyError, ValueError) as error:
             refuse(f"{path} does not fit this job: {error}")

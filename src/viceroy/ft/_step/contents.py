@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from viceroy.ft._collective.layout import Layout
 from viceroy.ft._state.buffers import Buffers
+from viceroy.ft._state.immutable import Immutable
 from viceroy.ft._step.buffer_sync import BufferSync, is_statistic
 
 _SMALL_BUFFER_BYTES = 1 << 20
@@ -23,8 +24,15 @@ class Catalogue:
     `first`.
     """
 
-    def __init__(self, model: nn.Module, buffers: Buffers, syncs_buffers: bool, small_buffers: bool) -> None:
-        named = dict(model.named_parameters())
+    def __init__(
+        self,
+        model: nn.Module,
+        immutable: Immutable,
+        buffers: Buffers,
+        syncs_buffers: bool,
+        small_buffers: bool,
+    ) -> None:
+        named = {name: each for name, each in model.named_parameters() if each not in immutable}
         self.parameters: list[Tensor] = list(named.values())
         self.buffers, self.synced = buffers, buffers.all if syncs_buffers else []
         self.names = [*named, *named, *(buffer.name for buffer in self.synced)]

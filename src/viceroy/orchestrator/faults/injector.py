@@ -33,7 +33,9 @@ def targets(run: RunState, kind: Fault, steps_per_commit: int) -> list[int]:
         return [
             i for i, each in healthy.items() if any(not {*o.hosts} & {*each.hosts} for o in healthy.values())
         ]
-    if len(healthy) < {"bad-chip": 3, "lighthouse": 1}.get(kind, 2):
+    # Between two replicas, a bit that flips during an update sends the job back. A third one settles it.
+    voters = max(2, min(3, run.wanted, len(run.staying())))
+    if len(healthy) < {"bad-chip": 3, "corrupt": voters, "lighthouse": 1}.get(kind, 2):
         return []
     # A straggler may get no work for long, and a fault in its next forward pass would come too late.
     return [replica for replica, each in healthy.items() if not each.straggles]

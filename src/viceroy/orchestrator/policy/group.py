@@ -7,6 +7,7 @@ torchrun would give it, whichever level of recovery makes them.
 from msgspec.structs import replace
 
 from viceroy.orchestrator.policy import effects, inputs
+from viceroy.orchestrator.policy.budget import RestartBudget
 from viceroy.orchestrator.policy.replicas import Replicas
 from viceroy.orchestrator.policy.state import RunState
 from viceroy.runlog import events
@@ -15,9 +16,10 @@ from viceroy.runlog import events
 class Group:
     """It sees each input first."""
 
-    def __init__(self, run: RunState, replicas: Replicas) -> None:
+    def __init__(self, run: RunState, replicas: Replicas, lighthouse_restarts: RestartBudget) -> None:
         assert run.group
         self._run, self._replicas, self._state = run, replicas, run.group
+        self._lighthouse_restarts = lighthouse_restarts
         self._highest_step = self._stopped_generation = 0
         self._told = False
         self._hosts_due: float | None = None  # A stop waits until then for the group to have hosts again.
@@ -56,6 +58,7 @@ class Group:
         progress.add(commit, run.now)
         if commit.step > self._highest_step:
             self._highest_step = commit.step
+            self._lighthouse_restarts.renew()
             self._replicas.on_commit(commit)
             if progress.setback:
                 run.log(events.CaughtUp(commit.step, max(0.0, progress.committed_at - progress.setback[1])))

@@ -273,9 +273,9 @@ def not_restarted(cause: str, restarts: int) -> str:
 
 @dataclass(frozen=True)
 class ImportsLearnt(Message):
-    """The modules that a fork server can import for a group's script."""
+    """The modules that a fork server can import for a group's script. None if they must be learnt again."""
 
-    modules: list[str]
+    modules: list[str] | None
 
 
 @dataclass(frozen=True)

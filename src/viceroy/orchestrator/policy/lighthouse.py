@@ -80,8 +80,10 @@ class LighthouseFailover:
     def _seek_host(self) -> None:
         """The best host is one whose loss would take neither the manager nor a replica with it."""
         run = self._run
+        # A requeued run may have only hosts that it had set aside, and asks for others once it is under way.
+        hosts = run.usable_hosts() or range(0 if run.under_way else len(run.hosts))
         while not self._probe and run.due(self._deadline):
-            if untried := [host for host in run.usable_hosts() if host not in self._silent]:
+            if untried := [host for host in hosts if host not in self._silent]:
                 host = min(
                     untried, key=lambda h: (h == self._host, run.hosts[h].local, len(run.replicas_on(h)))
                 )

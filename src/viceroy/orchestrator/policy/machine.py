@@ -22,7 +22,7 @@ class Policy:
         self._replicas = Replicas(run, self._placement)
         self._rollback = Rollback(run, self._replicas)
         self._lighthouse = LighthouseFailover(run, self._placement, self._replicas, self._rollback)
-        self._group = Group(run, self._replicas) if run.group else None
+        self._group = Group(run, self._replicas, self._lighthouse.restarts) if run.group else None
         self.ending = Ending(run, self._lighthouse, self._rollback, self._group)
         self._route: object = None
 

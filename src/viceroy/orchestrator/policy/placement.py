@@ -39,11 +39,17 @@ class Placement:
         return bool(self._searches)
 
     def assign(self, replica: int) -> None:
-        """Gives a new replica the hosts that have the fewest others."""
+        """Gives a new replica the hosts that have the fewest others.
+
+        At the start, it rather has one that was set aside, and so gets a new one, than share another's GPUs.
+        """
         run = self._run
-        order = sorted(
-            range(len(run.hosts)), key=lambda h: (not run.hosts[h].usable, len(run.replicas_on(h)))
-        )
+
+        def drawbacks(host: int) -> tuple[bool, int, bool]:
+            unusable = not run.hosts[host].usable
+            return unusable and run.under_way, len(run.replicas_on(host)), unusable
+
+        order = sorted(range(len(run.hosts)), key=drawbacks)
         self._place(replica, order[: run.config.hosts_per_replica])
 
     def _place(self, replica: int, hosts: list[int]) -> None:
@@ -140,7 +146,8 @@ class Placement:
                 state.allocations.spend()
                 host.lost, host.requested_at = True, run.now
                 run.log(events.HostRequested(host.name))
-                run.emit(RequestHost(own, [each.name for each in run.hosts if each.faulty]))
+                avoid = run.setup.set_aside | {each.name for each in run.hosts if each.faulty}
+                run.emit(RequestHost(own, sorted(avoid)))
             elif host.faulty or waited > run.config.patience:
                 return f"there is no host to take the place of {host.name}"
             else:

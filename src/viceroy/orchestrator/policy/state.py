@@ -27,6 +27,8 @@ class Setup:
     """Whether the lighthouse runs on one of the hosts, and not on the manager's machine."""
     logs_agents: bool = False
     """Whether the hosts have other agents than the manager's own, which belong in the log."""
+    set_aside: frozenset[str] = frozenset()
+    """The names of the hosts that the run had set aside before it was requeued."""
 
 
 @dataclass
@@ -118,6 +120,8 @@ class RunState:
 
     def __init__(self, config: RunConfig, setup: Setup, hosts: list[Host]) -> None:
         self.config, self.setup, self.hosts = config, setup, hosts
+        for host in hosts:
+            host.faulty |= host.name in setup.set_aside
         self.replicas: list[Replica] = []
         self.wanted = config.replicas
         self.progress = Progress(config.max_restarts)

@@ -1,7 +1,6 @@
 """The states of random number generators, as plain data."""
 
 import random
-from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
@@ -16,7 +15,9 @@ def defaults() -> dict[str, Any]:
     """Those of torch, NumPy and Python. The last two are modules, which have a generator's methods."""
     found = {"torch": torch.default_generator, "numpy": np.random, "python": random}
     if torch.cuda.is_initialized():
-        found["gpu"] = torch.cuda.default_generators[torch.cuda.current_device()]
+        # A script that never calls `set_device` trains on another GPU than the current one.
+        found |= {f"gpu{index}": each for index, each in enumerate(torch.cuda.default_generators)}
+        found["gpu"] = found.pop(f"gpu{torch.cuda.current_device()}")
     return found
 
 
@@ -37,13 +38,25 @@ def load(generator: Any, state: Any) -> None:
         (generator.setstate if hasattr(generator, "setstate") else generator.set_state)(state)
 
 
-def capture(others: Mapping[str, Any] | None = None) -> States:
-    """Of the default generators, and of those others."""
-    return {name: state_of(each) for name, each in {**defaults(), **(others or {})}.items()}
+def make(kind: Any, device: torch.device | None, state: Any) -> Any:
+    """One of KINDS that can load that state."""
+    if kind is torch.Generator:
+        return kind(device)
+    if kind is random.Random:
+        return kind(0)
+    bits = getattr(np.random, name := state["bit_generator"])
+    if not (isinstance(bits, type) and issubclass(bits, np.random.BitGenerator)):  # A checkpoint names it.
+        raise ValueError(f"numpy.random.{name} is not a bit generator")
+    return kind(bits(0))
 
 
-def put_back(states: States, others: Mapping[str, Any] | None = None) -> None:
+def capture() -> States:
+    """Of the default generators."""
+    return {name: state_of(each) for name, each in defaults().items()}
+
+
+def put_back(states: States) -> None:
     """One that `states` lacks was made later, and is left as it is."""
-    for name, each in {**defaults(), **(others or {})}.items():
+    for name, each in defaults().items():
         if name in states:
             load(each, states[name])
