@@ -29,7 +29,7 @@ from viceroy import actor, ft
 from viceroy.actor import Actor, Channel, Port, concurrent_endpoint, current_rank, endpoint
 from viceroy.rdma import RDMABuffer, RDMAError
 from viceroy.train.config import Shape
-from viceroy.train.model import build_model
+from viceroy.train.models.llama import build_model
 
 A = TypeVar("A")
 T = TypeVar("T")
@@ -287,7 +287,7 @@ class Controller:
 
     def __init__(self, options: argparse.Namespace) -> None:
         def procs(count: int) -> actor.ProcMesh:
-            imports = ["torch._dynamo", "viceroy.ft.job", "viceroy.train.model"]
+            imports = ["torch._dynamo", "viceroy.ft.job", "viceroy.train.models.llama"]
             imports += ["transformers.modeling_utils"] * (options.model != "tiny")
             return actor.this_host().spawn_procs({"ranks": count}, preload=imports)
 

@@ -18,10 +18,18 @@ need "Python's headers" python3-dev test -f "$("$python" -c 'import sysconfig; p
 
 pip() { .venv/bin/python -m pip --disable-pip-version-check install --quiet "$@"; }
 
-if [ ! .venv/.installed -nt pyproject.toml ]; then
+has() { .venv/bin/python -c 'import importlib.util as u, sys; sys.exit(not u.find_spec(sys.argv[1]))' "$1" 2>/dev/null; }
+
+install_for_building() {
   echo "Installing Python packages into .venv"
   [ -x .venv/bin/python ] || "$python" -m venv .venv
-  if ! .venv/bin/python -c 'import importlib.util as u, sys; sys.exit(not u.find_spec("torch"))'; then
+  pip cmake ninja 'nanobind>=2.4' 'scikit-build-core>=0.11'
+  pip 'transformers==5.27.*'  # The one that the tests are written for.
+  has_header boost/url.hpp || pip cmeel-boost==1.90.0  # That header came with Boost 1.81.
+}
+
+install_for_running() {
+  if ! has torch; then
     theirs=$("$python" -c 'import importlib.util as u; s = u.find_spec("torch"); print(s.origin if s else "")')
     if [ -n "$theirs" ]; then
       echo "Using the torch in $(dirname "$theirs")"
@@ -30,24 +38,35 @@ if [ ! .venv/.installed -nt pyproject.toml ]; then
       pip torch==2.13.0
     fi
   fi
-  pip cmake ninja 'nanobind>=2.4' 'scikit-build-core>=0.11' pytest pytest-timeout
-  has_header boost/url.hpp || pip cmeel-boost==1.90.0  # That header came with Boost 1.81.
-  pip --no-build-isolation --config-settings=wheel.cmake=false --config-settings=editable.mode=inplace --editable .
+  pip --no-build-isolation --config-settings=wheel.cmake=false --config-settings=editable.mode=inplace --editable '.[models]' pytest pytest-timeout
   touch .venv/.installed
-fi
+}
 
-# PyTorch's database of operators imports expecttest.
-for package in ${tests:+'transformers==5.27.*' accelerate 'lightning==2.6.*' expecttest ipykernel matplotlib tensorboard s3fs 'moto[s3,server]' prodigyopt schedulefree torchao}; do
-  .venv/bin/python -c 'import importlib.util as u, sys; sys.exit(not u.find_spec(sys.argv[1]))' "${package%%[=[]*}" || pip "$package"
-done
-[ -z "$tests" ] || .venv/bin/python -c 'import importlib.util as u, sys; sys.exit(not u.find_spec("xdist"))' || pip pytest-xdist
-[ -z "$tests" ] || .venv/bin/python -c 'import opentelemetry.exporter.otlp.proto.http' 2>/dev/null ||
-  pip opentelemetry-sdk opentelemetry-exporter-otlp-proto-http
+install_for_testing() {
+  local package missing=()
+  # PyTorch's database of operators imports expecttest.
+  for package in accelerate 'lightning==2.6.*' expecttest ipykernel matplotlib tensorboard s3fs 'moto[s3,server]' prodigyopt schedulefree torchao trl; do
+    has "${package%%[=[]*}" || missing+=("$package")
+  done
+  has xdist || missing+=(pytest-xdist)
+  has opentelemetry.exporter.otlp.proto.http || missing+=(opentelemetry-sdk opentelemetry-exporter-otlp-proto-http)
+  [ ${#missing[@]} = 0 ] || pip "${missing[@]}"
+}
 
+[ .venv/.installed -nt pyproject.toml ] || install_for_building
+python=$(command -v "$python")  # Before .venv hides it.
 export PATH=$PWD/.venv/bin:$PATH
 options=(-DCMAKE_BUILD_TYPE=Release "-DPython_EXECUTABLE=$PWD/.venv/bin/python")
 [ -z "$tests" ] || options+=(-DVICEROY_TESTS=ON)
 cmake -S . -B build -G Ninja --log-level=WARNING "${options[@]}" >/dev/null
-cmake --build build --parallel "$(nproc)"
+
+# The build needs none of these packages, so it runs while they are installed.
+cmake --build build --parallel "$(nproc)" &
+building=$!
+trap 'kill "$building" 2>/dev/null || true' EXIT
+[ .venv/.installed -nt pyproject.toml ] || install_for_running
+[ -z "$tests" ] || install_for_testing
+wait "$building"
+trap - EXIT
 # As pip would. Where Python may not write bytecode, each proc would otherwise compile all that it imports.
 .venv/bin/python -m compileall -q src

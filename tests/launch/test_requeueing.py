@@ -8,7 +8,7 @@ from viceroy.launch import controller, daemon
 from viceroy.launch.allocation import Allocation
 from viceroy.orchestrator.manager_state import ManagerState
 from viceroy.orchestrator.policy import Host, Policy, Setup
-from viceroy.runlog import events, writer
+from viceroy.runlog import events, summary, writer
 from viceroy.runlog.folder import job_folder
 from viceroy.settings.run import RunConfig
 
@@ -20,8 +20,8 @@ class Preemptible(Allocation):
         super().__init__("job 7")
         self.warned, self.requeues = lambda: warned, 0
 
-    def requeue(self):
-        self.requeues += 1
+    def requeue(self, avoid):
+        self.requeues, self.avoided = self.requeues + 1, set(avoid)
         return True
 
 
@@ -34,6 +34,7 @@ def test_a_launch_that_logged_a_warning_is_requeued_though_the_allocation_has_fo
     def fail(program, provider, again):
         writer.append(tmp_path, events.RunStarted(config=config.as_dict(), launcher="slurm"))
         if logs_warning and not again:
+            writer.append(tmp_path, events.HostSetAside("n1", 0, "it computes wrongly"))
             writer.append(tmp_path, events.Warned())
         return 1
 
@@ -41,6 +42,26 @@ def test_a_launch_that_logged_a_warning_is_requeued_though_the_allocation_has_fo
     program, watch = SimpleNamespace(config=config, provision=None), SimpleNamespace(stopping=False)
     assert controller.run_with_requeue(program, allocation, watch) == 1
     assert allocation.requeues == logs_warning
+    assert not logs_warning or allocation.avoided == {"n1"}
+
+
+@pytest.mark.parametrize(
+    ("ending", "lasts"),
+    [
+        ([events.RunInterrupted(1), events.Requeued()], True),
+        ([events.Warned(), events.RunInterrupted(1)], True),
+        ([], True),  # The scheduler has requeued it with no warning.
+        ([events.RunInterrupted(1)], False),
+    ],
+)
+def test_a_host_stays_set_aside_until_the_run_ends_by_itself(tmp_path, ending, lasts):
+    start = events.RunStarted(config=RunConfig(out=tmp_path).as_dict(), launcher="slurm")
+    bad_chip = events.SetAside(replica=0, incarnation=0, rank=0, cause="it computes wrongly", host="n1")
+    for event in [start, bad_chip, *ending]:
+        writer.append(tmp_path, event)
+    assert summary.whole(tmp_path).still_set_aside == ({"n1"} if lasts else set())
+    writer.append(tmp_path, start)
+    assert summary.whole(tmp_path).set_aside == ({"n1"} if lasts else set())
 
 
 @pytest.mark.parametrize(

@@ -159,3 +159,12 @@ def test_a_run_is_shown_where_its_tokenizer_is_not_at_hand(tmp_path):
     for name in ("status", "attach"):
         done = command(name, out)
         assert (done.returncode, "Finished" in done.stdout) == (0, True), done.stderr
+
+
+def test_skimming_passes_over_no_skipped_step(tmp_path):
+    entries = (each | {"skipped": each["step"] in (700, 701, 2500)} for each in commits(1, 10_000))
+    write_plainly(tmp_path, [start(), *entries])
+    assert any(
+        getattr(each, "stands_for", None) for found in reader.Reader(tmp_path).skim() for each in found
+    )
+    assert list(summary.whole(tmp_path).status.skipped) == [700, 701, 2500]

@@ -210,3 +210,12 @@ def test_status_shows_a_heals_progress_and_why_the_others_wait(tmp_path, config)
         waiting, replicas = commands.review(tmp_path).lines
     assert waiting.endswith("  waiting for replica 1 to heal: it is slow")
     assert replicas == "replicas: 0 training, 1 healing 75%"
+
+
+def test_the_summary_counts_skipped_steps_but_those_that_were_undone():
+    status = Status((config := make_config(steps=9)).as_dict())
+    for step in (1, 2, 3, 4):
+        status.add(event("commit", step=step, replicas=[0], skipped=step > 1))
+    status.add(event("restored", step=3))
+    status.add(commit(4))
+    assert "  Steps skipped  2, with no finite gradient; the last was step 3" in outcome(config, status)

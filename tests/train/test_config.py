@@ -99,6 +99,50 @@ def test_flags_win_over_the_file_and_the_file_over_the_preset(accepted, tmp_path
     assert (config.schedule.decay, config.diloco.nesterov) == ("linear", False)
 
 
+def test_the_optimizers_flags_win_over_set_and_both_over_the_file(accepted, tmp_path):
+    (path := tmp_path / "run.toml").write_text("weight-decay = 0.5\nwarmup = 0.5\n" + TOML)
+    config = accepted("--config", path)
+    assert (config.optimizer.weight_decay, config.schedule.warmup_steps) == (0.5, 15)
+    assigned = [
+        "optimizer.lr=0.5",
+        "optimizer.eps = 1e-3",
+        "schedule.warmup_steps=2",
+        "model=small",
+        "exact=true",
+    ]
+    config = accepted("--config", path, "--lr", "1e-4", *(f"--set={each}" for each in assigned))
+    assert dataclasses.astuple(config.optimizer) == (1e-4, (0.8, 0.9), 1e-3, 0.5, 1.0)
+    assert dataclasses.astuple(config.schedule) == (2, "linear", 0.1)
+    assert (config.model, config.exact) == ("small", True)
+
+
+@pytest.mark.parametrize(("warmup", "steps"), [("0", 0), ("1", 1), ("30", 30), ("0.07", 14), ("3%", 6)])
+def test_a_warmup_is_steps_or_a_share_of_them(accepted, warmup, steps):
+    assert accepted("--warmup", warmup).schedule.warmup_steps == steps
+
+
+def test_epochs_become_steps_and_replace_those_of_the_file(accepted, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    (tmp_path / "text").write_text("a" * 809)  # 101 samples of 8 tokens, of which 2 are held out.
+    (tmp_path / "run.toml").write_text("steps = 7")
+    flags = [
+        "--data",
+        tmp_path / "text",
+        "--seq-len",
+        8,
+        "--global-batch",
+        10,
+        "--config",
+        tmp_path / "run.toml",
+    ]
+    config = accepted(*flags, "--epochs", 3, "--warmup", "50%")
+    assert (config.steps, config.schedule.warmup_steps) == (30, 15)
+    assert make_config(**json.loads(json.dumps(config.as_dict()))) == config
+    assert accepted(*flags, "--epochs", 0.5).steps == 5
+    # Each of three replicas takes two of the five micro-batches, so a step has 12 samples.
+    assert accepted(*flags, "--epochs", 3, "--sync", "diloco", "--replicas", 3).steps == 25
+
+
 @pytest.mark.parametrize(
     ("flags", "cause"),
     [
@@ -118,10 +162,24 @@ def test_flags_win_over_the_file_and_the_file_over_the_preset(accepted, tmp_path
         ("--fault kill,flood", "partition or lighthouse, not 'flood'"),
         ("--fault comm-abort", "--procs-per-replica 2 or more"),
         ("--fault bad-chip --replicas 2", "for a majority"),
+        ("--fault flip-gradient --replicas 2", "flip-gradient needs at least 3 replicas"),
+        ("--fault kill,flip-activation --replicas 1", "flip-activation needs at least 3 replicas"),
         ("--exact --sync diloco", "--exact needs --sync step"),
         ("--workers tcp://127.0.0.1:1", "--workers needs --credentials"),
         ("--model ./folder", "a folder or a Hugging Face name"),
         ("--resume", "--resume"),
+        ("--lr 0", "--lr must be above 0"),
+        ("--weight-decay -1", "--weight-decay must be between"),
+        ("--warmup 100%", "--warmup must be between 0 and 99"),
+        ("--warmup soon", "--warmup must be a number"),
+        ("--steps 5 --epochs 2", "give one of them"),
+        ("--set eps", "--set takes KEY=VALUE"),
+        ("--set eps=1", "--set eps=1: eps is not a setting; did you mean eps under [optimizer]?"),
+        ("--set optimizer.eps=small", "optimizer.eps must be a number"),
+        ("--lora 4", "--lora needs a pretrained model"),
+        ("--merge", "need --lora"),
+        ("--precision fp8 --device cpu", "--precision fp8 needs a GPU"),
+        ("--precision fp8 --seq-len 24", "a multiple of 16"),
         ("--steps", "expected one argument"),
         ("--out=", "--out cannot be ''"),
         ("--config /nowhere/run.toml", "No such file"),
@@ -135,7 +193,9 @@ def test_an_impossible_flag_gets_one_sentence(refused, flags, cause):
     ("text", "cause"),
     [
         ("replica = 2", "did you mean replicas"),
-        ("lr = 0.1", "lr under [optimizer]"),
+        ("eps = 0.1", "eps under [optimizer]"),
+        ("warmup = 1.5", "a whole number of steps, or a share"),
+        ("[architecture]\npacks = true", "cannot be set"),
         ("[shape]\nsteps = 1", "steps at the top level"),
         ("steps = true", "whole number"),
         ("steps = 1.5", "whole number"),
@@ -190,3 +250,10 @@ def test_the_controllers_modules_import_nothing_heavy():
     program = "import sys, viceroy.cli, viceroy.train.data; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", program], text=True).split()
     assert not {"torch", "pyarrow", "rich", "msgspec"} & set(loaded)
+
+
+@pytest.mark.parametrize("url", ["sftp://me:hunter2@host/a", "https://host/a?sig=hunter2"])
+def test_a_secret_in_the_checkpoints_url_is_refused_and_not_repeated(url):
+    with pytest.raises(UsageError, match="no password or query") as refusal:
+        make_config(checkpoint_dir=url)
+    assert "hunter2" not in str(refusal.value)

@@ -1,6 +1,8 @@
+import bz2
 import gzip
 import io
 import json
+import lzma
 import os
 import pickle
 import random
@@ -13,6 +15,7 @@ import numpy as np
 import pyarrow
 import pyarrow.parquet
 import pytest
+from runs import rows_of
 
 from viceroy._base.usage import UsageError
 from viceroy.train.data import formats, json_files, prepare
@@ -77,6 +80,8 @@ def test_a_file_as_people_save_it_gives_the_clean_tokens(name, clean):
         assert text_of(save(f"{index}/{name}", form)) == TEXT
     assert text_of(save(name + ".GZ", gzip.compress(clean.encode("utf-16")))) == TEXT
     assert text_of(save(name + ".zst", zstd(clean[:9]) + zstd(clean[9:]))) == TEXT
+    assert text_of(save(name + ".xz", lzma.compress(clean.encode(), preset=0))) == TEXT
+    assert text_of(save(name + ".bz2", bz2.compress(clean.encode()))) == TEXT
 
 
 def test_records_may_have_blank_lines_between_them_and_keys_in_any_case():
@@ -149,8 +154,11 @@ BAD_FILES = {
     "zstd.jsonl": (zstd(JSONL), "compressed with zstd; end its name in .zst"),
     "twice.txt.gz": (gzip.compress(gzip.compress(TEXT.encode())), "once unpacked, is compressed with gzip"),
     "plain.txt.gz": (TEXT.encode(), "Not a gzipped file"),
-    "a.xz": (b"\xfd7zXZ\0", "compressed with xz"),
-    "table.csv": (b"id,text\n1,one\n", "is a table"),
+    "xz.txt": (lzma.compress(TEXT.encode()), "compressed with xz; end its name in .xz"),
+    "cut.txt.xz": (lzma.compress(TEXT.encode())[:-20], "cut short"),
+    "plain.txt.xz": (TEXT.encode(), "damaged"),
+    "cut.txt.bz2": (bz2.compress(TEXT.encode())[:-20], "cut short"),
+    "plain.txt.bz2": (TEXT.encode(), "damaged"),
     "broken.jsonl": (b'{"text": "one"}\n\n{"text": "tw\n', "line 3: broken JSON"),
     "indented.json": (b'{\n"text": "one"\n}', "line 1: JSON Lines needs one whole object"),
     "cut.json": (b'[{"text": "one"},\n{"text": "two"}', "record 2: broken JSON"),
@@ -163,8 +171,8 @@ BAD_FILES = {
     "ids.txt": (b"[1, 2, 3]\n[4, 5]\n", "must hold objects"),
     "xab": (b'end of a record"}\n' + JSONL.encode(), "line 1: JSON Lines needs"),
     "piece.jsonl.ab": (b"the middle of a long record", "line 1: JSON Lines needs"),
-    "table.csv.01": (b"2,two\n", "is a table"),
-    "chat.jsonl": (b'{"messages": [{"role": "user", "content": "Hi"}]}', "--tokenizer that has a chat"),
+    "table.csv.01": (b"2,two\n", "line 1: no field 'text'"),
+    "chat.jsonl": (b'{"messages": [{"role": "user", "content": "Hi"}]}', "1 rows have no answer"),
     "other.jsonl": (b'{"body": "one"}', "no field 'text' .it has 'body'.*--text-field"),
     "twice.jsonl": (b'{"Text": "one", "TEXT": "two"}', "'Text' or 'TEXT'"),
     "number.jsonl": (b'{"text": 12}', "line 1: the text field is a number"),
@@ -257,8 +265,8 @@ def test_a_damaged_cache_is_made_again():
 
 
 def test_an_interrupt_leaves_nothing(monkeypatch):
-    def interrupted(path, field, writer, *rest):
-        writer.add([TEXT])
+    def interrupted(file, output, *rest):
+        output.add_text([TEXT], file.name)
         raise KeyboardInterrupt
 
     monkeypatch.setattr(formats, "convert", interrupted)
@@ -295,12 +303,20 @@ def test_each_pass_has_every_training_sample_once_and_no_held_out_one(count):
         assert (samples.dtype, samples.shape[1]) == (np.int64, 9)
         return [int(bytes(row[:7].tolist())) for row in samples]
 
-    size, held = corpus.streams[0].train_samples, numbers(corpus.held_out(10**6))
-    first, second = numbers(corpus.samples(0, size)), numbers(corpus.samples(size, 2 * size))
+    size, held = corpus.streams[0].train_samples, numbers(rows_of(corpus.held_out(10**6)).numpy())
+    first, second = (
+        numbers(corpus.samples(0, size)),
+        numbers(corpus.samples(size, 2 * size)),
+    )
     assert held
     assert sorted(first + held) == sorted(second + held) == list(range(count))
     assert size < 3 or first != second
-    assert count < 1000 or [number // 250 for number in numbers(corpus.held_out(4))] == [0, 1, 2, 3]
+    assert count < 1000 or [number // 250 for number in numbers(rows_of(corpus.held_out(4)).numpy())] == [
+        0,
+        1,
+        2,
+        3,
+    ]
 
 
 def test_samples_depend_only_on_the_seed_and_the_position():
@@ -311,7 +327,7 @@ def test_samples_depend_only_on_the_seed_and_the_position():
     assert len(handle) < 1000
     assert np.array_equal(pickle.loads(handle).samples(150, 160), whole[50:60])
     assert not np.array_equal(other.samples(100, 400), whole)
-    assert np.array_equal(other.held_out(8), corpus.held_out(8))
+    assert np.array_equal(rows_of(other.held_out(8)), rows_of(corpus.held_out(8)))
 
 
 def test_neighbours_in_the_stream_come_from_all_over_a_huge_corpus():

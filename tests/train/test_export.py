@@ -5,7 +5,6 @@ import shutil
 from pathlib import Path
 
 import numpy as np
-import pyarrow.parquet
 import pytest
 import tokenizers
 import torch
@@ -16,9 +15,9 @@ from viceroy import cli
 from viceroy._base.usage import UsageError
 from viceroy.train import export, hub
 from viceroy.train.data import prepare, tokenizer
-from viceroy.train.model import Llama
+from viceroy.train.models.llama import Llama
+from viceroy.train.models.weights import fill, stored_rows
 from viceroy.train.settings import make_config
-from viceroy.train.weights import fill, stored_rows
 
 pytestmark = pytest.mark.slow
 
@@ -142,20 +141,18 @@ def test_the_tokens_are_those_of_transformers_before_and_after(split):
         assert [*words(TEXT, split_special_tokens=split).input_ids, 256] == ours
 
 
-def test_a_conversation_has_the_tokens_of_its_chat_template():
+def test_the_export_of_a_chat_model_has_its_template_and_stops_at_the_end_of_a_turn():
     turns = [{"role": "user", "content": "Hi", "name": "Ann"}, {"role": "assistant", "content": "Hello"}]
     rows = [{"messages": turns, "tools": [{"name": "<é>", "arity": 2}]}, {"messages": turns, "tools": None}]
-    words, expected = transformers.AutoTokenizer.from_pretrained("base"), []
-    for row in rows:
-        expected += [*words.apply_chat_template(row["messages"], tools=row["tools"]).input_ids, 256]
     Path("a.jsonl").write_text("\n".join(map(json.dumps, rows)))
-    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), "a.parquet")
-    assert tokens_of("a.jsonl", model="base") == tokens_of("a.parquet", model="base") == expected
-    with pytest.raises(UsageError, match="--split-special-tokens would split"):
-        tokens_of("a.jsonl", model="base", split_special_tokens=True)
-    Path("base/chat_template.jinja").write_text(TEMPLATE.replace("nobody", "user"))
-    with pytest.raises(UsageError, match=r"line 1: .* Who is that"):
-        tokens_of("a.jsonl", model="base")
+    shutil.copytree("base", "plain", ignore=shutil.ignore_patterns("*.jinja"))
+    for name, stops in [("base", [256, 258]), ("plain", 256), ("bytes", None)]:
+        settings = {"data": "a.jsonl", "tokenizer": name, "seq_len": 128}
+        assert exported(**settings)["config.json"]["eos_token_id"] == stops
+        words = transformers.AutoTokenizer.from_pretrained("out")
+        expected = [words.apply_chat_template(row["messages"], tools=row["tools"]).input_ids for row in rows]
+        (stream,) = prepare(make_config(**settings)).streams
+        assert stream.read(0, stream.tokens).tolist() == expected[0] + expected[1]
 
 
 def test_the_export_has_nothing_that_only_transformers_5_reads():

@@ -66,6 +66,7 @@ RUN = LAUNCH | {
     "--checkpoint-every 10M": "10m",
     "--snapshots off": "off",
     "--keep-checkpoints 9": 9,
+    "--report-to tensorboard,none": ("tensorboard", "none"),
     "--resume --out new": True,
 }
 TRAIN = RUN | {
@@ -91,6 +92,7 @@ TRAIN = RUN | {
     "--exact": True,
     "--device cpu": "cpu",
     "--precision bf16": "bf16",
+    "--trust-remote-code": True,
     "--reduce-dtype bf16": "bf16",
 }
 TORCHRUN = {
@@ -148,6 +150,9 @@ JOB = {"as_monarch": True, "mesh": "m", "env": ["A=1", "B=2"], "workdir": "w", "
 PARSED = {
     "--version": {"version": True},
     "train --dashboard --dashboard-at a:1": PAGE,
+    # What these come to is in test_config.py and test_lora.py.
+    "train --lr 1 --warmup 2 --weight-decay 3 --set a=b --set c=d": {"lr": "1", "set": ["a=b", "c=d"]},
+    "train --epochs 2 --lora 4 --merge": {"epochs": "2", "lora": "4", "merge": True},
     "run --dashboard --dashboard-at a:1 --as-monarch a.py": PAGE | {"as_monarch": True},
     "lighthouse a --replicas 1 --credentials c": {"credentials": Path("c")},
     "lighthouse a --replicas 1 --trust-all-connections": {"trust_all_connections": True},
@@ -163,6 +168,7 @@ PARSED = {
     "debug --port 9": {"port": 9},
     "dashboard d --listen a:1 --tensorboard t": {"listen": "a:1", "tensorboard": Path("t")},
     "report d --out a --out b --tensorboard t": {"out": [Path("a"), Path("b")], "tensorboard": Path("t")},
+    "report d --report-to wandb": {"report_to": ["wandb"]},
     "apply --as-monarch": {"as_monarch": True},
     f"exec {ON_JOB} --per-host gpus=2 --script s": JOB | {"per_host": "gpus=2", "script": "s"},
     "exec --one -m mod -x": {"one": True, "module": ["mod", "-x"]},

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from runs import rows_of
 
 from viceroy import cli
 from viceroy._base.usage import UsageError
@@ -163,7 +164,7 @@ def test_all_of_the_training_split_is_trained_on_and_the_loss_is_of_validation(p
     corpus = prepare(make_config(data="tokens" if prepared else "set", seq_len=8), report.append)
     corpus = pickle.loads(pickle.dumps(corpus))
     assert numbers(corpus.samples(0, 100)) == list(range(100))
-    assert numbers(corpus.held_out(4)) == [1000, 1025, 1050, 1075]
+    assert numbers(rows_of(corpus.held_out(4))) == [1000, 1025, 1050, 1075]
     assert len(corpus.paths()) == 2
     assert (capsys.readouterr().err.replace("viceroy: ", "").splitlines() if prepared else report) == [
         "training on: set/train.txt",
@@ -179,5 +180,5 @@ def test_without_its_validation_split_the_data_is_other_data():
     both, alone = (prepare(make_config(data=data, seq_len=8)) for data in ("set", "set/train.txt"))
     assert both.fingerprint() != alone.fingerprint()  # It is read in another order.
     report = []
-    assert prepare(make_config(data="set", seq_len=32), report.append).held_out(1)[0, 0] == ord("a")
+    assert rows_of(prepare(make_config(data="set", seq_len=32), report.append).held_out(1))[0, 0] == ord("a")
     assert "passed over (shorter than one sample): set/val.txt" in report

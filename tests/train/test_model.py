@@ -6,7 +6,9 @@ import pytest
 import torch
 
 from viceroy.train.config import Shape
-from viceroy.train.model import build_model, build_optimizer, generate, next_token_loss
+from viceroy.train.data import Samples
+from viceroy.train.models.llama import build_model
+from viceroy.train.models.passes import build_optimizer, generate, next_token_loss
 from viceroy.train.settings import make_config
 
 SHAPE = Shape(dim=32, layers=2, heads=4, kv_heads=2, hidden_dim=48, rope_theta=100.0)
@@ -75,15 +77,17 @@ def test_a_blank_model_given_anothers_weights_computes_the_same():
     donor, healer = build_model(SHAPE, 0, "cpu"), build_model(SHAPE, 0, "cpu", initialise=False)
     assert not any(weight.any() for weight in healer.parameters() if weight.dim() > 1)
     healer.load_state_dict(donor.state_dict())
-    assert next_token_loss(healer, SAMPLES) == next_token_loss(donor, SAMPLES)
+    assert next_token_loss(healer, Samples.of_tokens(SAMPLES)) == next_token_loss(
+        donor, Samples.of_tokens(SAMPLES)
+    )
 
 
 def test_bf16_keeps_the_loss_and_the_gradients_in_fp32():
     model = build_model(dataclasses.replace(SHAPE, rope_theta=7.0), 0, "cpu")
     with torch.inference_mode():  # First, so that training meets a rotary table that was made here.
-        exact = next_token_loss(model, SAMPLES).item()
+        exact = next_token_loss(model, Samples.of_tokens(SAMPLES)).item()
     with torch.autocast("cpu", torch.bfloat16):
-        loss = next_token_loss(model, SAMPLES)
+        loss = next_token_loss(model, Samples.of_tokens(SAMPLES))
     loss.backward()
     assert {loss.dtype} | {weight.grad.dtype for weight in model.parameters()} == {torch.float32}
     assert loss.item() == pytest.approx(exact, abs=0.01)
@@ -98,7 +102,7 @@ def test_it_learns_a_phrase_and_continues_it():
     samples = torch.tensor([list(phrase[start : start + 9]) for start in range(8)])
     for _ in range(100):
         optimizer.zero_grad()
-        next_token_loss(model, samples).backward()
+        next_token_loss(model, Samples.of_tokens(samples)).backward()
         optimizer.step()
     assert generate(model, b"abc", 13, seq_len=8, seed=0) == list(b"defg abcdefg ")
 
@@ -119,6 +123,6 @@ def test_generation_is_seeded_and_gives_bytes_whatever_the_weights():
 def test_a_gpu_starts_from_the_same_weights_and_finds_the_same_loss():
     here, there = build_model(SHAPE, 0, "cpu"), build_model(SHAPE, 0, "cuda")
     torch.testing.assert_close(here.state_dict(), there.state_dict(), rtol=0, atol=0, check_device=False)
-    assert next_token_loss(there, SAMPLES).item() == pytest.approx(
-        next_token_loss(here, SAMPLES).item(), 1e-5
+    assert next_token_loss(there, Samples.of_tokens(SAMPLES)).item() == pytest.approx(
+        next_token_loss(here, Samples.of_tokens(SAMPLES)).item(), 1e-5
     )

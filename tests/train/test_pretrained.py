@@ -13,9 +13,9 @@ from runs import DEVICES, check_against_plain_loop, check_ledger
 from viceroy._base.usage import UsageError
 from viceroy.train import hub, memory
 from viceroy.train.data import prepare, tokenizer
-from viceroy.train.model import Llama
+from viceroy.train.models.llama import Llama
+from viceroy.train.models.weights import fill, stored_rows
 from viceroy.train.settings import make_config
-from viceroy.train.weights import fill, stored_rows
 
 pytestmark = pytest.mark.slow
 
@@ -75,12 +75,12 @@ def test_logits_are_those_of_transformers_and_the_description_goes_back(tmp_path
     assert torch.equal(transformers.AutoModelForCausalLM.from_pretrained(tmp_path)(tokens).logits, expected)
 
 
-def test_a_model_that_is_no_whole_llama_is_named_with_the_cause(tmp_path):
+def test_a_llama_that_is_not_whole_is_named_with_the_cause(tmp_path):
     save_theirs(tmp_path, "plain")
     good = json.loads((tmp_path / "config.json").read_text())
     for change, cause in [
-        ({"model_type": "gpt2"}, "model_type 'gpt2'"),
-        ({"rope_parameters": {"rope_type": "yarn"}}, "rope_type 'yarn'"),
+        ({"model_type": "vit"}, "model_type 'vit', which is no causal language model"),
+        ({"quantization_config": {"bits": 4}}, "is quantised"),
         ({"hidden_size": None}, "lacks 'hidden_size'"),
         ({"hidden_size": "24"}, "whole number"),
         ({"intermediate_size": 48}, "config.json makes it"),

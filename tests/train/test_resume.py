@@ -192,6 +192,13 @@ def save(tmp_path):
     return save
 
 
+@pytest.mark.parametrize("module", ["viceroy.ft.snapshot", "viceroy.ft._state.snapshot"])
+def test_tensors_and_arrays_in_the_state_of_each_format_open(module):
+    two_bytes = b"C\x02\x01\x02Vuint8\n(K\x02ttR"
+    stored = b"".join(f"c{module}\n{builder}\n(".encode() + two_bytes for builder in ("_tensor", "_array"))
+    assert [each.tolist() for each in snapshot.decode(b"(" + stored + b"l.")] == [[1, 2], [1, 2]]
+
+
 @pytest.mark.parametrize("released", [False, True])
 @pytest.mark.parametrize("kind", SCHEDULES)
 def test_an_unchanged_loop_resumes_with_the_checkpoints_settings(save, kind, released):

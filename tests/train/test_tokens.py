@@ -209,7 +209,7 @@ def test_a_mixture_has_exact_shares_and_each_source_its_own_passes():
     assert [n for token, n in counts.items() if token < 1000] == [40] * 98
     assert [n for token, n in counts.items() if token >= 1000] == [1] * 16_080
     assert 20 < (firsts[:200] < 1000).sum() < 60
-    assert not counts.keys() & set(corpus.held_out(100)[:, 0])
+    assert not counts.keys() & set(corpus.held_out(100).inputs[:, 0].tolist())
     assert corpus.fingerprint() != prepare(make_config(**settings, mix=[1, 1])).fingerprint()
     with pytest.raises(UsageError, match="1 weights for 2"):
         make_config(**settings, mix=[1])
@@ -220,9 +220,9 @@ def test_prepare_goes_on_where_it_was_stopped(monkeypatch):
     arguments = Path("out"), [save_documents()], "text", tokenizer.load("words"), ""
     convert = formats.convert
 
-    def interrupted(path, *rest):
-        convert(path, *rest)
-        if not path.endswith("0.txt"):
+    def interrupted(file, *rest):
+        convert(file, *rest)
+        if not file.path.endswith("0.txt"):
             raise KeyboardInterrupt
 
     with monkeypatch.context() as patch:

@@ -20,6 +20,7 @@ from viceroy.cli.training import add_training_commands
 from viceroy.settings.flags import add_flags, add_launch_flags
 from viceroy.settings.run import RunConfig
 from viceroy.train.config import Config
+from viceroy.train.shorthands import Shorthands
 
 
 class _Parser(argparse.ArgumentParser):
@@ -41,10 +42,10 @@ def _train(flags: argparse.Namespace) -> int:
     config = settings.from_flags(flags)
     # Late, so that --help and mistakes are answered at once.
     from viceroy.launch.start import launch
-    from viceroy.train.program import LlamaProgram
+    from viceroy.train.program import TrainingProgram
 
     with dashboard_if_asked(flags, config):
-        return launch(LlamaProgram(config))
+        return launch(TrainingProgram(config))
 
 
 def _version(flags: argparse.Namespace) -> int:
@@ -74,9 +75,10 @@ def _parser() -> _Parser:
         command.set_defaults(run=run, parser=command)
         return command
 
-    train = add("train", "Train a Llama on several replicas, through faults.", _train)
+    train = add("train", "Train a language model on several replicas, through faults.", _train)
     train.usage = "viceroy train [options]"
     add_flags(train, Config)
+    add_flags(train.add_argument_group("the optimizer, and all other settings"), Shorthands)
     add_flags(train.add_argument_group("replicas, faults and checkpoints"), RunConfig)
     add_dashboard_flag(train)
     add_launch_flags(train)

@@ -3,15 +3,17 @@
 import argparse
 import contextlib
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from viceroy._base.extras import install_command
 from viceroy._base.text import printable
 from viceroy._base.usage import UsageError
+from viceroy.settings.flags import add_flags, flags_or_defaults
 from viceroy.settings.run import RunConfig
 
 _EXTRAS = {"matplotlib": "figures", "tensorboard": "tensorboard"}
+_SEND_SECONDS = 600.0
 _WHERE = "HOST:PORT, PORT or HOST (default: 127.0.0.1, on port 8265 or any free one)"
 
 
@@ -56,13 +58,23 @@ def _dashboard(flags: argparse.Namespace) -> int:
 def _report(flags: argparse.Namespace) -> int:
     from viceroy.dashboard import report
 
-    targets = flags.out or ([] if flags.tensorboard else [flags.runs[0] / "report.html"])
+    trackers = flags_or_defaults(flags, RunConfig, ["report_to"])["report_to"]
+    targets = flags.out or ([] if flags.tensorboard or trackers else [flags.runs[0] / "report.html"])
     report.write(flags.runs, targets, flags.tensorboard)
     for target in targets:
         print("Report:", printable(str(target)))
     if flags.tensorboard:
         print("TensorBoard's --logdir:", printable(str(flags.tensorboard)))
-    return 0
+    return max(_send(run, trackers) for run in flags.runs) if trackers else 0
+
+
+def _send(out: Path, trackers: Sequence[str]) -> int:
+    from viceroy.launch import reporting
+
+    reporting.check_installed(trackers)
+    with reporting.reporting(out, trackers, _SEND_SECONDS) as behind:
+        pass
+    return int(bool(behind))
 
 
 def add_dashboard_flag(parser: argparse._ActionsContainer) -> None:
@@ -99,7 +111,9 @@ def add_dashboard_commands(add: Callable[[str, str, object], argparse.ArgumentPa
     dashboard = add("dashboard", "Serve a live page of a run, and its Prometheus metrics.", _dashboard)
     dashboard.add_argument("out", type=Path, metavar="DIR", help="the run's --out, or a job's folder")
     dashboard.add_argument("--listen", metavar="ADDRESS", help=_WHERE)
-    report = add("report", "Write runs as one self-contained page, or as a figure.", _report)
+    report = add(
+        "report", "Write runs as one self-contained page, or as a figure, or send them to a tracker.", _report
+    )
     report.add_argument("runs", type=Path, nargs="+", metavar="DIR", help="each run's --out")
     report.add_argument(
         "--out",
@@ -108,6 +122,7 @@ def add_dashboard_commands(add: Callable[[str, str, object], argparse.ArgumentPa
         metavar="FILE",
         help="a .html, .png or .svg file; may be repeated (default: report.html in the first DIR)",
     )
+    add_flags(report, RunConfig, ["report_to"])
     for parser in (dashboard, report):
         parser.add_argument(
             "--tensorboard", type=Path, metavar="FOLDER", help="write TensorBoard's files there"

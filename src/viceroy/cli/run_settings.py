@@ -9,8 +9,8 @@ from viceroy.settings import launch
 from viceroy.settings.flags import flags_given
 from viceroy.settings.parsing import checked, read_toml
 from viceroy.settings.run import RunConfig
-from viceroy.train.config import Config
 from viceroy.train.resuming import resumed_start, with_earlier_settings
+from viceroy.train.shorthands import Given
 
 
 def run_config_from_flags(
@@ -38,7 +38,7 @@ def run_config_from_flags(
 
 def launch_from_flags(flags: argparse.Namespace) -> dict[str, Any]:
     """Only a launcher's settings, checked. The file may be one of `viceroy train`."""
-    settings = read_toml(flags.config, Config)
+    settings = read_toml(flags.config, Given)
     chosen = {
         name: value
         for name, value in (settings | flags_given(flags, RunConfig)).items()

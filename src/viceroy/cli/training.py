@@ -75,7 +75,7 @@ def _scale(flags: argparse.Namespace) -> int:
 def _export(flags: argparse.Namespace) -> int:
     from viceroy.launch.resuming import last_start
     from viceroy.storage import checkpoint_store
-    from viceroy.train import resuming
+    from viceroy.train import hub, resuming
 
     source, target = Location.of(flags.checkpoint), flags.file
     if os.path.lexists(target):
@@ -96,6 +96,9 @@ def _export(flags: argparse.Namespace) -> int:
             or [source]
         )[-1]
         weights = read_model(source)
+        if adapter := {hub.adapter_name(name): each for name, each in weights.items() if ".lora_" in name}:
+            # The checkpoint of a script that uses PEFT has the frozen weights too, and stays as it is.
+            weights = adapter if not any(".base_layer." in name for name in weights) else weights
         write_model(target, lambda temporary: save_file(weights, temporary, {"format": "pt"}))
     except Exception as error:  # Each store's library has errors of its own.
         raise UsageError(f"{error}.") from None

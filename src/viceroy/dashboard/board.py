@@ -8,6 +8,7 @@ from tensorboard.compat.proto.summary_pb2 import Summary
 from tensorboard.summary.writer.event_file_writer import EventFileWriter
 
 from viceroy._base.usage import UsageError
+from viceroy.dashboard.scalars import Scalars
 from viceroy.runlog import events
 
 _SUFFIX = ".viceroy"
@@ -25,30 +26,18 @@ class Board:
         self._writer = EventFileWriter(str(folder), 1000, flush_secs=1, filename_suffix=_SUFFIX)
         # One of TensorBoard's loaders takes the first start for the run's own, and drops nothing at it.
         self._writer.add_event(Record(step=0, session_log=SessionLog(status=SessionLog.START)))
-        self._step = 0
-        self._committed: float | None = None
+        self._scalars = Scalars()
 
     def add(self, event: events.Event, faults: int) -> None:
         """Takes in the next event, and the number of faults so far."""
-        time, step = event.time, self._step
-        values: dict[str, float | None] = {}
-        match event:
-            case events.RunStarted():
-                self._committed = None
-            case events.Restored():  # TensorBoard then drops the steps that are done again.
-                start = SessionLog(status=SessionLog.START)
-                self._writer.add_event(Record(wall_time=time, step=event.step + 1, session_log=start))
-            case events.Evaluated():
-                values, step = {"loss/held_out": event.loss}, event.step or step
-            case events.Commit():
-                values = {"loss/train": event.loss, "replicas": len(event.replicas), "faults": faults}
-                if self._committed is not None and time > self._committed:
-                    values["tokens_per_second"] = event.tokens / (time - self._committed)
-                self._step = step = event.step
-                self._committed = time
-        scalars = [Summary.Value(tag=tag, simple_value=v) for tag, v in values.items() if v is not None]
-        if scalars:
-            self._writer.add_event(Record(wall_time=time, step=step, summary=Summary(value=scalars)))
+        if isinstance(event, events.Restored):  # TensorBoard then drops the steps that are done again.
+            start = SessionLog(status=SessionLog.START)
+            self._writer.add_event(Record(wall_time=event.time, step=event.step + 1, session_log=start))
+        if point := self._scalars.of(event, faults):
+            values = [Summary.Value(tag=tag, simple_value=value) for tag, value in point.values.items()]
+            self._writer.add_event(
+                Record(wall_time=point.time, step=point.step, summary=Summary(value=values))
+            )
 
     def close(self) -> None:
         """Writes what is left."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import signal
+from collections.abc import Collection
 from pathlib import Path
 
 from viceroy._base.text import printable, say
@@ -51,8 +52,8 @@ class Allocation:
         """Whether the scheduler has said that it is about to take most of the machines back."""
         return False
 
-    def requeue(self) -> bool:
-        """After a warning: gives the machines back and waits in the queue again, if that is possible."""
+    def requeue(self, avoid: Collection[str]) -> bool:
+        """After a warning: gives the machines back and queues again, if it can. `avoid` names bad ones."""
         return False
 
     @property
@@ -108,8 +109,8 @@ class _SlurmAllocation(Allocation):
     def warned(self) -> bool:
         return self.job.warned()
 
-    def requeue(self) -> bool:
-        return self.job.requeue()
+    def requeue(self, avoid: Collection[str]) -> bool:
+        return self.job.requeue(avoid)
 
     @property
     def holds_this_process(self) -> bool:

@@ -13,7 +13,7 @@ from viceroy._base.text import printable, say
 from viceroy._base.usage import UsageError
 from viceroy.actor import ActorError, SupervisionError, this_proc
 from viceroy.config import configure
-from viceroy.launch import hosts, resuming, watchdogs
+from viceroy.launch import hosts, reporting, resuming, watchdogs
 from viceroy.launch.allocation import Allocation
 from viceroy.launch.program import Program
 from viceroy.launch.provider import JobHosts
@@ -77,11 +77,12 @@ def run_with_requeue(
 
 def _requeue(config: RunConfig, allocation: Allocation) -> bool:
     """Returns whether this process is to run the program again when the machines are back."""
-    if not RestartBudget(config.max_restarts + 1, summary.whole(config.out).idle_starts).has_more:
+    logged = summary.whole(config.out)
+    if not RestartBudget(config.max_restarts + 1, logged.idle_starts).has_more:
         raise RuntimeError("allocation after allocation has ended before a step was made")
     if allocation.holds_this_process:
         signal.signal(signal.SIGTERM, signal.SIG_IGN)  # The log must say why this process ended.
-    if not allocation.requeue():
+    if not allocation.requeue(logged.set_aside):
         return False
     writer.append(config.out, events.Requeued())
     say(f"{allocation.job} is queued again, and the run will go on when it starts")
@@ -109,6 +110,9 @@ def _run_once(program: Program[Any], provider: JobHosts | None, again: bool) -> 
         watchdogs.start(cluster.hosts, config)
     prepared = program.prepare(cluster)
     about = prepared.about | {"directory": os.getcwd()}
+    earlier = resuming.last_start(config.out, config.checkpoint_dir) if again else None
+    if config.report_to or reporting.TRACKER_ID in (earlier or {}):
+        about[reporting.TRACKER_ID] = reporting.tracker_id(config.out, earlier)
     start = events.RunStarted(config=config.as_dict(), launcher=config.launcher, extra=about)
     with writer.claim(config.out, again):
         for line in prepared.report:
@@ -118,15 +122,18 @@ def _run_once(program: Program[Any], provider: JobHosts | None, again: bool) -> 
             writer.append(config.out, event)
             say(wording.news(event) or event.tag)
         resuming.describe_run(config, start)
-        origin = FirstStart(start, resuming.next_term(config.out) if again else 0)
-        return _manage(config, prepared.workload, cluster, origin)
+        may_be_requeued = again and provider and provider.preemptible
+        set_aside = summary.whole(config.out).still_set_aside if may_be_requeued else ()
+        origin = FirstStart(start, resuming.next_term(config.out) if again else 0, frozenset(set_aside))
+        with reporting.reporting(config.out, config.report_to):
+            return _manage(config, prepared.workload, cluster, origin)
 
 
 def _take_over(config: RunConfig, provider: JobHosts | None, saved: ManagerState) -> int:
     cluster = _connect(config, provider, saved)
     cluster.shared_out, cluster.shared_checkpoints = saved.shared_out, saved.shared_checkpoints
     cluster.network = saved.network
-    with writer.claim(config.out, resume=True):
+    with writer.claim(config.out, resume=True), reporting.reporting(config.out, config.report_to):
         return _manage(config, saved.workload, cluster, saved)
 
 

@@ -105,8 +105,10 @@ def going_on(config: RunConfig) -> RunConfig:
     if checkpoints(config):
         return dataclasses.replace(config, resume=True)
     say(printable(f"{config.checkpoints} holds no checkpoint, so the run starts from step 0"))
-    if (model := folder.model_path(config.out)).exists():
-        kept = model.parent.rename(model.parent.with_name(f"model-{time.strftime('%Y%m%d-%H%M%S')}"))
+    for model in filter(
+        folder.has_weights, (folder.model_folder(config.out), folder.merged_folder(config.out))
+    ):
+        kept = model.rename(model.with_name(f"{model.name}-{time.strftime('%Y%m%d-%H%M%S')}"))
         say(printable(f"the earlier model is kept in {kept}"))
     return dataclasses.replace(config, resume=False)
 

@@ -13,7 +13,7 @@ from viceroy._base.text import printable, say
 from viceroy._base.usage import UsageError
 from viceroy.actor import runtime
 from viceroy.job import local
-from viceroy.launch import background, controller, occupancy, resuming
+from viceroy.launch import background, controller, occupancy, reporting, resuming
 from viceroy.launch.allocation import Allocation
 from viceroy.launch.program import Program
 from viceroy.launch.provider import JobHosts, copy_code
@@ -71,6 +71,7 @@ def launch(program: Program[Any]) -> int:
     allocation, out = _plan(config), config.out
     if config.dry_run:
         return 0
+    reporting.check_installed(config.report_to)
     again = allocation is not None and allocation.restarted_this_process and log_path(out).exists()
     if config.resume and some_may_save(out) and not occupancy.is_going(out):
         occupancy.let_save(out)

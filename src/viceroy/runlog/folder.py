@@ -17,9 +17,30 @@ def summary_path(out: Path) -> Path:
     return out / "events.summary"
 
 
-def model_path(out: Path) -> Path:
-    """The final weights."""
-    return out / "model" / "model.safetensors"
+def model_folder(out: Path) -> Path:
+    """The final model, or its LoRA adapter."""
+    return out / "model"
+
+
+def merged_folder(out: Path) -> Path:
+    """The final model with its LoRA adapter added in."""
+    return out / "merged"
+
+
+def has_weights(folder: Path) -> bool:
+    """Whether a whole export is in one of those two folders."""
+    names = "model.safetensors", "model.safetensors.index.json", "adapter_model.safetensors"
+    return any((folder / name).exists() for name in names)
+
+
+def tensorboard_folder(out: Path) -> Path:
+    """The event files of `--report-to tensorboard`."""
+    return out / "tensorboard"
+
+
+def trackers_folder(out: Path) -> Path:
+    """For each tracker of `--report-to`: how much it has been sent, and what its client has printed."""
+    return out / "trackers"
 
 
 def stop_path(out: Path) -> Path:
@@ -58,7 +79,7 @@ def is_run(out: Path) -> bool:
 def check_free(out: Path) -> None:
     """Raises UsageError unless a new run may use the folder."""
     try:
-        if log_path(out).exists() or model_path(out).parent.exists() or (out / "checkpoints").exists():
+        if log_path(out).exists() or model_folder(out).exists() or (out / "checkpoints").exists():
             raise UsageError(f"{out} already holds a run; choose another --out, or --resume it.")
         if out.exists() and not out.is_dir():
             raise UsageError(f"--out must be a folder, and {out} is not one.")

@@ -34,14 +34,18 @@ def parse(line: bytes) -> Event | None:
 
 
 def _merged(lines: bytes) -> list[Event]:
-    """The lines are all commits. Within an epoch those are consecutive, so the last stands for the others."""
+    """The lines are all commits. Within an epoch those are consecutive, so the last stands for the others.
+
+    A skipped one is never left out.
+    """
     second, final = lines.find(b"\n") + 1, lines.rfind(b"\n", 0, -1) + 1
     if second >= final:
         return list(filter(None, map(parse, lines.splitlines())))
     match parse(lines[:second]), parse(lines[final:]):
         case Commit() as first, Commit() as last if first.epoch == last.epoch and first.round < last.round:
-            count = last.round - first.round
-            return [first, replace(last, stands_for=count, tokens=count * last.tokens)]
+            if b'"skipped": true' not in lines:
+                count = last.round - first.round
+                return [first, replace(last, stands_for=count, tokens=count * last.tokens)]
     middle = min(final, lines.index(b"\n", len(lines) // 2) + 1)
     return _merged(lines[:middle]) + _merged(lines[middle:])
 

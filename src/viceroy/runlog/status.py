@@ -33,6 +33,8 @@ class Status:
         self.waiting: Event | None = None
         """Why nobody trains, if nobody does."""
         self.step = self.steps_lost = self.faults = 0
+        self.skipped: deque[int] = deque(maxlen=100_000)
+        """The steps that made no update, without those that a rollback has undone."""
         self.loss: float | None = None
         self.recoveries: deque[float] = deque(maxlen=100_000)
         self.evaluated: events.Evaluated | None = None
@@ -69,6 +71,8 @@ class Status:
                 self.steps_lost += max(0, self.step - event.step)
                 self.step, self.checkpoint = event.step, event.path or self.checkpoint
                 self._commits.clear()
+                while self.skipped and self.skipped[-1] > event.step:
+                    self.skipped.pop()
             case events.ManagerReplaced():
                 self.step = event.step
             case events.Checkpoint():
@@ -100,9 +104,11 @@ class Status:
             if self.states.get(member) in _OUTSIDE or member in self._healed:
                 self.states[member] = "training"
                 self._healed.pop(member, None)
-        if self.steps:  # Above what is due, steps were skipped. Below it, they are being done again.
+        if self.steps:  # Above what is due, steps are missing. Below it, they are being done again.
             due = self.step + self._steps_per_commit * (commit.stands_for or 1)
             self.steps_lost += abs(commit.step - min(due, self.steps))
+        if commit.skipped:
+            self.skipped.append(commit.step)
         self.step, self.loss = commit.step, commit.loss
         self._commits.append((commit.time, commit.step, commit.tokens))
         while len(self._commits) > 2 and commit.time - self._commits[0][0] > _RATE_WINDOW_SECONDS:
@@ -129,3 +135,8 @@ class Status:
             return None
         tokens = sum(tokens for _, _, tokens in later)
         return tokens / seconds, (self.steps - self.step) * seconds / max(1, self.step - first_step)
+
+    def step_rate(self) -> float:
+        """Steps a second, at the recent pace. Call it only when `rates` has an answer."""
+        (began, first_step, _), (ended, last_step, _) = self._commits[0], self._commits[-1]
+        return (last_step - first_step) / (ended - began)

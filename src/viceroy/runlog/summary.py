@@ -33,7 +33,7 @@ BRIEF = 160 << 20
 NO_ENDING = "Ended without a word"
 """The outcome of a run that is gone, and whose log does not say how it ended."""
 
-_FORMAT = 3  # Raise it when any class in _ALLOWED changes its attributes.
+_FORMAT = 4  # Raise it when any class in _ALLOWED changes its attributes.
 _HEADING = f"viceroy summary {_FORMAT} {__version__}\n".encode()
 _TAIL_BYTES = 1 << 16
 _EVENT_COST = 1 << 15  # Taking in one event lasts about as long as skimming this many bytes.
@@ -52,6 +52,8 @@ class Summary:
         self.news: deque[str] = deque(maxlen=100)
         self.idle_starts = 0
         """The launches since the last commit."""
+        self.set_aside: set[str] = set()
+        """The hosts that the last launch has set aside, and those before it that the scheduler ended."""
         self._last: dict[str, Event] = {}  # By tag, with the newest at the end.
 
     def last(self, kind: type[E]) -> E | None:
@@ -64,7 +66,19 @@ class Summary:
         marks = [event for event in self._last.values() if isinstance(event, RunStarted | events.Warned)]
         return bool(marks) and isinstance(marks[-1], events.Warned)
 
+    @property
+    def still_set_aside(self) -> set[str]:
+        """For the next launch. After a run's own end, the user may have had the hosts repaired."""
+        marks = [
+            event for event in self._last.values() if isinstance(event, RunStarted | Requeued | RunEnded)
+        ]
+        return set() if marks and isinstance(marks[-1], RunEnded) and not self.warned else self.set_aside
+
     def _add(self, event: Event) -> None:
+        if isinstance(event, RunStarted):
+            self.set_aside = self.still_set_aside
+        elif isinstance(event, events.HostSetAside | events.SetAside) and event.host:
+            self.set_aside.add(event.host)  # A bad chip's host counts even if no other could be had.
         tag = str(event.__struct_config__.tag)  # All unknown events share one.
         self._last.pop(tag, None)
         self._last[tag] = event

@@ -111,6 +111,9 @@ def _suggestion(name: str, root: Any) -> str:
     for outer in declarations(root).values():
         is_table = dataclasses.is_dataclass(outer.type)
         places[outer.name] = f"[{outer.name}]" if is_table else f"{outer.name} at the top level"
+        if outer.setting.internal:
+            del places[outer.name]
+            continue
         for inner in declarations(outer.type).values() if is_table else ():
             places[inner.name] = f"{inner.name} under [{outer.name}]"
             places[inner.setting.synonym or inner.name] = places[inner.name]

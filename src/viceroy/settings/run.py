@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, get_args
 
+from viceroy._base import urls
 from viceroy._base.text import check_utf8
 from viceroy._base.usage import UsageError, multiple, within
 from viceroy.settings.launch import NAMES, LaunchConfig
@@ -22,6 +23,8 @@ Fault = Literal[
     "gpu-error", "corrupt", "flip-gradient", "flip-activation", "flip-sum", "bad-chip", "host", "partition",
     "lighthouse",
 ]  # fmt: skip
+
+Tracker = Literal["wandb", "mlflow", "tensorboard", "none"]
 
 MAX_REPLICAS = 256
 MAX_PROCS = 1024
@@ -146,12 +149,20 @@ class RunConfig(LaunchConfig):
         "on", "whether each rank's state is kept in its host's memory, to go on from after a restart"
     )
     keep_checkpoints: int = setting(3, "older ones are removed", range=between(1, 10**6))
+    report_to: tuple[Tracker, ...] = setting(
+        (), "send the metrics to wandb, mlflow or tensorboard", metavar="NAME[,NAME...]", commas=True
+    )
     resume: bool = setting(
         False, "go on from the newest checkpoint, if there is one, with that run's settings as defaults"
     )
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if is_url(self.checkpoint_dir) and urls.has_secrets(self.checkpoint_dir):
+            raise UsageError(
+                "--checkpoint-dir is written to the run's log, so its URL may have no password or query."
+                " Give those in fsspec's configuration, such as the variable FSSPEC_SFTP_PASSWORD."
+            )
         if self.min_replicas > self.replicas:
             raise UsageError(
                 f"--min-replicas ({self.min_replicas}) cannot exceed --replicas ({self.replicas})."
@@ -190,6 +201,9 @@ class RunConfig(LaunchConfig):
             raise UsageError("--fault host needs at least 2 replicas, or --hosts-per-replica 2 or more.")
         if "bad-chip" in self.fault and self.replicas < 3:
             raise UsageError("--fault bad-chip needs at least 3 replicas, for a majority.")
+        for kind in ("flip-gradient", "flip-activation"):
+            if kind in self.fault and self.replicas + self.spares < 3:
+                raise UsageError(f"--fault {kind} needs at least 3 replicas, since it may retire one.")
         if "comm-abort" in self.fault and self.procs_per_replica == 1:
             raise UsageError(
                 "--fault comm-abort needs --procs-per-replica 2 or more, for a collective to fail."

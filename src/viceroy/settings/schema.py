@@ -52,6 +52,8 @@ class Setting:
     """The only launchers that it applies to. Empty for all."""
     synonym: str = ""
     """Another name that users try. The error then points to this setting."""
+    internal: bool = False
+    """Whether Viceroy works it out and logs it. No error suggests it."""
 
 
 def setting(default: Any = MISSING, help: str = "", *, factory: Any = MISSING, **declared: Any) -> Any:

@@ -1,1 +1,1 @@
-"""`viceroy train`: a Llama trained through faults. Importing it loads neither torch nor the core."""
+"""`viceroy train`: a language model trained through faults. Importing it loads neither torch nor the core."""

@@ -1,11 +1,14 @@
 """What a training run is: its settings, the presets behind them, and which values are possible."""
 
 import math
+import os
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any, ClassVar, Literal
 
 from viceroy import ft
+from viceroy._base import urls
 from viceroy._base.usage import UsageError, fraction, multiple, positive, within
 from viceroy.settings.run import RunConfig
 from viceroy.settings.schema import Settings, between, positive_up_to, setting
@@ -15,7 +18,8 @@ MAX_MICRO_BATCHES = 65_536
 MAX_PARAMETERS = 10**11
 # Raise it when the same paths would give other tokens. Runs and prepared folders keep their own.
 # Format 1 reads every file of a folder, splits special tokens, and takes less for JSON.
-DATA_FORMAT = 2
+# Format 3 adds samples whose tokens have masks.
+DATA_FORMAT = 3
 
 
 @dataclass(frozen=True)
@@ -78,6 +82,64 @@ class Shape(Settings):
         """Forward and backward, as in PaLM's definition of MFU: no recomputation, and unmasked attention."""
         multiplied = self.parameters - (0 if self.tied else self.dim * self.vocab_size)
         return 6 * multiplied + 12 * self.layers * self.heads * self.head_dim * seq_len
+
+
+@dataclass(frozen=True)
+class Architecture(Settings):
+    """What the controller has found out about a model of `transformers`. It is empty for our own Llama.
+
+    The run's log keeps it, so every trainer of every launch builds and runs the model in the same way.
+    """
+
+    TABLE = "architecture"
+
+    config: str = setting("", parse=lambda name, value: str(value))
+    """The text of its `config.json`."""
+    module: str = setting("", parse=lambda name, value: str(value))
+    remote: bool = False
+    """Whether its code comes with it, and not with `transformers`."""
+    revision: str = setting("", parse=lambda name, value: str(value))
+    """Its commit on the hub."""
+    files: tuple[str, ...] = ()
+    """Those that hold its weights. With none, it starts from random ones."""
+    wide: tuple[str, ...] = ()
+    """The tensors that those have in fp32 among narrower ones, as `hub.in_any_layer` names them."""
+    unused: int = 0
+    """How many stored tensors the model has no place for."""
+    parameters: int = 0
+    trained: int = 0
+    """How many parameters are trained. With LoRA they are the adapter's."""
+    multiplied: int = 0
+    """How many of them each token is multiplied with."""
+    attention_width: int = 0
+    layers: int = 0
+    vocab_size: int = 0
+    context: int = 0
+    extends: bool = False
+    """Whether it also takes more tokens than `context`."""
+    packs: bool = False
+    """Whether it keeps the conversations of a packed row apart."""
+    flash: bool = False
+    """Whether `packing.attend` gives the same results as its own attention."""
+    plain_head: bool = False
+    """Whether its logits are a linear layer's output, with no scaling or capping."""
+
+    def flops_per_token(self, seq_len: int) -> int:
+        """As in `Shape`. A frozen weight needs no gradient, which saves a third."""
+        weights = (
+            6 * self.multiplied if self.trained == self.parameters else 4 * self.multiplied + 6 * self.trained
+        )
+        return weights + 12 * self.attention_width * seq_len
+
+
+@dataclass(frozen=True)
+class Export(Settings):
+    """The `[export]` table: how the final model is stored."""
+
+    TABLE = "export"
+
+    dtype: Literal["fp32", "bf16", "fp16"] = "fp32"
+    shard_gb: float = setting(0.0, range=between(0, 10**6))  # Zero stands for one file of any size.
 
 
 @dataclass(frozen=True)
@@ -147,8 +209,10 @@ PRESETS = {
     "llama3-8b": Preset(_8B, Optimizer(lr=3e-4), 1, 8192, "bf16"),
     "llama3.1-8b": Preset(_LONG_8B, Optimizer(lr=3e-4), 1, 8192, "bf16"),
 }
-# For a model that has been trained already. It brings its own shape.
-PRETRAINED = Preset(TINY.shape, Optimizer(lr=2e-5), 1, 1024)
+# For models from a folder or the hub, which bring their own shapes.
+PRETRAINED = Preset(TINY.shape, Optimizer(lr=2e-5), 1, 1024, "auto")
+ADAPTED = replace(PRETRAINED, optimizer=Optimizer(lr=2e-4, weight_decay=0.0))
+UNTRAINED = replace(PRETRAINED, optimizer=Optimizer(lr=3e-4))
 
 
 def _check_data_format(name: str, value: int) -> None:
@@ -160,18 +224,28 @@ def _check_data_format(name: str, value: int) -> None:
 _MODELS = "the model's"
 
 
+def pin_of(pins: Iterable[str], key: str) -> str:
+    """What a run's `pins` have for that key, or no text."""
+    return next((pin.rpartition("=")[2] for pin in pins if pin.rpartition("=")[0] == key), "")
+
+
 @dataclass(frozen=True)
 class Config(RunConfig):
     """Every setting of a run. `settings.make_config` builds one whose defaults suit the values given."""
 
     data: tuple[str, ...] = setting(
         (),
-        "files, folders or globs of text, JSON, Parquet or tokens",
+        "text, chats or tokens: files, folders, globs, URLs or a dataset's name on the hub",
         metavar="PATH",
         default_text="Python's source",
         spaces=True,
     )
-    text_field: str = setting("text", "the JSON key or Parquet column that holds the text", metavar="NAME")
+    text_field: str = setting(
+        "",
+        "the key or column to train on, or those of a request and its answer",
+        metavar="NAME[,NAME]",
+        default_text="messages, text or another usual name",
+    )
     mix: tuple[float, ...] = setting(
         (),
         "each --data path's share of the samples",
@@ -188,10 +262,26 @@ class Config(RunConfig):
     )
     end_token: str = setting("", "it ends each document", metavar="TOKEN", default_text="the tokenizer's own")
     split_special_tokens: bool = setting(False, "a special token's name in a document is only text")
+    pack: bool = True  # Whether a row may hold several conversations.
     data_format: int = setting(DATA_FORMAT, range=_check_data_format)
+    # Each is KEY=VALUE, and keeps remote data, a tokenizer or a Llama as it was when the run began.
+    pins: tuple[str, ...] = setting((), internal=True)
     model: str = setting(
-        "tiny", f"{', '.join(PRESETS)}, or a Hugging Face Llama to go on training", metavar="NAME|DIR"
+        "tiny", f"{', '.join(PRESETS)}, or any causal language model of Hugging Face's", metavar="NAME|DIR"
     )
+    trust_remote_code: bool = setting(False, "run the Python code that comes with the model")
+    lora: int = setting(
+        0,
+        "freeze the model, and train a LoRA adapter of this rank",
+        metavar="RANK",
+        default_text="train all weights",
+        range=between(0, 4096),
+    )
+    lora_alpha: float = setting(0.0, range=between(0, 10**6))
+    lora_dropout: float = setting(0.0, range=fraction)
+    lora_targets: tuple[str, ...] = setting((), commas=True)
+    merge: bool = setting(False, "with --lora, also save the model with the adapter added in")
+    router_loss: float = setting(1.0, range=between(0, 10**6))  # Times the weight that the model gives it.
     tensor_parallel: int = setting(
         1, "split attention and the MLP over this many of a replica's ranks", range=between(1, 64)
     )
@@ -200,6 +290,12 @@ class Config(RunConfig):
     )
     compile: bool = setting(False, "run the layers and the loss through torch.compile")
     steps: int = setting(200, "optimizer steps", range=between(1, 10**9))
+    epochs: float = setting(
+        0.0,
+        "passes over the data, in place of --steps",
+        default_text="1 for chats on a pretrained model",
+        range=between(0, 10**6),
+    )
     eval_every: int = setting(
         0,
         "steps between evaluations on held-out data",
@@ -229,11 +325,14 @@ class Config(RunConfig):
     seed: int = setting(0, "decides the first weights and the order of samples", range=between(0, 2**63 - 1))
     exact: bool = setting(False, "end with the same bits, whatever the faults and the number of replicas")
     device: Literal["auto", "cpu", "gpu"] = setting("auto", "auto takes a GPU if there is one")
-    precision: Literal["fp32", "bf16"] = setting(
-        "fp32", "of the forward and backward passes; weights stay fp32", default_text=_MODELS
+    precision: Literal["auto", "fp32", "bf16", "fp8"] = setting(
+        "fp32", "of the forward and backward passes; auto is bf16 on a GPU that has it", default_text=_MODELS
     )
+    fp8_recipe: Literal["tensorwise", "rowwise", "rowwise_with_gw_hp"] = "tensorwise"
     reduce_dtype: Literal["fp32", "bf16"] = setting("fp32", "of the gradients that replicas exchange")
     shape: Shape = TINY.shape
+    architecture: Architecture = setting(Architecture(), internal=True)
+    export: Export = Export()
     optimizer: Optimizer = TINY.optimizer
     schedule: Schedule = Schedule()
     diloco: DiLoCo = DiLoCo()  # type: ignore[call-arg]  # Mypy still counts `sync_every` as a field.
@@ -248,28 +347,57 @@ class Config(RunConfig):
             raise UsageError(
                 f"--mix has {len(self.mix)} weights for {len(self.data)} --data paths; quote any glob."
             )
-        multiple("--procs-per-replica", self.procs_per_replica, "--tensor-parallel", self.tensor_parallel)
-        multiple("shape.kv_heads", self.shape.kv_heads, "--tensor-parallel", self.tensor_parallel)
-        multiple("shape.hidden_dim", self.shape.hidden_dim, "--tensor-parallel", self.tensor_parallel)
-        if self.tensor_parallel > 1 and (self.shape.attention_bias or self.shape.mlp_bias):
-            raise UsageError("--tensor-parallel needs a model with no biases.")
+        self._check_model()
         if self.exact and (self.sync != "step" or self.reduce_dtype != "fp32"):
             raise UsageError("--exact needs --sync step, and has no use for --reduce-dtype.")
         if self.sync == "diloco" and self.diloco.quantise and self.reduce in ("nccl", "gloo"):
             raise UsageError(f"--reduce {self.reduce} cannot add up the 8-bit numbers of diloco.quantise.")
         if self.sync == "diloco":
-            within("diloco.fragments", self.diloco.fragments, 1, self.shape.layers + 2)
+            within("diloco.fragments", self.diloco.fragments, 1, self.sizes.layers + 2)
             multiple("--sync-every", self.sync_every, "diloco.fragments", self.diloco.fragments)
             within("diloco.delay", self.diloco.delay, 0, self.steps_in_round - 1)
             self.diloco.every(self.sync_every)  # `ft.DiLoCo` checks whatever else it requires.
+
+    def _check_model(self) -> None:
+        multiple("--procs-per-replica", self.procs_per_replica, "--tensor-parallel", self.tensor_parallel)
+        if self.tensor_parallel > 1 and (self.uses_transformers or self.precision == "fp8"):
+            raise UsageError(
+                "--tensor-parallel needs a Llama, with no --lora and no fp8;"
+                " --procs-per-replica shards any model."
+            )
+        multiple("shape.kv_heads", self.shape.kv_heads, "--tensor-parallel", self.tensor_parallel)
+        multiple("shape.hidden_dim", self.shape.hidden_dim, "--tensor-parallel", self.tensor_parallel)
+        if self.tensor_parallel > 1 and (self.shape.attention_bias or self.shape.mlp_bias):
+            raise UsageError("--tensor-parallel needs a model with no biases.")
+        if self.lora and not self.architecture.files:
+            raise UsageError(f"--lora needs a pretrained model, and {self.model} starts from random weights.")
+        if not self.lora and (self.merge or self.lora_alpha or self.lora_dropout or self.lora_targets):
+            raise UsageError("--merge, lora_alpha, lora_dropout and lora_targets need --lora.")
+        if self.lora:
+            positive("lora_alpha", self.lora_alpha, 10**6)
+        if self.pack and self.uses_transformers and not self.architecture.packs:
+            raise UsageError(f"pack cannot be true, since {self.model} lets packed samples see each other.")
+        if self.precision == "fp8" and self.device == "cpu":
+            raise UsageError("--precision fp8 needs a GPU.")
+        if self.precision == "fp8" and self.seq_len % 16:
+            raise UsageError(
+                f"--precision fp8 needs a --seq-len that is a multiple of 16, not {self.seq_len}."
+            )
+
+    def as_dict(self) -> dict[str, Any]:
+        """It has either a `shape` or an `architecture`, and the URLs of its data have no secrets."""
+        values = super().as_dict() | {"data": tuple(map(urls.for_log, self.data))}
+        del values["shape" if self.uses_transformers else "architecture"]
+        return values
 
     @staticmethod
     def as_logged(settings: dict[str, Any]) -> "Config":
         """Enough of a logged run's settings to show it. Its files and hosts need not be at hand."""
         names = (
             "model replicas spares procs_per_replica steps sync sync_every global_batch micro_batch seq_len"
+            " epochs lora lora_alpha pack"
         )
-        tables = {"shape": Shape, "diloco": DiLoCo}
+        tables = {"shape": Shape, "architecture": Architecture, "diloco": DiLoCo}
         return Config(
             out=Path(settings.get("out", "")),
             **{name: settings[name] for name in names.split() if name in settings},
@@ -278,8 +406,45 @@ class Config(RunConfig):
 
     @property
     def pretrained(self) -> bool:
-        """Whether the run starts from a Hugging Face model, and not from random weights."""
+        """Whether the model comes from a folder or the hub. That may hold no weights."""
         return self.model not in PRESETS
+
+    @property
+    def is_fine_tuning(self) -> bool:
+        """Whether the run starts from weights that have been trained."""
+        return bool(self.architecture.files) if self.uses_transformers else self.pretrained
+
+    @property
+    def revision(self) -> str:
+        """The commit that the model had on the hub when the run began, or no text."""
+        return self.architecture.revision or pin_of(self.pins, f"model {self.model}")
+
+    @property
+    def uses_transformers(self) -> bool:
+        """Whether `transformers` builds the model. Otherwise it is our own Llama."""
+        return bool(self.architecture.config)
+
+    @property
+    def sizes(self) -> Shape | Architecture:
+        """Either has the model's `parameters`, `layers`, `vocab_size` and `flops_per_token`."""
+        return self.architecture if self.uses_transformers else self.shape
+
+    @property
+    def vocab_size(self) -> int:
+        """How many tokens the model knows."""
+        return self.sizes.vocab_size
+
+    @property
+    def model_from_anywhere(self) -> str:
+        """The model's name on the hub, or its folder's absolute path."""
+        path = os.path.expanduser(self.model)
+        return os.path.abspath(path) if os.path.isdir(path) else self.model
+
+    @property
+    def step_samples(self) -> int:
+        """The samples in a step. In DiLoCo every replica takes the same number of micro-batches."""
+        share = self.replicas if self.sync == "diloco" else 1
+        return -(-self.micro_batches // share) * share * self.micro_batch
 
     @property
     def steps_in_round(self) -> int:

@@ -8,14 +8,13 @@ import torch.distributed as dist
 from torch import Tensor
 
 from viceroy import ft
-from viceroy._base.tensors import local, sum_over_ranks
+from viceroy._base.tensors import corner_of, local, sum_over_ranks
 from viceroy.actor import ActorError, Future, this_proc
 from viceroy.rdma import RDMABuffer
 from viceroy.runlog.events import EvaluationFailed, EvaluationSkipped, Event
 from viceroy.train.config import Config
 from viceroy.train.data import Corpus
 from viceroy.train.evaluator import Block, Copy, EvaluatorOwner
-from viceroy.train.weights import corner_of
 
 
 class Evaluations:

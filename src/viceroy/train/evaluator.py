@@ -1,6 +1,7 @@
 """The process that evaluates a copy of the weights on a CPU, and the actor that owns it."""
 
 import contextlib
+import dataclasses
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -8,13 +9,15 @@ from pathlib import Path
 
 import torch
 
+from viceroy._base import linux
 from viceroy.actor import Actor, ActorError, MeshFailure, SupervisionError, endpoint, this_host
 from viceroy.rdma import RDMABuffer
-from viceroy.runlog.events import Evaluated, EvaluationFailed, Event, proc_started
+from viceroy.runlog.events import Evaluated, EvaluationFailed, EvaluationSkipped, Event, proc_started
 from viceroy.train.config import Config
-from viceroy.train.data import Corpus
-from viceroy.train.model import build_model, mean_loss
-from viceroy.train.preload import PRELOAD
+from viceroy.train.data import Corpus, Samples
+from viceroy.train.models.choice import make_model
+from viceroy.train.models.passes import mean_loss
+from viceroy.train.preload import preload_for
 
 HELD_OUT_TOKENS = 16_384
 _NICENESS = 10
@@ -37,9 +40,9 @@ class Copy:
     blocks: list[Block]
 
 
-def held_out_samples(config: Config, corpus: Corpus) -> torch.Tensor:
+def held_out_samples(config: Config, corpus: Corpus) -> Samples:
     """The samples on which every evaluation of the run takes its loss."""
-    return torch.as_tensor(corpus.held_out(max(1, HELD_OUT_TOKENS // config.seq_len)))
+    return corpus.held_out(max(1, HELD_OUT_TOKENS // config.seq_len))
 
 
 class Evaluator(Actor):
@@ -56,8 +59,9 @@ class Evaluator(Actor):
     @endpoint
     def loss(self, config: Config, corpus: Corpus, copies: list[Copy]) -> float:
         """Reads the ranks' copies into a whole model, and returns its held-out loss."""
-        model = build_model(config.shape, config.seed, "cpu", initialise=False)
-        weights = model.state_dict()
+        model = make_model(dataclasses.replace(config, precision="fp32", compile=False, recompute=False))
+        model.load(torch.device("cpu"), blank=True)
+        weights = model.module.state_dict()
         for copy in copies:
             offset = 0
             for block in copy.blocks:
@@ -67,7 +71,9 @@ class Evaluator(Actor):
                 place = tuple(slice(at, at + n) for at, n in zip(block.corner, block.size, strict=True))
                 weights[block.name][place] = values
         return mean_loss(
-            model, held_out_samples(config, corpus), config.micro_batch // config.procs_per_replica
+            model.network.eval(),
+            held_out_samples(config, corpus),
+            config.micro_batch // config.procs_per_replica,
         )
 
 
@@ -81,7 +87,11 @@ class EvaluatorOwner(Actor):
     def evaluate(self, copies: list[Copy], step: int, replica: int) -> Event:
         """By the time that it returns, nothing reads the copies."""
         config = self._config
-        procs = this_host().spawn_procs(name="evaluator", preload=PRELOAD)
+        if (needed := 4 * config.sizes.parameters) > linux.memory_available():
+            return EvaluationSkipped(
+                f"the host lacks {needed / 2**30:,.1f} GiB of free memory", step, replica
+            )
+        procs = this_host().spawn_procs(name="evaluator", preload=preload_for(config))
         try:
             evaluator = procs.spawn("evaluator", Evaluator, self._threads, self._tell)
             loss = evaluator.loss.call_one(config, self._corpus, copies).get(config.patience)

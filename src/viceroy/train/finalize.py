@@ -2,10 +2,11 @@
 
 import asyncio
 import errno
+import functools
 import os
 import shutil
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,13 +14,14 @@ from typing import Any
 from viceroy._base.usage import UsageError
 from viceroy.orchestrator.workload import FinalizeError, FinishedRun
 from viceroy.runlog import events
-from viceroy.runlog.folder import model_path, write_model
+from viceroy.runlog.folder import merged_folder, model_folder
 from viceroy.storage.checkpoint_store import describe
 from viceroy.storage.locations import Location
-from viceroy.train import export
+from viceroy.train import export, weight_files
 from viceroy.train.config import Config
 
 _LONGEST_PAUSE_SECONDS = 10.0
+_BYTES_AT_ONCE = 64 << 20  # Unless one part of the model is larger.
 
 _Decode = Callable[[list[int]], str]
 
@@ -30,9 +32,8 @@ def _copy_model(source: Path, folder: Location) -> None:
     if os.path.realpath(target.text) == os.path.realpath(source):
         return
     draft = folder / "drafts" / source.name if folder.store.atomic else target
-    for path in sorted(
-        filter(Path.is_file, source.rglob("*")), key=lambda path: path.suffix == ".safetensors"
-    ):
+    files = filter(Path.is_file, source.rglob("*"))
+    for path in sorted(files, key=lambda path: (".safetensors" in path.name, path.suffix == ".json")):
         with path.open("rb") as file, (draft / path.relative_to(source).as_posix()).writer() as copy:
             shutil.copyfileobj(file, copy, 8 << 20)
     if draft != target:
@@ -40,22 +41,41 @@ def _copy_model(source: Path, folder: Location) -> None:
         folder.store.move(draft.text, target.text, "")
 
 
+def _call(method: str, arguments: tuple[Any, ...], workload: Any) -> Any:
+    return getattr(workload.training, method)(*arguments)
+
+
+def _in_batches(parts: list[list[weight_files.Entry]]) -> Iterator[list[int]]:
+    batch, size = list[int](), 0
+    for number, part in enumerate(parts):
+        batch.append(number)
+        size += sum(entry.size for entry in part)
+        if size >= _BYTES_AT_ONCE or number == len(parts) - 1:
+            yield batch
+            batch, size = [], 0
+
+
 @dataclass(frozen=True)
 class Finalizer:
-    """It runs in the manager. `save` and `evaluate` are called with a finished trainer's workload."""
+    """It runs in the manager. Each request stands alone, so if a replica dies, another takes the next one."""
 
     config: Config
     export_plan: events.Json
     run: FinishedRun
-    save: Callable[[Any], bytes]
-    evaluate: Callable[[Any], dict[str, Any]]
+    shared_out: bool
+    """Whether the trainers can write the files themselves."""
+
+    async def _ask(self, verb: str, method: str, *arguments: Any) -> Any:
+        """Calls that method of `Training` on a finished replica."""
+        return await self.run.ask(functools.partial(_call, method, arguments), verb)
 
     async def finalize(self) -> events.RunFinished | None:
         """None if no replica was left to save the model."""
-        if not (decode := await self._save_patiently()):
+        if not (saved := await self._save_patiently()):
             return None
+        path, decode = saved
         self.run.log(await self._evaluate(decode))
-        path, digests = model_path(self.config.out), self.run.digests()
+        digests = self.run.digests()
         if len(set(digests.values())) > 1:
             raise FinalizeError(
                 f"The replicas ended with different weights; those that most have are in {path}."
@@ -66,7 +86,7 @@ class Finalizer:
         """Its failure does not fail the run, since the model is safe by then."""
         step = self.config.steps
         try:
-            if not (result := await self.run.ask(self.evaluate, "evaluate")):
+            if not (result := await self._ask("evaluate", "evaluate")):
                 return events.EvaluationFailed("no replica was left", step)
         except FinalizeError as error:
             return events.EvaluationFailed(str(error), step)
@@ -74,7 +94,7 @@ class Finalizer:
             result["loss"], step, None, decode(result["prompt"]), decode(result["sample"])
         )
 
-    async def _save_patiently(self) -> _Decode | None:
+    async def _save_patiently(self) -> tuple[Path, _Decode] | None:
         """The replicas keep the weights meanwhile."""
         limit, pause, deadline = self.config.step_timeout, 0.5, None
         while True:
@@ -96,13 +116,36 @@ class Finalizer:
                 )
             pause = min(2 * pause, _LONGEST_PAUSE_SECONDS)
 
-    async def _save(self) -> _Decode | None:
-        if (contents := await self.run.ask(self.save, "save")) is None:
+    async def _save(self) -> tuple[Path, _Decode] | None:
+        config = self.config
+        if config.merge and not await self._export(merged_folder(config.out), adapter=False):
             return None
-        path = model_path(self.config.out)
-        if contents:
-            await asyncio.to_thread(write_model, path, lambda temporary: temporary.write_bytes(contents))
-        decode = await asyncio.to_thread(export.describe, self.config, self.export_plan, path.parent)
-        if self.config.checkpoint_dir:
-            await asyncio.to_thread(_copy_model, path.parent, self.config.checkpoints)
-        return decode
+        return await self._export(model_folder(config.out), adapter=bool(config.lora))
+
+    async def _export(self, folder: Path, adapter: bool) -> tuple[Path, _Decode] | None:
+        config = self.config
+        if not (contents := await self._ask("save", "contents", adapter)):
+            return None
+        entries = [entry for part in contents.parts for entry in part]
+        draft = weight_files.Draft(folder, entries, adapter, config.export.shard_gb * 1e9)
+        try:
+            await asyncio.to_thread(draft.begin)
+            for numbers in _in_batches(contents.parts):
+                places = {
+                    entry.name: draft.places[entry.name] for n in numbers for entry in contents.parts[n]
+                }
+                data = await self._ask(
+                    "save", "export", adapter, numbers, places if self.shared_out else None
+                )
+                if data is None:
+                    return None
+                await asyncio.to_thread(weight_files.put, places, data)
+            path = await asyncio.to_thread(draft.publish)
+        finally:
+            draft.discard()
+        decode = await asyncio.to_thread(
+            export.describe, config, self.export_plan, folder, contents.descriptions
+        )
+        if config.checkpoint_dir:
+            await asyncio.to_thread(_copy_model, folder, config.checkpoints)
+        return path, decode

@@ -1,8 +1,11 @@
-"""Hugging Face's folders: finding one by name, and its description of a Llama."""
+"""Hugging Face's folders: finding one by name, its files of weights, and its description of a Llama."""
 
+import functools
 import json
+import math
 import os
 import re
+from collections import Counter
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,8 +20,17 @@ TOKENIZER = [
     "additional_chat_templates/*.jinja", "tokenizer.model", "vocab.json", "merges.txt",
 ]  # fmt: skip
 
-_ADAPTER = "adapter_config.json"
-_WEIGHTS = ["model.safetensors", "model.safetensors.index.json"]  # In the order that `transformers` prefers.
+ADAPTER = "adapter_config.json"
+# In the order that `transformers` prefers.
+_WEIGHTS = [
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+]
+# A folder with such a file has weights, so it must not be taken for a config that wants random ones.
+_OTHER_WEIGHTS = r".*\.(safetensors|bin|pth?|ckpt|gguf|h5|msgpack|onnx|npz|distcp|index\.json)"
+_TYPES = {"BF16": "bf16", "F16": "fp16"}
 _EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
 
 _SAME = {
@@ -45,24 +57,73 @@ _ROPE = {
 }
 
 
+def is_folder(name: str) -> bool:
+    """Whether it names a folder of the user's."""
+    return os.path.isdir(os.path.expanduser(name))
+
+
 def could_be(name: str) -> bool:
     """Whether the name is a folder, or has the form of a name on Hugging Face's hub."""
-    return os.path.isdir(os.path.expanduser(name)) or bool(re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name))
+    return is_folder(name) or bool(re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name))
 
 
-def folder(name: str, patterns: list[str]) -> Path:
-    """A folder of the user's, or else the hub's, with those of its files that match."""
-    if os.path.isdir(path := os.path.expanduser(name)):
-        return Path(path)
+def _from_hub(name: str, function: str, *arguments: str, **options: Any) -> Path:
     if not could_be(name):
         raise UsageError(f"{name} is neither a folder nor a name on Hugging Face's hub, such as owner/model.")
-    from huggingface_hub import snapshot_download
+    import huggingface_hub
 
     try:
-        return Path(snapshot_download(name, allow_patterns=patterns))
+        return Path(getattr(huggingface_hub, function)(name, *arguments, **options))
     except Exception as error:  # They come from several libraries.
         cause = str(error).strip().partition("\n")[0].partition(" (Request ID")[0].rstrip(".")
         raise UsageError(f"{name} is no folder here, and the hub did not give it: {cause}.") from None
+
+
+def _unseen_progress_bar() -> type:
+    from tqdm.auto import tqdm
+
+    return type("Unseen", (tqdm,), {"__init__": functools.partialmethod(tqdm.__init__, disable=True)})
+
+
+def folder(name: str, patterns: list[str], revision: str = "") -> Path:
+    """A folder of the user's, or else the hub's, with those of its files that match."""
+    if is_folder(name):
+        return Path(os.path.expanduser(name))
+    options: dict[str, Any] = {"allow_patterns": patterns, "revision": revision or None}
+    if not any(each.endswith((".safetensors", ".bin")) for each in patterns):  # Only those take long.
+        options["tqdm_class"] = _unseen_progress_bar()
+    return _from_hub(name, "snapshot_download", **options)
+
+
+def file(name: str, path: str, revision: str) -> Path:
+    """One file of a model. If the cache has it for that commit, the hub is not asked.
+
+    With no `revision` the name is a folder's, even on a host that lacks it, and never one on the hub.
+    """
+    if not revision:
+        return Path(os.path.expanduser(name), path)
+    return _from_hub(name, "hf_hub_download", path, revision=revision)
+
+
+def revision_of(name: str) -> str:
+    """The model's newest commit on the hub. It is empty for a folder."""
+    return "" if is_folder(name) else folder(name, DESCRIPTIONS).name
+
+
+def has_tokenizer(name: str) -> bool:
+    """Whether the folder has any of a tokenizer's files."""
+    place = folder(name, TOKENIZER)
+    return any(any(place.glob(pattern)) for pattern in TOKENIZER)
+
+
+def in_any_layer(name: str) -> str:
+    """A tensor's name, with a star for each number in it."""
+    return re.sub(r"\b\d+\b", "*", name)
+
+
+def adapter_name(name: str) -> str:
+    """The name under which PEFT stores one of an adapter's weights."""
+    return f"base_model.model.{name.removeprefix('base_model.model.').replace('.default.', '.')}"
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -78,14 +139,27 @@ def read_json(path: Path) -> dict[str, Any]:
     return content
 
 
-def shape_settings(name: str) -> dict[str, Any]:
-    """The model's `[shape]` table. What it leaves out has the defaults of `transformers`."""
-    path = folder(name, [*DESCRIPTIONS, _ADAPTER]) / "config.json"
-    if path.with_name(_ADAPTER).exists():
+def check_trainable(name: str) -> None:
+    """Raises UsageError if the folder holds an adapter, or quantised weights."""
+    check_utf8("--model", name)
+    path = folder(name, [*DESCRIPTIONS, ADAPTER]) / "config.json"
+    if path.with_name(ADAPTER).exists():
         raise UsageError(
-            f"{name} holds a PEFT adapter; save the model after `merge_and_unload()` and give that."
+            f"{name} holds a PEFT adapter; give the model that --merge or `merge_and_unload()` makes of it."
         )
+    if read_json(path).get("quantization_config"):
+        raise UsageError(f"{name} is quantised, so it cannot be trained; give the original model.")
+
+
+def shape_settings(name: str, trust_remote_code: bool = False) -> dict[str, Any]:
+    """The model's `[shape]` table, or nothing if our own Llama cannot be that model.
+
+    What `config.json` leaves out has the defaults of `transformers`.
+    """
+    path = folder(name, DESCRIPTIONS) / "config.json"
     theirs = {key: value for key, value in read_json(path).items() if value is not None}
+    if theirs.get("model_type") != "llama" or (trust_remote_code and "auto_map" in theirs):
+        return {}
     rope = theirs.get("rope_scaling") or theirs.get("rope_parameters") or {}
     if not isinstance(rope, dict):
         raise UsageError(f"{path}: the rotary settings must be an object.")
@@ -93,17 +167,15 @@ def shape_settings(name: str) -> dict[str, Any]:
     rope = {context: theirs.get("max_position_embeddings", 2048), fraction: theirs.get(fraction, 1)} | rope
     rope[context] = theirs.get(context, rope[context])
     scaling = str(rope.get("rope_type", rope.get("type", "default")))
-    checks: list[tuple[str, object, list[object]]] = [
-        ("model_type", theirs.get("model_type"), ["llama"]),
-        ("hidden_act", theirs.get("hidden_act", "silu"), ["silu", "swish"]),
-        ("rope_type", scaling, ["default", "linear", "llama3"]),
-        (fraction, rope[fraction], [None, 1]),
-        ("attention_dropout", theirs.get("attention_dropout", 0), [0]),
-        ("quantization_config", theirs.get("quantization_config"), [None]),
-    ]
-    for what, value, known in checks:
-        if value not in known:
-            raise UsageError(f"{name} has the {what} {value!r}; Viceroy's Llama has {known[-1]!r}.")
+    if (
+        theirs.get("hidden_act", "silu") not in ("silu", "swish")
+        or scaling not in ("default", "linear", "llama3")
+        or rope[fraction] not in (None, 1)
+        or theirs.get("attention_dropout")
+        or not theirs.get("is_causal", True)
+        or {each.suffix for each in weight_paths(name)} != {".safetensors"}
+    ):
+        return {}
     wanted = list(_ROPE.items())[: {"default": 0, "linear": 1, "llama3": 4}[scaling]]
     try:
         settings = {ours: theirs[key] for ours, key in _SAME.items()}
@@ -134,7 +206,7 @@ def _has_own_head(name: str) -> bool:
 
 
 def description(shape: Shape, seq_len: int) -> dict[str, Any]:
-    """The `config.json` of fp32 weights of this shape."""
+    """The `config.json` of a Llama of this shape, but for the type of its weights."""
     theirs = {key: getattr(shape, ours) for ours, key in (_SAME | _OPTIONAL).items()}
     scaling = {"rope_type": "llama3"} | {key: getattr(shape, ours) for ours, key in _ROPE.items()}
     if not shape.rope_context:
@@ -147,7 +219,6 @@ def description(shape: Shape, seq_len: int) -> dict[str, Any]:
         "max_position_embeddings": max(shape.context, seq_len),
         "rope_theta": shape.rope_theta,
         "rope_scaling": scaling if shape.rope_factor != 1 else None,
-        "torch_dtype": "float32",
     }
 
 
@@ -179,28 +250,36 @@ class _Stored(NamedTuple):
     dtype: str
 
 
-def _weight_paths(name: str) -> list[Path]:
-    chosen = read_json(folder(name, DESCRIPTIONS) / "config.json").get("transformers_weights")
+def weight_paths(name: str, revision: str = "") -> list[Path]:
+    """The files that hold the model's weights. There are none in a folder that has only settings."""
+    check_utf8("--model", name)
+    place = folder(name, DESCRIPTIONS, revision)
+    chosen = read_json(place / "config.json").get("transformers_weights")
     names = [str(chosen)] if chosen else _WEIGHTS
-    place = folder(name, names)
-    path = next((place / each for each in names if (place / each).is_file()), place / names[0])
+    # One at a time, since the hub may have the same weights in both formats.
+    candidates = (folder(name, [each], revision) / each for each in names)
+    if not (path := next(filter(os.path.lexists, candidates), None)):
+        others = [each for each in place.rglob("*") if re.fullmatch(_OTHER_WEIGHTS, each.name)]
+        if is_folder(name) and not chosen and not others:
+            return []
+        found = f", only {min(others).relative_to(place)}" if others else ""
+        raise UsageError(f"{name} has no {' or '.join(names[::2])}{found}.")
     if path.suffix != ".json":
         return [path]
     shards = read_json(path).get("weight_map")
     if not isinstance(shards, dict):
         raise UsageError(f"{path} lacks 'weight_map'.")
     names = sorted(set(map(str, shards.values())))
-    place = folder(name, names)
+    place = folder(name, names, revision)
     return [place / each for each in names]
 
 
-def _stored(name: str) -> dict[str, _Stored]:
+def _stored(name: str, revision: str = "") -> dict[str, _Stored]:
     """Where each parameter is stored. Only the files' headers are read."""
     from safetensors import SafetensorError, safe_open
 
     stored = {}
-    check_utf8("--model", name)
-    for path in _weight_paths(name):
+    for path in weight_paths(name, revision):
         try:
             with safe_open(path, "numpy") as file:
                 for key in file.keys():  # noqa: SIM118, since it is no dict.
@@ -209,15 +288,23 @@ def _stored(name: str) -> dict[str, _Stored]:
                     ours = key if key.startswith(("model.", "lm_head.")) else f"model.{key}"
                     stored[ours] = _Stored(path, key, tensor.get_shape(), tensor.get_dtype())
         except FileNotFoundError:
-            raise UsageError(f"{name} has no {path.name}; only safetensors weights can be loaded.") from None
+            raise UsageError(f"{name} has no {path.name}.") from None
         except (OSError, SafetensorError) as error:
             raise UsageError(f"Cannot read {path}: {error}.") from None
     return stored
 
 
-def weight_files(name: str, shape: Shape) -> dict[str, tuple[Path, str]]:
+def stored_type(name: str) -> str:
+    """The type in which most of a Llama's weights are stored."""
+    sizes = Counter[str]()
+    for each in _stored(name).values():
+        sizes[each.dtype] += math.prod(each.size)
+    return _TYPES.get(max(sizes, key=sizes.__getitem__, default=""), "fp32")
+
+
+def weight_files(name: str, shape: Shape, revision: str = "") -> dict[str, tuple[Path, str]]:
     """The file that holds each parameter, and its name there."""
-    sizes, stored = _sizes(shape), _stored(name)
+    sizes, stored = _sizes(shape), _stored(name, revision)
     if shape.tied and _HEAD in stored:
         stored.setdefault(_EMBEDDING, stored[_HEAD])
     if missing := sorted(sizes.keys() - stored.keys()):

@@ -2,6 +2,7 @@
 
 import glob
 import hashlib
+import json
 import os
 from collections.abc import Iterator
 from pathlib import Path
@@ -9,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from viceroy._base.usage import UsageError
 from viceroy.runlog.events import Json
-from viceroy.runlog.folder import model_path
+from viceroy.runlog.folder import model_folder
 from viceroy.train import hub
 from viceroy.train.config import PRESETS, Config
 
@@ -40,10 +41,22 @@ def difference(start: Json, now: Json) -> str:
 def of_model(name: str, config: Config) -> str:
     """From probes, since training changes weights everywhere."""
     digest = hashlib.sha256()
-    for path in sorted({path for path, _ in hub.weight_files(name, config.shape).values()}):
-        with path.open("rb") as file:
-            for place in range(0, size := path.stat().st_size, max(1, size // _PROBES)):
-                digest.update(os.pread(file.fileno(), _PROBE_BYTES, place))
+    if config.uses_transformers:
+        revision = config.architecture.revision if name == config.model else hub.revision_of(name)
+        digest.update(
+            json.dumps(hub.read_json(hub.file(name, "config.json", revision)), sort_keys=True).encode()
+        )
+        paths = [hub.file(name, each, revision) for each in config.architecture.files]
+    else:
+        revision = config.revision if name == config.model else ""
+        paths = sorted({path for path, _ in hub.weight_files(name, config.shape, revision).values()})
+    for path in paths:
+        try:
+            with path.open("rb") as file:
+                for place in range(0, size := path.stat().st_size, max(1, size // _PROBES)):
+                    digest.update(os.pread(file.fileno(), _PROBE_BYTES, place))
+        except OSError as error:
+            raise UsageError(f"Cannot read {path}: {error.strerror}.") from None
     return digest.hexdigest()[:20]
 
 
@@ -76,7 +89,7 @@ def places(name: str, start: Json, out: Path) -> list[str]:
 
 def whereabouts(start: Json, given: dict[str, Any]) -> Iterator[dict[str, Any]]:
     """Settings that may find the files of that start again, for those that are not `given` anew."""
-    from viceroy.train.data import manifests
+    from viceroy.train.data import manifests, remote
 
     earlier, out = start["config"], given["out"]
     found: dict[str, list[str]] = {}
@@ -94,12 +107,13 @@ def whereabouts(start: Json, given: dict[str, Any]) -> Iterator[dict[str, Any]]:
         brought = [given["model"]] if words == model and not is_inherited("model") else []
         if os.path.normpath(words) in map(os.path.normpath, earlier["data"]):
             brought += list(manifests.tokenizer_of(given.get("data", ())).values())[:1]
-        saved = [str(folder)] if ((folder := model_path(out).parent) / "tokenizer.json").exists() else []
+        saved = [str(folder)] if ((folder := model_folder(out)) / "tokenizer.json").exists() else []
         on_hub = [words] if hub.could_be(words) else []
         found["tokenizer"] = brought or places(words, start, out) or saved or on_hub
         if not found["tokenizer"]:
             raise UsageError(f"The run's tokenizer, {words}, is not where it was; give it with --tokenizer.")
-    data = [places(name, start, out) for name in earlier["data"]] if is_inherited("data") else []
+    names = earlier["data"] if is_inherited("data") else []
+    data = [places(name, start, out) or [name] * remote.is_remote(name) for name in names]
     if [] in data:
         raise UsageError(
             f"The run's data, {earlier['data'][data.index([])]}, is not where it was; give it with --data."

@@ -1,30 +1,37 @@
 """One rank of `viceroy train`: an ordinary loop on the public API of `viceroy.ft`."""
 
-import hashlib
+import dataclasses
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
-from safetensors.torch import save, save_file
-from torch import Tensor
-from torch.distributed.tensor import DTensor
 
 from viceroy import ft
 from viceroy._base.devices import pin_kernels
+from viceroy._base.usage import UsageError
 from viceroy.orchestrator import process_groups
 from viceroy.orchestrator.workload import RankPlacement
-from viceroy.runlog.folder import model_path, write_model
-from viceroy.train import hub, memory, parallel
+from viceroy.train import memory, result
 from viceroy.train.config import Config
 from viceroy.train.data import Corpus
 from viceroy.train.evaluations import Evaluations
 from viceroy.train.evaluator import held_out_samples
-from viceroy.train.model import Llama, build_optimizer, generate, mean_loss, next_token_loss
-from viceroy.train.weights import fill, random_rows, stored_rows
+from viceroy.train.models import fp8, parallel
+from viceroy.train.models.choice import make_model
+from viceroy.train.models.model import DTYPES, Model
+from viceroy.train.models.passes import build_optimizer, next_token_loss
+from viceroy.train.weight_files import Contents, Places
 
-DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
-SAMPLE_BYTES = 160
-PROMPT_TOKENS = 24
+
+def _for_device(config: Config, device: torch.device) -> Config:
+    """With the precision that this device will use."""
+    if config.precision == "fp8":
+        fp8.check_card(device)
+    if config.precision != "auto":
+        return config
+    has_bf16 = device.type != "cpu" and torch.cuda.is_bf16_supported(including_emulation=False)
+    return dataclasses.replace(config, precision="bf16" if has_bf16 else "fp32")
 
 
 class Training:
@@ -33,7 +40,6 @@ class Training:
     def __init__(
         self, config: Config, corpus: Corpus, seat: ft.Seat, placement: RankPlacement, gpus: int, hosts: int
     ) -> None:
-        self._config = config
         self._corpus = corpus
         self._rank = seat.rank
         process_groups.share_cores(math.ceil(config.replicas / hosts) * placement.local_ranks)
@@ -43,12 +49,13 @@ class Training:
             torch.cuda.set_device(self._device)
             process_groups.stay_near(self._device.index)
             process_groups.prepare_nccl(seat, placement, math.ceil(config.replicas / hosts))
+        self._config = config = _for_device(config, self._device)
         on_host = max(1, config.replicas // hosts) * placement.local_ranks
         solo = memory.must_go_solo(config, seat.replica, self._device, max(1, on_host // (gpus or 1)))
         self._model = self._build(seat, placement)
         if config.compile:
             self._warm_up(seat)
-        self._optimizer = build_optimizer(self._model, config)
+        self._optimizer = build_optimizer(self._model.module, config)
         self._decays = [group["weight_decay"] for group in self._optimizer.param_groups]
         self._schedule = torch.optim.lr_scheduler.LambdaLR(
             self._optimizer, lambda step: config.lr_factor(step)
@@ -56,7 +63,7 @@ class Training:
         diloco = config.diloco.every(config.sync_every) if config.sync == "diloco" else None
         ft.launcher.runs_script = False
         self._job = ft.Job(
-            self._model,
+            self._model.module,
             self._optimizer,
             seat=seat,
             steps=config.steps,
@@ -71,39 +78,35 @@ class Training:
             settings=config,
             initialised=not placement.blank,
             solo=solo,
+            immutable=self._model.frozen(),
         )
         self._evaluations = Evaluations(config, corpus, self._job, self._device, placement.tell)
-        self._weights: dict[str, Tensor] = {}
         self.under_way = False
 
-    def _build(self, seat: ft.Seat, placement: RankPlacement) -> Llama:
-        config = self._config
-        model = Llama(config.shape, config.recompute)
-        if config.compile:
-            model.compile_parts()
+    def _build(self, seat: ft.Seat, placement: RankPlacement) -> Model:
+        model = make_model(self._config)
         if seat.ranks > 1:
             process_groups.join_ranks(seat, self._device, placement)
-            parallel.shard(model, self._device, config.tensor_parallel)
-        if placement.blank:
-            fill(model, self._device, None)
-        elif config.pretrained:
-            fill(model, self._device, stored_rows(hub.weight_files(config.model, config.shape)))
-        else:
-            fill(model, self._device, random_rows(config.shape, config.seed))
+            model.shard(self._device)
+        try:
+            model.load(self._device, placement.blank)
+        except UsageError as error:
+            # The controller has read the same files. So the fault is this host's, and the others may go on.
+            raise OSError(str(error)) from error
         return model
 
     def _warm_up(self, seat: ft.Seat) -> None:
         """Compiles before the replica joins, so that no other waits for it."""
-        shape = self._config.micro_batch // seat.ranks, self._config.seq_len + 1
         if self._config.exact:
             pin_kernels(self._device)  # As the job will, which would call for other code.
+        samples = self._corpus.batch(0, self._config.micro_batch // seat.ranks)
         with self._autocast():
-            loss = next_token_loss(self._model, torch.zeros(shape, dtype=torch.int64))
+            loss = next_token_loss(self._model.network, samples)
         loss.backward()
-        self._model.zero_grad()
+        self._model.network.zero_grad()
 
     def _autocast(self) -> torch.autocast:
-        enabled = self._config.precision == "bf16"
+        enabled = self._config.precision != "fp32"
         # The cache would hold every weight in bf16 through the forward pass, even with --recompute.
         return torch.autocast(self._device.type, torch.bfloat16, enabled, cache_enabled=False)
 
@@ -116,13 +119,13 @@ class Training:
 
     def train(self) -> None:
         """Runs the steps that remain."""
-        parameters = list(self._model.parameters())
+        parameters = [each for each in self._model.module.parameters() if each.requires_grad]
         for step in self._job.steps():
             for batch in step:
-                samples = self._corpus.samples(batch.samples.start, batch.samples.stop)
+                samples = self._corpus.batch(batch.samples.start, batch.samples.stop)
                 with self._autocast():
-                    loss = next_token_loss(self._model, samples)
-                batch.backward(loss)
+                    loss = next_token_loss(self._model.network, samples)
+                batch.backward(loss, samples.trained)
             parallel.clip(parameters, self._config.optimizer.clip_norm)
             self._tune()
             self._optimizer.step()
@@ -131,42 +134,23 @@ class Training:
             self._evaluations.after(step)
         self._evaluations.finish()
 
+    # All of the replica's ranks call each of these together, after training.
+
     def digest(self) -> str:
-        """A hash of the whole weights, whatever their sharding. All ranks must call it; rank 0 keeps them."""
-        digest = hashlib.sha256()
-        for name, weight in self._model.state_dict().items():
-            whole = weight.full_tensor().cpu() if isinstance(weight, DTensor) else weight
-            digest.update(name.encode())
-            digest.update(whole.cpu().contiguous().numpy().data)
-            if self._rank == 0:
-                self._weights[name] = whole
-        return digest.hexdigest()
+        """A hash of the trained weights."""
+        return result.digest(self._job.weights())
 
-    def save(self) -> None:
-        """On rank 0, after `digest`: writes the final weights into the run's folder."""
-        write_model(
-            model_path(self._config.out),
-            lambda temporary: save_file(self._weights, temporary, {"format": "pt"}),
-        )
+    def contents(self, adapter: bool) -> Contents:
+        """What there is to export, of the whole model or of its adapter."""
+        return result.contents(self._model, adapter)
 
-    def weights_file(self) -> bytes:
-        """On rank 0, after `digest`: the final weights, as the bytes of a safetensors file."""
-        return save(self._weights, {"format": "pt"})
+    def export(self, adapter: bool, numbers: Sequence[int], places: Places | None) -> dict[str, bytes]:
+        """Writes those parts of the contents to their places, or with no `places` returns their bytes."""
+        return result.export(self._model, adapter, numbers, places, self._rank)
 
-    @torch.no_grad()
     def evaluate(self) -> dict[str, Any]:
-        """On rank 0, after `digest`: the held-out loss, and a prompt and its continuation as tokens."""
-        config = self._config
-        model = Llama(config.shape)
-        model.load_state_dict(
-            {name: each.to(self._device) for name, each in self._weights.items()}, assign=True
-        )
-        held_out = held_out_samples(config, self._corpus)
-        prompt = held_out[0, :PROMPT_TOKENS].tolist()
-        # Bytes leave most of a large preset's vocabulary unused.
-        vocabulary = 256 if config.tokenizer == "bytes" and held_out.max() < 256 else config.shape.vocab_size
+        """The held-out loss, and a prompt and its continuation as tokens."""
         with self._autocast():
-            loss = mean_loss(model, held_out, config.micro_batch // config.procs_per_replica)
-            count = SAMPLE_BYTES if vocabulary == 256 else SAMPLE_BYTES // 4
-            sample = generate(model, prompt, count, config.seq_len, config.seed, vocabulary)
-        return {"loss": loss, "prompt": prompt, "sample": sample}
+            return result.evaluate(
+                self._model, self._config, held_out_samples(self._config, self._corpus), self._rank
+            )

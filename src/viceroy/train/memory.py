@@ -26,7 +26,10 @@ def state_bytes(config: Config, solo: bool) -> int:
     if config.sync == "diloco":  # Also the gradient, the global weights, their momentum and the change.
         own, exchanged = 28, 1 if config.diloco.quantise else exchanged
     copies = 1 if solo else 2  # The result, and the unreduced sum.
-    return int((own + copies * exchanged) * config.shape.parameters / config.procs_per_replica)
+    trained, frozen = config.sizes.parameters, 0
+    if config.lora:
+        trained, frozen = config.architecture.trained, trained * (4 if config.precision == "fp32" else 2)
+    return int(((own + copies * exchanged) * trained + frozen) / config.procs_per_replica)
 
 
 def must_go_solo(config: Config, replica: int, device: torch.device, sharers: int) -> bool:
@@ -37,6 +40,7 @@ def must_go_solo(config: Config, replica: int, device: torch.device, sharers: in
     if (needed := sharers * state_bytes(config, solo)) > capacity:
         cure = "Use fewer --replicas or more hosts" if sharers > config.procs_per_replica else ""
         cure = cure or "Spread a replica over more devices with --procs-per-replica"
+        cure += ", train with --lora" * (config.is_fine_tuning and not config.lora)
         raise TooLarge(
             f"The state of {sharers} trainer{'s' * (sharers > 1)} takes {needed / _GIB:,.1f} GiB, and"
             f" {'this host' if device.type == 'cpu' else 'the GPU'} has {capacity / _GIB:,.1f} GiB."
@@ -56,7 +60,7 @@ def explain(error: Exception, config: Config) -> str | None:
     cures = {
         "a smaller --micro-batch": config.micro_batch > config.procs_per_replica,
         "--recompute": not config.recompute,
-        "--precision bf16": config.precision != "bf16",
+        "--precision bf16": config.precision == "fp32",
         "a shorter --seq-len": True,
     }
     return (

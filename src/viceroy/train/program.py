@@ -11,17 +11,30 @@ from viceroy.launch.program import Prepared, Program, Seen
 from viceroy.launch.provider import copy_files
 from viceroy.launch.resuming import checkpoints
 from viceroy.orchestrator.cluster import Cluster
-from viceroy.train import export, identity, resuming
+from viceroy.train import export, hub, identity, resuming
 from viceroy.train.config import Config
-from viceroy.train.data import prepare
+from viceroy.train.data import Corpus, prepare
 from viceroy.train.data.shards import is_shard
 from viceroy.train.peaks import peak_flops
-from viceroy.train.preload import PRELOAD
-from viceroy.train.workload import COPIED_TOKENS, Llama
+from viceroy.train.preload import preload_for
+from viceroy.train.workload import COPIED_TOKENS, TrainingWorkload
 
 
-class LlamaProgram(Program[Config]):
-    """Trains the Llama that its settings describe."""
+def _about_model(config: Config, corpus: Corpus) -> list[str]:
+    known, lines = config.architecture, []
+    if config.pretrained and not config.is_fine_tuning:
+        lines.append(f"{config.model} has no weights, so the model starts from random ones")
+    if known.unused:
+        lines.append(
+            f"{known.unused:,} tensors of {config.model} are no part of its language model, and are left out"
+        )
+    if config.uses_transformers and not known.packs and corpus.is_packed:
+        lines.append(f"{config.model} would let packed samples see each other, so each row holds one")
+    return lines
+
+
+class TrainingProgram(Program[Config]):
+    """Trains the model that its settings describe."""
 
     def finished_already(self) -> str | None:
         """A scheduler may repeat the command of a run that has finished."""
@@ -42,6 +55,14 @@ class LlamaProgram(Program[Config]):
     async def provision(self, hosts: HostMesh, seen: Seen) -> None:
         """Copies the tokens, unless the hosts see those or the text that they are made from."""
         config = self.config
+        reads_source = not config.resume or config.lora or config.architecture.remote
+        if (
+            config.pretrained
+            and reads_source
+            and hub.is_folder(config.model)
+            and not await seen([config.model])
+        ):
+            raise UsageError(f"The model is not copied, and a host does not see {config.model}.")
         paths = await asyncio.to_thread(lambda: prepare(config).paths())
         if await seen(paths) or (config.data and await seen(list(config.data))):
             return
@@ -52,8 +73,8 @@ class LlamaProgram(Program[Config]):
     def prepare(self, cluster: Cluster) -> Prepared:
         """Reads the data while the hosts import torch."""
         config, report = self.config, list[str]()
-        preload = PRELOAD + ["viceroy.train.warm_compiler"] * config.compile
-        check = HostCheck(cluster, config, preload, config.device != "cpu", may_fail=config.compile)
+        preload = preload_for(config)
+        check = HostCheck(cluster, config, preload, config.device != "cpu", may_fail=len(preload) > 1)
         with contextlib.closing(check):
             corpus = prepare(config, report.append)
             inputs = identity.of_data(config, corpus)
@@ -64,8 +85,12 @@ class LlamaProgram(Program[Config]):
             raise UsageError("--device gpu needs a GPU, and this build of PyTorch sees none.")
         if config.reduce == "nccl" and not cluster.gpus:
             raise UsageError("--reduce nccl needs a GPU.")
+        if config.precision == "fp8" and not cluster.gpus:
+            raise UsageError("--precision fp8 needs a GPU.")
         start = resuming.check_same_job(config, inputs) if config.resume else {}
+        report += _about_model(config, corpus)
         if "model_digest" in start:
+            resuming.check_same_source(config, start)
             inputs["model_digest"] = start["model_digest"]
         plan = export.plan(config, corpus, start)
         if config.pretrained and "model_settings" not in plan:
@@ -74,7 +99,9 @@ class LlamaProgram(Program[Config]):
             (inputs["data"], inputs["data_digests"]),
             len(cluster.hosts) // config.hosts_per_replica,
         )
-        workload = Llama(config, corpus, data, cluster.gpus, groups, cluster.shared_out, preload, plan)
+        workload = TrainingWorkload(
+            config, corpus, data, cluster.gpus, groups, cluster.shared_out, preload, plan
+        )
         devices = min(cluster.gpus * len(cluster.hosts), config.replicas * config.procs_per_replica)
         about = {"gpus": cluster.gpus, "peak_flops": devices * peak_flops(cluster.gpu_name) or None}
         changed = resuming.changed_settings(config, start) if start else None

@@ -1,5 +1,6 @@
 """What `--resume` takes from the run that it continues, and what it refuses to change."""
 
+import contextlib
 import json
 from pathlib import Path
 from typing import Any
@@ -8,7 +9,7 @@ from viceroy._base.usage import UsageError
 from viceroy.launch.resuming import checkpoints, last_start, logged
 from viceroy.runlog import events
 from viceroy.runlog.events import Json
-from viceroy.runlog.folder import model_path
+from viceroy.runlog.folder import has_weights, merged_folder, model_folder
 from viceroy.settings.run import RunConfig
 from viceroy.storage import checkpoint_store
 from viceroy.storage.locations import is_url
@@ -17,8 +18,10 @@ from viceroy.train.config import Config
 
 # These suit one launch, and are not carried over to the next.
 _OF_ONE_LAUNCH = {"workers", "hosts_per_replica", "credentials", "fault", "fault_every", "out", "resume"}
+_OF_ONE_LAUNCH |= {"trust_remote_code"}  # A log from elsewhere must not be able to ask for it.
 # These give the checkpoint its meaning.
-_FIXED = ["shape", "seed", "seq_len", "sync", "sync_every", "diloco"]
+_FIXED = ["shape", "seed", "seq_len", "sync", "sync_every", "diloco", "pack"]
+_OF_ADAPTER = ["lora", "lora_alpha", "lora_targets"]
 # These may change: the loop takes them from the settings at every step, and never from a checkpoint.
 _TUNED = ["optimizer", "schedule"]
 
@@ -71,7 +74,9 @@ def with_earlier_settings(
     earlier["min_replicas"] = min(
         earlier["min_replicas"], max(1, settings.get("replicas", earlier["replicas"]))
     )
-    tables = {name: earlier[name] | table for name, table in settings.items() if isinstance(table, dict)}
+    tables = {
+        name: earlier.get(name, {}) | table for name, table in settings.items() if isinstance(table, dict)
+    }
     return earlier | settings | tables
 
 
@@ -80,22 +85,50 @@ def _changes(start: Json, config: Config, names: list[str]) -> dict[str, list[An
     now, defaults = (json.loads(json.dumps(each.as_dict())) for each in (config, Config()))
     pairs: dict[str, list[Any]] = {}
     for name in names:
-        if isinstance(then := start["config"][name], dict):
+        if name not in now:  # A model of `transformers` has no shape.
+            continue
+        if isinstance(then := start["config"].get(name, defaults[name]), dict):
             pairs |= {f"{name}.{k}": [then.get(k, defaults[name][k]), v] for k, v in now[name].items()}
         else:
             pairs[name] = [then, now[name]]
     return {name: pair for name, pair in pairs.items() if pair[0] != pair[1]}
 
 
+def check_same_adapter(start: Json, given: dict[str, Any]) -> None:
+    """Raises UsageError if those settings ask for another adapter than that start had, or for a first one."""
+    for name in _OF_ADAPTER:
+        then = start["config"].get(name, getattr(Config, name))
+        if name in given and (
+            set(given[name]) != set(then) if name == "lora_targets" else given[name] != then
+        ):
+            raise UsageError(f"--resume cannot change {name}, which was {json.dumps(then)}.")
+
+
+def check_same_source(config: Config, start: Json) -> None:
+    """No checkpoint has the frozen weights, so the source must still be there and be the same."""
+    if config.lora and identity.of_model(config.model, config) != start["model_digest"]:
+        raise UsageError(
+            f"--resume needs the weights that {config.model} had when the run began; give --model."
+        )
+
+
+def progress(config: Config) -> tuple[int, int]:
+    """The step of the newest checkpoint, and how many samples it has been trained on."""
+    for checkpoint in reversed(checkpoints(config)):
+        with contextlib.suppress(checkpoint_store.Damaged):
+            return checkpoint_store.step_of(checkpoint), checkpoint_store.samples_in(checkpoint)
+    return 0, 0
+
+
 def check_same_job(config: Config, inputs: Json) -> Json:
     """Returns the last start. `inputs` is from `identity.of_data`."""
     if not (start := last_start(config.out, config.checkpoint_dir)):
         raise UsageError(f"Nothing tells which run the checkpoints in {config.checkpoints} are of.")
-    if what := identity.difference(start, inputs):
-        raise UsageError(f"--resume needs the {what} that the run in {config.out} began with.")
     for name, (then, _) in _changes(start, config, _FIXED).items():
         if name != "diloco.outer_lr":
             raise UsageError(f"--resume cannot change {name}, which was {json.dumps(then)}.")
+    if what := identity.difference(start, inputs):
+        raise UsageError(f"--resume needs the {what} that the run in {config.out} began with.")
     reached = [checkpoint_store.step_of(path) for path in checkpoints(config)[-1:]]
     finished = logged(config.out, events.RunFinished)
     if config.steps < (step := max([*reached, finished.step if finished else 0])):
@@ -113,6 +146,9 @@ def changed_settings(config: Config, start: Json) -> events.SettingsChanged | No
 def has_finished(config: Config) -> bool:
     """Whether just this run has ended with its model, so that a scheduler's repeated command has no work."""
     last = logged(config.out, events.Event)
-    return (
-        isinstance(last, events.RunFinished) and last.step == config.steps and model_path(config.out).exists()
-    )
+    if not isinstance(last, events.RunFinished) or last.step != config.steps:
+        return False
+    start = last_start(config.out, config.checkpoint_dir)
+    if start and _changes(start, config, ["export", "merge"]):  # The model is wanted in another form.
+        return False
+    return all(map(has_weights, [model_folder(config.out), *[merged_folder(config.out)] * config.merge]))

@@ -138,8 +138,9 @@ class LiveView:
 def _heading(config: Config) -> str:
     procs = f" of {config.procs_per_replica} procs" if config.procs_per_replica > 1 else ""
     sync = f", DiLoCo every {count(config.sync_every, 'step')}" if config.sync == "diloco" else ""
+    adapter = f"an adapter of {config.architecture.trained:,} parameters for " if config.lora else ""
     return (
-        f"Training {config.model} ({config.shape.parameters:,} parameters)"
+        f"Training {adapter}{config.model} ({config.sizes.parameters:,} parameters)"
         f" on {count(config.replicas, 'replica')}{procs}{sync}, into {short_path(config.out)}"
     )
 
@@ -148,11 +149,17 @@ def outcome(config: Config, status: Status) -> list[str]:
     """The lines that end a run's output."""
     ending = status.ending
     rows = {"Faults": str(status.faults), "Steps lost": str(status.steps_lost)}
+    if skipped := status.skipped:
+        rows["Steps skipped"] = f"{len(skipped)}, with no finite gradient; the last was step {skipped[-1]}"
     if times := status.recoveries:
         median, worst = duration(statistics.median(times)), duration(max(times))
         rows["Recovery"] = f"median {median}, worst {worst}, over {count(len(times), 'restart')}"
     if status.peak_flops and (rates := status.rates()):
-        rows["MFU"] = f"{rates[0] * config.shape.flops_per_token(config.seq_len) / status.peak_flops:.1%}"
+        # The model also computes the tokens that are not trained, which the rate of tokens leaves out.
+        computed = (
+            status.step_rate() * config.global_batch * config.seq_len if config.sync == "step" else rates[0]
+        )
+        rows["MFU"] = f"{computed * config.sizes.flops_per_token(config.seq_len) / status.peak_flops:.1%}"
     if retired := [str(replica) for replica, state in status.states.items() if state == "retired"]:
         rows["Retired"] = f"replica {', '.join(retired)}"
     if status.evaluated:

@@ -1,4 +1,4 @@
-"""Imported by the fork server of the Llama's trainers."""
+"""Imported by the fork server of the trainers."""
 
 import viceroy.orchestrator.preload
 import viceroy.train.loop

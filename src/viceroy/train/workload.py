@@ -23,7 +23,7 @@ COPIED_TOKENS = ".tokens"  # The folder in a host's workspace.
 
 
 @dataclass
-class Llama(Workload):
+class TrainingWorkload(Workload):
     """Trains, and then saves and evaluates the model."""
 
     config: Config
@@ -34,7 +34,8 @@ class Llama(Workload):
     shared_out: bool  # Whether the trainers see the controller's `--out`.
     preload: list[str]
     export_plan: dict[str, Any]
-    _training: Training = dataclasses.field(init=False, repr=False)
+    training: Training = dataclasses.field(init=False, repr=False)
+    """Only in a trainer."""
 
     @property
     def steps(self) -> int:
@@ -66,7 +67,7 @@ class Llama(Workload):
 
         training = None
         try:
-            self._training = training = Training(
+            self.training = training = Training(
                 self.config, self.corpus, seat, placement, self.gpus, self.hosts
             )
             training.train()
@@ -78,18 +79,8 @@ class Llama(Workload):
             if first_try and (advice := memory.explain(error, self.config)):
                 raise Fatal(advice, for_all=False) from error
             raise
-        return self._training.digest()
+        return self.training.digest()
 
     async def finalize(self, run: FinishedRun) -> RunFinished | None:
         """Has one replica save the model and evaluate it."""
-        return await Finalizer(self.config, self.export_plan, run, Llama._save, Llama._evaluate).finalize()
-
-    def _save(self) -> bytes:
-        """On rank 0 alone. Where that cannot write the file, it returns the contents."""
-        if not self.shared_out:
-            return self._training.weights_file()
-        self._training.save()
-        return b""
-
-    def _evaluate(self) -> dict[str, Any]:
-        return self._training.evaluate()
+        return await Finalizer(self.config, self.export_plan, run, self.shared_out).finalize()

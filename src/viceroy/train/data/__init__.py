@@ -2,5 +2,6 @@
 
 from viceroy.train.data.corpus import Corpus
 from viceroy.train.data.loading import prepare
+from viceroy.train.data.samples import IGNORED, Samples
 
-__all__ = ["Corpus", "prepare"]
+__all__ = ["IGNORED", "Corpus", "Samples", "prepare"]

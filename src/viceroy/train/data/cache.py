@@ -1,61 +1,57 @@
-"""Tokenises each source once. A cached file is its tokens, their SHA-256, and then their size in bytes."""
+"""Keeps what is made from data: tokens, and indexes of them.
+
+A cached file has its numbers, notes in JSON, the numbers' SHA-256, and then the sizes of the first two.
+"""
 
 import contextlib
 import fcntl
 import hashlib
 import json
 import os
+import struct
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 from viceroy._base.usage import UsageError
-from viceroy.train.data.formats import convert_all
-from viceroy.train.data.progress import show_progress
-from viceroy.train.data.shards import Shard, digest_from
-from viceroy.train.data.sources import Source, describe
-from viceroy.train.data.tokenizer import Tokenizer
-from viceroy.train.data.writers import open_writer
+from viceroy.train.data.shards import Shard, digest_from, layout_of
 
-VERSION = 2  # Raise it when the same files would give another cached file.
-_DIGEST_BYTES, _COUNT_BYTES = 32, 8
+VERSION = 4  # Raise it when the same files would give another cached file.
+_TRAILER = struct.Struct("<32sQQ")
 
 # Kept open, with a shared lock: a restarted trainer opens the file by name, so no other run may evict it.
 _in_use: dict[Path, IO[bytes]] = {}
 
 
-def tokens_of(
-    patterns: Sequence[str],
-    split: str,
-    files: Sequence[Source],
-    field: str,
-    tokenizer: Tokenizer | None,
-    data_format: int,
-) -> Shard:
-    """Reads the files that the patterns gave, unless they are cached. Bad data raises UsageError."""
-    place = folder()
-    which = hash_of(
-        [data_format, split, field, *map(os.path.abspath, patterns), tokenizer and tokenizer.recipe]
-    )
-    path = place / f"{which}-{hash_of([file.fingerprint for file in files])}.tokens"
+def kept(
+    key: object, version: object, make: Callable[[IO[bytes]], dict[str, Any]]
+) -> tuple[Shard, dict[str, Any]]:
+    """The file that `make` has written, now or earlier, and the notes that it returned.
+
+    The notes have the `dtype` of its numbers, and `masked` if those have flags. A new `version` replaces the
+    files that have the same `key`.
+    """
+    place, which = folder(), hash_of(key)
+    path = place / f"{which}-{hash_of(version)}.tokens"
     try:
-        if (size := _claim(path)) is None:
+        if not (trailer := _claim(path)):
             _evict(place, which)
-            with _publish(path) as out, show_progress(files) as advance:
-                convert_all(files, field, open_writer(out, tokenizer, place, data_format), place, advance)
-                if not (made := out.tell()):
-                    raise UsageError(f"{describe(patterns)} is empty: its {split} data holds no text.")
-                out.write(digest_from(out, 0) + made.to_bytes(_COUNT_BYTES, "little"))
-            size = _claim(path)
+            with _publish(path) as out:
+                text = json.dumps(make(out)).encode()
+                made = out.tell()
+                digest = digest_from(out, 0)
+                out.write(text + _TRAILER.pack(digest, made, len(text)))
+            trailer = _claim(path)
     except OSError as error:
         raise UsageError(f"Cannot keep tokens in {place}: {error.strerror}; set XDG_CACHE_HOME.") from None
-    if size is None:
+    if not trailer:
         raise UsageError(f"{path} was removed while it was being prepared; did the data change meanwhile?")
-    dtype = tokenizer.dtype if tokenizer else "u1"
-    held = _in_use[path].fileno()
-    digest = os.pread(held, _DIGEST_BYTES, size).hex()
-    return Shard(str(path), 0, size // int(dtype[-1]), dtype, os.fstat(held).st_ino, digest)
+    (digest, size, length), held = trailer, _in_use[path].fileno()
+    notes = json.loads(os.pread(held, length, size))
+    dtype, masked = notes["dtype"], notes.get("masked", False)
+    count = size // layout_of(dtype, masked).itemsize
+    return Shard(str(path), 0, count, dtype, os.fstat(held).st_ino, digest.hex(), masked), notes
 
 
 def hash_of(value: object) -> str:
@@ -79,23 +75,24 @@ def folder() -> Path:
     raise UsageError(f"Cannot write to {usual}; set XDG_CACHE_HOME to a folder where tokens can be kept.")
 
 
-def _claim(path: Path) -> int | None:
-    """The size of the tokens, if the file is there and whole. It then stays until this process ends."""
+def _claim(path: Path) -> tuple[bytes, int, int] | None:
+    """The file's trailer, if it is there and whole. It then stays until this process ends."""
     try:
         file = path.open("rb", buffering=0)
     except FileNotFoundError:
         return None
     with contextlib.suppress(OSError):  # Where there are no locks, nothing is evicted either.
         fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-    tokens = file.seek(max(0, os.fstat(file.fileno()).st_size - _DIGEST_BYTES - _COUNT_BYTES))
-    if not tokens or int.from_bytes(file.read()[_DIGEST_BYTES:], "little") != tokens:
+    before = file.seek(max(0, os.fstat(file.fileno()).st_size - _TRAILER.size))
+    digest, size, length = _TRAILER.unpack(file.read().ljust(_TRAILER.size))
+    if not length or size + length != before:
         file.close()
         path.unlink(missing_ok=True)
         return None
     if earlier := _in_use.get(path):
         earlier.close()
     _in_use[path] = file
-    return tokens
+    return digest, size, length
 
 
 def _evict(place: Path, which: str) -> None:

@@ -12,6 +12,8 @@ from viceroy._base.usage import UsageError
 from viceroy.train import hub
 from viceroy.train.data import formats, shards
 
+TRAIN, VALIDATION = "train", "validation"
+
 
 class Kind(enum.IntEnum):
     """The higher it is, the surer it is that the file was made to be trained on."""
@@ -85,6 +87,24 @@ def split_in(name: str) -> str:
     """The split that the name mentions. Empty unless it mentions just one."""
     splits = {_SPLIT_OF[word] for word in _words(name) if word in _SPLIT_OF}
     return splits.pop() if len(splits) == 1 else ""
+
+
+def training_splits(names: Sequence[str]) -> list[str]:
+    """Those of a dataset's splits that are the likeliest to be for training."""
+    worded = [name for name in names if split_in(name) == TRAIN]
+    return [name for name in names if name == TRAIN] or worded or [n for n in names if not split_in(n)]
+
+
+def held_out_split(splits: Iterable[str]) -> str:
+    """Which of these kinds of split a run is evaluated on."""
+    return VALIDATION if VALIDATION in splits else "evaluation"
+
+
+def roles_of_splits(names: Sequence[str], train: str, evaluates: bool = True) -> dict[str, str]:
+    """For each of a dataset's splits: TRAIN, VALIDATION, or else why it is passed over."""
+    held = held_out_split([split_in(name) for name in names]) if evaluates else None
+    roles = {name: VALIDATION if split_in(name) == held else f"the {name} split" for name in names}
+    return roles | {train: TRAIN} if train else roles
 
 
 def split_of(path: PurePath) -> tuple[str, bool]:

@@ -55,3 +55,10 @@ def check(files: Sequence[Source], tokenizer: Tokenizer | None, split_special_to
             raise UsageError(f"{folder} was prepared with another tokenizer than this run's.")
         if split_special_tokens and tokenizer and not manifest.get("split_special_tokens", True):
             raise UsageError(f"{folder} was prepared without --split-special-tokens; prepare it again.")
+
+
+def check_template(files: Sequence[Source], tokenizer: Tokenizer | None) -> None:
+    """Raises UsageError unless a prepared folder's conversations have this tokenizer's template."""
+    for folder in filter(is_in, {Path(file.path).parent for file in files}):
+        if read(folder).get("chat_template") != (tokenizer and tokenizer.templates_digest):
+            raise UsageError(f"{folder} was prepared with another chat template than this run's.")

@@ -15,12 +15,12 @@ import numpy as np
 from viceroy._base.locks import lock_or_refuse
 from viceroy._base.usage import UsageError
 from viceroy.train.config import DATA_FORMAT
-from viceroy.train.data import cache, manifests, selection, shards
+from viceroy.train.data import cache, manifests, records, selection, shards, sources
 from viceroy.train.data.formats import convert_all
+from viceroy.train.data.output import Output, PassedOver
 from viceroy.train.data.progress import show_progress
 from viceroy.train.data.sources import Source
 from viceroy.train.data.tokenizer import Tokenizer
-from viceroy.train.data.writers import open_writer
 
 PART_BYTES = 32 << 20  # Of input. A larger file is a part by itself.
 
@@ -42,10 +42,12 @@ def _parts(files: Sequence[Source]) -> list[list[Source]]:
     return parts
 
 
-def _header(dtype: str, tokens: int) -> bytes:
-    """NumPy pads it to one size, whatever the count."""
-    out = io.BytesIO()
-    np.lib.format.write_array_header_1_0(out, {"descr": dtype, "fortran_order": False, "shape": (tokens,)})
+def _header(layout: np.dtype[Any], tokens: int) -> bytes:
+    """NumPy pads it to one size, for any count and for each of our layouts."""
+    out, described = io.BytesIO(), np.lib.format.dtype_to_descr(layout)
+    np.lib.format.write_array_header_1_0(
+        out, {"descr": described, "fortran_order": False, "shape": (tokens,)}
+    )
     return out.getvalue()
 
 
@@ -56,17 +58,16 @@ def _write(
     tokenizer: Tokenizer | None,
     data_format: int,
     advance: Callable[[int], None],
-) -> None:
-    dtype, temporary = np.dtype(tokenizer.dtype if tokenizer else "u1"), path.with_name(f".{path.name}")
+) -> PassedOver:
+    temporary = path.with_name(f".{path.name}")
     try:
         with temporary.open("w+b") as out:
-            start = out.write(_header(dtype.str, 0))
-            convert_all(
-                files, field, open_writer(out, tokenizer, path.parent, data_format), path.parent, advance
-            )
-            tokens = (out.tell() - start) // dtype.itemsize
+            start = out.write(_header(np.dtype("u1"), 0))
+            convert_all(files, output := Output(out, field, tokenizer, path.parent, data_format), advance)
+            layout = shards.layout_of(output.dtype, output.masked)
+            tokens = (out.tell() - start) // layout.itemsize
             out.seek(0)
-            out.write(_header(dtype.str, tokens))
+            out.write(_header(layout, tokens))
             out.flush()
             os.fsync(out.fileno())
             with shards.digest_path(path).open("w") as note:
@@ -75,6 +76,7 @@ def _write(
         temporary.rename(path)
     finally:
         temporary.unlink(missing_ok=True)
+    return output.passed_over
 
 
 def _begin(out: Path, manifest: dict[str, Any], tokenizer: Tokenizer | None) -> None:
@@ -111,7 +113,7 @@ def write_folder(
     manifest: dict[str, Any] = {
         "format": data_format,
         "parts": len(parts),
-        "inputs": cache.hash_of([field, inputs]),
+        "inputs": cache.hash_of([field if data_format > 2 else field or records.TEXT, inputs]),
     }
     manifest |= {"tokenizer": tokenizer and tokenizer.digest, "end_token": end_token}
     if data_format > 1:
@@ -120,7 +122,9 @@ def write_folder(
             "split_special_tokens": bool(tokenizer and tokenizer.splits),
         }
         manifest["recipe"] = tokenizer and tokenizer.recipe
-    stop = threading.Event()
+    if data_format > 2:
+        manifest["chat_template"] = tokenizer and tokenizer.templates_digest
+    stop, passed_over = threading.Event(), PassedOver()
     try:
         with contextlib.ExitStack() as stack:
             out.mkdir(parents=True, exist_ok=True)
@@ -140,12 +144,16 @@ def write_folder(
             pool = ThreadPoolExecutor(jobs)
             stack.callback(pool.shutdown, cancel_futures=True)
             stack.callback(stop.set)
-            for done in as_completed(
+            started = [
                 pool.submit(_write, *each, field, tokenizer, data_format, advance) for each in due.items()
-            ):
+            ]
+            for done in as_completed(started):
                 done.result()
+            for done in started:
+                passed_over.include(done.result())
     except OSError as error:
         raise UsageError(f"Cannot write to {out}: {error.strerror}.") from None
-    for line in chosen.report() if patterns else ():
+    shards.check_alike(shards.open_all([*map(str, paths)], 0), sources.describe(patterns))
+    for line in [*chosen.report(), *passed_over.report()] if patterns else ():
         tell(line)
     return paths, len(paths) - len(due)

@@ -6,11 +6,10 @@ from dataclasses import dataclass, field
 from pathlib import Path, PurePath
 
 from viceroy._base.usage import UsageError
-from viceroy.train.data import formats, layouts, manifests, sources
-from viceroy.train.data.layouts import Kind
+from viceroy.train.data import formats, layouts, manifests, remote, sources
+from viceroy.train.data.layouts import TRAIN, VALIDATION, Kind
 from viceroy.train.data.sources import Match, Source
 
-TRAIN, VALIDATION = "train", "validation"
 _CURE = "Name the files or folders to train on"
 _LISTED = 6
 
@@ -25,20 +24,27 @@ class Selection:
     train: list[Source] = field(default_factory=list)
     validation: list[Source] = field(default_factory=list)
     passed_over: dict[str, list[Source]] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
 
     def report(self) -> Iterator[str]:
         """The lines that tell the user what was chosen."""
+        yield from self.notes
         groups = {"training on": self.train, "evaluating on": self.validation}
         for what, files in (groups | {f"passed over ({k})": v for k, v in self.passed_over.items()}).items():
             if files:
-                yield f"{what}: {_listed(file.path for file in files)}"
+                yield f"{what}: {_listed(file.name for file in files)}"
 
 
-def select(patterns: Sequence[str], ours: Iterable[Path], data_format: int) -> Selection:
+def select(
+    patterns: Sequence[str], ours: Sequence[Path], data_format: int, pins: Sequence[str] = ()
+) -> Selection:
     """Sorts the files that the patterns find into training data, validation data and the rest."""
     if not patterns:
         return Selection(sources.standard_library())
-    matches = sources.find(patterns, ours)
+    matches = [
+        remote.fetch(each, pins) if remote.is_remote(each) else sources.find([each], ours)[0]
+        for each in (pattern.removeprefix("file://") for pattern in patterns)
+    ]
     roles: dict[tuple[int, int], str] = {}
     # The narrowest path decides, so that a user can name a file of a folder to have it read.
     for match in sorted(matches, key=lambda match: (not match.files[0].named, len(match.files))):
@@ -53,7 +59,7 @@ def select(patterns: Sequence[str], ours: Iterable[Path], data_format: int) -> S
             # Of two names for one file, it is enough that one is meant for training.
             if roles.get(rest[path].identity) != TRAIN:
                 roles[rest[path].identity] = role
-    selection = Selection()
+    selection = Selection(notes=[note for match in matches for note in match.notes])
     lists = {TRAIN: selection.train, VALIDATION: selection.validation}
     for file in (file for match in matches for file in match.files):
         if role := roles.pop(file.identity, ""):
@@ -79,6 +85,8 @@ def _unclear(match: Match, what: str, candidates: Iterable[object]) -> UsageErro
 def _roles(match: Match, files: dict[PurePath, Source], data_format: int) -> Roles:
     if match.files[0].named:
         return dict.fromkeys(files, TRAIN)
+    if match.roles:
+        return {path: match.roles[path] for path in files}
     roles = _of_prepared(match, files)
     if data_format == 1:
         return dict.fromkeys(files, TRAIN) | roles
@@ -135,26 +143,18 @@ def _by_card(match: Match, card: PurePath, sizes: dict[PurePath, int]) -> Roles:
     roles = {card.parent / path: f"not in the card's configuration {names[0]}" for path in inside}
     if "" in splits:
         return roles | _by_names(match, {path: sizes[path] for path in splits[""]}, described=True)
-    kinds = {name: layouts.split_in(name) for name in splits}
-    train = [name for name in splits if name == TRAIN] or [name for name in splits if kinds[name] == TRAIN]
-    if len(train := train or [name for name in splits if not kinds[name]]) > 1:
+    if len(train := layouts.training_splits([*splits])) > 1:
         found = (f"{name} ({_place(match, splits[name])})" for name in train)
         raise _unclear(match, "has several splits that could be for training", found)
-    held = _held_out(kinds.values())
+    of_split = layouts.roles_of_splits([*splits], "".join(train))
     for name in sorted(splits, key=lambda name: name not in train):  # A file of two splits is not trained on.
-        role = TRAIN if name in train else VALIDATION if kinds[name] == held else f"the {name} split"
-        roles |= {
-            path: role for path in splits[name] if roles[path] != TRAIN or kinds[name] not in ("", TRAIN)
-        }
+        is_held = layouts.split_in(name) not in ("", TRAIN)
+        roles |= {path: of_split[name] for path in splits[name] if roles[path] != TRAIN or is_held}
     return roles
 
 
 def _place(match: Match, paths: Sequence[PurePath]) -> str:
     return f"{match.root / paths[0]}" + f" and {len(paths) - 1:,} more" * (len(paths) > 1)
-
-
-def _held_out(splits: Iterable[str]) -> str:
-    return VALIDATION if VALIDATION in splits else "evaluation"
 
 
 def _by_names(match: Match, sizes: dict[PurePath, int], described: bool) -> Roles:
@@ -184,7 +184,7 @@ def _by_names(match: Match, sizes: dict[PurePath, int], described: bool) -> Role
     if trained and (strays := [path for path in plain if path not in roles]):
         raise _unclear(match, f"has a training split, {trained[0]}, and files of no split", strays)
 
-    held = _held_out(splits.values())
+    held = layouts.held_out_split(splits.values())
     for path, split in splits.items():
         role = TRAIN if split in ("", TRAIN) else VALIDATION if split == held else f"the {split} split"
         roles.setdefault(path, role if role != VALIDATION or kinds[path] >= best else f"the {split} split")

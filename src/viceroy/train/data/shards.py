@@ -1,5 +1,6 @@
 """Files that hold tokens already: NumPy's, Megatron's pairs, llm.c's, and bare ones like nanoGPT's."""
 
+import enum
 import functools
 import hashlib
 import mmap
@@ -8,7 +9,7 @@ import struct
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,6 +22,23 @@ _LLMC_TYPES = {(20240520, 1): "<u2", (20240801, 7): "<u4"}  # By magic number an
 _LLMC_HEADER_BYTES = 1024
 
 
+class Flag(enum.IntEnum):
+    """The bits in the `flags` of a masked shard's token. A sample's first token has the last three."""
+
+    TRAINED = 1
+    FIRST = 2
+    SAME_RECORD = 4
+    """The sample comes from the same conversation as the one before it."""
+    CHAT = 8
+    """A chat template wrote the sample."""
+
+
+@functools.cache
+def layout_of(dtype: str, masked: bool) -> np.dtype[Any]:
+    """How one token of that type is stored."""
+    return np.dtype([("token", dtype), ("flags", "u1")] if masked else dtype)
+
+
 @dataclass(frozen=True)
 class Shard:
     """A file of tokens."""
@@ -31,18 +49,31 @@ class Shard:
     dtype: str
     inode: int  # So that a file that was replaced is mapped anew.
     digest: str = ""  # Of all its tokens, if that was taken when they were made.
+    masked: bool = False  # Whether it holds whole samples, whose tokens have flags.
+
+    @property
+    def layout(self) -> np.dtype[Any]:
+        """How one token is stored."""
+        return layout_of(self.dtype, self.masked)
+
+    def _stored(self, first: int, count: int) -> NDArray[Any]:
+        start, size = self.offset + first * self.layout.itemsize, count * self.layout.itemsize
+        return np.frombuffer(_mapping(self)[start : start + size], self.layout)
+
+    def flags(self, first: int, count: int) -> NDArray[np.uint8]:
+        """The flags of that many of its tokens, if it is masked."""
+        return self._stored(first, count)["flags"]
 
     def read(self, first: int, count: int) -> NDArray[np.int64]:
         """That many of its tokens, from position `first`."""
-        dtype = np.dtype(self.dtype)
-        start = self.offset + first * dtype.itemsize
-        return np.frombuffer(_mapping(self)[start : start + count * dtype.itemsize], dtype).astype(np.int64)
+        stored = self._stored(first, count)
+        return (stored["token"] if self.masked else stored).astype(np.int64)
 
 
 @functools.lru_cache(maxsize=64)  # Each keeps a descriptor.
 def _mapping(shard: Shard) -> mmap.mmap:
     with open(shard.path, "rb") as file:
-        size = shard.offset + shard.tokens * np.dtype(shard.dtype).itemsize
+        size = shard.offset + shard.tokens * shard.layout.itemsize
         mapping = mmap.mmap(file.fileno(), size, access=mmap.ACCESS_READ)
     mapping.madvise(mmap.MADV_RANDOM)  # Reading ahead would only evict what is wanted.
     return mapping
@@ -92,11 +123,20 @@ def open_all(paths: Sequence[str], vocabulary: int) -> list[Shard]:
     return [shard for shard in shards.values() if shard.tokens]
 
 
-def _checked(path: Path, offset: int, tokens: int, dtype: str) -> Shard:
-    status, wanted = path.stat(), offset + tokens * np.dtype(dtype).itemsize
+def check_alike(shards: Sequence[Shard], what: str) -> None:
+    """Raises UsageError unless all are masked or none is."""
+    if len({shard.masked for shard in shards}) > 1:
+        raise UsageError(
+            f"{what} has both plain text and samples with answers; leave one kind out, or give them as"
+            " separate files with --mix."
+        )
+
+
+def _checked(path: Path, offset: int, tokens: int, dtype: str, masked: bool = False) -> Shard:
+    status, wanted = path.stat(), offset + tokens * layout_of(dtype, masked).itemsize
     if status.st_size != wanted:
         raise UsageError(f"{path} has {status.st_size:,} bytes, and its {tokens:,} tokens take {wanted:,}.")
-    return Shard(os.path.abspath(path), offset, tokens, dtype, status.st_ino)
+    return Shard(os.path.abspath(path), offset, tokens, dtype, status.st_ino, masked=masked)
 
 
 def _numpy(path: Path) -> Shard:
@@ -107,11 +147,13 @@ def _numpy(path: Path) -> Shard:
             shape, by_columns, dtype = read(file)
         except ValueError:
             raise UsageError(f"{path} has no NumPy header, so the width of its tokens is unknown.") from None
+        if masked := dtype.names == ("token", "flags") and dtype == layout_of(dtype["token"].str, True):
+            dtype = dtype["token"]
         if dtype.kind not in "iu":
             raise UsageError(f"{path} holds {dtype}, and tokens are whole numbers.")
         if by_columns and len(shape) > 1:
             raise UsageError(f"{path} is stored by columns; save numpy.ascontiguousarray of it.")
-        return _checked(path, file.tell(), int(np.prod(shape)), dtype.str)
+        return _checked(path, file.tell(), int(np.prod(shape)), dtype.str, masked)
 
 
 def _binary(path: Path, vocabulary: int) -> Shard:

@@ -6,9 +6,10 @@ import os
 import stat
 import sysconfig
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from pathlib import Path
+from dataclasses import dataclass, field
+from pathlib import Path, PurePath
 
+from viceroy._base import urls
 from viceroy._base.usage import UsageError
 
 _CLUTTER = (".*", "*~", "__pycache__", "__MACOSX", "Thumbs.db", "desktop.ini", "_SUCCESS")
@@ -23,6 +24,12 @@ class Source:
     path: str
     status: os.stat_result
     named: bool  # By itself, not found in a folder or by a glob, so it is a mistake if it has no text.
+    shown: str = ""  # Where it came from, if it is a download.
+
+    @property
+    def name(self) -> str:
+        """What the user knows it as."""
+        return self.shown or self.path
 
     @property
     def identity(self) -> tuple[int, int]:
@@ -45,11 +52,13 @@ class Match:
     root: Path  # The folder that the user typed.
     is_glob: bool
     files: list[Source]
+    roles: dict[PurePath, str] = field(default_factory=dict)  # What each file is for, if that is known.
+    notes: list[str] = field(default_factory=list)  # Lines for the user.
 
 
 def describe(patterns: Sequence[str]) -> str:
     """The subject of a sentence about the data that these patterns find."""
-    return patterns[0] if len(patterns) == 1 else "The data"
+    return urls.public(patterns[0]) if len(patterns) == 1 else "The data"
 
 
 def standard_library() -> list[Source]:
@@ -70,7 +79,7 @@ def find(patterns: Sequence[str], ours: Iterable[Path]) -> list[Match]:
         return os.path.realpath(folder) in excluded or _holds_a_run(folder)
 
     def skip(path: str) -> bool:
-        return _matches(path, _CLUTTER) or (os.path.isdir(path) and is_ours(path))
+        return is_clutter(path) or (os.path.isdir(path) and is_ours(path))
 
     def expand(pattern: str) -> Iterator[str]:
         for match in sorted(glob.glob(pattern, recursive=True), key=Path):
@@ -121,12 +130,15 @@ def _stat(path: str) -> os.stat_result:
     try:
         return os.stat(path)
     except FileNotFoundError:
-        if "://" in path:
-            raise UsageError(f"{path} is an address; download it and give the file.") from None
         cause = "is a link to a file that does not exist" if os.path.islink(path) else "does not exist"
         raise UsageError(f"{path} {cause}.") from None
     except OSError as error:
         raise UsageError(f"Cannot read {path}: {error.strerror}.") from None
+
+
+def is_clutter(name: str) -> bool:
+    """Whether a file or folder with that name is never data."""
+    return _matches(name, _CLUTTER)
 
 
 def _matches(path: str, patterns: Iterable[str]) -> bool:

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import IO, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from viceroy.train.data.tokenizer import Tokenizer
 
@@ -24,8 +25,8 @@ _CUTS = [
 class ByteWriter:
     """Writes documents as UTF-8, each without blank lines around it and ending in one newline."""
 
-    def __init__(self, out: IO[bytes], data_format: int) -> None:
-        self.count, self.data_format = out.tell(), data_format
+    def __init__(self, out: IO[bytes]) -> None:
+        self.count = out.tell()
         self._out = out
 
     def add(self, pieces: Iterable[str]) -> None:
@@ -67,16 +68,16 @@ class TokenWriter:
         self._blocks: list[_Block] = []
         self._flushed = 0
 
-    def add(self, pieces: Iterable[str], templated: bool = False) -> None:
-        """Takes one document. If it is `templated`, it has already whatever it is to begin with."""
+    def add(self, pieces: Iterable[str]) -> None:
+        """Takes one document."""
         with tempfile.SpooledTemporaryFile(_BATCH_BYTES, dir=self._scratch) as spool:
-            (tidy := ByteWriter(spool, self.data_format)).add(pieces)
+            (tidy := ByteWriter(spool)).add(pieces)
             size, place, context = tidy.count - 1, 0, ""
             while place < size:
                 spool.seek(place)
                 data = spool.read(min(size - place, BLOCK_BYTES + _CONTEXT_BYTES))
                 end, following = self._cut(context, data) if size - place > BLOCK_BYTES else (len(data), "")
-                first, last = not place and not templated, place + end == size
+                first, last = not place, place + end == size
                 self._blocks.append(_Block(context, data[:end].decode(), first, last))
                 place, context = place + end, following
                 self.count += end
@@ -112,9 +113,18 @@ class TokenWriter:
         self._blocks, self._flushed = [], self.count
 
 
-Writer = ByteWriter | TokenWriter
+class IdWriter:
+    """Writes rows of tokens as they are, end to end."""
 
+    def __init__(self, out: IO[bytes], dtype: str) -> None:
+        self.count = 0
+        """Tokens."""
+        self._out, self._dtype = out, dtype
 
-def open_writer(out: IO[bytes], tokenizer: Tokenizer | None, scratch: Path, data_format: int) -> Writer:
-    """A writer of this tokenizer's tokens, or with None of bytes."""
-    return TokenWriter(out, tokenizer, scratch, data_format) if tokenizer else ByteWriter(out, data_format)
+    def add(self, tokens: NDArray[np.int64]) -> None:
+        """Writes one row."""
+        self._out.write(tokens.astype(self._dtype).tobytes())
+        self.count += len(tokens)
+
+    def finish(self) -> None:
+        """Nothing waits."""

@@ -3,7 +3,7 @@
 import functools
 import hashlib
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -11,7 +11,7 @@ import torch
 from safetensors import safe_open
 from torch import Tensor, nn
 
-from viceroy._base.tensors import is_sharded, local, shaped_like
+from viceroy._base.tensors import corner_of, is_sharded, local, shaped_like
 from viceroy.train.config import Shape
 
 INIT_STD = 0.02
@@ -53,16 +53,6 @@ def stored_rows(files: dict[str, tuple[Path, str]]) -> Rows:
     return rows
 
 
-def corner_of(parameter: Tensor) -> tuple[int, ...]:
-    """Where this rank's part begins in the whole."""
-    if not is_sharded(parameter):
-        return (0,) * parameter.dim()
-    from torch.distributed.tensor import DTensor
-
-    assert isinstance(parameter, DTensor)
-    return tuple(parameter.__create_chunk_list__()[0].offsets)
-
-
 def _fill_block(
     name: str, size: torch.Size, part: Tensor, corner: tuple[int, ...], block: range, rows: Rows
 ) -> None:
@@ -73,18 +63,26 @@ def _fill_block(
     part[first - corner[0] : end - corner[0]].copy_(values)
 
 
-def fill(model: nn.Module, device: torch.device, rows: Rows | None) -> None:
-    """Gives the model its memory and its values.
+def allocate(model: nn.Module, device: torch.device) -> None:
+    """Its parameters become zeros, which a healer can safely update before it has copied them."""
 
-    With no `rows` they are zeros, which a healer can safely update before it has copied them.
-    """
-    model._apply(lambda tensor: shaped_like(tensor, torch.zeros(local(tensor).shape, device=device)))
-    if rows is None:
-        return
+    def on_device(tensor: Tensor) -> Tensor:
+        if not tensor.is_meta and not is_sharded(tensor):
+            return tensor.to(device)
+        return shaped_like(tensor, torch.zeros(local(tensor).shape, dtype=tensor.dtype, device=device))
+
+    for parameter in model.parameters():
+        if not is_sharded(parameter):  # In place, since torch would give each user of a tied weight its own.
+            torch.utils.swap_tensors(parameter, nn.Parameter(on_device(parameter), parameter.requires_grad))
+    model._apply(on_device)
+
+
+def fill_rows(tensors: Mapping[str, Tensor], rows: Rows) -> None:
+    """Gives this rank's part of each tensor its values."""
     jobs = []
-    for name, parameter in model.named_parameters():
-        part, corner, size = local(parameter).detach(), corner_of(parameter), parameter.shape
-        height = max(1, _BLOCK_VALUES // size[1:].numel())
+    for name, tensor in tensors.items():
+        part, corner, size = local(tensor).detach(), corner_of(tensor), tensor.shape
+        height = max(1, _BLOCK_VALUES // max(1, size[1:].numel()))
         for start in (
             range(corner[0] // height * height, corner[0] + len(part), height) if part.numel() else ()
         ):
@@ -93,3 +91,19 @@ def fill(model: nn.Module, device: torch.device, rows: Rows | None) -> None:
     with ThreadPoolExecutor(min(_THREADS, len(os.sched_getaffinity(0)))) as pool:
         for job in [pool.submit(job) for job in jobs]:
             job.result()
+
+
+def copy_part(tensor: Tensor, whole: Tensor) -> None:
+    """Gives this rank's part of the tensor its values, from all of them."""
+    part = local(tensor).detach()
+    if part.numel():
+        part.copy_(
+            whole[tuple(slice(at, at + n) for at, n in zip(corner_of(tensor), part.shape, strict=True))]
+        )
+
+
+def fill(model: nn.Module, device: torch.device, rows: Rows | None) -> None:
+    """Gives the model its memory and its values. With no `rows` they are zeros."""
+    allocate(model, device)
+    if rows:
+        fill_rows(dict(model.named_parameters()), rows)

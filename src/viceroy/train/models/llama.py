@@ -2,19 +2,20 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable
 
-import numpy as np
 import torch
 import torch.nn.functional as F
-from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from viceroy.train import hub
 from viceroy.train.config import Config, Shape
-from viceroy.train.weights import fill, random_rows
-
-TEMPERATURE = 0.7
+from viceroy.train.models import fp8, parallel
+from viceroy.train.models.loss import HeadLoss
+from viceroy.train.models.model import DTYPES, Model
+from viceroy.train.models.packing import Packing, attend
+from viceroy.train.models.weights import fill, random_rows, stored_rows
 
 
 class Linear(nn.Linear):
@@ -74,18 +75,25 @@ class Attention(nn.Module):
         self.v_proj = Linear(shape.dim, shape.kv_heads * shape.head_dim, shape.attention_bias)
         self.o_proj = Linear(shape.heads * shape.head_dim, shape.dim, shape.attention_bias)
 
-    def forward(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    def forward(self, x: Tensor, cos: Tensor, sin: Tensor, packing: Packing | None) -> Tensor:
         """Attends over `x` [batch, length, dim], with these rotary tables."""
         heads = (*x.shape[:2], -1, self.head_dim)
-        q = _rotate(self.q_proj(x).view(heads), cos, sin).transpose(1, 2)
-        k = _rotate(self.k_proj(x).view(heads), cos, sin).transpose(1, 2)
-        v = self.v_proj(x).view(heads).transpose(1, 2)
+        q = _rotate(self.q_proj(x).view(heads), cos, sin)
+        k = _rotate(self.k_proj(x).view(heads), cos, sin)
+        v = self.v_proj(x).view(heads)
+        # Rotations tell only distances, so they need not start again with each conversation.
+        mixed = attend(q, k, v, packing) if packing else self._attend_in_rows(q, k, v)
+        out: Tensor = self.o_proj(mixed.flatten(2))
+        return out
+
+    @staticmethod
+    def _attend_in_rows(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        q, k, v = (each.transpose(1, 2) for each in (q, k, v))
         if q.is_cuda and q.dtype == torch.float32:
             # The fused fp32 kernel takes no grouped queries, and the fallback's memory is quadratic.
             k, v = (each.repeat_interleave(q.shape[1] // each.shape[1], 1) for each in (k, v))
         mixed = F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=q.shape[1] != k.shape[1])
-        out: Tensor = self.o_proj(mixed.transpose(1, 2).flatten(2))
-        return out
+        return mixed.transpose(1, 2)
 
 
 class SwiGLU(nn.Module):
@@ -114,9 +122,9 @@ class Layer(nn.Module):
         self.post_attention_layernorm = _norm(shape)
         self.mlp = SwiGLU(shape)
 
-    def forward(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    def forward(self, x: Tensor, cos: Tensor, sin: Tensor, packing: Packing | None) -> Tensor:
         """The residual stream after this layer."""
-        x = x + self.self_attn(_narrow(self.input_layernorm(x)), cos, sin)
+        x = x + self.self_attn(_narrow(self.input_layernorm(x)), cos, sin, packing)
         out: Tensor = x + self.mlp(_narrow(self.post_attention_layernorm(x)))
         return out
 
@@ -130,13 +138,16 @@ class Decoder(nn.Module):
         self.embed_tokens = Embedding(shape.vocab_size, shape.dim, device="meta")
         self.layers = nn.ModuleList(Layer(shape) for _ in range(shape.layers))
         self.norm = _norm(shape)
+        self.for_attention: Callable[[Packing], Packing] = lambda packing: packing
+        """Under tensor parallelism, attention sees the rows of its whole group."""
 
-    def forward(self, tokens: Tensor) -> Tensor:
+    def forward(self, tokens: Tensor, packing: Packing | None) -> Tensor:
         """The hidden states [batch, length, dim] for tokens [batch, length]."""
         cos, sin = _rotary_tables(tokens.shape[1], self.shape, tokens.device)
         x = self.embed_tokens(tokens)
+        rest = cos, sin, packing and self.for_attention(packing)
         for layer in self.layers:
-            x = checkpoint(layer, x, cos, sin, use_reentrant=False) if self.recompute else layer(x, cos, sin)
+            x = checkpoint(layer, x, *rest, use_reentrant=False) if self.recompute else layer(x, *rest)
         out: Tensor = self.norm(x)
         return out
 
@@ -157,15 +168,23 @@ class Llama(nn.Module):
         self.model = Decoder(shape, recompute)
         self.lm_head = None if shape.tied else Linear(shape.dim, shape.vocab_size)
         self.loss = CrossEntropy()
+        self._masked_loss = HeadLoss()
 
     def compile_parts(self) -> None:
         """The layers share one graph, so this takes no longer for a deep model."""
         for part in (*self.model.layers, self.loss):
             part.compile()
+        self._masked_loss = HeadLoss(compiled=True)
 
-    def forward(self, tokens: Tensor, targets: Tensor | None = None) -> Tensor:
+    def forward(
+        self, tokens: Tensor, targets: Tensor | None = None, packing: Packing | None = None
+    ) -> Tensor:
         """Logits [batch, length, vocabulary] for tokens [batch, length], or with targets their mean loss."""
-        x = self.model(tokens)
+        x = self.model(tokens, packing)
+        if packing and targets is not None:
+            return self._masked_loss(
+                x, (self.lm_head or self.model.embed_tokens).weight, None, targets, packing
+            )
         logits = self.lm_head(x) if self.lm_head else F.linear(x, self.model.embed_tokens.weight)
         out: Tensor = logits if targets is None else self.loss(logits, targets)
         return out
@@ -178,47 +197,42 @@ def build_model(shape: Shape, seed: int, device: torch.device | str, initialise:
     return model
 
 
-def build_optimizer(model: nn.Module, config: Config) -> torch.optim.AdamW:
-    """At the peak learning rate; the loop applies `config.lr_factor`."""
-    values = config.optimizer
-    matrices = [(".layers." in name, p) for name, p in model.named_parameters() if p.dim() > 1]
-    groups = [  # A group's tensors must share a mesh, and under tensor parallelism the layers have their own.
-        {"params": [p for inner, p in matrices if inner], "weight_decay": values.weight_decay},
-        {"params": [p for inner, p in matrices if not inner], "weight_decay": values.weight_decay},
-        {"params": [p for p in model.parameters() if p.dim() <= 1], "weight_decay": 0.0},
-    ]
-    return torch.optim.AdamW(groups, lr=values.lr, betas=values.betas, eps=values.eps, fused=True)
+class OwnLlama(Model):
+    """A preset, or a pretrained Llama that has nothing which `Llama` lacks."""
 
+    def __init__(self, config: Config) -> None:
+        super().__init__(config)
+        self.network = self.module = self._llama = Llama(config.shape, config.recompute)
+        if config.precision == "fp8":
+            fp8.convert(self._llama.model.layers, config.fp8_recipe)
+        if config.compile:
+            self._llama.compile_parts()
 
-def next_token_loss(model: nn.Module, samples: Tensor | NDArray[np.int64]) -> Tensor:
-    """Mean cross-entropy, in fp32, over samples [batch, seq_len + 1] held on any device."""
-    tokens, device = torch.as_tensor(samples), next(model.parameters()).device
-    if tokens.is_cpu and device.type != "cpu":  # A copy from ordinary memory would wait for the GPU.
-        tokens = tokens.pin_memory().to(device, non_blocking=True)
-    tokens = tokens.to(device)
-    loss: Tensor = model(tokens[:, :-1], tokens[:, 1:])
-    return loss
+    def shard(self, device: torch.device) -> None:
+        """With FSDP2 and, if asked, tensor parallelism."""
+        if self.config.tensor_parallel > 1:
+            parallel.split_llama(self._llama, device, self.config.tensor_parallel)
+        else:
+            parallel.shard_blocks(self._llama, self._llama.model.layers, device)
 
+    def load(self, device: torch.device, blank: bool) -> None:
+        """Each rank reads or draws only its own rows."""
+        config = self.config
+        if blank:
+            fill(self._llama, device, None)
+        elif config.pretrained:
+            fill(
+                self._llama,
+                device,
+                stored_rows(hub.weight_files(config.model, config.shape, config.revision)),
+            )
+        else:
+            fill(self._llama, device, random_rows(config.shape, config.seed))
 
-@torch.no_grad()
-def mean_loss(model: nn.Module, samples: Tensor, at_once: int) -> float:
-    """The mean loss over the samples, of which `at_once` go into each forward pass."""
-    parts = samples.split(at_once)
-    return sum(next_token_loss(model, part).item() * len(part) for part in parts) / len(samples)
+    def parts(self, adapter: bool) -> list[dict[str, Tensor]]:
+        """Each tensor is a part."""
+        return [{name: weight} for name, weight in self._llama.state_dict(keep_vars=True).items()]
 
-
-@torch.no_grad()
-def generate(
-    model: nn.Module, prompt: Sequence[int], count: int, seq_len: int, seed: int, vocabulary: int = 256
-) -> list[int]:
-    """The `count` tokens that follow the prompt, without it. Each is drawn given the last `seq_len`."""
-    device = next(model.parameters()).device
-    generator = torch.Generator().manual_seed(seed)
-    tokens = list(prompt or b"\n")
-    start = len(tokens)
-    for _ in range(count):
-        logits = model(torch.tensor([tokens[-seq_len:]], device=device))[0, -1, :vocabulary].float().cpu()
-        # A model that has diverged should show nonsense, not fail the run at its very end.
-        odds = (logits / TEMPERATURE).nan_to_num().softmax(-1)
-        tokens.append(int(torch.multinomial(odds, 1, generator=generator)))
-    return tokens[start:]
+    def stored(self, part: dict[str, Tensor], adapter: bool, dry: bool) -> dict[str, Tensor]:
+        """The names are those of `transformers` already."""
+        return {name: weight.to(DTYPES[self.config.export.dtype]) for name, weight in part.items()}
