@@ -40,6 +40,8 @@ COMMANDS = {
     "frameworks-on-a-gpu": [*ISOLATED, "bench/scripts/main.py", "--gpu"],
     "corruption": [*ISOLATED, "bench/corruption/main.py"],
     "corruption-on-a-gpu": [*ISOLATED, "bench/corruption/main.py", "--gpu"],
+    "fine-tuning": [sys.executable, "bench/finetune/main.py"],  # It fetches SmolLM2 from the hub.
+    "fine-tuning-on-a-gpu": [*ISOLATED, "bench/finetune/main.py", "--gpu"],
     "tensors": [*ISOLATED, "bench/tensor/main.py"],
     "dashboard": [*ISOLATED, "bench/dashboard/main.py"],
     "attach": [sys.executable, "bench/clusters/attach.py"],

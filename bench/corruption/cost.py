@@ -8,9 +8,11 @@ import torch
 
 from viceroy import ft
 from viceroy._base.tensors import stream_of
-from viceroy.ft.job import CHECK_EVERY
+from viceroy.ft.checked_steps import CHECK_EVERY
 from viceroy.train.config import Config
-from viceroy.train.model import build_model, build_optimizer, next_token_loss
+from viceroy.train.data import Samples
+from viceroy.train.models.llama import build_model
+from viceroy.train.models.passes import build_optimizer, next_token_loss
 
 _WARM_UP, _STEPS = 2, 5
 
@@ -34,7 +36,7 @@ def share_of_a_step(config: Config, device: torch.device) -> tuple[float, float]
             member, stream = job._member, stream_of(device)
             for batch in step:
                 with torch.autocast(device.type, torch.bfloat16, device.type != "cpu", cache_enabled=False):
-                    loss = next_token_loss(model, tokens.roll(batch.number))
+                    loss = next_token_loss(model, Samples.of_tokens(tokens.roll(batch.number)))
                 batch.backward(loss)
             # The state's digests after the update and before the vote; a sketch of the sum and of the result.
             passes.append(seconds(lambda: (member.digests(stream), member.fingerprint(0, stream))))  # noqa: B023

@@ -14,7 +14,8 @@ from viceroy.actor import Actor, endpoint, this_host
 from viceroy.orchestrator.faults.corruption import CHIP_ERROR, flip
 from viceroy.train.data import prepare
 from viceroy.train.evaluator import held_out_samples
-from viceroy.train.model import build_model, build_optimizer, mean_loss, next_token_loss
+from viceroy.train.models.llama import build_model
+from viceroy.train.models.passes import build_optimizer, mean_loss, next_token_loss
 from viceroy.train.settings import make_config
 
 Event = dict[str, Any]
@@ -94,9 +95,7 @@ class Replica(Actor):
             for step in job.steps():
                 for batch in step:
                     hooks = self._strike(step, "micro-batches", model, optimizer) if batch.counts else []
-                    loss = next_token_loss(
-                        model, self._corpus.samples(batch.samples.start, batch.samples.stop)
-                    )
+                    loss = next_token_loss(model, self._corpus.batch(batch.samples.start, batch.samples.stop))
                     wrong = (
                         plan.bad_chip
                         and plan.bad_chip[0] == self._replica

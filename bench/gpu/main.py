@@ -53,7 +53,7 @@ def parse() -> argparse.Namespace:
     parser.add_argument("--replicas", type=int, help="default: as many as the card holds")
     parser.add_argument("--seq-len", type=int, help="default: 2,048, so a replica has four micro-batches")
     parser.add_argument("--kills", type=int, default=5)
-    parser.add_argument("--peer-kills", type=int, default=2)
+    parser.add_argument("--peer-kills", type=int, default=3)
     parser.add_argument("--kill-every", type=float, default=30, metavar="SECONDS")
     parser.add_argument("--seconds", type=float, default=150, help="how long those kills go on")
     parser.add_argument("--limit", type=int, default=7200, metavar="SECONDS", help="for the whole command")

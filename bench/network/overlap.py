@@ -62,7 +62,7 @@ def _write(path):
 class TracedCorpus(Corpus):
     step = None
 
-    def samples(self, first, end):
+    def batch(self, first, end):
         folder, step = Path(os.environ["TRACE_FOLDER"]), first // self.global_batch
         if step != self.step and folder.exists() and not (path := folder / f"{os.getpid()}.summary").exists():
             if [name for name, _ in _marks].count("step begins") == 2:
@@ -75,7 +75,7 @@ class TracedCorpus(Corpus):
                 _marks or _begin()
                 _mark("step begins")
         self.step = step
-        return super().samples(first, end)
+        return super().batch(first, end)
 
 
 def main():

@@ -29,7 +29,7 @@ from viceroy.train.settings import make_config
 sys.path.append(str(Path(__file__).parents[1]))
 from rows import Row, above, against, print_table, spread
 
-TINY = {"model": "tiny", "replicas": 4, "device": "cpu"}
+TINY = {"model": "tiny", "replicas": 4, "device": "cpu", "bulk": "plain"}
 # Gradients of 97 MiB, so that a copy of them stands out from the noise of an interpreter.
 WIDE = TINY | {
     "steps": 6,
@@ -40,8 +40,14 @@ WIDE = TINY | {
 MIB = 2**20
 
 
+def over_tcp() -> contextlib.AbstractContextManager[object]:
+    """Viceroy's runs that start within this talk as the peers do, and not through shared memory."""
+    return mock.patch.dict(os.environ, VICEROY_TRANSPORT="tcp")
+
+
 def recovery(workdir: Path, flags: argparse.Namespace) -> Iterator[Row]:
-    ours, repeated = own_runs.kills(TINY, workdir, flags.kills, random.Random(0))
+    with over_tcp():
+        ours, repeated = own_runs.kills(TINY, workdir, flags.kills, random.Random(0))
     theirs = peer_runs.torchft_kills(
         make_config(**TINY, steps=10**6), workdir, flags.peer_kills, random.Random(0)
     )
@@ -61,17 +67,26 @@ def recovery(workdir: Path, flags: argparse.Namespace) -> Iterator[Row]:
     )
     own, peer = ([kill["rejoin_s"] for kill in kills] for kills in (ours, theirs))
     yield against("From a kill to the first commit with the replacement's work", own, "TorchFT", peer, 10)
+    shared, _ = own_runs.kills(TINY, workdir, flags.peer_kills, random.Random(0))
+    yield Row("The same through shared memory", spread([kill["rejoin_s"] for kill in shared]))
 
 
 def step(workdir: Path, flags: argparse.Namespace) -> Iterator[Row]:
     settings = TINY | {"steps": 110}
-    own_gaps, peer_gaps = [], []
+    own_gaps, peer_gaps, shared_gaps = [], [], []
+
+    def own() -> list[float]:
+        return peer_runs.gaps(own_runs.plain_run(settings, workdir, len)[peer_runs.WARM_UP_STEPS :])
+
     for _ in range(flags.repeats):  # In turns, so that a slow minute of the machine falls on both.
-        own_gaps += peer_runs.gaps(own_runs.plain_run(settings, workdir, len)[peer_runs.WARM_UP_STEPS :])
+        shared_gaps += own()
+        with over_tcp():
+            own_gaps += own()
         peer_gaps += peer_runs.gaps(
             peer_runs.ddp_run(make_config(**settings), workdir, len)[peer_runs.WARM_UP_STEPS :]
         )
     yield against("Fault-free step", own_gaps, "DDP", peer_gaps, 1)
+    yield Row("The same through shared memory", spread(shared_gaps))
 
 
 def exact(workdir: Path, flags: argparse.Namespace) -> Iterator[Row]:
@@ -93,25 +108,29 @@ def checkpoints(workdir: Path, _flags: argparse.Namespace) -> Iterator[Row]:
     yield Row("Training time that a default checkpoint of 52 MB takes", text, "", shown, "+1%", early <= 0.01)
 
 
-def faults(workdir: Path, _flags: argparse.Namespace) -> Iterator[Row]:
-    own = paced_runs.faults(workdir, 15, random.Random(0))
+def faults(workdir: Path, flags: argparse.Namespace) -> Iterator[Row]:
+    with over_tcp():
+        own = paced_runs.faults(workdir, 15, random.Random(0))
     calm = statistics.mean(own["calm"])
     for every, target in [(10, 0.9), (5, 0.85)]:
         kept = calm / statistics.mean(steps := own[f"kills_{every}"])
         shown = spread(steps), f"With none {spread(own['calm'])}", f"{kept:.1%}", f"{target:.0%}"
         yield Row(f"Step with a kill every {every} steps", *shown, kept >= target)
-    peer = peer_runs.torchft_frozen_seconds(make_config(**TINY, steps=10**6), workdir)
-    yield against("Survivors' wait for a frozen replica", own["frozen"], "TorchFT", [peer], 3)
+    peer = peer_runs.torchft_frozen_seconds(make_config(**TINY, steps=10**6), workdir, flags.repeats)
+    yield against("Survivors' wait for a frozen replica", own["frozen"], "TorchFT", peer, 3)
     wait = statistics.median(own["lighthouse"]) / calm
     shown = spread(own["lighthouse"]), "", f"{wait:.2f} steps", "3 steps"
     yield Row("Longest gap around the lighthouse's death", *shown, wait <= 3)
 
 
 def heal(workdir: Path, flags: argparse.Namespace) -> Iterator[Row]:
-    free = paced_runs.heals(workdir, 1024, 0, flags.repeats)
+    rate = 1024 * MIB / (10 * paced.STEP_SECONDS * 4 / 3)
+    with over_tcp():
+        free, throttled = (paced_runs.heals(workdir, 1024, each, flags.repeats) for each in (0, rate))
     peer = peer_runs.torchft_heal_seconds(make_config(**TINY, steps=10**6), workdir, 1024, flags.repeats)
     yield against("Heal of 1 GiB", free["seconds"], "TorchFT", peer, 5)
-    throttled = paced_runs.heals(workdir, 1024, 1024 * MIB / (10 * paced.STEP_SECONDS * 4 / 3), flags.repeats)
+    shared = paced_runs.heals(workdir, 1024, 0, flags.repeats)
+    yield Row("The same through shared memory", spread(shared["seconds"]))
     slow = f"one throttled to {statistics.median(throttled['steps'])} steps"
     for what, own in [("that heal", free), (slow, throttled)]:
         yield above(f"Survivors' step during {what}", own["during"], "Before it", own["before"], 0.1)
@@ -133,10 +152,10 @@ def script(workdir: Path, flags: argparse.Namespace) -> Iterator[Row]:
 
 
 def script_paced(workdir: Path, flags: argparse.Namespace) -> Iterator[Row]:
-    own, peer = on_both(peer_runs.torchft_frozen_seconds, workdir)
-    yield against("Survivors' wait for a frozen replica, paced", [own], "TorchFT", [peer])
+    own, peer = on_both(peer_runs.torchft_frozen_seconds, workdir, flags.repeats)
+    yield against("Survivors' wait for a frozen replica, paced", own, "TorchFT", peer)
     own, peer = on_both(peer_runs.torchft_heal_seconds, workdir, 1024, flags.repeats)
-    yield against("From a new Manager to its first commit, with 1 GiB of state, paced", own, "TorchFT", peer)
+    yield against("From a new Manager to its first work, with 1 GiB of state, paced", own, "TorchFT", peer)
 
 
 def copy_seconds(size: int, ranks: int) -> float:

@@ -42,6 +42,8 @@ class Run:
             filter(None, [str(Path(__file__).parent), (os.environ | variables).get("PYTHONPATH")])
         )
         variables = variables | {"PYTHONPATH": path, "TRACE": self.folder / "trace"}
+        # In a shell's background job, the run would inherit that `close`'s interrupts are ignored.
+        signal.signal(signal.SIGINT, signal.default_int_handler)
         with open(self.folder / "output.log", "wb") as log:
             self.process = subprocess.Popen(
                 [

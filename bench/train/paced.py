@@ -7,6 +7,7 @@ import contextlib
 import os
 import time
 from collections.abc import Iterator
+from pathlib import Path
 
 import torch
 
@@ -30,7 +31,8 @@ def add_ballast(model: torch.nn.Module, fill: bool) -> None:
 def main() -> None:
     from viceroy import ft
     from viceroy.train.data import prepare
-    from viceroy.train.model import build_model, build_optimizer, next_token_loss
+    from viceroy.train.models.llama import build_model
+    from viceroy.train.models.passes import build_optimizer, next_token_loss
     from viceroy.train.settings import make_config
 
     config, seat = make_config(), ft.Seat.current()
@@ -39,6 +41,7 @@ def main() -> None:
     model = build_model(config.shape, config.seed, "cpu", initialise=initial_holder)
     optimizer = build_optimizer(model, config)
     add_ballast(model, initial_holder)
+    Path(os.environ["TRACE"]).write_text(str(time.time()))
     job = ft.Job(
         model,
         optimizer,
@@ -52,9 +55,7 @@ def main() -> None:
     for step in job.steps():
         for batch in step:
             with micro_batch():
-                batch.backward(
-                    next_token_loss(model, corpus.samples(batch.samples.start, batch.samples.stop))
-                )
+                batch.backward(next_token_loss(model, corpus.batch(batch.samples.start, batch.samples.stop)))
         torch.nn.utils.clip_grad_norm_(model.parameters(), config.optimizer.clip_norm)
         optimizer.step()
 

@@ -17,9 +17,8 @@ from viceroy.orchestrator import scale_socket
 
 def _start(workdir: Path, replicas: int, **variables: object) -> contextlib.closing[Run]:
     script = Path(__file__).with_name("paced.py")
-    return contextlib.closing(
-        Run(workdir, ["run", "--replicas", replicas], [script], {"INITIAL_HOLDERS": replicas, **variables})
-    )
+    command = ["run", "--replicas", replicas, "--bulk", "plain"]
+    return contextlib.closing(Run(workdir, command, [script], {"INITIAL_HOLDERS": replicas, **variables}))
 
 
 def _steps(run: Run, count: int) -> list[float]:
@@ -67,7 +66,8 @@ def faults(workdir: Path, kills: int, rng: random.Random) -> dict[str, list[floa
 
 
 def heals(workdir: Path, mebibytes: int, rate: float, count: int) -> dict[str, tuple[float, ...]]:
-    """A fourth replica joins three. Its heal's seconds and steps, and their step before and during it."""
+    """A fourth replica joins three. The seconds from its Job's start to the first commit with its work, the
+    heal's steps, and their step before and during it."""
     results = []
     with _start(workdir, 3, BALLAST_MIB=mebibytes, HEAL_RATE=rate) as run:
         run.reach(3)
@@ -78,14 +78,15 @@ def heals(workdir: Path, mebibytes: int, rate: float, count: int) -> dict[str, t
             healed = run.wait_for("healed", start)
             if healed["bytes"] < mebibytes << 20:
                 raise RuntimeError("the heal did not carry the whole state")
-            _until_all_take_part(run, 4)
+            committed = run.wait_for("commit", start, lambda commit: len(commit["replicas"]) == 4)["time"]
             began = healed["time"] - healed["seconds"]
+            seconds = committed - float((run.folder / "trace").read_text())
             during = [
                 later["time"] - earlier["time"]
                 for earlier, later in itertools.pairwise(run.commits())
                 if later["time"] > began and later["step"] <= healed["step"]
             ]
-            results.append((healed["seconds"], len(during), before, statistics.mean(during)))
+            results.append((seconds, len(during), before, statistics.mean(during)))
             scale_socket.scale(run.folder / "run", 3)
             run.wait_for("left", start)
             _steps(run, 2)

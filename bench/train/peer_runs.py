@@ -45,7 +45,7 @@ class _Workers:
         self.folder = Path(tempfile.mkdtemp(prefix=f"{name}-", dir=workdir)).resolve()
         self.count = count
         self.records: list[Record] = []
-        self.joined: dict[int, float] = {}  # When each of TorchFT's trainers had made its manager.
+        self.joined: dict[int, float] = {}  # When each of TorchFT's trainers began to make its manager.
         self.environment = os.environ | {
             "PYTHONPATH": os.pathsep.join(filter(None, [str(ROOT / "src"), os.environ.get("PYTHONPATH")])),
             "OMP_NUM_THREADS": "1",
@@ -173,19 +173,25 @@ def lone_step_seconds(config: Config, workdir: Path, counts: Counts) -> float:
         return statistics.median(gap for times in all_take(counts.ordinary) for gap in gaps(times))
 
 
-def torchft_frozen_seconds(config: Config, workdir: Path) -> float:
-    """The survivors' longest wait between commits, on the paced workload."""
+def torchft_frozen_seconds(config: Config, workdir: Path, count: int) -> list[float]:
+    """The survivors' longest wait between commits around each freeze, on the paced workload."""
+    seconds = []
     with contextlib.closing(_Workers(workdir, "torchft", config.replicas, config)) as workers:
         workers.environment["PACED"] = "1"
-        trainers = workers.start_torchft(config.replicas)
-        *_, last = workers.full_steps(5, config.replicas)
-        trainers[-1].send_signal(signal.SIGSTOP)
-        workers.full_steps(3, config.replicas - 1)
-        return max(gaps(t for t in _commit_times(workers.records) if t >= last))
+        victim = workers.start_torchft(config.replicas)[-1]
+        for trial in range(count):
+            if trial:
+                workers.kill(victim)
+                victim = workers.start("torchft", config.replicas - 1)
+            *_, last = workers.full_steps(5, config.replicas)
+            victim.send_signal(signal.SIGSTOP)
+            workers.full_steps(3, config.replicas - 1)
+            seconds.append(max(gaps(t for t in _commit_times(workers.records) if t >= last)))
+    return seconds
 
 
 def torchft_heal_seconds(config: Config, workdir: Path, mebibytes: int, count: int) -> list[float]:
-    """A fourth replica joins three on the paced workload: from its manager's start until it has the state."""
+    """A fourth replica joins three on the paced workload: from its manager's start to its first work."""
     seconds = []
     with contextlib.closing(_Workers(workdir, "torchft", config.replicas, config)) as workers:
         workers.environment |= {"PACED": "1", "BALLAST_MIB": str(mebibytes), "OPERATION_TIMEOUT": "60"}
@@ -195,7 +201,9 @@ def torchft_heal_seconds(config: Config, workdir: Path, mebibytes: int, count: i
             workers.full_steps(3, 3)
             healer = workers.start("torchft", 3)
             workers.full_steps(1, 4)
-            first = next(record for record in workers.records if record["pid"] == healer.pid)
+            first = next(
+                record for record in workers.records if record["pid"] == healer.pid and record["contributed"]
+            )
             seconds.append(first["time"] - workers.joined[healer.pid])
             workers.kill(healer)
     return seconds

@@ -22,7 +22,8 @@ import torch.distributed as dist
 
 from viceroy.train.config import Config
 from viceroy.train.data import Corpus
-from viceroy.train.model import build_model, build_optimizer, next_token_loss
+from viceroy.train.models.llama import build_model
+from viceroy.train.models.passes import build_optimizer, next_token_loss
 
 # TorchFT's timeouts for operations are those of its published run; the others are cut to suit one machine.
 OPERATION_TIMEOUT = timedelta(seconds=int(os.environ.get("OPERATION_TIMEOUT", 5)))
@@ -66,7 +67,7 @@ class Trainer:
         config = self.config
         first = step * config.global_batch + micro_batch * config.micro_batch
         with torch.autocast(self.device, torch.bfloat16, enabled=config.precision == "bf16"):
-            loss = next_token_loss(model, self.corpus.samples(first, first + config.micro_batch))
+            loss = next_token_loss(model, self.corpus.batch(first, first + config.micro_batch))
         (loss * (config.replicas / config.micro_batches)).backward()  # Both peers average over replicas.
         self.loss = loss.detach()
 
@@ -118,6 +119,7 @@ def import_torchft() -> Any:
     socket.gethostname = lambda: "localhost"
     name = os.environ.get("LIBRARY", "torchft")  # Or viceroy.ft, for the same script with its import changed.
     importlib.import_module(f"{name}.coordination")
+    importlib.import_module(f"{name}.checkpointing.pg_transport")
     return importlib.import_module(name)
 
 
@@ -147,11 +149,21 @@ def torchft(folder: Path, replica: int, _replicas: int) -> None:
         model.load_state_dict(state["model"])
         optimizer.load_state_dict(state["optimizer"])
 
+    def state() -> dict[str, Any]:
+        return {"model": model.state_dict(), "optimizer": optimizer.state_dict()}
+
     store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+    group = library.ProcessGroupGloo(timeout=OPERATION_TIMEOUT)
+    # TorchFT's docs name this as the fast way to heal. Gloo cannot send from a GPU.
+    in_place = library.checkpointing.pg_transport.PGTransport(
+        group, OPERATION_TIMEOUT, torch.device("cpu"), lambda: {"user": {"default": state()}}
+    )
+    record(folder, time=time.time(), joined=os.getpid())
     manager = library.Manager(
-        pg=library.ProcessGroupGloo(timeout=OPERATION_TIMEOUT),
+        pg=group,
+        checkpoint_transport=in_place,
         load_state_dict=load,
-        state_dict=lambda: {"model": model.state_dict(), "optimizer": optimizer.state_dict()},
+        state_dict=state,
         min_replica_size=trainer.config.min_replicas,
         timeout=OPERATION_TIMEOUT,
         connect_timeout=OPERATION_TIMEOUT,
@@ -163,7 +175,6 @@ def torchft(folder: Path, replica: int, _replicas: int) -> None:
         hostname="127.0.0.1",
         init_sync=False,  # The seed already gives every replica the same weights.
     )
-    record(folder, time=time.time(), joined=os.getpid())
     while True:
         manager.start_quorum()
         gradient.zero_()

@@ -7,14 +7,14 @@ from viceroy.train.data import Corpus
 
 
 class TracedCorpus(Corpus):
-    def samples(self, first, end):
+    def batch(self, first, end):
         from viceroy.ft._step import work
 
         batch = getattr(work._thread, "batch", None)
         if not batch or batch.counts:  # Otherwise it checks another replica's.
             with open(os.environ["TRACE"], "ab", buffering=0) as trace:
                 trace.write(b"%d %d\n" % (os.getpid(), first))
-        return super().samples(first, end)
+        return super().batch(first, end)
 
 
 def main():

@@ -71,9 +71,8 @@ class Training(Run):
 
     def __init__(self, folder, *flags, before=AS_USER, **options):
         options.setdefault("toml", None if "script" in options else SMALL)
-        super().__init__(
-            folder, *flags, before=before, patience=int(os.environ.get("PATIENCE", 400)), **options
-        )
+        options.setdefault("patience", int(os.environ.get("PATIENCE", 400)))
+        super().__init__(folder, *flags, before=before, **options)
         if "--detach" in flags:
             assert self.process.wait(120) == 0, self.output
             with self._output.open("a") as output:

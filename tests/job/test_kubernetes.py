@@ -1,3 +1,4 @@
+import contextlib
 import importlib.util
 import json
 import os
@@ -20,6 +21,7 @@ from cluster import (
     until,
     viceroy,
 )
+from lost_nodes import check_one_copy, check_stock_script
 
 pytestmark = needs("kubernetes")
 IMPORTS = "\n        from viceroy.job.kubernetes import *"
@@ -221,7 +223,8 @@ def test_a_script_runs_in_the_shared_directory_and_its_workers_go_with_the_contr
     until(lambda: not kubectl("get", "pods,statefulsets,secrets", "--output=name"))
 
 
-def test_a_pod_takes_over_a_detached_run_from_this_machine(start, home):
+def pod_with(home):
+    """A template for pods that see the user's folder, as that user."""
     pod = template()
     pod["spec"]["securityContext"] = {"runAsUser": 4242, "runAsGroup": 4242}
     pod["spec"]["volumes"].append({"name": "home", "hostPath": {"path": str(home.parent)}})
@@ -231,7 +234,24 @@ def test_a_pod_takes_over_a_detached_run_from_this_machine(start, home):
         {"name": "TMPDIR", "value": "/dev/shm"},
         {"name": "USER", "value": "tester"},
     ]
-    run = start(*launcher(home, pod), "--replicas", 2, "--detach", *FOR_EVER)
+    return pod
+
+
+@pytest.mark.parametrize("check", [check_one_copy, check_stock_script])
+def test_one_copy_of_the_model_outlives_a_crashed_node(start, home, check):
+    with contextlib.ExitStack() as stack:
+
+        def crash(host):
+            node = kubectl("get", "pod", host, "--output=jsonpath={.spec.nodeName}")
+            sh(NODE, "crash", node[1:])
+            stack.callback(kubectl, "wait", "--for=condition=Ready", f"node/{node}", "--timeout=120s")
+            stack.callback(sh, NODE, "start", node[1:])
+
+        check(start, home, launcher(home, pod_with(home)), crash)
+
+
+def test_a_pod_takes_over_a_detached_run_from_this_machine(start, home):
+    run = start(*launcher(home, pod_with(home)), "--replicas", 2, "--detach", *FOR_EVER)
     run.wait_for_replicas(2)
     check_that_a_host_takes_over(run, home)
     assert not run.all("failure") + run.all("lighthouse_failed")

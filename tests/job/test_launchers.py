@@ -2,9 +2,12 @@
 
 import asyncio
 import base64
+import contextlib
+import errno
 import http.server
 import json
 import os
+import re
 import shlex
 import subprocess
 import sys
@@ -75,6 +78,38 @@ def test_gathering_removes_what_it_has_seen_go(tmp_path):
     (remote / "old").rename(remote / "new")
     asyncio.run(sync.copy(source, target))
     assert list(sync.list_files(tmp_path / "results")) == ["new"]
+
+
+@pytest.mark.parametrize("gathering", [False, True])
+@pytest.mark.parametrize("mishap", ["missing", "unreadable"])
+def test_a_folder_that_cannot_be_listed_keeps_its_copies(tmp_path, monkeypatch, gathering, mishap):
+    (remote := tmp_path / "remote").joinpath("inner").mkdir(parents=True)
+    (remote / "inner/result").touch()
+    source, target = sync.here(remote, gathering), sync.here("results", gathering)
+    asyncio.run(sync.copy(source, target))
+
+    def scandir(path, real=os.scandir):  # No mode keeps root out.
+        if path == str(remote / "inner"):
+            raise PermissionError(errno.EACCES, "Permission denied", path)
+        return real(path)
+
+    remote.rename("moved") if mishap == "missing" else monkeypatch.setattr(os, "scandir", scandir)
+    with contextlib.nullcontext() if gathering else pytest.raises(OSError, match="remote"):
+        asyncio.run(sync.copy(source, target))
+    assert Path("results/inner/result").exists()
+    assert ("remote/inner" in str(asyncio.run(source("skipped")))) == (gathering and mishap == "unreadable")
+
+
+def test_gathering_skips_only_the_files_that_clash(tmp_path, capsys):
+    for name in ("remote/a", "remote/b", "remote/c/d", "remote/z", "results/a", "results/b/x", "results/c"):
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(name)
+    mount = GatherMount(tmp_path / "remote", "results", None)
+    mount.attach({"w": this_host()})
+    mount.detach()
+    found = [Path("results", name).read_text() for name in ("a", "b/x", "c", "z")]
+    assert found == ["results/a", "results/b/x", "results/c", "remote/z"]
+    assert re.findall(r"skipped (\S+):", capsys.readouterr().err) == ["a", "b", "c/d"]
 
 
 @pytest.mark.slow
@@ -276,6 +311,23 @@ def test_only_its_own_task_of_an_array_is_requeued(stubs, tmp_path, monkeypatch)
     assert job.requeue()
     job.kill()
     assert (tmp_path / "controlled").read_text() == "show job 5_0\nrequeue 5_0\n"
+
+
+@pytest.mark.parametrize("has_others", [True, False])
+@pytest.mark.parametrize("state", ["RUNNING", "TIMEOUT"])
+def test_a_requeued_job_avoids_bad_nodes_if_it_can_start_without_them(stubs, tmp_path, state, has_others):
+    sbatch = (
+        f"[ $1 = --test-only ] && exec grep -q {'n9,n1' if has_others else 'never'}; cat >submitted; echo 7"
+    )
+    stubs(sbatch=sbatch, squeue=f"echo '{state}|0|n1|None|1|1|'", scontrol="echo $* >>controlled")
+    (job := SlurmJob({"w": 1}, slurm_args=["--exclude=n9"])).apply()
+    assert job.requeue({"n1"})
+    job.kill()
+    if state == "RUNNING":
+        update = "update JobId=7 ExcNodeList=n9,n1\n"
+        assert (tmp_path / "controlled").read_text() == "requeue 7\n" + update * has_others
+    else:
+        assert directives((tmp_path / "submitted").read_text())["exclude"] == "n9" + ",n1" * has_others
 
 
 ENCLOSING = """JobId=5 JobName=a Partition=no
@@ -566,5 +618,6 @@ def test_a_templates_empty_fields_are_absent_and_wrong_ones_are_named(dry_run, t
 
 
 @pytest.mark.parametrize("kind", ["cuda", "rocm"])
-def test_an_image_has_the_kubernetes_client(kind):
-    assert "viceroy[kubernetes]" in (Path(__file__).parents[2] / f"deploy/Containerfile.{kind}").read_text()
+def test_an_image_has_the_kubernetes_client_and_the_models(kind):
+    recipe = Path(__file__).parents[2] / f"deploy/Containerfile.{kind}"
+    assert "viceroy[kubernetes,models]" in recipe.read_text()

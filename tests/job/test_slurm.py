@@ -1,3 +1,4 @@
+import contextlib
 import signal
 import sys
 
@@ -16,6 +17,7 @@ from cluster import (
     users_processes,
     viceroy,
 )
+from lost_nodes import check_one_copy, check_stock_script
 
 from viceroy.runlog.events import Checkpoint, Commit, Requeued
 from viceroy.runlog.reader import Reader
@@ -55,6 +57,20 @@ def test_jobs_share_nodes_and_are_found_again(home):
     assert script(home, text + "    job.kill(); other.kill()").stdout == first.stdout
 
 
+def test_a_requeued_job_keeps_off_a_bad_node_unless_it_needs_it(home):
+    text = """
+        import subprocess
+        for size, excluded in [(2, "n1"), (4, "(null)")]:
+            job = SlurmJob({"w": size}, sys.executable)
+            assert "n1" in ask(job.state(None).w, "socket.gethostname()")
+            assert job.requeue(["n1"])
+            shown = subprocess.check_output(["scontrol", "show", "job"], text=True).strip().split("\\n\\n")
+            job.kill()
+            assert f"ExcNodeList={excluded}" in shown[-1].split(), shown[-1]
+    """
+    script(home, text)
+
+
 def test_a_low_limit_on_locked_memory_stays_in_the_submitting_shell(home):
     text = """
         import resource
@@ -63,7 +79,7 @@ def test_a_low_limit_on_locked_memory_stays_in_the_submitting_shell(home):
         job = SlurmJob({"w": 1}, sys.executable, setup=["export GIVEN=$(ulimit -Sl)"])
         # This process raises its own limit with its first mesh, so the job is submitted before that.
         job.apply()
-        code = "os.environ['GIVEN'], *__import__('resource').getrlimit(%d)" % resource.RLIMIT_MEMLOCK
+        code = "[os.environ['GIVEN'], *__import__('resource').getrlimit(%d)]" % resource.RLIMIT_MEMLOCK
         [(given, soft, hard)] = ask(job.state().w, code)
         job.kill()
         assert given == "64" and soft == hard != 64 << 10, (given, soft, hard)
@@ -125,6 +141,17 @@ def test_a_crashed_node_is_replaced_while_the_others_train(start, home):
         sh(NODE, "start", 2)
     finish_exactly(start, home, run, *SLURM)
     run.check_each_step_was_made_once()
+
+
+@pytest.mark.parametrize("check", [check_one_copy, check_stock_script])
+def test_one_copy_of_the_model_outlives_a_crashed_node(start, home, check):
+    with contextlib.ExitStack() as stack:
+
+        def crash(host):
+            sh(NODE, "crash", host[1:])
+            stack.callback(sh, NODE, "start", host[1:])
+
+        check(start, home, SLURM, crash)
 
 
 def test_a_preempted_run_checkpoints_requeues_and_resumes(start, home):
@@ -230,7 +257,7 @@ def test_replicas_whose_gpus_fit_on_one_node_get_two_with_cores_for_their_traine
     flags = "--slurm-option", "comment=my run", "--slurm-option", "nodelist=n2,n3"
     run = start("--launcher", "slurm", "--gpus-per-node", 2, "--replicas", 2, *flags, *FOR_EVER)
     run.wait_for_replicas(2)
-    assert sh("squeue", "--noheader", "--format=%N %C %k").stdout == "n[2-3] 4 my run\n"
+    assert sh("squeue", "--noheader", "--format=%N %C %k").stdout.startswith("n[2-3] 4 my run ")
     sh("scontrol", "update", "nodename=n3", "state=down", "reason=test")
     try:
         assert run.wait_for("host_replaced")["by"] in ("n1", "n4")
@@ -283,10 +310,9 @@ def test_another_node_takes_over_from_the_managers(start, home, how):
     sh(NODE, "crash", node) if how == "crash" else sh(NODE, "run", node, "kill", "-STOP", *frozen)
     try:
         replaced = run.wait_for("manager_replaced")
-        assert (
-            run.wait_for("commit", lambda event: event["step"] > replaced["step"] + 10)["time"]
-            < replaced["time"]
-        )
+        later = run.wait_for("commit", lambda event: event["step"] > replaced["step"] + 10)
+        # The crash takes a replica too, and the lighthouse cannot tell that from a partition.
+        assert run.all("fenced") if how == "crash" else later["time"] < replaced["time"]
         run.wait_for("commit", lambda event: event["time"] > replaced["time"])
     finally:
         sh(NODE, "start", node) if how == "crash" else sh(NODE, "run", node, "kill", "-CONT", *frozen)

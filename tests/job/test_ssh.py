@@ -24,6 +24,7 @@ from cluster import (
     users_processes,
     viceroy,
 )
+from lost_nodes import check_one_copy
 from runs import check_against_plain_loop, parent_of
 
 pytestmark = needs("ssh")
@@ -94,6 +95,14 @@ def test_training_brings_its_tokens_and_outlives_a_reboot(start):
     run.finish(130)
     run.check_each_step_was_made_once()
     check_against_plain_loop(run, 10)
+
+
+def test_one_copy_of_the_model_outlives_a_reboot(start, home):
+    def reboot(host):
+        sh(NODE, "crash", host[1:])
+        sh(NODE, "start", host[1:])
+
+    check_one_copy(start, home, ["--launcher", "ssh", "--hosts", "alpha,beta"], reboot)
 
 
 @pytest.mark.parametrize("flags", [[], ["--tunnel"]])

@@ -1,5 +1,6 @@
-// delay NEAR FAR MILLISECONDS makes two TAP devices, and passes frames between them until its input ends.
-// Those from NEAR take that long. It stands in for netem, which many kernels lack.
+// delay NEAR FAR MILLISECONDS LOSS makes two TAP devices, and passes frames between them until its input
+// ends. Those from NEAR take that long, and that share of them is lost. It stands in for netem, which many
+// kernels lack.
 #include <fcntl.h>
 #include <linux/if.h>
 #include <linux/if_tun.h>
@@ -12,6 +13,7 @@
 #include <cstdio>
 #include <cstdlib>
 #include <deque>
+#include <random>
 #include <string>
 
 namespace {
@@ -40,9 +42,11 @@ void put(int tap, const char* frame, std::size_t size) {
 }  // namespace
 
 int main(int count, char** arguments) {
-  if (count != 4) return 2;
+  if (count != 5) return 2;
   const int near = make_tap(arguments[1]), far = make_tap(arguments[2]);
   const std::chrono::milliseconds delay(std::strtol(arguments[3], nullptr, 10));
+  std::bernoulli_distribution lost(std::strtod(arguments[4], nullptr));
+  std::minstd_rand random(std::random_device{}());
   std::puts("ready");
   std::fflush(stdout);
   std::deque<std::pair<Clock::time_point, std::string>> line;
@@ -51,7 +55,8 @@ int main(int count, char** arguments) {
     for (ssize_t size = 0; (size = ::read(far, frame.data(), frame.size())) > 0;)
       put(near, frame.data(), size);
     for (ssize_t size = 0; (size = ::read(near, frame.data(), frame.size())) > 0;) {
-      if (line.size() < kMostFrames) line.emplace_back(Clock::now() + delay, std::string(frame.data(), size));
+      if (line.size() < kMostFrames && !lost(random))
+        line.emplace_back(Clock::now() + delay, std::string(frame.data(), size));
     }
     for (; !line.empty() && line.front().first <= Clock::now(); line.pop_front())
       put(far, line.front().second.data(), line.front().second.size());

@@ -2,13 +2,14 @@
 
 import contextlib
 import os
+import re
 import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 HOST = """
-mount -t tmpfs none /dev/shm; mount -t tmpfs none "$1"; ip link set lo up; echo; read wired
+mount -t tmpfs none /dev/shm; mount -t tmpfs none "$1"; hostname "host$2"; ip link set lo up; echo; read wired
 ip addr add 10.0.0.$2/24 dev wire; ip link set wire up; echo
 export OMP_NUM_THREADS=1  # Each host would take all the cores that they share.
 XDG_CACHE_HOME="$1/cache" exec "$3" -m viceroy worker tcp://10.0.0.$2:26600 --credentials "$4"
@@ -66,14 +67,19 @@ class Cluster:
     def ip(self, *commands):
         self._run(None, ["ip", "-batch", "-"], commands)
 
-    def flags(self, count, megabits=0, delay_ms=0):
-        """Starts that many hosts. Each sends and receives at that rate, and what it sends takes that long."""
+    def flags(self, count, megabits=0, delay_ms=0, loss=0):
+        """Starts that many hosts. Each sends and receives at that rate, and what it sends takes that long.
+
+        With a delay, `loss` is the share of its frames that never arrive.
+        """
         for number in range(1, count + 1):
-            unshare = "unshare --net --mount --pid --ipc --kill-child --mount-proc sh -ec".split()  # noqa: SIM905
+            unshare = "unshare --net --mount --pid --ipc --uts --kill-child --mount-proc sh -ec".split()  # noqa: SIM905
             arguments = [self._hidden, str(number), sys.executable, self._credentials]
             self.workers.append(worker := self._start(*self.inside, *unshare, HOST, "sh", *arguments))
             if delay_ms:
-                self._start(*self.inside, self._delay_program(), "wire", f"port{number}", str(delay_ms))
+                self._start(
+                    *self.inside, self._delay_program(), "wire", f"port{number}", str(delay_ms), str(loss)
+                )
                 self.ip(f"link set port{number} master switch up", f"link set wire netns {worker.pid}")
             else:
                 self.ip(f"link add port{number} master switch up type veth peer name wire netns {worker.pid}")
@@ -97,6 +103,11 @@ class Cluster:
         """Replaces the nftables rules for what arrives at that host."""
         chain = ["table ip t { chain c { type filter hook input priority 0", *rules, "}; }"]
         self._run(host, ["nft", "-f", "-"], ["flush ruleset", *chain])
+
+    @staticmethod
+    def number_of(name):
+        """That of the host with this name, or None for this machine."""
+        return int(found[1]) - 1 if (found := re.fullmatch(r"host(\d+)", name)) else None
 
     def pid_outside(self, host, pid):
         for each in _pids_in(os.readlink(f"/proc/{self.workers[host].pid}/ns/pid_for_children")):

@@ -16,7 +16,8 @@ pytestmark = pytest.mark.slow
 ROOT = Path(__file__).parents[2]
 WITHOUT = """
 import importlib.metadata as metadata, sys
-for name in "kubernetes matplotlib opentelemetry s3fs sky tensorboard torchshow yaml".split():
+names = "kubernetes matplotlib mlflow opentelemetry s3fs sky tensorboard torchao torchshow transformers wandb"
+for name in [*names.split(), "yaml"]:
     sys.modules[name] = None
 version = metadata.version
 metadata.version = lambda name: version("absent" if name == "torchtitan" else name)
@@ -24,7 +25,10 @@ from viceroy.cli import main
 """
 USES = [
     ("figures", "main('report . --out r.png'.split())"),
+    ("fp8", "main('train --precision fp8'.split())"),
+    ("models", "open('config.json', 'w').write('{}'); main('train --model .'.split())"),
     ("kubernetes", "main('train --launcher kubernetes --image i'.split())"),
+    ("mlflow", "main('train --report-to mlflow'.split())"),
     ("opentelemetry", "from viceroy.actor import get_meter; get_meter()"),
     ("s3", "main('train --checkpoint-dir s3://bucket/run'.split())"),
     ("show", "from viceroy.tensor import show; show(1)"),
@@ -32,6 +36,7 @@ USES = [
     ("skypilot", "from viceroy.job import SkyPilotJob; SkyPilotJob({'hosts': 1}).apply()"),
     ("tensorboard", "main('report . --tensorboard tb'.split())"),
     ("titan", "import viceroy.titan"),
+    ("wandb", "main('report . --report-to wandb'.split())"),
 ]
 
 

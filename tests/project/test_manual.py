@@ -97,7 +97,7 @@ GIVEN = {
     "jobs": ["", HOSTS],
     "own-loop": [LOOP],
     "tensors": ["", REPLAY],
-    "torchrun": [EPOCHS],
+    "torchrun": [EPOCHS, LOOP],
     **{name: [SCHEDULER] for name in ("kubernetes", "skypilot", "slurm", "ssh")},
 }
 ONLY_COMPILED = {"torchtitan"}  # It needs .venv-titan, whose suite runs an example with the same calls.

@@ -27,7 +27,7 @@ def cramped(tmp_path):
 
 def test_the_main_job(cramped):
     folder, before = cramped
-    flags = "--replicas 4 --min-replicas 4 --steps 80 --checkpoint-every 40"
+    flags = "--replicas 4 --min-replicas 4 --steps 80 --seq-len 16 --checkpoint-every 40"
     run = Run(folder, *flags.split(), out="résultat 1", before=before)
     try:
         run.wait_for("commit")

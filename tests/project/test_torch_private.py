@@ -17,6 +17,7 @@ OTHER_LIBRARIES = {
     "_asdict", "_fields", "_make", "_replace", "_actions", "_strip_protocol", "_forward_backward_body",
     "_original_data", "_get_running_loop", "_handle_undeliverable_message", "_tr_loss", "_fs", "_iterator",
     "_combined_loader", "_data_fetcher", "_checkpoint_connector", "_logger_connector",
+    "_is_expert_parallel", "_keys_to_ignore_on_load_unexpected", "_supports_flash_attn", "_no_split_modules",
 }  # fmt: skip
 # The manual names it as a module to preload, which a process that has no torch must be able to ask for.
 PRELOADED = "torch._dynamo"

@@ -16,8 +16,9 @@ import torch
 from safetensors.torch import load_file
 
 from viceroy._base import linux
-from viceroy.train.data import prepare
-from viceroy.train.model import build_model, build_optimizer, next_token_loss
+from viceroy.train.data import Samples, prepare
+from viceroy.train.models.llama import build_model
+from viceroy.train.models.passes import build_optimizer, next_token_loss
 from viceroy.train.settings import make_config
 
 PATIENCE = 180
@@ -87,6 +88,9 @@ class Run:
     @property
     def output(self):
         return self._output.read_text()
+
+    def extend_patience(self):
+        self._deadline = time.monotonic() + self._patience
 
     def _refresh(self):
         with contextlib.suppress(FileNotFoundError), (self.out / "events.jsonl").open("rb") as log:
@@ -168,8 +172,11 @@ def kill(pid):
     os.kill(pid, signal.SIGKILL)
 
 
-def check_ledger(run):
-    """Every step is committed once and every sample used once, and all replicas end alike."""
+def check_ledger(run, corpus=None):
+    """Every step is committed once and every sample used once, and all replicas end alike.
+
+    Give the `corpus` if not all of its tokens are trained.
+    """
     config, commits = run.config, run.all("commit")
     every = config.steps_in_round
     assert [commit["step"] for commit in commits] == [*range(every, config.steps, every), config.steps]
@@ -177,7 +184,10 @@ def check_ledger(run):
     ranges = sorted(tuple(pair) for commit in commits for pair in commit["samples"])
     assert all(earlier[1] <= later[0] for earlier, later in itertools.pairwise(ranges))
     for commit in commits:
-        assert commit["tokens"] == config.seq_len * sum(end - first for first, end in commit["samples"])
+        counts = [
+            corpus.trained_tokens(a, b) if corpus else config.seq_len * (b - a) for a, b in commit["samples"]
+        ]
+        assert commit["tokens"] == sum(counts)
         if config.sync == "step":
             end = commit["step"] * config.global_batch
             assert commit["samples"] == [[end - config.global_batch, end]]
@@ -189,6 +199,13 @@ def check_ledger(run):
     assert len(set(finished["digests"].values())) == 1
 
 
+def rows_of(samples):
+    """Samples of plain text, as [rows, seq_len + 1]."""
+    assert samples.positions is None
+    assert torch.equal(samples.inputs[:, 1:], samples.targets[:, :-1])
+    return torch.cat([samples.inputs, samples.targets[:, -1:]], 1)
+
+
 def check_against_plain_loop(run, steps, tolerance=1e-4):
     """One process, whole batches, and none of Viceroy's machinery."""
     config = run.config
@@ -196,7 +213,9 @@ def check_against_plain_loop(run, steps, tolerance=1e-4):
     model = build_model(config.shape, config.seed, "cpu")
     optimizer = build_optimizer(model, config)
     for commit in run.all("commit")[:steps]:
-        samples = torch.cat([torch.as_tensor(corpus.samples(*pair)) for pair in commit["samples"]])
+        samples = Samples.of_tokens(
+            torch.cat([torch.as_tensor(corpus.samples(*pair)) for pair in commit["samples"]])
+        )
         optimizer.zero_grad()
         loss = next_token_loss(model, samples)
         assert abs(loss.item() - commit["loss"]) < tolerance, f"step {commit['step']}"

@@ -157,5 +157,6 @@ class PortForwarder(Actor):
             await entrances.listen.call()
         except Exception:
             for mesh in (entrances, exits):
-                await mesh.stop()
+                with contextlib.suppress(TimeoutError):
+                    await mesh.stop()
             raise

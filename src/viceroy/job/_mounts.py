@@ -89,19 +89,22 @@ class GatherMount:
         async with contextlib.AsyncExitStack() as stack:
             pairs = []
             for name, mesh in meshes.items():
-                folders = await stack.enter_async_context(sync.folders_on(mesh))
+                folders = await stack.enter_async_context(sync.folders_on(mesh, gathering=True))
                 for point in (Point(rank, mesh.extent) for rank in range(len(mesh))):
                     key = point_name(point)
                     source = sync.there(folders.slice(**point), self._remote.replace("$SUBDIR", key))
                     local = self._local / (name if len(meshes) > 1 else "") / key
                     pairs.append((source, sync.here(local, gathering=True)))
-            told, last = set(), False
+            told: set[str] = set()
+            last = False
             while not last:
                 last = ending.wait(_GATHER_SECONDS)
                 for source, target in pairs:
                     try:
                         await sync.copy(source, target)
+                        problems = [text for end in (source, target) for text in (await end("skipped"))[0]]
                     except (OSError, ValueError, RuntimeError, SupervisionError) as error:
-                        if str(error) not in told:
-                            print(f"viceroy: gather_mount: {error}", file=sys.stderr)
-                        told.add(str(error))
+                        problems = [str(error)]
+                    for problem in sorted(set(problems) - told):
+                        print(f"viceroy: gather_mount: {problem}", file=sys.stderr)
+                    told.update(problems)

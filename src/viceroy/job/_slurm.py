@@ -128,6 +128,19 @@ def _repeated(ask: Callable[[], T], seconds: float, after: str = "") -> T:
         time.sleep(QUERY_SECONDS)
 
 
+def _sbatch_environment(options: Sequence[sbatch.Option]) -> dict[str, str]:
+    return {name: value for name, value in _environment().items() if not sbatch.overrides(name, options)}
+
+
+def could_start(script: str, options: Sequence[sbatch.Option]) -> bool:
+    """Whether SLURM says that such a job would ever start. It submits none."""
+    try:
+        _run(["sbatch", "--test-only"], _sbatch_environment(options), script)
+    except RuntimeError:
+        return False
+    return True
+
+
 def host_names(nodes: str) -> list[str]:
     return _run(["scontrol", "show", "hostnames", nodes], _environment()).split()
 
@@ -158,7 +171,7 @@ class Entry:
     @staticmethod
     def submit(script: str, options: Sequence[sbatch.Option]) -> Entry:
         """Submits a batch script, whose directives are `options`."""
-        env = {name: value for name, value in _environment().items() if not sbatch.overrides(name, options)}
+        env = _sbatch_environment(options)
         given, label = {each.name: each.value for each in options}, f"viceroy-{secrets.token_hex(6)}"
         command = ["sbatch", "--parsable", "--comment=" + f"{given.get('comment', '')} {label}".lstrip()]
         try:

@@ -107,9 +107,14 @@ def filled(given: Sequence[Option], defaults: Sequence[Option]) -> list[Option]:
 
 def excluding(options: Sequence[Option], nodes: Collection[str]) -> list[Option]:
     """The options, with these nodes added to the last `--exclude`, which is the one that counts."""
-    excluded = [each.value for each in options if each.name == "exclude"][-1:] + sorted(nodes)
+    names = [each.value for each in options if each.name == "exclude"][-1:] + sorted(nodes)
     others = [each for each in options if each.name != "exclude"]
-    return others + ([option("exclude", ",".join(excluded))] if excluded else [])
+    return others + ([option("exclude", ",".join(names))] if names else [])
+
+
+def excluded(options: Sequence[Option]) -> str:
+    """The list of nodes that the result of `excluding` keeps off."""
+    return "".join(each.value for each in options if each.name == "exclude")
 
 
 def overrides(variable: str, options: Sequence[Option]) -> bool:

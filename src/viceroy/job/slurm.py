@@ -405,7 +405,7 @@ class SlurmJob(WorkerJob):
         while fresh.status().state == "PENDING":
             if time.monotonic() >= deadline:
                 try:
-                    fresh.exclude("".join(each.value for each in options if each.name == "exclude"))
+                    fresh.exclude(sbatch.excluded(options))
                 except RuntimeError:
                     self._release([fresh])
                     return None
@@ -419,10 +419,11 @@ class SlurmJob(WorkerJob):
         warned = sum(each.size for each in running if each.log.news("warned"))
         return 2 * warned > sum(each.size for each in running)
 
-    def requeue(self) -> bool:
+    def requeue(self, avoid: Collection[str] = ()) -> bool:
         """Gives the nodes back and queues again. False if the job was cancelled, or cannot be requeued.
 
-        An enclosing batch job's script starts again from its first line.
+        An enclosing batch job's script starts again from its first line. The job keeps off the nodes in
+        `avoid`, unless it could never start without them.
         """
         allocations = self._own_allocations()
         if not all(each.submitted or each.status().requeueable for each in allocations):
@@ -433,17 +434,26 @@ class SlurmJob(WorkerJob):
             for each, state in zip(allocations, states, strict=True)
         ):
             return False
+        options = self._directives(self.size, avoid=avoid) if avoid else []
+        if avoid and not _slurm.could_start(self._script(self.size, options), options):
+            avoid = ()
         with changing:
             self._check_active()
             replacements, self._replacements = self._replacements, []
             for index, state in enumerate(states):
                 if state in FINAL:
                     size = allocations[index].size
-                    allocations[index] = self._submit(size, self._directives(size, self._job_per_node))
+                    allocations[index] = self._submit(size, self._directives(size, self._job_per_node, avoid))
             self._save()
             running = [each for each, state in zip(allocations, states, strict=True) if state == "RUNNING"]
             for each in _ours_last(running + replacements):
-                self._release([each]) if each in replacements else each.requeue()
+                if each in replacements:
+                    self._release([each])
+                    continue
+                each.requeue()
+                if avoid:  # Only now, since SLURM changes this only for a job that waits.
+                    with contextlib.suppress(RuntimeError):  # It is queued all the same.
+                        each.exclude(sbatch.excluded(options))
         return True
 
     def alive(self) -> bool:

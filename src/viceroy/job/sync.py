@@ -38,26 +38,41 @@ class Workspace:
         self.dirs = {Path(source).absolute(): name for source, name in named.items()}
 
 
-def list_files(root: Path, skip: Callable[[Path], bool] = lambda _: False) -> Listing:
+def _raise(error: Exception) -> None:
+    raise error
+
+
+def list_files(
+    root: Path, skip: Callable[[Path], bool] = lambda _: False, on_error: Callable[[OSError], None] = _raise
+) -> Listing:
     """The files and links below `root`, apart from those in folders for which `skip` is true."""
+
+    def failed(error: OSError) -> None:
+        # What is removed during the walk is simply not listed, unless it is the root itself.
+        if not (isinstance(error, FileNotFoundError) and os.path.isdir(root)):
+            on_error(error)
+
     listing = {}
-    for folder, folders, files in os.walk(root):
+    for folder, folders, files in os.walk(root, onerror=failed):
         folders[:] = [name for name in folders if name not in _NEVER and not skip(Path(folder, name))]
         for name in folders + files:
             if name not in _NEVER and not name.startswith(_TEMPORARY):
-                with contextlib.suppress(FileNotFoundError):
+                try:
                     status = os.lstat(path := os.path.join(folder, name))
-                    if stat.S_ISREG(status.st_mode) or stat.S_ISLNK(status.st_mode):
-                        listing[os.path.relpath(path, root)] = (
-                            status.st_mode,
-                            status.st_size,
-                            status.st_mtime_ns,
-                        )
+                except OSError as error:
+                    failed(error)
+                    continue
+                if stat.S_ISREG(status.st_mode) or stat.S_ISLNK(status.st_mode):
+                    listing[os.path.relpath(path, root)] = status.st_mode, status.st_size, status.st_mtime_ns
     return listing
 
 
 class Folder:
-    """One end of a copy. One that is `gathering` keeps the copies that it finds from earlier sources."""
+    """One end of a copy.
+
+    One that is `gathering` keeps the copies that it finds from earlier sources. It also skips a file that it
+    cannot copy and goes on, since the other results would otherwise be lost with their host.
+    """
 
     def __init__(self, path: str | os.PathLike[str], gathering: bool = False) -> None:
         text = os.fspath(path)
@@ -70,16 +85,36 @@ class Folder:
         self._wanted: Listing = {}
         self._gathering = gathering
         self._seen: set[str] = set()  # At the source, last time.
+        self._skipped: list[str] = []
 
-    def files(self) -> Listing:
-        """Lists the files at this end."""
-        return list_files(self._root)
+    @contextlib.contextmanager
+    def _skipping(self, name: str) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, ValueError) as error:
+            if not self._gathering:
+                raise
+            self._wanted.pop(name, None)
+            self._skipped.append(f"skipped {name}: {error}")
+
+    def skipped(self) -> list[str]:
+        """What it has skipped since it was last asked, and why."""
+        skipped, self._skipped = self._skipped, []
+        return skipped
+
+    def files(self) -> tuple[Listing, bool]:
+        """Lists the files at this end, and says whether those are surely all."""
+        errors: list[OSError] = []
+        listing = list_files(self._root, on_error=errors.append if self._gathering else _raise)
+        # A folder for results is missing until the job makes it, which is not worth a message.
+        self._skipped += [f"cannot list files: {e}" for e in errors if not isinstance(e, FileNotFoundError)]
+        return listing, not errors
 
     def read(self, spans: list[tuple[str, int, int]]) -> list[Piece]:
         """Reads these spans. A file that has gone or shrunk meanwhile is left for the next copy."""
         pieces = []
         for name, offset, size in spans:
-            with contextlib.suppress(FileNotFoundError):
+            with self._skipping(name), contextlib.suppress(FileNotFoundError):
                 if (path := self._root / name).is_symlink():
                     pieces.append((name, 0, os.fsencode(path.readlink())))
                     continue
@@ -93,9 +128,9 @@ class Folder:
             raise ValueError(f"{name} leads out of {self._root}")
         return path
 
-    def plan(self, source: Listing) -> list[str]:
-        """Removes the copies of files that have gone, and says which files it needs."""
-        here, record = self.files(), self._root / _RECORD
+    def plan(self, source: Listing, whole: bool) -> list[str]:
+        """Says which files it needs. If the listing is `whole`, it removes the copies of all others."""
+        here, record = list_files(self._root, on_error=lambda _: None), self._root / _RECORD
         # Some file systems keep times more coarsely than others.
         needed = [
             n
@@ -103,15 +138,19 @@ class Folder:
             if n not in here or here[n][:2] != tuple(rest) or here[n][2] not in (time, time - time % 10**9)
         ]
         copied = set(json.loads(record.read_text())["files"]) if record.exists() else set()
-        if theirs := [name for name in needed if name in here and name not in copied]:
-            raise FileExistsError(f"{self._root / theirs[0]} differs, and is not a copy that Viceroy made")
-        gone = (copied & self._seen if self._gathering else copied) - source.keys()
+        theirs = {name for name in needed if name in here and name not in copied}
+        for name in sorted(theirs):
+            with self._skipping(name):
+                raise FileExistsError(f"{self._root / name} differs, and is not a copy that Viceroy made")
+        needed = [name for name in needed if name not in theirs]
+        gone = (copied & self._seen if self._gathering else copied) - source.keys() if whole else set()
         for name in gone:
-            path = self._inside(name)
-            path.unlink(missing_ok=True)
-            with contextlib.suppress(OSError):
-                for parent in path.relative_to(self._root).parents[:-1]:
-                    (self._root / parent).rmdir()
+            with self._skipping(name):
+                path = self._inside(name)
+                path.unlink(missing_ok=True)
+                with contextlib.suppress(OSError):
+                    for parent in path.relative_to(self._root).parents[:-1]:
+                        (self._root / parent).rmdir()
         if (now := (copied - gone) | set(needed)) != copied:
             self._root.mkdir(parents=True, exist_ok=True)
             (self._root / self._temporary).write_text(json.dumps({"format": _FORMAT, "files": sorted(now)}))
@@ -122,35 +161,39 @@ class Folder:
     def write(self, pieces: list[Piece]) -> None:
         """Stores pieces of the files that `plan` asked for. Each file appears only once it is whole."""
         for name, offset, data in pieces:
-            if name not in self._wanted:
-                continue
-            (mode, size, time), path = self._wanted[name], self._inside(name)
-            path.parent.mkdir(parents=True, exist_ok=True)
-            temporary = self._root / self._temporary
-            if offset == 0:
-                temporary.unlink(missing_ok=True)
-            if stat.S_ISLNK(mode):
-                temporary.symlink_to(os.fsdecode(data))
-            else:
-                with temporary.open("ab") as file:
-                    file.write(data)
-                    if file.tell() != size:
-                        continue
-                temporary.chmod(mode & 0o777)
-            os.utime(temporary, ns=(time, time), follow_symlinks=False)
-            temporary.replace(path)
+            if name in self._wanted:
+                with self._skipping(name):
+                    self._write(name, offset, data)
+
+    def _write(self, name: str, offset: int, data: bytes) -> None:
+        (mode, size, time), path = self._wanted[name], self._inside(name)
+        path.parent.mkdir(parents=True, exist_ok=True)
+        temporary = self._root / self._temporary
+        if offset == 0:
+            temporary.unlink(missing_ok=True)
+        if stat.S_ISLNK(mode):
+            temporary.symlink_to(os.fsdecode(data))
+        else:
+            with temporary.open("ab") as file:
+                file.write(data)
+                if file.tell() != size:
+                    return
+            temporary.chmod(mode & 0o777)
+        os.utime(temporary, ns=(time, time), follow_symlinks=False)
+        temporary.replace(path)
 
 
 class Folders(Actor):
     """A host's end of copies."""
 
-    def __init__(self) -> None:
+    def __init__(self, gathering: bool) -> None:
+        self._gathering = gathering
         self._open: dict[str, Folder] = {}
 
     @endpoint
     def do(self, path: str, method: str, *arguments: object) -> Any:
         """Calls a method of the `Folder` at that path."""
-        return getattr(self._open.setdefault(path, Folder(path)), method)(*arguments)
+        return getattr(self._open.setdefault(path, Folder(path, self._gathering)), method)(*arguments)
 
 
 def here(path: str | os.PathLike[str], gathering: bool = False) -> Call:
@@ -191,19 +234,18 @@ def _batches(listing: Listing, names: list[str]) -> Iterator[list[tuple[str, int
 
 async def copy(source: Call, targets: Call, listing: Listing | None = None) -> None:
     """Brings the targets up to date with the source, or with the part of it that is in `listing`."""
-    if listing is None:
-        (listing,) = await source("files")
-    needed = sorted({name for names in await targets("plan", listing) for name in names})
-    for batch in _batches(listing, needed):
+    files, whole = (await source("files"))[0] if listing is None else (listing, True)
+    needed = sorted({name for names in await targets("plan", files, whole) for name in names})
+    for batch in _batches(files, needed):
         await targets("write", *await source("read", batch))
 
 
 @contextlib.asynccontextmanager
-async def folders_on(hosts: HostMesh) -> AsyncIterator[Any]:
+async def folders_on(hosts: HostMesh, gathering: bool = False) -> AsyncIterator[Any]:
     """Spawns `Folders` on the hosts, for the length of the block."""
     procs = hosts.spawn_procs(name="copy", preload=[])
     try:
-        yield procs.spawn("folders", Folders)
+        yield procs.spawn("folders", Folders, gathering)
     finally:
         await procs.kill()
 
