@@ -15,7 +15,7 @@ from torch.distributed.checkpoint.metadata import TensorProperties
 
 from viceroy import ft
 from viceroy._base import linux
-from viceroy.ft._state.staging import Staging
+from viceroy.ft._state.staging import Staging, sums_of
 from viceroy.ft.checked_steps import CHECK_EVERY, CheckedSteps
 from viceroy.storage import checkpoint_files, checkpoint_store
 from viceroy.storage.cadence import Cadence, Interval
@@ -99,7 +99,7 @@ def test_the_steps_that_are_needed_go_back_with_the_job():
     assert checked.needed() == {50}
 
 
-def train_and_save(folder, steps, replicas=1, **options):
+def train_and_save(folder, steps, replicas=1, before=lambda weight: None, **options):
     """Each weight is the number of its step. Returns the lighthouse's events."""
     lighthouse = ft.Lighthouse("job", replicas, checkpoints=folder, checkpoint_last=True, **options)
     seen, ended = [], threading.Event()
@@ -114,6 +114,7 @@ def train_and_save(folder, steps, replicas=1, **options):
     try:
         with ft.Job(model, optimizer, seat=lighthouse.seat(0), steps=steps, **sizes) as job:
             for step in job.steps():
+                before(model["w"])
                 for batch in step:
                     batch.backward(-model["w"].sum())
                 optimizer.step()
@@ -144,6 +145,44 @@ def test_the_last_checkpoint_is_written_again_if_a_bit_flips_in_its_copy(tmp_pat
     )
     assert "the copy of it" in failed["cause"]
     assert checkpoint_files.read_model(saved["path"])["w"].unique().tolist() == [2]
+
+
+@pytest.mark.parametrize("moment", ["before the copy", "in the copy", "as it is written"])
+def test_a_periodic_checkpoint_is_not_published_if_a_bit_flips(tmp_path, monkeypatch, moment):
+    copy, write = Staging.copy, checkpoint_files.write
+
+    def flip(tensors, now):
+        if now == moment:
+            monkeypatch.undo()
+            torch.from_dlpack(tensors["model/w"]).view(torch.int32)[1, 2] ^= 1  # Torch does not see it.
+        return tensors
+
+    monkeypatch.setattr(
+        Staging,
+        "copy",
+        lambda self, state, *rest: flip(copy(self, flip(state, "before the copy"), *rest), "in the copy"),
+    )
+    monkeypatch.setattr(
+        checkpoint_files, "write", lambda draft, t, *rest: write(draft, flip(t, "as it is written"), *rest)
+    )
+    # The loop wipes out a flip in the state, so that no vote can find it.
+    events = train_and_save(tmp_path, 2, checkpoint_every=1, before=lambda weight: weight.detach().round_())
+    outcomes = [(each["event"], each["step"]) for each in events if each["event"].startswith("checkpoint")]
+    assert outcomes == [("checkpoint_failed", 1), ("checkpoint", 2)]
+    (path,) = checkpoint_store.published(tmp_path)
+    assert checkpoint_files.read_model(path)["w"].unique().tolist() == [2]
+
+
+@pytest.mark.parametrize(("start", "size"), [(0, 1), (0, 8192), (3, 8192), (8, 5000)])
+def test_the_sums_show_any_flip_wherever_a_tensor_lies(start, size):
+    def sums(tensor):
+        return sums_of({"empty": torch.zeros(0), "w": tensor}, tensor.device, lambda: None).tolist()
+
+    state = torch.randint(256, [start + size], dtype=torch.uint8)[start:]
+    assert sums(state.clone()) == sums(state)
+    for place in (0, size // 2, size - 1):
+        (copy := state.clone())[place] ^= 128
+        assert sums(copy) != sums(state)
 
 
 class MakesAFolder:

@@ -99,8 +99,12 @@ def write(
     commit: dict[str, Any],
     group: dist.ProcessGroup | None,
     on_progress: Callable[[], None],
+    is_intact: Callable[[], bool] = lambda: True,
 ) -> None:
-    """All ranks of the group call it. Tensors on a device are copied to the host one at a time."""
+    """All ranks of the group call it. Tensors on a device are copied to the host one at a time.
+
+    `is_intact` is asked once the tensors are written, so that it also finds a bit that has flipped meanwhile.
+    """
     on_host = all(tensor.device.type == "cpu" for tensor in tensors.values())
     # Torch holds all of a file's tensors on the host until it has written that file.
     writer = dcp.FileSystemWriter(
@@ -108,9 +112,12 @@ def write(
     )
     writer.fs = files = _Files(draft, on_progress)
     dcp.save(tensors, storage_writer=writer, process_group=group, no_dist=not group)
-    parts: list[Any] = [files.written] * (group.size() if group else 1)
+    own = files.written if is_intact() else None
+    parts: list[Any] = [own] * (group.size() if group else 1)
     if group:
-        dist.all_gather_object(parts, files.written, group)
+        dist.all_gather_object(parts, own, group)
+    if None in parts:
+        raise ValueError(f"a bit has flipped in the state of rank {parts.index(None)}, or in the copy of it")
     if not group or group.rank() == 0:
         with files.create_stream(_SNAPSHOT, "wb") as file:
             file.write(snapshot)

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from viceroy import _core
 from viceroy._base.tensors import stream_of
-from viceroy.ft._state.staging import Staging, copies_in
+from viceroy.ft._state.staging import Staging, copies_in, sums_of
 from viceroy.ft._state.state import State
 from viceroy.ft.seat import Seat, launcher
 from viceroy.ft.snapshots import Held, Snapshots
@@ -31,7 +31,7 @@ ALONE = 0
 _IDLE_SECONDS = 120.0  # Without progress, after which a write is no longer waited for.
 _MOST_QUEUED = 64
 _SAVED = "another replica has saved it"
-_CHANGED = "the state has changed since its update, or the copy of it has"
+_CHANGED = "the state has changed since its update"
 _BUSY = "the one before it was still being written"
 
 
@@ -42,6 +42,7 @@ class _Request:
     snapshot: bytes
     tensors: dict[str, Tensor] | None = None  # None if this rank cannot take part.
     held: Held | None = None  # The snapshot in which the tensors lie.
+    sums: Tensor | None = None  # Otherwise those of the state, from before the tensors were written.
     cost: float = 0.0
     given_up: bool = False
     changed: bool = False
@@ -120,15 +121,18 @@ class Saver:
         if self._idle.is_set():
             self._idle.clear()
             report = self._member.report_progress
-            copies = copies_in(held, tensors) if held else self._staging.copy(tensors, report)
+
+            def check() -> None:
+                """In this order: a state that is still intact was so when it was summed."""
+                request.sums = sums_of(tensors, self._device, report)
+                request.changed = offered and not self._member.intact(stream_of(self._device))
+
+            copies = copies_in(held, tensors) if held else self._staging.copy(tensors, report, check)
             request.tensors, in_place = tensors if copies is None else copies, copies is None
             self._alone = serial == ALONE
             self._awaited, self._advanced = in_place or serial > ALONE, time.monotonic()
-            # Training does not wait for a periodic one, and the next vote verifies the state.
-            request.changed = serial != PERIODIC and (
-                not (in_place or self._staging.matches(tensors, report))
-                or (offered and not self._member.intact(stream_of(self._device)))
-            )
+            if in_place and serial != PERIODIC:  # The next vote verifies what a periodic one is written from.
+                check()
         request.cost = cost + time.monotonic() - began
         if not self._thread:
             self._thread = threading.Thread(target=self._serve, name="checkpoint", daemon=True)
@@ -180,7 +184,6 @@ class Saver:
         kind = {PERIODIC: "periodic", ALONE: "alone"}.get(request.serial, request.serial)
         name = f"{commit['step']}-{seat.replica}-{seat.incarnation}-{kind}"
         began, spent = time.monotonic(), time.thread_time()
-        request.changed |= bool(request.held and not request.held.intact())
         objection = self._agree(request)
         if request.serial == ALONE:
             self._saved_alone = commit["round"] if objection == _SAVED else None
@@ -205,9 +208,20 @@ class Saver:
     def _on_progress(self, request: _Request) -> None:
         if request.given_up:
             raise TimeoutError(f"its writing made no progress for {_IDLE_SECONDS:g} s")
+        self._advance()
+
+    def _advance(self) -> None:
         self._advanced = time.monotonic()
         if self._awaited:
             self._member.report_progress()
+
+    def _is_intact(self, request: _Request) -> bool:
+        """Whether the tensors still have the bytes that the state had."""
+        if request.sums is None:
+            return not request.held or request.held.intact()
+        assert request.tensors is not None
+        device = next((tensor.device for tensor in request.tensors.values()), self._device)
+        return torch.equal(sums_of(request.tensors, device, self._advance), request.sums)
 
     def _write(self, request: _Request, name: str) -> str:
         """Returns the error, or no text."""
@@ -219,8 +233,9 @@ class Saver:
                 Location.of(self._member.staging_dir()) / name,
                 partial(self._on_progress, request),
             )
+            is_intact = partial(self._is_intact, request)
             checkpoint_files.write(
-                draft, request.tensors, request.snapshot, request.commit, self._group, report
+                draft, request.tensors, request.snapshot, request.commit, self._group, report, is_intact
             )
         except BaseException as error:  # Torch's own is no Exception.
             return checkpoint_files.cause_of(error)

@@ -7,7 +7,6 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -19,7 +18,9 @@ from viceroy.ft.snapshots import Held
 _LARGE_BYTES = 1 << 20
 _THREADS = 8
 _BYTES_PER_REPORT = 256 << 20
-_COMPARED_BYTES = 32 << 20
+_PIECE_BYTES = 32 << 20
+_SUMMED_BYTES = 4096
+_WORD = 8
 
 
 def _empty_like(part: Tensor) -> Tensor:
@@ -53,6 +54,21 @@ def copies_in(held: Held, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     return {name: _sharded_as(tensors[name], part) for name, part in parts.items() if part is not None}
 
 
+def sums_of(tensors: dict[str, Tensor], device: torch.device, on_progress: Callable[[], None]) -> Tensor:
+    """The sum of the words in each 4 KiB of this rank's parts. `device` is where most of them are."""
+    sums = [torch.empty(0, dtype=torch.int64, device=device)]
+    for data in (bytes_of(local(tensor)) for tensor in tensors.values()):
+        whole = len(data) - len(data) % _SUMMED_BYTES
+        for piece in filter(len, (*data[:whole].split(_PIECE_BYTES), data[whole:])):
+            if (lacking := -len(piece) % _SUMMED_BYTES) or (
+                piece.data_ptr() | piece.storage_offset()
+            ) % _WORD:
+                piece = torch.cat([piece, piece.new_zeros(lacking)])
+            sums.append(piece.view(-1, _SUMMED_BYTES).view(torch.int64).sum(1).to(device))
+            on_progress()
+    return torch.cat(sums).cpu()
+
+
 class Staging:
     """For a checkpoint that cannot be written from a snapshot.
 
@@ -65,9 +81,12 @@ class Staging:
         self._sharers = ranks if device.type == "cpu" else min(ranks, torch.cuda.device_count())
         self._buffers: dict[str, Tensor] = {}
         self._pinned: list[int] = []
+        self._stream: torch.cuda.Stream | None = None
 
-    def copy(self, tensors: dict[str, Tensor], on_progress: Callable[[], None]) -> dict[str, Tensor] | None:
-        """None if the host has no ample room."""
+    def copy(
+        self, tensors: dict[str, Tensor], on_progress: Callable[[], None], meanwhile: Callable[[], None]
+    ) -> dict[str, Tensor] | None:
+        """None if the host has no ample room. Otherwise this thread runs `meanwhile` as another copies."""
         first = {_identity(tensor): name for name, tensor in reversed(tensors.items())}  # Some are tied.
         parts = {name: local(tensors[name]).detach() for name in first.values()}
         if {n: (p.shape, p.dtype) for n, p in parts.items()} != {
@@ -81,6 +100,19 @@ class Staging:
             with ThreadPoolExecutor(min(_THREADS, len(os.sched_getaffinity(0)))) as pool:
                 for _ in pool.map(self._prepare, large if self._device.type != "cpu" else ()):
                     on_progress()
+        if self._device.type != "cpu":
+            self._stream = self._stream or torch.cuda.Stream(self._device)
+            self._stream.wait_stream(torch.cuda.current_stream(self._device))
+        with ThreadPoolExecutor(1, "staging") as pool:
+            filling = pool.submit(self._fill, parts, on_progress)
+            meanwhile()
+            filling.result()
+        return {name: _sharded_as(t, self._buffers[first[_identity(t)]]) for name, t in tensors.items()}
+
+    def _fill(self, parts: dict[str, Tensor], on_progress: Callable[[], None]) -> None:
+        if self._stream:  # Both settings are this thread's own.
+            torch.cuda.set_device(self._stream.device)
+            torch.cuda.set_stream(self._stream)
         unreported = 0
         for name, part in parts.items():
             self._buffers[name].copy_(part, non_blocking=True)
@@ -89,21 +121,10 @@ class Staging:
                 self._wait()
                 on_progress()
         self._wait()
-        return {name: _sharded_as(t, self._buffers[first[_identity(t)]]) for name, t in tensors.items()}
-
-    def matches(self, tensors: dict[str, Tensor], on_progress: Callable[[], None]) -> bool:
-        """Whether the copy has the bytes of those tensors, which it reads again."""
-        for name, buffer in self._buffers.items():
-            pieces = (bytes_of(t).split(_COMPARED_BYTES) for t in (buffer, local(tensors[name])))
-            for copy, piece in zip(*pieces, strict=True):
-                if not np.array_equal(copy.numpy(), piece.cpu().numpy()):
-                    return False
-                on_progress()
-        return True
 
     def _wait(self) -> None:
-        if self._device.type != "cpu":
-            torch.cuda.current_stream(self._device).synchronize()
+        if self._stream:
+            self._stream.synchronize()
 
     def _prepare(self, buffer: Tensor) -> None:
         buffer.view(-1)[:: mmap.PAGESIZE // buffer.itemsize].zero_()  # Pinning would take the faults alone.
