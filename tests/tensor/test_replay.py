@@ -193,6 +193,103 @@ def test_a_function_that_sets_the_mode_itself_is_replayed(active):
     assert ([evaluate(torch.ones(())).item() for _ in range(4)], len(runs)) == ([1] * 4, 2)
 
 
+def beside_plain_python(procs, program):
+    """Checks that the program gives the same locally and replayed. Returns how often Python ran."""
+    expected, runs = program(lambda step: step), []
+    with procs.activate():
+        found = inspect(program(lambda step: replayed(lambda *args: runs.append(1) or step(*args))))
+    assert_close(found, expected)
+    return len(runs)
+
+
+CHANGES = {
+    "frozen": lambda model, _: model["a"].requires_grad_(False),
+    "thawed": lambda model, _: setattr(model["b"], "requires_grad", True),
+    "transposed": lambda model, _: model["c"].t_(),
+    "given other data": lambda model, _: setattr(model["a"], "data", torch.ones(2, 2)),
+    "given a gradient": lambda model, _: model["a"].sum().backward(),
+    "left out of the optimizer": lambda _, optimizer: optimizer.param_groups[0]["params"].pop(0),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_tensor_that_is_changed_in_place_is_not_frozen(procs, change):
+    def program(wrap):
+        model = nn.ParameterDict({name: torch.arange(4.0).reshape(2, 2) / 4 for name in "abcd"})
+        model["b"].requires_grad = model["c"].requires_grad = False
+        optimizer, saved = torch.optim.SGD(model.parameters(), 0.1), model.state_dict()
+
+        @wrap
+        def step():
+            (model["a"] @ model["b"] @ model["c"].detach() + model["d"]).square().sum().backward()
+            optimizer.step()
+            model.zero_grad()
+
+        for number in range(8):
+            if number == 4:
+                CHANGES[change](model, optimizer)
+            step()
+        return model.state_dict(), saved  # The latter keeps the old values alive.
+
+    assert beside_plain_python(procs, program) == 4
+
+
+@pytest.mark.filterwarnings("ignore:this function cannot be replayed")
+@pytest.mark.parametrize("clears", [{1}, {3}, {1, 2, 3}])
+def test_gradients_add_up_until_they_are_cleared(procs, clears):
+    def program(wrap):
+        weight, kept = torch.ones(2, requires_grad=True), []
+        step = wrap(lambda: weight.square().sum().backward())
+        for number in range(6):
+            if number in clears:
+                kept.append(weight.grad)
+                weight.grad = None
+            step()
+        return weight.grad, kept
+
+    beside_plain_python(procs, program)
+
+
+def test_a_function_that_freezes_a_tensor_itself_is_replayed(procs):
+    def program(wrap):
+        weights = [torch.ones(2, requires_grad=True) for _ in range(2)]
+
+        @wrap
+        def step(side):
+            weights[side].requires_grad_(True), weights[1 - side].requires_grad_(False)
+            (weights[0] * weights[1]).sum().backward()
+            weights[side].detach().sub_(weights[side].grad, alpha=0.1)
+            weights[side].grad = None
+
+        for number in range(11):
+            step(number % 2)
+        return [weight.detach() for weight in weights], torch.tensor([w.requires_grad for w in weights])
+
+    assert beside_plain_python(procs, program) == 4
+
+
+def test_an_evaluation_is_replayed_whatever_becomes_of_the_gradients(procs):
+    def program(wrap):
+        weight, found = torch.ones(2, requires_grad=True), []
+        evaluate = wrap(lambda: (weight * 2).detach())
+        for _ in range(5):
+            weight.grad = None
+            weight.square().sum().backward()
+            weight.detach().sub_(weight.grad, alpha=0.1)
+            found.append(evaluate())
+        return found
+
+    assert beside_plain_python(procs, program) == 2
+
+
+def test_the_caller_sees_an_argument_s_new_layout(procs):
+    def program(wrap):
+        step, inputs = wrap(lambda x: x.t_() * 2), [torch.arange(6.0).reshape(2, 3) + i for i in range(4)]
+        return [step(x) for x in inputs], inputs
+
+    assert beside_plain_python(procs, program) == 2
+
+
 def test_an_unfused_optimizer_cannot_read_its_learning_rate(active):
     with pytest.raises(NotImplementedError, match="fused=True"):
         descend(torch.optim.SGD, replayed)

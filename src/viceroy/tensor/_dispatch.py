@@ -246,7 +246,11 @@ def _check_sharded(name: str, inputs: list[Tensor], writes: tuple[int, ...]) -> 
 
 def _detach(tensor: Any) -> Any:
     """Detaches on the controller alone, since workers have no autograd."""
-    return like(tensor, tensor._ref) if type(tensor) is Tensor else NotImplemented
+    if type(tensor) is not Tensor:
+        return NotImplemented
+    if scope.uses:
+        scope.uses.add([tensor])
+    return like(tensor, tensor._ref)
 
 
 def _lift(tensor: Any) -> Any:

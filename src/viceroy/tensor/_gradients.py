@@ -39,7 +39,7 @@ def grad_generator(
         torch.ones_like(root) if seed is None else seed for root, seed in zip(outputs, given, strict=True)
     ]
     mesh = outputs[0]._ref.place.mesh if outputs and isinstance(outputs[0], Tensor) else None
-    stream, recording = scope.stream, scope.recording
+    stream, recording, uses = scope.stream, scope.recording, scope.uses
     ready: dict[int, torch.Tensor | None] = {}
     # Autograd cannot return halfway, so it has a thread, which takes turns with the caller's.
     resumed: queue.SimpleQueue[bool] = queue.SimpleQueue()
@@ -56,7 +56,7 @@ def grad_generator(
         hooks, outcome = [], None
         try:
             hooks += [tensor.register_hook(functools.partial(pause, i)) for i, tensor in enumerate(inputs)]
-            scope.recording = recording
+            scope.recording, scope.uses = recording, uses
             with on_mesh(mesh), stream.activate():
                 if resumed.get():
                     ready.update(enumerate(torch.autograd.grad(outputs, inputs, seeds, allow_unused=True)))

@@ -147,8 +147,10 @@ class Plan:
             else:
                 refs.append(Ref(self.target, meta, refs[alias].storage))
                 refs[-1].storage.state = (refs[-1].storage.state | self.state) & ~KNOWN
-        if (recording := scope.recording) is not None:
-            recording.add(outbox, refs[:count], refs[count:])
+        if (uses := scope.uses) is not None:
+            uses.add(inputs)
+            if (recording := scope.recording) is not None:
+                recording.add(outbox, refs[:count], refs[count:])
         outbox.emit((self.id, site(), *[ref.id for ref in refs], *values))
         for index in writes:
             storage = refs[index].storage

@@ -23,7 +23,7 @@ from ._plans import Plan, place_of, plans, remember, signature
 from ._random import draw, is_recomputing
 from ._scope import active_mesh, on_mesh, scope
 from ._settings import Settings
-from ._tensor import INHERITED, Ref, Storage, Tensor, placeholder
+from ._tensor import INHERITED, Ref, Storage, Tensor, placeholder, rebind
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -42,6 +42,14 @@ def _alias(mesh: Mesh, old: Sequence[int], new: Sequence[int]) -> None:
         outcome = Outcome(outputs=(Output(None),) * len(old))
         plan = remember(key, Plan(place, Alias(grid=mesh.grid, count=len(old), outcome=outcome)))
     place.outbox.ops.append((plan.id, 0, *old, *new))
+
+
+def _run(call: Callable[[list[Tensor]], Any], refs: list[Ref]) -> tuple[Any, dict[int, Tensor]]:
+    """The result, and by position the arguments whose layout or data the function has changed in place."""
+    result = call(inputs := [placeholder(ref) for ref in refs])
+    if scope.uses:  # It may return a tensor from outside as it is.
+        scope.uses.add(torch_private.tree_flatten(result)[0])
+    return result, {i: t for i, t in enumerate(inputs) if type(t._ref) is Ref and t._ref is not refs[i]}
 
 
 class Recording:
@@ -83,7 +91,7 @@ class Recording:
         self._outbox.emit((RECORD, self._id))
         scope.recording = self
         try:
-            leaves, self._structure = torch_private.tree_flatten(call([placeholder(ref) for ref in own]))
+            leaves, self._structure = torch_private.tree_flatten(_run(call, own))
             results = [leaf._ref for leaf in leaves if isinstance(leaf, Tensor)]
             kept = [_copy(ref) for ref in results]
             self.add(self._outbox, results, [])
@@ -103,7 +111,7 @@ class Recording:
         self._outside |= alive
         self._made.clear()
         self._local = {key: entry for key, entry in self._local.items() if entry[0]() is not None}
-        return self._result([_copy(ref) for ref in kept])
+        return self._result([_copy(ref) for ref in kept], arguments)
 
     def _classify(self, results: list[Ref], arguments: list[Ref]) -> None:
         """Notes whose storage each result shares: an argument's, that of a tensor outside, or a new one."""
@@ -115,12 +123,15 @@ class Recording:
             owners.setdefault(ref.storage, -1 - len(owners))
         self._results = [(r.id, r.place, r.meta, owners[r.storage], r.storage.state) for r in results]
 
-    def _result(self, refs: list[Ref]) -> Any:
+    def _result(self, refs: list[Ref], arguments: list[Tensor]) -> Any:
         _alias(self._mesh, [id for id, *_ in self._results], [ref.id for ref in refs])
         tensors = map(placeholder, refs)
-        return torch_private.tree_unflatten(
+        result, changed = torch_private.tree_unflatten(
             [next(tensors) if x is Tensor else x for x in self._leaves], self._structure
         )
+        for index, tensor in changed.items():
+            rebind(arguments[index], tensor._ref)
+        return result
 
     def still_holds(self) -> bool:
         return (
@@ -149,7 +160,7 @@ class Recording:
             )
             for _, place, meta, owner, state in self._results
         ]
-        result = self._result(refs)
+        result = self._result(refs, arguments)
         outbox.ops += [*self._parameters, *(id for id, *_ in self._results)]
         outbox.weigh(self._length)
         outbox.engine.flush(unless_held=True)
@@ -204,6 +215,7 @@ class Replayed(Generic[P, R]):
         if history.recording and history.recording.still_holds() and history.settings.unchanged():
             history.wasted = 0
             result = history.recording.replay(tensors)
+            history.settings.uses.repeat()
             return result
 
         def call(inputs: list[Tensor]) -> Any:
@@ -219,9 +231,9 @@ class Replayed(Generic[P, R]):
             if history.wasted == _TRIES:
                 warnings.warn(
                     "this function cannot be replayed, and runs as ordinary code: between calls, "
-                    "a tensor that it uses is replaced, or a local one, a module's `training` flag or an "
-                    "optimizer's option changes. Update a distributed tensor in place, or pass it in and "
-                    "return it. Keep a learning rate that changes in such a tensor",
+                    "a tensor that it uses is replaced, or a local one, a `requires_grad`, a module's "
+                    "`training` flag or an optimizer's option changes. Update a distributed tensor in place, "
+                    "or pass it in and return it. Keep a learning rate that changes in such a tensor",
                     stacklevel=2,
                 )
         given_up = history.wasted >= _TRIES

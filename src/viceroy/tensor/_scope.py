@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from ._borrows import Borrow
     from ._replay import Recording
     from ._tensor import Tensor
+    from ._uses import Uses
 
 
 class Stream:
@@ -54,6 +55,7 @@ class _Scope(threading.local):
     mesh: Mesh | None = None
     stream = Stream("main")
     recording: Recording | None = None
+    uses: Uses | None = None  # Of a replayed function that runs as Python.
     coalescing = False
     intercepting = False
     misuse: TypeError | None = None

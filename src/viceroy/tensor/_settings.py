@@ -13,6 +13,9 @@ from torch.nn import Module
 from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 
+from ._scope import scope
+from ._uses import Uses
+
 _PLAIN = (float, int, str, numbers.Number)  # The last is for NumPy's, and the slowest to test.
 
 
@@ -28,12 +31,13 @@ def _read(user: Module | Optimizer) -> Any:
         return user.training
     return [
         {key: _comparable(value) for key, value in group.items() if key not in ("params", "param_names")}
+        | {"params": list(map(id, group["params"]))}
         for group in user.param_groups
     ]
 
 
 class Settings:
-    """The `training` flags of the modules that one run calls, and the options of its optimizers.
+    """The `training` flags of the modules that one run calls, the options of its optimizers, and its `uses`.
 
     Those that an `earlier` run has used are read before this one starts. A function may set them itself, and
     what decides its operators is the values with which it is entered.
@@ -41,6 +45,7 @@ class Settings:
 
     def __init__(self, earlier: Settings | None = None) -> None:
         self._noted: dict[int, tuple[weakref.ref[Module | Optimizer], Any]] = {}
+        self.uses: Uses = Uses(earlier.uses if earlier else None)
         for weak, _ in earlier._noted.values() if earlier else ():
             if (user := weak()) is not None:
                 self._note(user)
@@ -57,11 +62,20 @@ class Settings:
         def hook(user: Module | Optimizer, *_: object) -> None:
             if threading.get_ident() == thread:
                 self._note(user)
+                for group in user.param_groups if isinstance(user, Optimizer) else ():
+                    self.uses.add(group["params"], stepped=True)
 
-        with register_module_forward_pre_hook(hook), register_optimizer_step_pre_hook(hook):
-            yield
+        outer, scope.uses = scope.uses, self.uses
+        try:
+            with register_module_forward_pre_hook(hook), register_optimizer_step_pre_hook(hook):
+                yield
+        finally:
+            scope.uses = outer
+        self.uses.end()
         self._noted = {key: entry for key, entry in self._noted.items() if entry[0]() is not None}
 
     def unchanged(self) -> bool:
         """Whether all are still there, with the same values."""
-        return all((user := weak()) is not None and _read(user) == was for weak, was in self._noted.values())
+        return self.uses.unchanged() and all(
+            (user := weak()) is not None and _read(user) == was for weak, was in self._noted.values()
+        )
