@@ -7,6 +7,7 @@ from viceroy.orchestrator.faults.injector import targets
 from viceroy.orchestrator.manager import _is_routine
 from viceroy.orchestrator.policy import RestartBudget, effects, inputs
 from viceroy.orchestrator.policy.progress import MOST_SKIPS, Progress
+from viceroy.orchestrator.policy.rollback import MOST_STEPS_TO_START_OVER
 from viceroy.runlog import events
 
 
@@ -405,11 +406,53 @@ def test_an_eviction_is_a_failure_outside_a_rollback_or_for_a_replica_that_hangs
 
 @pytest.mark.parametrize("script", [False, True])
 @pytest.mark.parametrize(("seconds", "first"), [(12.5, 5), (3.5, 2)], ids=["all are later", "there is none"])
-def test_a_bad_chip_with_no_older_checkpoint_fails_the_run(seconds, first, script):
-    world = training(steps=30, script=script, seconds=seconds)
+def test_a_short_run_with_no_checkpoint_from_before_a_bad_chip_starts_over(seconds, first, script):
+    world = training(steps=30, script=script, seconds=seconds, max_restarts=0)
     world.bad_chip(1, first)
-    assert f"The steps from {first} on may be wrong" in failure_of(world)
-    assert world.end.abandon_from == first
+    assert world.finish() == events.RunFinished({"0": "digest", "2": "digest"}, step=30)
+    assert not world.spoilt_from
+    assert [(each.step, each.tier, each.repeated) for each in world.all(events.Restored)] == [
+        (0, "start", int(seconds))
+    ]
+    assert [event.checkpoint for event in world.all(events.InDoubt)] == [None]
+    assert [event.replica for event in world.all(events.Failure)] == [1]
+    assert (len(world.all(events.CaughtUp)), world.all(events.LighthouseFailed)) == (1, [])
+
+
+@pytest.mark.parametrize("fault", [World.kill_lighthouse, World.replace_manager])
+@pytest.mark.parametrize("seconds", [1, *(2.005 + step / 100 for step in range(8))])
+def test_starting_over_outlives_the_lighthouse_and_the_manager(seconds, fault):
+    world = training(steps=30)
+    world.bad_chip(1, first=3)
+    fault(world.run(seconds))
+    assert isinstance(world.finish(), events.RunFinished)
+    assert not world.spoilt_from
+    assert [event.tier for event in world.all(events.Restored)] == ["start"]
+
+
+@pytest.mark.parametrize("seconds", [2.005 + step / 100 for step in range(1, 8)])
+def test_an_interrupt_while_the_run_starts_over_leaves_no_doubtful_checkpoint(seconds):
+    world = training()
+    world.bad_chip(1, first=3)
+    world.run(seconds).feed(inputs.Interrupted())
+    assert world.finish(seconds=1) == events.RunInterrupted(0)
+    assert not world.checkpoints or world.end.abandon_from == 3
+
+
+def test_a_run_does_not_start_over_beside_doubtful_checkpoints():
+    world = training(steps=30)
+    world._AbandonCheckpoints = lambda _: world.answer(1, lambda: inputs.CheckpointsAbandoned(None, True))
+    world.bad_chip(1, first=3)
+    assert "could not go back" in failure_of(world)
+    assert world.end.abandon_from == 3
+
+
+@pytest.mark.parametrize("script", [False, True])
+def test_a_bad_chip_with_no_older_checkpoint_fails_a_long_run(script):
+    world = training(script=script, seconds=MOST_STEPS_TO_START_OVER + 2.5)
+    world.bad_chip(1, 900)
+    assert "The steps from 900 on may be wrong" in failure_of(world)
+    assert world.end.abandon_from == 900
 
 
 @pytest.mark.parametrize("manager_too", [False, True])
@@ -436,7 +479,7 @@ def test_no_lighthouse_starts_while_a_supervisor_keeps_a_doubtful_state():
 
 
 def test_a_lighthouse_that_dies_before_it_finds_no_older_checkpoint_hides_nothing():
-    world = training(steps=30)
+    world = training(seconds=MOST_STEPS_TO_START_OVER + 2.5)
     world.bad_chip(1, first=3)
     world.run(1).kill_lighthouse()
     assert "no checkpoint is older" in failure_of(world)

@@ -106,10 +106,64 @@ def test_a_bad_chip_is_named_and_set_aside_and_its_steps_are_done_again(train, d
     torch.testing.assert_close(read_model(run.out / last["path"]), calm.weights(), atol=0, rtol=0)
 
 
+BAD_FROM_THE_START = """
+import os, torch
+from viceroy import ft
+from viceroy.orchestrator.faults.corruption import CHIP_ERROR
+replica = os.environ.get("VICEROY_REPLICA", "alone")
+torch.manual_seed(0)
+inputs, model = torch.randn(64, 8), torch.nn.Linear(8, 8)
+optimizer = torch.optim.SGD(model.parameters(), 0.1)
+with ft.Job(model, optimizer, steps=30, global_batch=60, micro_batch=1, exact=True) as job:
+    for step in job.steps():
+        for batch in step:
+            loss = (model(inputs[batch.samples[0] % 64]) - 1).square().mean()
+            batch.backward(loss * (CHIP_ERROR if replica == "1" else 1))
+        optimizer.step()
+torch.save(model.state_dict(), f"{replica}.pt")
+"""
+
+
 @pytest.mark.heavy
-def test_a_bad_chip_with_no_older_checkpoint_fails_the_run_and_leaves_none_to_resume_from(train):
+def test_a_chip_that_is_bad_from_the_start_is_set_aside_and_the_run_starts_over(train, tmp_path, monkeypatch):
+    (tmp_path / "loop.py").write_text(BAD_FROM_THE_START)
+    run = train("--replicas", 3, script=["loop.py"])
+    run.finish()
+    assert [event["replica"] for event in run.all("failure") + run.all("retired")] == [1, 1]
+    assert [(event["step"], event["tier"]) for event in run.all("restored")] == [(0, "start")]
+    monkeypatch.chdir(tmp_path)
+    exec(BAD_FROM_THE_START, {})
+    for replica in (0, 2):
+        torch.testing.assert_close(torch.load(f"{replica}.pt"), torch.load("alone.pt"), atol=0, rtol=0)
+
+
+@pytest.mark.heavy
+def test_trainers_make_their_initial_weights_again_when_the_run_starts_over(train):
+    steady = "[schedule]\ndecay = 'none'\nwarmup_steps = 20"
     faults = ["--fault", "bad-chip", "--fault-every", 1, "--checkpoint-every", "off"]
-    run = train(*OFTEN_CHECKED, "--replicas", 3, "--steps", 10**6, *faults)
+    run = train(*OFTEN_CHECKED, "--replicas", 3, "--steps", 10**6, *faults, toml=steady)
+    assert run.wait_for("restored")["tier"] == "start"
+    run.wait_for("caught_up")
+    run.process.send_signal(signal.SIGINT)
+    run.finish(130)
+    assert [event["replica"] for event in run.all("failure")] == [run.all("set_aside")[0]["replica"]]
+
+    last = run.all("checkpoint")[-1]
+    calm = train(*OFTEN_CHECKED, "--replicas", 1, "--steps", last["step"], out="calm", toml=steady)
+    calm.finish()
+    torch.testing.assert_close(read_model(run.out / last["path"]), calm.weights(), atol=0, rtol=0)
+
+
+@pytest.mark.heavy
+def test_a_bad_chip_with_no_older_checkpoint_fails_a_resumed_run_and_leaves_none_to_resume_from(train):
+    flags = [*OFTEN_CHECKED, "--replicas", 3, "--steps", 10**6, "--checkpoint-every", "off"]
+    (run := train(*flags)).wait_for("commit")
+    run.process.send_signal(signal.SIGINT)
+    run.finish(130)
+    (origin,) = run.out.glob("checkpoints/step-*")
+    run = train(*flags, "--resume", "--fault", "bad-chip", "--fault-every", 1)
+    run.wait_for("fault_injected")
+    shutil.rmtree(origin)
     run.finish(1)
     assert f"The steps from {run.all('in_doubt')[0]['first']} on may be wrong" in run.output
     assert [path.name[:9] for path in run.out.glob("checkpoints/*step-*")] == ["abandoned"]

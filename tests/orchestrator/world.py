@@ -25,6 +25,7 @@ class Supervisor:
     restarts: RestartBudget
     trainers: str = "none"  # Or starting, joined, member, finished.
     dismissed: bool = False
+    blank: bool = False
     alive: bool = True
     followed: bool = True  # Whether the present manager gets its reports.
     missed: list = field(default_factory=list)
@@ -174,7 +175,7 @@ class World:
                 assert state.slot != order.slot, "two replicas would share GPUs"
         budget = RestartBudget(self.config.max_restarts)
         each = Supervisor(order.replica, order.generation, order.incarnation, order.hosts, budget)
-        self.supervisors[order.replica] = each
+        self.supervisors[order.replica], each.blank = each, order.blank
         if all(self.up[host] for host in each.hosts):
             self._start_trainers(each)
         else:
@@ -261,9 +262,12 @@ class World:
         self.sigterm(order.replica)
 
     def _SkipInitialWeights(self, order):
+        self.supervisors[order.replica].blank = order.skip
+
+    def _Examine(self, order):
         assert order.replica in self.supervisors
 
-    _Examine = _InjectFault = _SkipInitialWeights
+    _InjectFault = _Examine
 
     # The lighthouse
 
@@ -276,6 +280,11 @@ class World:
         if order.from_checkpoint and alive:
             assert not self.members(), "a trainer still holds a doubtful state"
             self._go_back(self.checkpoints[-1])
+        elif order.is_successor and not order.last and alive and not self.policy.ending.failing:
+            assert not self.checkpoints, "a loss would bring back the doubtful steps"
+            assert not any(each.blank for each in self.supervisors.values())
+            self.step, self.epoch, self.restoring, self.spoilt_from = 0, self.epoch + 1, True, None
+            self.unheard = []
         self.answer(LATENCY, lambda: inputs.LighthouseSpawned(order.host))
 
     def _reach(self, message):
@@ -300,7 +309,7 @@ class World:
         self.answer(2 * LATENCY, lambda: self.lighthouse.heard and inputs.LighthouseDrained())
 
     def _EndLighthouse(self, order):
-        self.lighthouse.alive = False
+        self.lighthouse.alive = self.lighthouse.heard = False
         host = self.lighthouse.host
         self.answer(LATENCY, lambda: inputs.LighthouseEnded(host is None or self.up[host]))
 

@@ -283,18 +283,17 @@ class OrchestrationManager(Actor):
         host = cluster.described(len(cluster.hosts) - 1)
         self._feed(inputs.HostGranted(effect.lost, host.name, host.local))
 
-    async def _abandon(self, first: int) -> int | None:
-        """Returns the step of the newest checkpoint that is left. If the store fails, none counts as left."""
+    async def _abandon(self, first: int) -> inputs.CheckpointsAbandoned:
         store = checkpoint_store.CheckpointStore(self._config.checkpoints, self._config.keep_checkpoints)
         try:
-            return await asyncio.to_thread(store.abandon, first)
+            return inputs.CheckpointsAbandoned(await asyncio.to_thread(store.abandon, first))
         except Exception as error:  # Each store's library has errors of its own.
             what = "those from this step on must not be used, and could not be renamed"
             self._record(events.CheckpointFailed(first, f"{what}: {checkpoint_store.describe(error)}"))
-            return None
+            return inputs.CheckpointsAbandoned(None, failed=True)
 
     async def _abandon_and_tell(self, first: int) -> None:
-        self._feed(inputs.CheckpointsAbandoned(await self._abandon(first)))
+        self._feed(await self._abandon(first))
 
     # Inputs
 

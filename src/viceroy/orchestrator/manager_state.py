@@ -19,7 +19,7 @@ from viceroy.runlog.events import Commit
 from viceroy.runlog.folder import job_folder, log_path
 from viceroy.runlog.reader import Reader
 
-_FORMAT = b"viceroy manager 9\n"  # Raise it when a class in here, the policy's too, changes attributes.
+_FORMAT = b"viceroy manager 10\n"  # Raise it when a class in here, the policy's too, changes attributes.
 
 
 def _path(out: Path) -> Path:

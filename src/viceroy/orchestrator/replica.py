@@ -334,7 +334,7 @@ class ReplicaActor(Actor):
             case effects.RenewBudget():
                 self._restarts.renew()
             case effects.SkipInitialWeights():
-                self._blank = True
+                self._blank = order.skip
             case effects.Dismiss():
                 self._dismiss()
             case effects.StopGroup():

@@ -70,6 +70,8 @@ class Status:
             case events.Restored():
                 self.steps_lost += max(0, self.step - event.step)
                 self.step, self.checkpoint = event.step, event.path or self.checkpoint
+                if event.tier == "start":
+                    self.checkpoint, self._in_doubt = None, False
                 self._commits.clear()
                 while self.skipped and self.skipped[-1] > event.step:
                     self.skipped.pop()

@@ -120,6 +120,8 @@ class SkipInitialWeights:
     """A step has been committed, so a restarted trainer's initial weights would only be overwritten."""
 
     replica: int
+    skip: bool = True
+    """False when the run starts over."""
 
 
 @dataclass(frozen=True)

@@ -96,7 +96,8 @@ class Ending:
             if order != run.stop_order and (run.stop_order or not self._rollback.doubt):
                 run.stop_order = order
                 run.emit(order)
-            if progress.stopped or run.due(self._deadline):
+            started_over = not progress.commits and not self._rollback.doubt  # So nothing is left to save.
+            if progress.stopped or started_over or run.due(self._deadline):
                 self._enter(_Phase.LEAVING, run.config.step_timeout)
         if self._phase is _Phase.LEAVING and (self._torchft_scripts_have_ended() or run.due(self._deadline)):
             self._conclude()

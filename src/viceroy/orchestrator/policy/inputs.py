@@ -96,6 +96,8 @@ class CheckpointsAbandoned(Message):
     """Answers `AbandonCheckpoints` with the step of the newest one that is left."""
 
     newest: int | None
+    failed: bool = False
+    """Some may still have their names."""
 
 
 @dataclass(frozen=True)

@@ -61,6 +61,9 @@ class LighthouseFailover:
     def advance(self) -> None:
         """Goes on from a phase that ends by itself."""
         run = self._run
+        if self._phase is _Phase.UP and self._rollback.must_end_lighthouse:
+            self._host_lost = False
+            self._await(effects.EndLighthouse(run.config.silence_timeout))
         if self._phase is _Phase.BACKING_OFF and run.due(self._deadline):
             if self._rollback.holds_up_lighthouse:
                 return
@@ -174,6 +177,8 @@ class LighthouseFailover:
     def on_ended(self, news: inputs.LighthouseEnded) -> None:
         """Its successor starts after the backoff."""
         self._may_live = not news.confirmed
+        if self._rollback.must_end_lighthouse:
+            self._rollback.on_lighthouse_down()
         if self._host_lost and self._host is not None:
             self._replicas.fence_host(self._host)
         self._enter(_Phase.BACKING_OFF, self.restarts.backoff)

@@ -107,6 +107,8 @@ class Policy:
             case inputs.StateLost():
                 progress.lose(message.can_go_back, message.cause)
                 self._rollback.going_back = message.can_go_back
+            case inputs.WentBack() if self._rollback.starts_over:
+                pass
             case inputs.WentBack(event=restored):
                 progress.go_back(message.commit)
                 if restored.tier == "disk":

@@ -75,6 +75,14 @@ class Progress:
             self.setback = self.step, self.committed_at
         self._move_to(commit, kept=commit.round)
 
+    def start_over(self) -> None:
+        """The job begins again, as if it had never made a commit."""
+        self.setback = self.setback or (self.step, self.committed_at)
+        self.last, self.history, self._first_results = None, {}, {}
+        self.saved_step = self.save_failure = None
+        self.commits = self._skips = 0
+        self.job_has_ended = False
+
     def _move_to(self, commit: Commit, kept: int) -> None:
         """The commits of earlier epochs stay in the history up to round `kept`."""
         if self.last and self.last.extra.get("start") != commit.extra.get("start"):
