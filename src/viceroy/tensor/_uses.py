@@ -41,7 +41,9 @@ class Uses:
         self._first_id, self._backward = new_id(), False
         known = (weak() for weak, _ in earlier._entered.values()) if earlier else ()
         # All are keyed by the tensor's id.
-        self._entered = {id(each): (weakref.ref(each), _read(each)) for each in known if each is not None}
+        self._entered: dict[int, tuple[weakref.ref[Tensor], _Reading]] = {
+            id(each): (weakref.ref(each), _read(each)) for each in known if each is not None
+        }
         self._used: set[int] = set()
         self._differentiated: set[int] = set()
         self._stepped: set[int] = set()

@@ -60,11 +60,12 @@ def sums_of(tensors: dict[str, Tensor], device: torch.device, on_progress: Calla
     for data in (bytes_of(local(tensor)) for tensor in tensors.values()):
         whole = len(data) - len(data) % _SUMMED_BYTES
         for piece in filter(len, (*data[:whole].split(_PIECE_BYTES), data[whole:])):
-            if (lacking := -len(piece) % _SUMMED_BYTES) or (
-                piece.data_ptr() | piece.storage_offset()
-            ) % _WORD:
+            misaligned = piece.data_ptr() % _WORD or piece.storage_offset() % _WORD
+            if (lacking := -len(piece) % _SUMMED_BYTES) or misaligned:
                 piece = torch.cat([piece, piece.new_zeros(lacking)])
-            sums.append(piece.view(-1, _SUMMED_BYTES).view(torch.int64).sum(1).to(device))
+            words = piece.view(-1, _SUMMED_BYTES).view(torch.int64)
+            # NumPy keeps to one core, where torch would take all those of training.
+            sums.append((torch.from_numpy(words.numpy().sum(1)) if words.is_cpu else words.sum(1)).to(device))
             on_progress()
     return torch.cat(sums).cpu()
 
