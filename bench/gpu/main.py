@@ -12,13 +12,17 @@ import signal
 import subprocess
 import sys
 import tempfile
+import time
+import traceback
 from pathlib import Path
 from typing import Any
 
+sys.path.insert(1, str(Path(__file__).parents[1]))
 sys.path.insert(1, str(Path(__file__).parents[1] / "train"))
 
 import measurements
 import table
+from rows import print_table
 
 # A replica's state is 23 GiB, and the rest is room for a micro-batch of 2,048 tokens.
 REPLICA_BYTES = 36 << 30
@@ -29,8 +33,9 @@ NO_TELEMETRY = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "WANDB_M
 BATCH = [
     *((name, False) for name in ("one", "kills", "tls_kills", "checkpoints", "several", "steady")),
     *((name, True) for name in ("one", "kills")),
-    *((name, False) for name in ("titan", "titan_ft", "torchft_kills", "torchft_steady")),
-    *((name, True) for name in ("titan", "torchft_kills")),
+    *((name, False) for name in ("tcp_kills", "torchft_kills", "tcp_steady", "torchft_steady")),
+    *((name, False) for name in ("titan", "titan_ft")),
+    *((name, True) for name in ("titan", "tcp_kills", "torchft_kills")),
 ]
 
 
@@ -44,15 +49,23 @@ def look_at_gpu() -> tuple[str, int]:
     return name, int(size)
 
 
+def cache_bytecode() -> None:
+    """An image may come with none, and allow none beside its packages. Each restart would compile torch."""
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+    os.environ.setdefault("PYTHONPYCACHEPREFIX", str(Path(__file__).resolve().parents[2] / "build/bytecode"))
+
+
 def parse() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
     about = " ".join(f"{name}: {each.__doc__}" for name, each in measurements.ALL.items())
     parser.add_argument("names", nargs="*", metavar="MEASUREMENT", help=about)
     parser.add_argument("--compile", action="store_true", help="use torch.compile in the named measurements")
     parser.add_argument("--cpu", action="store_true", help="try the benchmark itself, on the tiny model")
-    parser.add_argument("--replicas", type=int, help="default: as many as the card holds")
-    parser.add_argument("--seq-len", type=int, help="default: 2,048, so a replica has four micro-batches")
-    parser.add_argument("--kills", type=int, default=5)
+    parser.add_argument("--replicas", type=int, help="over GPU IPC; default: as many as the card holds")
+    parser.add_argument("--seq-len", type=int, help="the tokens of a micro-batch; default: 2,048")
+    parser.add_argument("--tokens", type=int, help="of a replica's step between kills; default: 8,192")
+    parser.add_argument("--step-tokens", type=int, help="the same for the fault-free steps; default: 32,768")
+    parser.add_argument("--kills", type=int, default=3)
     parser.add_argument("--peer-kills", type=int, default=3)
     parser.add_argument("--kill-every", type=float, default=30, metavar="SECONDS")
     parser.add_argument("--seconds", type=float, default=150, help="how long those kills go on")
@@ -64,12 +77,14 @@ def parse() -> argparse.Namespace:
         parser.error(f"no measurement is named {min(unknown)}; choose from {', '.join(measurements.ALL)}")
     if flags.compile and not flags.names:
         parser.error("--compile needs names; the whole batch measures both ways")
-    flags.tokens = 256 if flags.cpu else 8192
-    flags.seq_len = flags.tokens // 4 if flags.seq_len is None else flags.seq_len
-    if min(flags.seq_len, flags.kills, flags.peer_kills, flags.kill_every, flags.seconds, flags.limit) <= 0:
+    for name, usual in {"seq_len": 2048, "tokens": 8192, "step_tokens": 32768}.items():
+        if getattr(flags, name) is None:
+            setattr(flags, name, usual // 32 if flags.cpu else usual)
+    lengths = flags.seq_len, flags.tokens, flags.step_tokens
+    if min(*lengths, flags.kills, flags.peer_kills, flags.kill_every, flags.seconds, flags.limit) <= 0:
         parser.error("lengths, counts and times must be positive")
-    if flags.tokens % flags.seq_len:
-        parser.error(f"--seq-len must divide the {flags.tokens} tokens of a replica's step")
+    if flags.tokens % flags.seq_len or flags.step_tokens % flags.seq_len:
+        parser.error(f"--seq-len must divide the {flags.tokens} and {flags.step_tokens} tokens of the steps")
     if flags.replicas is not None and flags.replicas < 2:
         parser.error("--replicas must be at least 2, since a killed one heals from the others")
     return flags
@@ -82,6 +97,7 @@ def read(results: Path) -> list[dict[str, Any]]:
 def measure(flags: argparse.Namespace) -> bool:
     """Whether all succeeded. One that fails does not keep the next from its turn."""
     os.environ.update(PEER_VARIABLES | NO_TELEMETRY)
+    cache_bytecode()
     card, size = ("CPU", 0) if flags.cpu else look_at_gpu()
     flags.results.parent.mkdir(parents=True, exist_ok=True)
     done = [] if flags.names else [(line["name"], line["setup"]) for line in read(flags.results)]
@@ -91,6 +107,7 @@ def measure(flags: argparse.Namespace) -> bool:
             *(("tiny", "cpu") if flags.cpu else ("llama3.2-1b", "gpu")),
             flags.seq_len,
             flags.tokens,
+            flags.step_tokens,
             flags.replicas or max(2, size // REPLICA_BYTES),
             compiled,
             flags.kills,
@@ -103,30 +120,35 @@ def measure(flags: argparse.Namespace) -> bool:
         if (name, compared) in done:
             continue
         print(f"{name}{' --compile' * compiled}: ", end="", file=sys.stderr, flush=True)
+        began = time.monotonic()
         try:
             with tempfile.TemporaryDirectory(prefix="viceroy-bench-", ignore_cleanup_errors=True) as workdir:
                 figures = measurements.ALL[name](setup, Path(workdir))
-        except RuntimeError as error:
-            print(f"failed: {error}", file=sys.stderr)
+        except Exception as error:
+            print(
+                "failed:",
+                error if isinstance(error, RuntimeError) else traceback.format_exc(),
+                file=sys.stderr,
+            )
             succeeded = False
             continue
-        print(figures, file=sys.stderr)
+        print(f"{figures}, in {time.monotonic() - began:.0f} s", file=sys.stderr)
         with flags.results.open("a") as results:
             print(json.dumps({"name": name, "setup": compared, "figures": figures}), file=results)
     return succeeded
 
 
 def show(results: Path) -> None:
-    groups: dict[str, dict[str, dict[str, float]]] = {}
+    groups: dict[str, table.Found] = {}
     for line in read(results):
         groups.setdefault(json.dumps(line["setup"]), {})[line["name"]] = line["figures"]
     for key, found in groups.items():
         setup = json.loads(key)
-        about = "{card}, {model}, {replicas} replicas, {replica_tokens} tokens each in samples of {seq_len}"
+        about = (
+            "{card}, {model}, samples of {seq_len} tokens, {replica_tokens} a replica and step with faults"
+        )
         print(f"\n{about.format(**setup)}{', with torch.compile' * setup['compile']}\n")
-        print("| What | Viceroy | Peer | Target | Met |\n|---|---|---|---|---|")
-        for *cells, met in table.rows(found, setup):
-            print("|", " | ".join([*cells, {True: "yes", False: "no", None: ""}[met]]), "|")
+        print_table(table.rows(found, setup))
 
 
 def main() -> int:

@@ -10,14 +10,15 @@ from typing import Any
 
 import own_runs
 import peer_runs
+from own_runs import over_tcp
 from peer_runs import Counts, gaps
 
 from viceroy.train.config import Config
 from viceroy.train.settings import make_config
 
-COUNTS = Counts(warm_up=3, ordinary=8, between_kills=2)
-PEER_COUNTS = Counts(warm_up=2, ordinary=4, between_kills=1)  # Its steps take seconds.
-SPEED_COUNTS = Counts(warm_up=4, ordinary=10)
+COUNTS = Counts(warm_up=3, ordinary=4, between_kills=2)
+PEER_COUNTS = Counts(warm_up=1, ordinary=4, between_kills=1)  # Its steps take seconds.
+SPEED_COUNTS = Counts(warm_up=4, ordinary=16)
 
 
 @dataclass(frozen=True)
@@ -25,7 +26,8 @@ class Setup:
     model: str
     device: str
     seq_len: int
-    replica_tokens: int  # In a step.
+    replica_tokens: int  # In a step of a run with faults.
+    step_tokens: int  # The same in one with none.
     replicas: int
     compile: bool
     kills: int
@@ -33,7 +35,7 @@ class Setup:
     kill_every: float
     seconds: float
 
-    def settings(self, replicas: int) -> dict[str, Any]:
+    def settings(self, replicas: int, tokens: int = 0) -> dict[str, Any]:
         return {
             "model": self.model,
             "device": self.device,
@@ -41,18 +43,19 @@ class Setup:
             "replicas": replicas,
             "seq_len": self.seq_len,
             "micro_batch": 1,
-            "global_batch": replicas * self.replica_tokens // self.seq_len,
+            "global_batch": replicas * (tokens or self.replica_tokens) // self.seq_len,
         }
 
-    def config(self, replicas: int) -> Config:
-        return make_config(**self.settings(replicas), steps=10**6)
+    def config(self, replicas: int, tokens: int = 0) -> Config:
+        return make_config(**self.settings(replicas, tokens), steps=10**6)
 
 
 def _own_and_plain(setup: Setup, workdir: Path, replicas: int) -> dict[str, float]:
-    steps = SPEED_COUNTS.warm_up + SPEED_COUNTS.ordinary
-    times = own_runs.plain_run(setup.settings(replicas) | {"steps": steps}, workdir, len)
-    plain = peer_runs.lone_step_seconds(setup.config(replicas), workdir, SPEED_COUNTS)
-    return {"own_s": statistics.median(gaps(times[SPEED_COUNTS.warm_up :])), "plain_s": plain}
+    """Ours is a mean, since a median would leave out a cost that only some steps have."""
+    with own_runs.train(setup.settings(replicas, setup.step_tokens) | {"steps": 10**6}, workdir) as run:
+        own = statistics.mean(run.usual_steps(SPEED_COUNTS))
+    plain = peer_runs.lone_step_seconds(setup.config(replicas, setup.step_tokens), workdir, SPEED_COUNTS)
+    return {"own_s": own, "plain_s": plain}
 
 
 def one(setup: Setup, workdir: Path) -> dict[str, float]:
@@ -71,7 +74,7 @@ def _titan(setup: Setup, workdir: Path, engine: str) -> dict[str, float]:
     flags = [
         *("--training.steps", SPEED_COUNTS.warm_up + SPEED_COUNTS.ordinary),
         *("--training.seq_len", setup.seq_len, "--training.local_batch_size", 1),
-        *("--training.global_batch_size", setup.replica_tokens // setup.seq_len),
+        *("--training.global_batch_size", setup.step_tokens // setup.seq_len),
         *("--metrics.log_freq", 1000, "--dump_folder", workdir / "titan"),
         *(["--compile.enable"] if setup.compile else []),
     ]
@@ -93,26 +96,36 @@ def titan_ft(setup: Setup, workdir: Path) -> dict[str, float]:
     return _titan(setup, workdir, "ft")
 
 
-def _medians(kills: list[dict[str, float]]) -> dict[str, float]:
-    return {
-        "kills": len(kills),
-        "rejoin_s": statistics.median(kill["rejoin_s"] for kill in kills),
-        "lost_steps": statistics.median(kill["gap_s"] / kill["step_s"] - 1 for kill in kills),
-    }
+def _by_figure(kills: list[dict[str, float]]) -> dict[str, Any]:
+    return {name: [kill[name] for kill in kills] for name in kills[0]}
 
 
-def kills(setup: Setup, workdir: Path) -> dict[str, float]:
-    """Viceroy through kills, one at a time."""
-    each, repeated = own_runs.kills(
-        setup.settings(setup.replicas), workdir, setup.kills, random.Random(0), COUNTS
-    )
-    return _medians(each) | {"repeated": repeated}
+def _kills(setup: Setup, workdir: Path, settings: dict[str, Any]) -> dict[str, Any]:
+    each, repeated = own_runs.kills(settings, workdir, setup.kills, random.Random(0), COUNTS)
+    return _by_figure(each) | {"repeated": repeated}
 
 
-def tls_kills(setup: Setup, workdir: Path) -> dict[str, float]:
-    """Two replicas through kills, over TCP with TLS as between hosts."""
-    settings = setup.settings(2) | {"steps": 12 + 9 * setup.kills}
-    return own_runs.kills_over_tls(settings, workdir, setup.kills, random.Random(0), COUNTS)
+def kills(setup: Setup, workdir: Path) -> dict[str, Any]:
+    """Viceroy through kills, one at a time, over GPU IPC."""
+    return _kills(setup, workdir, setup.settings(setup.replicas))
+
+
+def tls_kills(setup: Setup, workdir: Path) -> dict[str, Any]:
+    """The same with two replicas over TLS, as between hosts."""
+    with over_tcp():
+        return _kills(setup, workdir, setup.settings(2))
+
+
+def tcp_kills(setup: Setup, workdir: Path) -> dict[str, Any]:
+    """The same over plain TCP."""
+    with over_tcp():
+        return _kills(setup, workdir, setup.settings(2) | {"bulk": "plain"})
+
+
+def torchft_kills(setup: Setup, workdir: Path) -> dict[str, Any]:
+    """The same with TorchFT."""
+    each = peer_runs.torchft_kills(setup.config(2), workdir, setup.peer_kills, random.Random(0), PEER_COUNTS)
+    return _by_figure(each)
 
 
 def checkpoints(setup: Setup, workdir: Path) -> dict[str, Any]:
@@ -120,25 +133,31 @@ def checkpoints(setup: Setup, workdir: Path) -> dict[str, Any]:
     return own_runs.checkpoint_costs(setup.settings(1), workdir, "30s" if setup.device == "gpu" else "3s", 3)
 
 
-def torchft_kills(setup: Setup, workdir: Path) -> dict[str, float]:
-    """TorchFT through the same."""
-    config = setup.config(setup.replicas)
-    return _medians(peer_runs.torchft_kills(config, workdir, setup.peer_kills, random.Random(0), PEER_COUNTS))
-
-
-def steady(setup: Setup, workdir: Path) -> dict[str, float]:
-    """Viceroy's speed under kills at a fixed interval."""
-    settings = setup.settings(setup.replicas)
+def _steady(setup: Setup, workdir: Path, settings: dict[str, Any]) -> dict[str, float]:
     return own_runs.under_kills(settings, workdir, setup.kill_every, setup.seconds, random.Random(0), COUNTS)
 
 
+def steady(setup: Setup, workdir: Path) -> dict[str, float]:
+    """Viceroy's speed under kills at a fixed interval, over GPU IPC."""
+    return _steady(setup, workdir, setup.settings(setup.replicas))
+
+
+def tcp_steady(setup: Setup, workdir: Path) -> dict[str, float]:
+    """The same with two replicas over plain TCP."""
+    with over_tcp():
+        return _steady(setup, workdir, setup.settings(2) | {"bulk": "plain"})
+
+
 def torchft_steady(setup: Setup, workdir: Path) -> dict[str, float]:
-    """TorchFT's under the same."""
-    config = setup.config(setup.replicas)
+    """The same with TorchFT."""
     return peer_runs.torchft_under_kills(
-        config, workdir, setup.kill_every, setup.seconds, random.Random(0), PEER_COUNTS
+        setup.config(2), workdir, setup.kill_every, setup.seconds, random.Random(0), PEER_COUNTS
     )
 
 
-_ALL = one, titan, titan_ft, several, kills, tls_kills, checkpoints, torchft_kills, steady, torchft_steady
+_ALL = (
+    *(one, titan, titan_ft, several),
+    *(kills, tls_kills, tcp_kills, torchft_kills),
+    *(checkpoints, steady, tcp_steady, torchft_steady),
+)
 ALL = {each.__name__: each for each in _ALL}

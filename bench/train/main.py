@@ -20,6 +20,7 @@ import own_runs
 import paced
 import paced_runs
 import peer_runs
+from own_runs import over_tcp
 
 from viceroy import ft
 from viceroy.actor import make_credentials
@@ -38,11 +39,6 @@ WIDE = TINY | {
     "shape": {"dim": 512, "layers": 8, "hidden_dim": 1536},
 }
 MIB = 2**20
-
-
-def over_tcp() -> contextlib.AbstractContextManager[object]:
-    """Viceroy's runs that start within this talk as the peers do, and not through shared memory."""
-    return mock.patch.dict(os.environ, VICEROY_TRANSPORT="tcp")
 
 
 def recovery(workdir: Path, flags: argparse.Namespace) -> Iterator[Row]:

@@ -15,6 +15,7 @@ import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 from peer_runs import PATIENCE_SECONDS, POLL_SECONDS, USUAL_COUNTS, Counts, gaps
 
@@ -85,6 +86,14 @@ class Run:
     def reach(self, step: int) -> None:
         self.wait_for("commit", 0, lambda event: event["step"] >= step)
 
+    def usual_steps(self, counts: Counts) -> list[float]:
+        """Their seconds, after the warm-up and the first checkpoint, which pins memory on a GPU."""
+        self.reach(counts.warm_up)
+        self.wait_for("commit", 0, lambda _: any(e["event"].startswith("checkpoint") for e in self.events))
+        first = len(self.commits())
+        self.reach(first + counts.ordinary + 1)
+        return gaps(commit["time"] for commit in self.commits()[first:])
+
     def trainers(self) -> dict[int, int]:
         return {event["replica"]: event["pid"] for event in self.events if event.get("role") == "trainer"}
 
@@ -109,6 +118,11 @@ def train(
     return contextlib.closing(
         Run(workdir, ["train", "--config", workdir / "config.toml"], [], variables, traced)
     )
+
+
+def over_tcp() -> contextlib.AbstractContextManager[object]:
+    """Viceroy's runs that start within this talk as between hosts, and not through shared memory."""
+    return mock.patch.dict(os.environ, VICEROY_TRANSPORT="tcp")
 
 
 def healing_run(settings: dict[str, Any], workdir: Path, on_started: Callable[[list[int]], None]) -> None:
@@ -166,41 +180,12 @@ def describe_checkpoints(found: dict[str, Any]) -> tuple[str, float, float]:
     return text, cost / shortest, cost / max(shortest, LONGEST_SECONDS)
 
 
-def kills_over_tls(
-    settings: dict[str, Any], workdir: Path, count: int, rng: random.Random, counts: Counts
-) -> dict[str, float]:
-    """The replicas talk as between hosts. The run goes on to its end, which must come after the kills."""
-    with train(settings, workdir, VICEROY_TRANSPORT="tcp") as run:
-        run.reach(counts.warm_up + counts.ordinary)
-        step_s = statistics.median(gaps(commit["time"] for commit in run.commits()[counts.warm_up :]))
-        took, waited = [], []
-        for _ in range(count):
-            pid = rng.choice(list(run.trainers().values()))
-            time.sleep(rng.uniform(0, step_s))
-            killed_at, start = time.time(), len(run.events)
-            os.kill(pid, signal.SIGKILL)
-            waited.append(run.wait_for("healed", start)["waited"])
-            rejoined = run.wait_for("rejoined", start)
-            took.append(rejoined["time"] - killed_at)
-            run.reach(rejoined["step"] + counts.between_kills)
-        digests = run.wait_for("run_finished", 0)["digests"]
-    return {
-        "kills": count,
-        "step_s": step_s,
-        "rejoin_s": statistics.median(took),
-        "worst_s": max(took),
-        "waited_s": statistics.median(waited),
-        "alike": len(digests) == settings["replicas"] and len(set(digests.values())) == 1,
-    }
-
-
 def kills(
     settings: dict[str, Any], workdir: Path, count: int, rng: random.Random, counts: Counts = USUAL_COUNTS
 ) -> tuple[list[dict[str, float]], int]:
     """The same kills and figures as `torchft_kills`, and how many micro-batches survivors computed again."""
     with train(settings | {"steps": 10**6}, workdir, traced="traced") as run:
-        run.reach(counts.warm_up + counts.ordinary)
-        step_s = statistics.median(gaps(commit["time"] for commit in run.commits()[counts.warm_up :]))
+        step_s = statistics.median(run.usual_steps(counts))
         results, last_step_of = [], {}
         for _ in range(count):
             victim, pid = rng.choice(list(run.trainers().items()))
@@ -217,6 +202,7 @@ def kills(
             last_before = max(c["time"] for c in until if c["time"] <= killed_at)
             gap_s = max(gaps(c["time"] for c in until if c["time"] >= last_before))
             results.append({"gap_s": gap_s, "rejoin_s": rejoined["time"] - killed_at, "step_s": step_s})
+            results[-1] |= {"heal_s": healed["seconds"], "waited_s": healed["waited"]}
 
     global_batch = run.events[0]["config"]["global_batch"]
     by_survivors: collections.Counter[int] = collections.Counter()
@@ -237,8 +223,7 @@ def under_kills(
 ) -> dict[str, float]:
     """The same kills and figures as `torchft_under_kills`."""
     with train(settings | {"steps": 10**6}, workdir) as run:
-        run.reach(counts.warm_up + counts.ordinary)
-        step_s = statistics.median(gaps(commit["time"] for commit in run.commits()[counts.warm_up :]))
+        step_s = statistics.median(run.usual_steps(counts))
 
         def contributing() -> list[int]:
             kinds = [event["event"] for event in run.events]

@@ -9,6 +9,7 @@ import random
 import signal
 import statistics
 import subprocess
+import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterable
@@ -238,7 +239,9 @@ def torchft_kills(
             survivors = _commit_times(r for r in until if r["replica"] != victim)
             last_before = max(t for t in survivors if t <= killed_at)
             gap_s = max(gaps(t for t in survivors if t >= last_before))
-            return {"gap_s": gap_s, "rejoin_s": _commit_times(until)[-1] - killed_at, "step_s": step_s}
+            figures = {"gap_s": gap_s, "rejoin_s": _commit_times(until)[-1] - killed_at, "step_s": step_s}
+            print(f"TorchFT: {figures}", file=sys.stderr)  # On a GPU, the time may run out before the last.
+            return figures
 
         workers.full_steps(counts.warm_up, config.replicas)
         step_s = statistics.median(gaps(workers.full_steps(counts.ordinary, config.replicas)))
