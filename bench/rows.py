@@ -2,7 +2,7 @@
 
 import statistics
 from collections.abc import Callable, Iterable, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TextIO
 
 Show = Callable[[float], str]
 Trials = Sequence[float]
@@ -52,7 +52,7 @@ def above(what: str, own: Trials, name: str, peer: Trials, most: float) -> Row:
     return Row(what, spread(own), f"{name} {spread(peer)}", f"{extra:+.1%}", f"{most:+.0%}", extra <= most)
 
 
-def print_table(rows: Iterable[Row]) -> None:
-    print("| Workload | Viceroy | Peer | Ratio | Target |\n|---|---|---|---|---|", flush=True)
+def print_table(rows: Iterable[Row], file: TextIO | None = None) -> None:
+    print("| Workload | Viceroy | Peer | Ratio | Target |\n|---|---|---|---|---|", file=file, flush=True)
     for *cells, met in rows:
-        print(f"| {' | '.join(map(str, cells))}{'' if met else ', missed'} |", flush=True)
+        print(f"| {' | '.join(map(str, cells))}{'' if met else ', missed'} |", file=file, flush=True)

@@ -19,9 +19,12 @@ OTHERS = ("trainer", "trainer", "freeze", "cut", "unplug", "full_disk")
 
 
 class Faults:
-    """Each method is a context that the fault lasts for. It raises LookupError if it finds no victim."""
+    """Each method is a context that the fault lasts for. It raises LookupError if it finds no victim.
 
-    def __init__(self, run: Run, cluster: Cluster, disk: Path, rng: random.Random) -> None:
+    With no `cluster`, the run is on this machine, and only its processes can be the victims.
+    """
+
+    def __init__(self, run: Run, cluster: Cluster | None, disk: Path, rng: random.Random) -> None:
         self._run, self._cluster, self._disk, self._rng = run, cluster, disk, rng
 
     def _newest(self, role: str) -> list[dict[str, Any]]:
@@ -30,7 +33,7 @@ class Faults:
         return list({tuple(map(event.get, key)): event for event in started}.values())
 
     def _pid(self, event: dict[str, Any]) -> int:
-        host = self._cluster.number_of(event["host"])
+        host = self._cluster.number_of(event["host"]) if self._cluster else None
         return event["pid"] if host is None else self._cluster.pid_outside(host, event["pid"])
 
     def _victim(self, role: str) -> int:
