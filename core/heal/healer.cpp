@@ -46,12 +46,14 @@ Healer::Healer(Platform& platform, memory::Transport& transport, ReplicaId self,
   for (std::size_t index = 0; index < pieces.size(); ++index) {
     cut(pieces, index, key);
     key += static_cast<memory::Key>(pieces[index].tensors.size());
-    if (start < Start::kAnyPiece) prefer_huge_pages(pieces[index]);
+    if (start < Start::kWhole) prefer_huge_pages(pieces[index]);
   }
   for (Slice& slice : slices_) {
     const bool frozen = slice.kind == Piece::Kind::kFrozen;
     if (start >= (frozen ? Start::kFrozenPieces : Start::kAnyPiece))
       set_stage(slice, start == Start::kWhole ? Stage::kVerified : Stage::kSuspect);
+    const bool first = &slice == slices_.data() || (&slice - 1)->piece != slice.piece;
+    slice.sample = first && slice.stage == Stage::kSuspect && !slice.local();
   }
   if (start == Start::kWhole) snapshot_version_ = state_version;
 }
@@ -127,6 +129,20 @@ void Healer::set_stage(Slice& slice, Stage stage) {
   if (stage >= Stage::kCopied) bytes_held_ += slice.bytes;
   if (stage < Stage::kCopied) time_gained_ -= std::exchange(slice.took, {});
   slice.stage = stage;
+  slice.sample &= stage == Stage::kSuspect;
+}
+
+bool Healer::has_copied(std::uint64_t state_version) const {
+  const auto is_unchecked = [](const Slice& slice) {
+    return slice.local() && slice.stage != Stage::kVerified;
+  };
+  return bytes_held_ == total_bytes_ && has_snapshot(state_version) &&
+         std::ranges::none_of(slices_, is_unchecked);
+}
+
+void Healer::take_as_checked() {
+  pause();
+  for (Slice& slice : slices_) set_stage(slice, Stage::kVerified);
 }
 
 void Healer::updated_in_part() {
@@ -195,7 +211,8 @@ void Healer::aim(const Source& source) {
   }
 }
 
-// Queues first what all replicas share, then the local pieces, and at last the check of all that was copied.
+// Queues first the samples, then what all replicas share, then the local pieces, and at last the check of all
+// that was copied.
 void Healer::fill_queue() {
   const auto take = [this](const auto& wanted) {
     for (Slice& slice : slices_) {
@@ -203,6 +220,7 @@ void Healer::fill_queue() {
     }
     return !queue_.empty();
   };
+  if (take([](const Slice& slice) { return slice.sample; })) return;
   if (take([](const Slice& slice) { return !slice.local() && slice.stage < Stage::kCopied; })) return;
   if (take([](const Slice& slice) { return slice.local() && slice.stage != Stage::kVerified; })) return;
   take([](const Slice& slice) { return slice.stage == Stage::kCopied; });
@@ -406,6 +424,11 @@ void Healer::settle(const std::vector<Slice*>& slices) {
       if (slice->copied_at == aimed_at_->first && ++slice->mismatches > kMostMismatches) {
         mismatch_ = true;
         slice->mismatches = 0;
+      }
+      if (slice->sample) {
+        for (Slice& other : std::ranges::equal_range(slices_, slice->piece, {}, &Slice::piece))
+          set_stage(other, Stage::kMissing);
+        continue;
       }
       set_stage(*slice, Stage::kMissing);
       queue_.push_back(slice);

@@ -3,7 +3,8 @@
 // The state is cut into slices: one range of a parameter, with the same range of its optimizer state. Each is
 // read between two of the donors' updates, from any of them, and the caller applies each commit to what it
 // holds so far. That keeps a slice current under an optimizer that works element by element, but nothing
-// relies on it: the heal ends only when every slice matches a donor's checksum of one and the same version.
+// relies on it: the heal ends only when every slice matches a donor's checksum of one and the same version,
+// or the caller has found that the whole matches that version's digests.
 // Local pieces all come from one donor, and each slice of them is checked as it arrives.
 #pragma once
 
@@ -20,7 +21,7 @@ namespace viceroy::ft {
 class Healer {
  public:
   // What the caller's memory holds at first. Whatever may be right is compared by checksum before it is
-  // copied.
+  // copied. If a piece's first slice differs, the rest of it is copied without that.
   enum class Start : std::uint8_t { kBlank, kFrozenPieces, kAnyPiece, kWhole };
   struct Source {
     std::uint64_t state_version;  // The version under which the donors offer the state.
@@ -44,6 +45,10 @@ class Healer {
   bool holds(std::uint64_t state_version) const {
     return verified_ == slices_.size() && has_snapshot(state_version);
   }
+  // Whether nothing is left to do but to check the shared slices. A caller that can check the whole state
+  // itself spares the donors that work with `take_as_checked`.
+  bool has_copied(std::uint64_t state_version) const;
+  void take_as_checked();
   // Stops all reads, so that the caller may update its state.
   void pause();
 
@@ -91,6 +96,7 @@ class Healer {
     Duration took{};
     std::optional<std::uint64_t> copied_at;  // A version.
     int mismatches = 0;
+    bool sample = false;  // Its first comparison shows whether the rest of its piece is worth comparing.
 
     // Of the reads that are under way.
     std::size_t reads_left = 0;

@@ -84,6 +84,10 @@ std::optional<Follower::Action> Follower::advance(Lock& lock, void* stream, Time
     verify(lock, stream);
     return std::monostate();
   }
+  if (!holds && expects_match_ && healer_->has_copied(voter_.applied().attempt)) {
+    check_whole(lock, stream);
+    return std::monostate();
+  }
   if (!voter_.idle()) return {};
   if (holds) report_ready();
   // The rank changes no tensor while the query is in force, or its answer would cease to be true.
@@ -126,6 +130,16 @@ void Follower::verify(Lock& lock, void* stream) {
   invalidate_state();
   voter_.disown();
   parts_.client.send(Doubt{voter_.applied().commit_id});
+}
+
+// A copy is right as a rule, and one pass over it shows that. Only if it is not must each slice be compared
+// with a donor's, which takes a pass on both sides. An optimizer that spoils the copy once will do so again.
+void Follower::check_whole(Lock& lock, void* stream) {
+  const std::uint64_t version = voter_.applied().attempt;
+  expects_match_ = has_digest(lock, stream, loaded_->digest);
+  if (!expects_match_) return;
+  healer_->take_as_checked();
+  verified_ = version;
 }
 
 void Follower::report_ready() {

@@ -90,6 +90,7 @@ class Follower {
   void protect_fallback(Lock& lock);
   bool has_digest(Lock& lock, void* stream, std::uint64_t digest);
   void verify(Lock& lock, void* stream);
+  void check_whole(Lock& lock, void* stream);
   void report_ready();
   void measure_pace();
   void foresee_pace(Lag cause);
@@ -106,6 +107,7 @@ class Follower {
   std::optional<std::uint64_t> drained_;   // The version whose update the GPU has finished.
   std::optional<std::uint64_t> verified_;  // The version whose digests have been seen to be right.
   HealPace pace_;
+  bool expects_match_ = true;
   bool tried_ = false;      // It has tried to read since the last commit.
   bool was_whole_ = false;  // This rank held the whole state before the last commit.
   // Its last try to fetch a gradient failed.

@@ -60,6 +60,7 @@ struct Scenario {
 
   std::size_t large_words = 96;  // Of the largest parameter.
   std::size_t frozen_words = 64;
+  bool other_frozen = false;  // A restarted replica has initialised its frozen weights to other values.
   Coupling coupling = Coupling::kElement;
   bool backup = true;
   // Unless it is zero, the state gains a tensor with that update, and the sum needs more room at that step.

@@ -53,6 +53,13 @@ void rejoin_while_awaited(Simulation& run) {
           "the log says that the others waited");
 }
 
+std::function<void(Simulation&)> rejoin_and_compare(std::uint64_t frozen_bytes) {
+  return [=](Simulation& run) {
+    kill_and_rejoin(run);
+    require(run.fabric.bytes_compared[kFirstStateKey] == frozen_bytes, "donors take no needless checksums");
+  };
+}
+
 void add_heals(Named& all) {
   const Scenario large{.large_words = 4096, .frozen_words = 2048, .script = kill_and_rejoin};
   const auto add = [&](const char* name, const auto& change) {
@@ -60,6 +67,10 @@ void add_heals(Named& all) {
   };
   add("heal/a-parameter-that-takes-many-steps",
       [](Scenario& s) { s.batch_time = 1s, s.state_time = 4s, s.script = rejoin_in_the_background; });
+  add("heal/a-right-copy-is-checked-whole", [](Scenario& s) { s.script = rejoin_and_compare(0); });
+  add("heal/one-slice-shows-that-a-tensor-differs", [](Scenario& s) {
+    s.other_frozen = true, s.script = rejoin_and_compare(512);  // The slices of this state have that size.
+  });
   add("heal/a-low-heal-rate", [](Scenario& s) { s.limited_time = 20s, s.script = rejoin_in_the_background; });
   add("heal/a-link-slower-than-a-gradient-a-step",
       [](Scenario& s) { s.state_time = 20s, s.script = rejoin_while_awaited; });

@@ -232,7 +232,8 @@ void Simulation::start(ReplicaId replica, Host host, const std::string& lighthou
   Incarnation*& current = current_[replica];
   const std::uint64_t number = current ? current->number + 1 : 0;
   if (current) current->replaced = true;
-  const bool initialised = history.last().commit_id.round == 0 || scenario.seed % 3 == 1;
+  const bool initialised =
+      history.last().commit_id.round == 0 || scenario.seed % 3 == 1 || scenario.other_frozen;
   current = &incarnations_.emplace_back(Incarnation{replica, number, host, initialised, lighthouse});
   trace("start", replica, number, "on", host);
   for (std::uint32_t rank = 0; rank < scenario.ranks; ++rank)

@@ -22,6 +22,8 @@ Trainer::Trainer(Simulation& simulation, Incarnation& incarnation, std::uint32_t
       model_(scenario_, rank),
       local_(scenario_.large_words),
       working_{model_, Words(model_.weights.size())} {
+  if (scenario_.other_frozen && simulation.history.last().commit_id.round > 0)
+    std::ranges::fill(model_.frozen, 7);
   if (incarnation.initialised) return;
   std::ranges::fill(model_.weights, 0);
   std::ranges::fill(model_.frozen, 0);

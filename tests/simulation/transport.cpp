@@ -196,7 +196,7 @@ void Fabric::serve(const std::shared_ptr<Connection>& connection) {
     done.value = memory::checksum(region.data + read.offset, read.into.size);
     if (read.kind == Read::Kind::kCopy)
       bytes.assign(reinterpret_cast<const char*>(region.data + read.offset), read.into.size);
-    if (!bytes.empty()) bytes_copied[read.key] += bytes.size();
+    (read.kind == Read::Kind::kCopy ? bytes_copied : bytes_compared)[read.key] += read.into.size;
     if (!bytes.empty() && read.key >= ft::kFirstStateKey && damages()) bytes[0] ^= 1;
   }
   if (fails()) done = {.id = read.id, .status = Status::kFailed, .cause = "bad luck"};

@@ -17,7 +17,7 @@ class Fabric {
 
   std::function<bool()> fails = [] { return false; };    // Asked for each read.
   std::function<bool()> damages = [] { return false; };  // And for each read of a rank's state.
-  std::map<memory::Key, std::uint64_t> bytes_copied;
+  std::map<memory::Key, std::uint64_t> bytes_copied, bytes_compared;
 
  private:
   struct Owner;
