@@ -15,7 +15,7 @@ import threading
 from pathlib import Path
 
 import pytest
-from cluster import AWKWARD
+from cluster import AWKWARD, until
 
 from viceroy.actor import this_host
 from viceroy.cli import main
@@ -70,14 +70,46 @@ def test_gathering_keeps_an_earlier_allocations_results(tmp_path):
     assert next(tmp_path.glob("results/**/latest")).read_text() == "second"
 
 
-def test_gathering_removes_what_it_has_seen_go(tmp_path):
+def test_gathering_removes_what_it_has_seen_go(tmp_path, monkeypatch):
+    monkeypatch.setattr("viceroy.job._mounts._GATHER_SECONDS", 0.1)
     (remote := tmp_path / "remote").mkdir()
-    source, target = sync.here(remote), sync.here(tmp_path / "results", gathering=True)
     (remote / "old").touch()
-    asyncio.run(sync.copy(source, target))
+    (mount := GatherMount(remote, "results", None)).attach({"w": this_host()})
+    until(Path("results/old").exists)
     (remote / "old").rename(remote / "new")
-    asyncio.run(sync.copy(source, target))
+    mount.detach()
     assert list(sync.list_files(tmp_path / "results")) == ["new"]
+
+
+GATHER_BETWEEN = """
+import asyncio, subprocess, sys
+from viceroy.job import sync
+source, target = sync.here("remote", True), sync.here("results", True)
+for command in [*sys.argv[1:], "touch remote/later", "true", "true"]:
+    subprocess.run(command, shell=True, check=True)
+    asyncio.run(sync.copy(source, target))
+"""
+FILL = "mkdir -p remote/inner && touch remote/a remote/inner/b"
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "commands",
+    [
+        [FILL, "rm -r remote/*"],
+        [FILL, "rm remote/a", "rm -r remote", "mkdir remote"],  # A slow removal.
+        [FILL, "mv remote moved && mkdir remote && touch remote/other"],
+        [f"mkdir remote && mount -t tmpfs none remote && {FILL}", "umount remote"],
+        [f"mkdir -p remote/inner && mount -t tmpfs none remote/inner && {FILL}", "umount remote/inner"],
+    ],
+    ids=["emptied", "removed", "replaced", "unmounted", "partly-unmounted"],
+)
+def test_gathered_files_outlive_their_folder(commands):
+    apart = ["unshare", "--map-root-user", "--mount"] * ("mount" in commands[0])
+    if apart and subprocess.run([*apart, "mount", "-t", "tmpfs", "none", "."], check=False).returncode:
+        pytest.skip("this user cannot mount in a namespace")
+    subprocess.run([*apart, sys.executable, "-c", GATHER_BETWEEN, *commands], check=True, timeout=60)
+    assert sync.list_files(Path("results")).keys() >= {"a", "inner/b", "later"}
 
 
 @pytest.mark.parametrize("gathering", [False, True])

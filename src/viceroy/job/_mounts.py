@@ -96,9 +96,8 @@ class GatherMount:
                     local = self._local / (name if len(meshes) > 1 else "") / key
                     pairs.append((source, sync.here(local, gathering=True)))
             told: set[str] = set()
-            last = False
-            while not last:
-                last = ending.wait(_GATHER_SECONDS)
+
+            async def copy_all() -> None:
                 for source, target in pairs:
                     try:
                         await sync.copy(source, target)
@@ -108,3 +107,10 @@ class GatherMount:
                     for problem in sorted(set(problems) - told):
                         print(f"viceroy: gather_mount: {problem}", file=sys.stderr)
                     told.update(problems)
+
+            while not ending.wait(_GATHER_SECONDS):
+                await copy_all()
+            await copy_all()
+            if any([(await target("unsettled"))[0] for _, target in pairs]):
+                await asyncio.sleep(_GATHER_SECONDS)
+                await copy_all()

@@ -85,6 +85,8 @@ class Folder:
         self._wanted: Listing = {}
         self._gathering = gathering
         self._seen: set[str] = set()  # At the source, last time.
+        self._missing: set[str] = set()  # Gone from the source, with their copies not yet removed.
+        self._footing: set[object] = set()  # What the files were on, last time.
         self._skipped: list[str] = []
 
     @contextlib.contextmanager
@@ -108,7 +110,16 @@ class Folder:
         listing = list_files(self._root, on_error=errors.append if self._gathering else _raise)
         # A folder for results is missing until the job makes it, which is not worth a message.
         self._skipped += [f"cannot list files: {e}" for e in errors if not isinstance(e, FileNotFoundError)]
-        return listing, not errors
+        if not self._gathering:
+            return listing, True
+        # Files that went with the folder, with a file system, or all at once, were not removed as unwanted.
+        before, self._footing = self._footing, set()
+        with contextlib.suppress(OSError):
+            self._footing.add(((root := self._root.stat()).st_dev, root.st_ino))
+        for folder in {os.path.dirname(name) for name in listing}:
+            with contextlib.suppress(OSError):
+                self._footing.add((self._root / folder).stat().st_dev)
+        return listing, not errors and before <= self._footing
 
     def read(self, spans: list[tuple[str, int, int]]) -> list[Piece]:
         """Reads these spans. A file that has gone or shrunk meanwhile is left for the next copy."""
@@ -143,7 +154,13 @@ class Folder:
             with self._skipping(name):
                 raise FileExistsError(f"{self._root / name} differs, and is not a copy that Viceroy made")
         needed = [name for name in needed if name not in theirs]
-        gone = (copied & self._seen if self._gathering else copied) - source.keys() if whole else set()
+        gone = copied - source.keys() if whole else set()
+        if self._gathering:
+            # A folder that is being removed shrinks first. So the next listing must show that it has
+            # stopped shrinking, or that the host still writes there.
+            just_now, earlier = gone & self._seen, gone & self._missing
+            gone = earlier if needed or not just_now else set()
+            self._missing = (just_now | earlier) - gone
         for name in gone:
             with self._skipping(name):
                 path = self._inside(name)
@@ -157,6 +174,10 @@ class Folder:
             (self._root / self._temporary).replace(record)
         self._wanted, self._seen = {name: source[name] for name in needed}, set(source)
         return needed
+
+    def unsettled(self) -> bool:
+        """Whether the next copy may remove files that the last one has missed at the source."""
+        return bool(self._missing)
 
     def write(self, pieces: list[Piece]) -> None:
         """Stores pieces of the files that `plan` asked for. Each file appears only once it is whole."""
