@@ -7,6 +7,9 @@ rules:
   - apiGroups: [apps]
     resources: [statefulsets]
     verbs: [create, get, patch, delete]
+  - apiGroups: [batch]
+    resources: [jobs]  # Only for a controller in a pod: the lease on its workers.
+    verbs: [create, patch, delete]
   - apiGroups: [""]
     resources: [secrets]
     verbs: [create, delete]  # Add get to attach to existing pods through their Secret.

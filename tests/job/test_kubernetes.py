@@ -77,8 +77,8 @@ def shared_volume(home):
 @pytest.fixture(autouse=True)
 def _leaves_nothing():
     yield
-    left = kubectl("get", "pods,statefulsets,secrets,services", "--output=name")
-    kubectl("delete", "pods,statefulsets,secrets", "--all")
+    left = kubectl("get", "pods,statefulsets,secrets,jobs,services", "--output=name")
+    kubectl("delete", "pods,statefulsets,secrets,jobs", "--all")
     until(lambda: not kubectl("get", "controllerrevisions", "--output=name"))
     assert not left
 
@@ -204,23 +204,56 @@ def test_a_controller_in_a_pod_dials_the_workers_and_has_checkpoints(home):
     kubectl("delete", "pod", "me")
 
 
-def test_a_script_runs_in_the_shared_directory_and_its_workers_go_with_the_controllers_pod(home):
+def start_in_a_pod(home, *python):
+    """Starts `viceroy run` in the pod `me`, and waits until its script runs. Gives the shared folder."""
     shared, pod = shared_volume(home)
     (shared / "main.py").write_text(
         "import threading; open('started', 'w').close(); threading.Event().wait()"
     )
     flags = f"--launcher kubernetes --namespace lab --pod-template pod.yaml --python {sys.executable}"
     flags += " --replicas 1 --out run main.py"
-    command = [*IN_A_POD, sys.executable, "-m", "viceroy", "run", *flags.split()]
+    command = [*IN_A_POD, sys.executable, *python, "run", *flags.split()]
     pod["spec"]["containers"][0] |= {"command": command, "workingDir": "/out"}
     pod["spec"] |= {"restartPolicy": "Never", "hostname": "another-name"}
     pod |= {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "me"}}
     kubectl("create", "-f", "-", input=json.dumps(pod))
     until((shared / "started").exists, 300)
-    owners = "--output=jsonpath={.items[*].metadata.ownerReferences[*].name}"
-    assert kubectl("get", "statefulsets,secrets", owners) == "me me"
+    return shared
+
+
+def test_a_script_runs_in_the_shared_directory_and_its_workers_go_with_the_controllers_pod(home):
+    start_in_a_pod(home, "-m", "viceroy")
+    owners = "--output=jsonpath={.items[*].metadata.ownerReferences[*].kind}"
+    assert kubectl("get", "jobs,statefulsets,secrets", owners) == "Pod Job Job"
     kubectl("delete", "pod", "me", "--force", "--grace-period=0")
-    until(lambda: not kubectl("get", "pods,statefulsets,secrets", "--output=name"))
+    until(lambda: not kubectl("get", "pods,statefulsets,secrets,jobs", "--output=name"))
+
+
+# Its lease is short, and it ends with no cleanup once the file `evict` exists, and its container with it.
+EVICTED = """
+import os, runpy, threading, time
+from viceroy.job import kubernetes
+kubernetes.LEASE_SECONDS = 30
+
+def end():
+    while not os.path.exists("evict"):
+        time.sleep(0.1)
+    os._exit(137)
+
+threading.Thread(target=end, daemon=True).start()
+runpy.run_module("viceroy", run_name="__main__")
+"""
+
+
+def test_the_workers_go_when_the_controllers_pod_fails_and_is_not_deleted(home):
+    shared = start_in_a_pod(home, "-c", EVICTED)
+    deadline = "--output=jsonpath={.items[0].spec.activeDeadlineSeconds}"
+    until(lambda: int(kubectl("get", "jobs", deadline)) > 75)  # It has outlived its first 30 s by 15.
+    assert kubectl("get", "pods", "--output=jsonpath={.items[*].status.phase}") == "Running Running"
+    (shared / "evict").touch()
+    until(lambda: kubectl("get", "pods,statefulsets,secrets,jobs", "--output=name").split() == ["pod/me"])
+    assert kubectl("get", "pod", "me", "--output=jsonpath={.status.phase}") == "Failed"
+    kubectl("delete", "pod", "me")
 
 
 def pod_with(home):

@@ -454,6 +454,7 @@ class ApiServer(http.server.BaseHTTPRequestHandler):
 
     def answer(self):
         objects, name = self.server.objects, self.path.partition("?")[0].rpartition("/")[2]
+        objects = self.server.jobs if self.path.startswith("/apis/batch/") else objects
         body = json.loads(self.rfile.read(int(self.headers.get("Content-Length", 0))) or "{}")
         fault = self.server.faults.pop(0) if self.server.faults else None
         if self.server.authorization not in (None, self.headers.get("Authorization")):
@@ -461,12 +462,16 @@ class ApiServer(http.server.BaseHTTPRequestHandler):
         if self.command == "POST" and fault in (None, 504):  # It is made though the answer is late.
             fault = 409 if body["metadata"]["name"] in objects else fault
             objects[name := body["metadata"]["name"]] = body
+        if self.command == "PATCH" and objects is self.server.jobs and name in objects and not fault:
+            for change in body:
+                objects[name]["spec"][change["path"].removeprefix("/spec/")] = change["value"]
         self.send_response(fault or (200 if name in objects or name == "pods" else 404))
         self.send_header("Retry-After", "0")
         if self.command == "DELETE" and not fault:
             objects.pop(name, None)
         items = self.server.listings.pop(0) if name == "pods" and self.server.listings else []
-        self.send_header("Content-Length", str(len(data := json.dumps({"items": items}).encode())))
+        data = json.dumps({"items": items, "metadata": {"uid": f"uid-{name}"}}).encode()
+        self.send_header("Content-Length", str(len(data)))
         self.end_headers()
         self.wfile.write(data)
 
@@ -481,7 +486,7 @@ def clusters(monkeypatch):
     servers = [http.server.HTTPServer(("127.0.0.1", 0), ApiServer) for _ in range(2)]
     for each in servers:
         each.objects, each.url = {}, f"http://127.0.0.1:{each.server_port}"
-        each.faults, each.listings, each.authorization = [], [], None
+        each.jobs, each.faults, each.listings, each.authorization = {}, [], [], None
         threading.Thread(target=each.serve_forever, args=[0.01], daemon=True).start()
     yield servers
     for each in servers:
@@ -614,26 +619,58 @@ def test_a_clients_certificates_outlive_its_process():
     assert Path(job_load("job.pkl")._api.client().configuration.ssl_ca_cert).read_bytes() == b"ca"
 
 
-def test_a_controllers_pod_owns_what_is_not_to_outlive_it(clusters, monkeypatch):
+ME = [{"apiVersion": "v1", "kind": "Pod", "name": "me", "uid": "1"}]
+
+
+@pytest.fixture
+def in_a_pod(clusters, monkeypatch):
+    """Gives the cluster's API server."""
     claims = {"kubernetes.io": {"namespace": "lab", "pod": {"name": "me", "uid": "1"}}}
     token = base64.urlsafe_b64encode(json.dumps(claims).encode()).decode().rstrip("=")
 
     def load(configuration):
         configuration.host, configuration.api_key = clusters[0].url, {"BearerToken": f"bearer a.{token}.c"}
 
-    def owners(_):
-        made, clusters[0].objects = clusters[0].objects, {}
-        return [each["metadata"].get("ownerReferences") for each in made.values()]
-
-    def run(**options):
-        return make_job(RunConfig(launcher="kubernetes", image="i", namespace="lab", **options)).apply()
-
     monkeypatch.setenv("KUBERNETES_SERVICE_HOST", "127.0.0.1")
     monkeypatch.setattr("kubernetes.config.load_incluster_config", load)
-    me = [{"apiVersion": "v1", "kind": "Pod", "name": "me", "uid": "1"}]
-    assert owners(run()) == owners(pods().state(None)) == [me, me]
-    assert owners(run(detach=True)) == owners(pods().state("job.pkl")) == [None, None]
+    return clusters[0]
+
+
+def launched(**options):
+    (job := make_job(RunConfig(launcher="kubernetes", image="i", namespace="lab", **options))).apply()
+    return job
+
+
+def owners_of(objects):
+    return [each["metadata"].get("ownerReferences") for each in objects.values()]
+
+
+def test_a_controllers_pod_owns_what_is_not_to_outlive_it(in_a_pod, capsys):
+    def owners(_):
+        made, in_a_pod.objects = in_a_pod.objects, {}
+        return owners_of(made)
+
+    assert owners(pods().state(None)) == [ME, ME]
+    assert owners(launched(detach=True)) == owners(pods().state("job.pkl")) == [None, None]
     assert owners(pods().apply()) == owners(pods("another").state(None)) == [None, None]
+    assert not in_a_pod.jobs
+    for faults in ([403], [None, 403]):  # A Role that cannot make a lease, or cannot renew one.
+        in_a_pod.faults = faults
+        assert owners(launched()) == [ME, ME]
+        assert "the workers stay until" in capsys.readouterr().err
+
+
+def test_a_controller_in_a_pod_renews_a_lease_that_owns_its_workers(in_a_pod, monkeypatch):
+    monkeypatch.setattr(kubernetes, "LEASE_SECONDS", 1)
+    job = launched()
+    ((name, lease),) = in_a_pod.jobs.items()
+    reference = [{"apiVersion": "batch/v1", "kind": "Job", "name": name, "uid": f"uid-{name}"}]
+    assert (owners_of(in_a_pod.jobs), owners_of(in_a_pod.objects)) == ([ME], [reference, reference])
+    assert (lease["spec"]["parallelism"], lease["spec"]["ttlSecondsAfterFinished"]) == (0, 0)
+    first, in_a_pod.faults = lease["spec"]["activeDeadlineSeconds"], [403]
+    until(lambda: not in_a_pod.faults and lease["spec"]["activeDeadlineSeconds"] > first)
+    job.kill()
+    assert not in_a_pod.jobs | in_a_pod.objects
 
 
 def test_a_templates_empty_fields_are_absent_and_wrong_ones_are_named(dry_run, tmp_path, capsys):

@@ -233,7 +233,8 @@ class Api:
         options |= {key: value for key, value in {"name": name, "body": body}.items() if value}
         models = _package().client
         with self.client() as client:
-            group = (models.AppsV1Api if kind == "statefulsets" else models.CoreV1Api)(client)
+            groups = {"statefulsets": models.AppsV1Api, "jobs": models.BatchV1Api}
+            group = groups.get(kind, models.CoreV1Api)(client)
             method = getattr(group, f"{action}_namespaced_{kind[:-1].replace('set', '_set')}")
             try:
                 answer = method(

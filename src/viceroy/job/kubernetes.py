@@ -7,7 +7,9 @@ import contextlib
 import copy
 import datetime
 import json
+import math
 import re
+import threading
 import time
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
@@ -19,7 +21,7 @@ from ._file_format import stored
 from ._interface import on_interface
 from ._trait import JobTrait
 from .kube_api import Api, ApiError, KubeConfig, forward, pinned, plain, server
-from .worker_job import Start, Worker, WorkerJob, beside_worker, changing, tcp
+from .worker_job import LEASE_SECONDS, RENEWALS, Start, Worker, WorkerJob, beside_worker, changing, tcp
 
 __all__ = ["ImageSpec", "KubeConfig", "KubernetesJob"]
 
@@ -299,6 +301,8 @@ class KubernetesJob(WorkerJob):
         # Whatever would release the job from this pod ends with the pod.
         owner = api.own_pod() if self._transient else None
         try:
+            if self._leased:
+                owner = self._take_lease(owner)
             for manifest in self._manifests():
                 manifest["metadata"] |= {"ownerReferences": [owner]} if owner else {}
                 api.call("POST", manifest["kind"].lower() + "s", body=manifest)
@@ -306,6 +310,53 @@ class KubernetesJob(WorkerJob):
             with contextlib.suppress(RuntimeError):
                 self._kill()
             raise
+
+    @property
+    def _leased(self) -> bool:
+        """Not for a controller outside the cluster, whose credentials may expire while its run is well."""
+        return self._drains and self._transient and self._kubeconfig.inside and bool(self._own())
+
+    def _take_lease(self, owner: Json | None) -> Json | None:
+        """Makes a Job of no pods, which Kubernetes deletes once this process stops putting off its deadline.
+
+        A pod that is evicted or killed is not deleted, so it will not do as the only owner. Returns the
+        owner for the rest.
+        """
+        api, name, mine = self._api, self._name, self.apply_id
+        began = time.clock_gettime(time.CLOCK_BOOTTIME)
+
+        def renew() -> Any:
+            seconds = math.ceil(time.clock_gettime(time.CLOCK_BOOTTIME) - began + LEASE_SECONDS)
+            patch = [{"op": "replace", "path": "/spec/activeDeadlineSeconds", "value": seconds}]
+            return api.call("PATCH", "jobs", name, patch)
+
+        def keep_renewing() -> None:
+            while self.apply_id == mine:
+                with contextlib.suppress(RuntimeError):
+                    renew()
+                time.sleep(LEASE_SECONDS / RENEWALS)
+
+        # It never runs. A cluster's policies check it all the same, and they must admit the workers' pods.
+        pod = self._stateful_set(self._own()[0])["spec"]["template"]["spec"] | {"restartPolicy": "Never"}
+        spec = {
+            "parallelism": 0,
+            "completions": 1,
+            "activeDeadlineSeconds": math.ceil(LEASE_SECONDS),
+            "ttlSecondsAfterFinished": 0,
+            "template": {"spec": pod},
+        }
+        kind = {"apiVersion": "batch/v1", "kind": "Job"}
+        metadata = {"name": name, "labels": {_JOB: name}, "ownerReferences": [owner] if owner else []}
+        try:
+            api.call("POST", "jobs", body=kind | {"metadata": metadata, "spec": spec})
+            uid = renew()["metadata"]["uid"]  # Nothing may depend on a lease that cannot be renewed.
+        except ApiError as error:
+            if not error.final:
+                raise
+            say(f"{error}. So if this pod is evicted, the workers stay until `viceroy stop`")
+            return owner
+        threading.Thread(target=keep_renewing, name="viceroy-lease", daemon=True).start()
+        return kind | {"name": name, "uid": uid}
 
     def _pods(self, mesh: str) -> dict[int, Json]:
         """By rank. An API server that is busy or restarting says nothing about the pods."""
@@ -443,6 +494,9 @@ class KubernetesJob(WorkerJob):
         found = self._delete("secrets", self._name)  # First, since this process may be in one of the pods.
         for mesh in self._own():
             found |= self._delete("statefulsets", self._set_name(mesh))
+        if self._drains and self._transient:
+            with contextlib.suppress(ApiError):  # A lease that stays ends by itself.
+                self._delete("jobs", self._name)
         if not found and not server(self._kubeconfig):
             say(f"{self} are not in this cluster; if they are in another, they still run")
         deadline = time.monotonic() + _LEAVE_SECONDS
