@@ -301,3 +301,26 @@ def test_impossible_descriptions_are_refused():
     ]:
         with pytest.raises(ValueError, match=r"name is|need image_spec|only for pods|not both"):
             KubernetesJob("lab").add_mesh(name, 1, **options)
+
+
+def test_a_worker_whose_lease_has_run_out_waits_for_leased_procs_and_then_ends_well(script):
+    script("""
+        import json, signal, subprocess
+        from viceroy import _core
+        address = _core.unique_address()
+        settings = {"format": 1, "credentials": None, "address": address, "lease": 600}
+        worker = subprocess.Popen([sys.executable, "-m", "viceroy.job.worker"], stdin=subprocess.PIPE)
+        try:
+            worker.stdin.write(json.dumps(settings).encode())
+            worker.stdin.close()
+            hosts = attach_to_workers(workers=[address], ca="trust_all_connections")
+            procs = hosts.spawn_procs(lease=600)
+            saver = procs.spawn("saver", Where)
+            saver.run.call_one("1").get(60)
+            worker.send_signal(signal.SIGALRM)  # As its timer does.
+            assert ask(hosts, "1") == [saver.run.call_one("1").get(60)]
+            procs.kill()
+            assert worker.wait(60) == 0
+        finally:
+            worker.kill()
+    """)

@@ -20,6 +20,7 @@ from viceroy.runlog.summary import last_event
 
 pytestmark = pytest.mark.heavy
 sky = None
+INFRA = {"infra": "kubernetes"}  # With no cloud named, the SDK looks for credentials.
 
 
 class Cloud:
@@ -27,7 +28,7 @@ class Cloud:
 
     def __init__(self, folder):
         self.folder, self.clusters, self.tasks, self.serial = folder, {}, [], 1
-        self.cancelled = []
+        self.cancelled, self.autostops = [], {}
         self.task_states, self.pending_endpoints = [], 0  # What is answered first.
 
     def launch(self, task, cluster_name, idle_minutes_to_autostop, down):
@@ -63,6 +64,11 @@ class Cloud:
 
     def job_status(self, cluster_name, job_ids):
         return {1: sky.JobStatus(self.task_states.pop(0) if self.task_states else "RUNNING")}
+
+    def autostop(self, cluster_name, idle_minutes, down):
+        if self.autostops is None:
+            raise sky.exceptions.NotSupportedError("Autodown is not supported")
+        self.autostops[cluster_name] = idle_minutes, down
 
     def tail_logs(self, cluster_name, job_id, follow, tail, output_stream):
         output_stream.write("no such package\n")
@@ -105,7 +111,7 @@ def cloud(tmp_path, monkeypatch):
             signature.bind(*args, **options) and getattr(cloud, name)(*args, **options)
         )
 
-    for name in ("launch", "status", "job_status", "tail_logs", "api_cancel", "endpoints", "down"):
+    for name in ("launch", "status", "job_status", "tail_logs", "api_cancel", "endpoints", "autostop", "down"):
         monkeypatch.setattr(sky, name, fake(name))
     for name in ("get", "stream_and_get"):
         monkeypatch.setattr(sky, name, lambda answer: answer)
@@ -163,11 +169,48 @@ def test_training_resumes_on_a_new_cluster_after_a_preemption(cloud, tmp_path):
         assert main([*flags.split(), "--python", sys.executable]) == 0
         preempted.result()
     assert len(cloud.tasks) == 2
+    assert list(cloud.autostops.values()) == [(5, True)]
     for task in cloud.tasks:
         bucket = task.storage_mounts[str(tmp_path)]
         assert (bucket.source, bucket.mode) == ("gs://my-bucket", sky.StorageMode.MOUNT)
     assert last_event(out, Restored).step >= 50
     assert list(last_event(out, Event).digests.values()) == [calm_digest(tmp_path, 600)] * 2
+
+
+def of_a_run(folder, **resources):
+    job = SkyPilotJob({"w": 2}, resources | INFRA, python_exe=sys.executable, out_of_cluster=True)
+    job.dedicate(folder / "job.json", transient=True)
+    job.apply()
+    return job
+
+
+def test_a_runs_cluster_is_idle_and_due_for_autodown_only_once_its_controller_is_silent(
+    cloud, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(skypilot, "LEASE_SECONDS", 15)
+    job = of_a_run(tmp_path)
+    first = job.workers()
+    job.attach(first).initialized.get()
+    cloud.autostops.clear()
+    cloud.preempt(cloud.clusters[job.cluster_name][first[1].host])
+    job.attach([job.replace(first[0])]).initialized.get()  # The other is a spare, which nobody asks for.
+    nodes = list(cloud.clusters[job.cluster_name].values())
+    pytest.raises(subprocess.TimeoutExpired, nodes[1].wait, 20)
+    assert exec_command(job.attach(job.workers()), ["true"]).get() == 0
+    job._launches += 1  # It renews no more.
+    assert [node.wait(40) for node in nodes] == [0, 0]  # SkyPilot calls a cluster idle when its task ends.
+    assert cloud.autostops == {job.cluster_name: (5, True)}
+    job.kill()
+
+
+def test_autodown_yields_to_the_user_and_to_a_cloud_that_lacks_it(cloud, tmp_path, capsys):
+    of_a_run(tmp_path, autostop=False).kill()
+    (job := SkyPilotJob({"w": 1}, INFRA, python_exe=sys.executable)).apply()
+    job.kill()
+    assert not cloud.autostops
+    cloud.autostops = None
+    of_a_run(tmp_path).kill()
+    assert "will stay up if this machine is lost" in capsys.readouterr().err
 
 
 def test_a_failed_setup_is_quoted_and_its_cluster_is_torn_down(cloud):

@@ -18,12 +18,15 @@ from typing import Any
 from viceroy._base.extras import install_command
 from viceroy._base.files import write_private
 from viceroy._base.text import say
+from viceroy.actor import HostMesh
 
+from . import _lease
 from ._file_format import stored
 from ._interface import on_interface
-from .worker_job import START_SECONDS, Start, Worker, WorkerJob, beside_worker, changing, tcp
+from .worker_job import LEASE_SECONDS, START_SECONDS, Start, Worker, WorkerJob, beside_worker, changing, tcp
 
 _POLL_SECONDS = 2.0
+_IDLE_MINUTES = 5
 _UNDER_WAY = {"INIT", "PENDING", "SETTING_UP", "RUNNING"}
 _relaunching = threading.Lock()
 
@@ -121,10 +124,19 @@ class SkyPilotJob(WorkerJob):
         """The task, as JSON and without the credentials."""
         return json.dumps(self._task_config("(settings and credentials, made at launch)"), indent=2)
 
+    @property
+    def _leased(self) -> bool:
+        """Whether it is a run's, and of no use without that run's controller or a successor."""
+        return self._drains and (self._transient or self.sidecar is not None)
+
     def _launch(self) -> None:
         with tempfile.TemporaryDirectory(prefix="viceroy-") as folder, _sky() as sky:
             settings = self._settings(
-                port=self._port, fixed_port=True, interface=self._how.interface, directory=self._start_in
+                port=self._port,
+                fixed_port=True,
+                interface=self._how.interface,
+                directory=self._start_in,
+                lease=LEASE_SECONDS if self._leased else None,
             )
             write_private(path := Path(folder, "worker.json"), settings)
             task = sky.Task.from_yaml_config(self._task_config(str(path)))
@@ -140,6 +152,21 @@ class SkyPilotJob(WorkerJob):
             self._request = None
             self._launches += 1
             self._save()
+        if self._leased and idle is None and "autostop" not in self._resources:
+            try:  # Asked of the launch, it would rule out the clouds that cannot do it.
+                with _sky() as sky:
+                    sky.get(sky.autostop(self.cluster_name, _IDLE_MINUTES, down=True))
+            except RuntimeError as error:
+                say(f"{self} will stay up if this machine is lost: {error}")
+
+    def attach(self, workers: Sequence[Worker]) -> HostMesh:
+        """A mesh of these workers. Once it has all of a run's, this process keeps renewing their lease."""
+        hosts, launch = super().attach(workers), (self.apply_id, self._launches)
+        if self._leased and len(workers) == self.size:
+            _lease.keep_renewing(
+                launch, hosts, LEASE_SECONDS, lambda: (self.apply_id, self._launches) == launch
+            )
+        return hosts
 
     def _record(self) -> Any:
         """Another user of the same API server may have a cluster of this name."""
@@ -233,6 +260,8 @@ class SkyPilotJob(WorkerJob):
                 self._check_active()
                 self._kill()
                 self._launch()
+                if self._leased:  # A spare host may not be asked for until its lease has run out.
+                    self.attach(self._await())
             elif launches == self._launches and lost.host in avoid:
                 raise RuntimeError(f"SkyPilot cannot replace the single node {lost.host}")
             return self._locate([self._await()[int(rank)]])[0]

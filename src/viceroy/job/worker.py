@@ -18,7 +18,9 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from viceroy import _core
+from viceroy._base.text import say
 from viceroy.actor.workers import TRUST_ALL, drain_workers, start_worker
+from viceroy.job import _lease
 from viceroy.job.processes import MARK
 from viceroy.job.worker_job import SETTINGS_FORMAT, Sidecar, is_own, tcp
 
@@ -109,6 +111,8 @@ def _serve(settings: dict[str, Any], workspace: str) -> None:
     address, sidecar, output = settings.get("address") or _listen(settings), _sidecar(settings), os.dup(1)
     if sidecar and settings.get("ssh"):
         _write_beside(sidecar.output)
+    if settings.get("lease"):
+        _lease.begin(settings["lease"])
     address, wait = start_worker(key, ca, address)
     if settings.get("warned"):
         signal.signal(signal.SIGTERM, lambda *_: _pass_on_warning(settings["logs"]))
@@ -137,6 +141,8 @@ def main(arguments: Sequence[str]) -> None:
     except KeyboardInterrupt:
         pass
     except (OSError, ValueError, RuntimeError) as error:
+        if _lease.expired.is_set():  # It is no failure, after which the worker would be started again.
+            return say(f"the worker on {socket.gethostname()} has ended, since its controller has gone")
         sys.exit(f"viceroy: the worker on {socket.gethostname()} failed: {error}")
 
 
