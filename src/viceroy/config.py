@@ -62,6 +62,7 @@ _DEFAULTS: dict[str, Any] = {
     "message_ack_time_interval": _Duration("500ms"),
 }
 
+_CLEANUP_SECONDS = 600.0
 _SECOND = 10**9
 _UNITS = {
     "ns nsec": 1,
@@ -136,6 +137,13 @@ def get(key: str) -> Any:
 def seconds(key: str) -> float:
     """The value in force of a duration, in seconds."""
     return (_parse_duration(get(key)) or 0) / _SECOND
+
+
+def cleanup_seconds(key: str) -> float:
+    """How long that limit gives a cleanup that has begun. Monarch's defaults are too short to save in."""
+    if key in _overrides or _variable(key):
+        return seconds(key)
+    return max(_CLEANUP_SECONDS, seconds("cleanup_timeout"))
 
 
 def configure(**settings: Any) -> None:

@@ -331,6 +331,75 @@ def test_only_procs_that_are_killed_with_work_unfinished_are_named(run):
     ]
 
 
+SAVERS = """
+    import signal, sys, time
+    from viceroy import actor, config
+    from viceroy.actor import Actor, endpoint, this_host, this_proc
+
+    def hurry():  # The defaults, on a faster clock.
+        for key, text in [("process_exit", "2s"), ("stop_actor", "1s"), ("cleanup", "1s")]:
+            config._DEFAULTS[f"{key}_timeout"] = config._Duration(text)
+
+    class Saver(Actor):
+        def __init__(self, name, work=lambda: time.sleep(5)): self.name, self.work = name, work
+        @endpoint
+        def run(self, function): function()
+        def __cleanup__(self, error):
+            self.work()
+            print(self.name, flush=True)
+
+    class Owner(Actor):
+        def __init__(self, *saver): self.saver = spawn(Saver, *saver)[1]
+        @endpoint
+        def run(self, function): function()
+
+    def spawn(*what):
+        procs = this_host().spawn_procs(bootstrap=hurry)
+        (mesh := procs.spawn("a", *what)).run.call_one(int).get()
+        return procs, mesh
+
+    hurry()
+"""
+
+
+@pytest.mark.parametrize("ending", ["stop", "exit"])
+def test_a_slow_cleanup_is_not_cut_short(run, ending):
+    result = run(
+        SAVERS
+        + """
+    meshes = [spawn(Saver, "direct")[0], spawn(Owner, "nested")[0]]
+    if sys.argv[1] == "stop":
+        for stopping in [procs.stop() for procs in meshes]:
+            stopping.get()
+    else:
+        this_proc().spawn("a", Saver, "own", lambda: time.sleep(2)).run.call_one(int).get()
+    """,
+        ending,
+    )
+    assert sorted(result.stdout.split()) == ["direct", "nested"] + ["own"] * (ending == "exit")
+    assert all("waiting up to 600 s" in line for line in result.stderr.splitlines())
+
+
+def test_a_cleanup_that_hangs_is_ended_and_holds_back_no_failure(run):
+    result = run(
+        SAVERS
+        + """
+    import queue
+    actor.unhandled_fault_hook = (faults := queue.SimpleQueue()).put
+    failing = [spawn(kind, "never", signal.pause) for kind in (Saver, Owner)]
+    for _, mesh in failing:
+        mesh.run.broadcast(lambda: 1 / 0)
+    procs, _ = spawn(Saver, "never", signal.pause)
+    config._CLEANUP_SECONDS = 3
+    procs.stop().get(60)
+    assert all("ZeroDivisionError" in faults.get(timeout=60).cause for _ in failing)
+    for procs, _ in failing:
+        procs.kill().get(60)
+    """
+    )
+    assert (result.stdout, result.stderr.count("killed with work unfinished")) == ("", 1)
+
+
 def test_a_frozen_proc_is_given_up_and_a_busy_one_is_not(spawn_procs, faults):
     with configured(get_proc_state_max_idle="100ms"):
         mesh = spawn_procs().spawn("frozen", Probe)

@@ -111,7 +111,16 @@ def cloud(tmp_path, monkeypatch):
             signature.bind(*args, **options) and getattr(cloud, name)(*args, **options)
         )
 
-    for name in ("launch", "status", "job_status", "tail_logs", "api_cancel", "endpoints", "autostop", "down"):
+    for name in (
+        "launch",
+        "status",
+        "job_status",
+        "tail_logs",
+        "api_cancel",
+        "endpoints",
+        "autostop",
+        "down",
+    ):
         monkeypatch.setattr(sky, name, fake(name))
     for name in ("get", "stream_and_get"):
         monkeypatch.setattr(sky, name, lambda answer: answer)
@@ -195,7 +204,8 @@ def test_a_runs_cluster_is_idle_and_due_for_autodown_only_once_its_controller_is
     cloud.preempt(cloud.clusters[job.cluster_name][first[1].host])
     job.attach([job.replace(first[0])]).initialized.get()  # The other is a spare, which nobody asks for.
     nodes = list(cloud.clusters[job.cluster_name].values())
-    pytest.raises(subprocess.TimeoutExpired, nodes[1].wait, 20)
+    with pytest.raises(subprocess.TimeoutExpired):
+        nodes[1].wait(20)
     assert exec_command(job.attach(job.workers()), ["true"]).get() == 0
     job._launches += 1  # It renews no more.
     assert [node.wait(40) for node in nodes] == [0, 0]  # SkyPilot calls a cluster idle when its task ends.

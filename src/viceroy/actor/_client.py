@@ -10,7 +10,7 @@ import sys
 import threading
 import time
 
-from viceroy import _core
+from viceroy import _core, config
 from viceroy._base import extensions
 
 from . import _notebook, runtime
@@ -49,14 +49,15 @@ def _start() -> None:
 runtime.start_client = _start
 
 
-def _shut_down(grace: float) -> None:
+def _shut_down(grace: float, longest: float | None = None) -> None:
     global _closing, _agent
     with runtime.lock:
         if runtime.root is None or not _agent:
             return
         _closing = True
         try:
-            runtime.root.stop_all("the client has ended", grace)
+            longest = config.cleanup_seconds("process_exit_timeout") if longest is None else longest
+            runtime.root.stop_all("the client has ended", grace, longest)
         finally:
             agent, _agent, runtime.shut_down = _agent, 0, True
             with contextlib.suppress(ChildProcessError):
@@ -70,7 +71,7 @@ def shutdown_context(host_timeout: float | None = None) -> Future[None]:
     """Stops all that the client owns, and then its runtime, for good."""
     if runtime.root is None or not _agent:
         return join()
-    return in_background(lambda: _shut_down(10.0 if host_timeout is None else host_timeout))
+    return in_background(lambda: _shut_down(10.0 if host_timeout is None else host_timeout, host_timeout))
 
 
 def _on_client_fault(failure: MeshFailure) -> None:

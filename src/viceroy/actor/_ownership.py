@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
 # Even when one actor has used up the grace, idle procs need a moment to exit and to say that they are done.
 _LEAST_GRACE = 1.0
+_ANSWER_SECONDS = 5.0
 
 
 class Owned:
@@ -39,7 +40,7 @@ class Owned:
         leased: bool = False,
     ) -> None:
         self.owner, self.mesh, self.procs = owner, mesh, procs._id
-        self.members = members
+        self.members, self.hosts = members, procs._hosts
         self.proc_ranks = procs._shape.ranks()
         self.describe, self.start, self._stop, self.kill = describe, start, stop, kill
         self.leased = leased
@@ -95,6 +96,18 @@ def failure_of(directive: _core.Directive) -> MeshFailure:
     return MeshFailure.of(
         f"{directive.mesh:x}", "a mesh that was stopped long ago", directive.ranks, directive.cause
     )
+
+
+def hosts_to_await(owner: Instance) -> list[str]:
+    """The hosts on which it has procs that may clean up when it ends."""
+    procs = [owned for owned in [*owner._owned.values(), *owner._exiting] if owned.mesh == owned.procs]
+    return list({host for owned in procs if not owned.leased for host in owned.hosts._addresses()})
+
+
+def any_answers(hosts: list[str]) -> bool:
+    """A host that answers will end its stopped procs in time, so they can be waited for."""
+    commands = [_core.HostCommand.describe()] * len(hosts)
+    return bool(hosts) and _core.command_hosts(hosts, commands, True, None).wait(1, _ANSWER_SECONDS)
 
 
 def stop_owned(owner: Instance, reason: str, grace: float, quiet: bool = False) -> Iterator[Future[None]]:

@@ -93,7 +93,9 @@ def _run_proc(assignment: _core.Assignment, server: _core.Launch | None) -> None
 
     def serve() -> None:
         request = root.serve()
-        root.stop_all(request.selector.decode(), config.seconds("process_exit_timeout"), request)
+        usual, longest = request.load()
+        with root.putting_off_kill(usual, longest):
+            root.stop_all(request.selector.decode(), config.seconds("process_exit_timeout"), longest, request)
 
     if problem or imports or setup.bootstrap:
         root.bootstrap(prepare)

@@ -16,7 +16,7 @@ from . import _mesh
 from ._context import context
 from ._errors import MeshFailure, SupervisionError
 from ._ownership import Owned
-from ._pickling import NOTHING
+from ._pickling import NOTHING, pack
 from ._shape import Extent, Point, Shape, Shaped
 from .futures import Future, Joined, Replies, failed
 
@@ -221,7 +221,8 @@ class ProcMesh(Shaped):
     def _stop(self, reason: str, grace: float) -> Future[None]:
         # The agents hear first, so that they take the exits that follow for what was asked.
         ended = self._end(self._shape.ranks(), grace)
-        call = Route(self._list(), Kind.STOP, 0, reason.encode()).call(NOTHING, True, None)
+        limits = pack((grace, config.cleanup_seconds("process_exit_timeout")))
+        call = Route(self._list(), Kind.STOP, 0, reason.encode()).call(limits, True, None)
         gone = Joined([ended], lambda: self._report_unfinished(call))
         if self._captured:
             from ._logs import flush_after

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import marshal
 import os
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from viceroy import _core
@@ -20,12 +21,15 @@ from ._context import Context, Creator, Instance, current
 from ._debug.hook import breakpoint_hook
 from ._errors import ActorError, MeshFailure, format_error, printable
 from ._launch import Surroundings
-from ._ownership import failure_of, stop_owned
+from ._ownership import any_answers, failure_of, hosts_to_await, stop_owned
 from ._pickling import NOTHING, pack
 from ._procs import ProcMesh
 from ._recovery import restart
-from ._runner import Runner, SyncRunner
+from ._runner import Runner, SyncRunner, runners
 from ._shape import Point
+
+_POLL_SECONDS = 0.1
+_QUIET_SECONDS = 10.0
 
 
 class Root:
@@ -94,12 +98,47 @@ class Root:
     def fail(self, text: str) -> None:
         self._on_fault(MeshFailure.of(self._instance.name, str(self._instance), [0], Cause(text)))
 
-    def stop_all(self, reason: str, grace: float, request: Message | None = None) -> None:
+    @contextlib.contextmanager
+    def putting_off_kill(self, usual: float, longest: float) -> Iterator[None]:
+        """The agent kills a proc `usual` seconds after its stop. A cleanup moves that, up to `longest`."""
+        last, done, proc = time.monotonic() + longest, threading.Event(), self._instance.proc
+        hosts = hosts_to_await(self._instance)
+
+        def put_off() -> None:
+            moved = False
+            while not done.is_set() or moved:
+                busy = not done.wait(_POLL_SECONDS) and (bool(hosts) or _some_clean_up())
+                left = max(last - time.monotonic(), 0)
+                # Each time, since an owner that ends sets the usual limit again.
+                if busy or moved:
+                    proc._end(proc.region.ranks(), left if busy else min(left, usual)).wait(0)
+                moved = busy
+
+        thread = threading.Thread(target=put_off, name="viceroy-grace", daemon=True)
+        if longest > usual:
+            with contextlib.suppress(RuntimeError):  # No thread can start.
+                thread.start()
+        yield
+        done.set()
+        if thread.is_alive():
+            thread.join()
+
+    def stop_all(self, reason: str, grace: float, longest: float, request: Message | None = None) -> None:
         """Stops the actors of this process, and whatever the root owns elsewhere.
 
+        They have `grace` seconds, or up to `longest` once they are cleaning up.
         It answers the request only if all actors have ended, so that the owner knows when work was lost.
         """
-        deadline = time.monotonic() + grace
+        began, told = time.monotonic(), not runtime.is_client()
+
+        def wait_while(busy: Callable[[], bool]) -> None:
+            nonlocal told
+            while (waited := time.monotonic() - began) < longest and busy():
+                if not told and (told := waited > _QUIET_SECONDS):
+                    print(f"viceroy: waiting up to {longest:g} s for actors to clean up", file=sys.stderr)
+                time.sleep(_POLL_SECONDS)
+
+        deadline = began + grace
         stopping = stop_owned(self._instance, reason, grace)
         next(stopping)._block(grace)
         threads = dict(self._threads)
@@ -110,10 +149,22 @@ class Root:
         for thread in threads.values():
             if thread is not threading.current_thread():
                 thread.join(max(deadline - time.monotonic(), 0))
+        wait_while(_some_clean_up)
+        late = time.monotonic() + 1.0  # An actor's thread outlasts its cleanup by a moment.
+        for thread in threads.values():
+            if request and thread.ident not in runners:
+                thread.join(max(late - time.monotonic(), 0))
         if request and not any(thread.is_alive() for thread in threads.values()):
             request.reply(NOTHING)
-        next(stopping)._block(grace + 1)
+        hosts, gone = hosts_to_await(self._instance), next(stopping)
+        gone._block(grace + 1)
+        wait_while(lambda: not gone._block(0) and any_answers(hosts))
         _core.flush_node(2.0)
+
+
+def _some_clean_up() -> bool:
+    others = [runner for thread, runner in list(runners.items()) if thread != threading.get_ident()]
+    return any(runner.is_cleaning_up() for runner in others)
 
 
 def start_root(

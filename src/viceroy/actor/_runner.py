@@ -7,8 +7,10 @@ import contextlib
 import dataclasses
 import inspect
 import marshal
+import math
 import os
 import threading
+import time
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -21,7 +23,7 @@ from ._channel import Port, UndeliverableMessageEnvelope
 from ._context import Context, Creator, Instance, actor_path, current
 from ._errors import ActorError, MeshFailure, format_error, printable
 from ._frames import handles_message
-from ._ownership import failure_of, stop_owned
+from ._ownership import any_answers, failure_of, hosts_to_await, stop_owned
 from ._pickling import pack
 from ._procs import ProcMesh
 from ._shape import Extent, Point
@@ -73,6 +75,8 @@ class Runner:
         self._instance: Instance | None = None
         self._actor: Any = None
         self._handlers: dict[bytes, Handler] = {}
+        self._cleanup_due = 0.0  # Once it has begun to end: until when that is waited for.
+        self._awaited: list[str] = []  # The hosts of its procs, by then.
 
     def run(self) -> None:
         runners[threading.get_ident()] = self
@@ -197,27 +201,48 @@ class Runner:
             RuntimeError(failure.report()),
         )
 
-    def _stop_owned(self, end: End) -> Iterator[Future[None]]:
-        if self._instance is not None:
-            # Whoever waits for news of a failure should not also wait long for a child that is stuck.
-            grace = config.seconds("cleanup_timeout" if end.cause.fault else "stop_actor_timeout")
-            yield from stop_owned(self._instance, "its owner has ended", grace, quiet=end.cause.fault)
+    def is_cleaning_up(self) -> bool:
+        """Whether it has begun to end, and a cleanup of its own or in its procs may be saving work."""
+        return time.monotonic() < self._cleanup_due and (self._may_save() or any_answers(self._awaited))
+
+    def _may_save(self) -> bool:
+        """Viceroy's own cleanups save nothing, and may be stuck on a dead peer."""
+        cleanup = getattr(self._actor, "__cleanup__", None)
+        return cleanup is not None and not str(getattr(cleanup, "__module__", "")).startswith("viceroy.")
 
     @contextlib.contextmanager
-    def _cleaning_up(self, end: End) -> Iterator[None]:
-        limit = config.seconds("cleanup_timeout")
-        late = end.cause if end.cause.fault else Cause(f"__cleanup__ took more than {limit:g} s")
-        timer = threading.Timer(limit, self._mailbox.end, [late])
+    def _reporting_after(self, seconds: float, cause: Cause) -> Iterator[None]:
+        """If the block takes longer, others hear that the actor has ended, and the block goes on."""
+        timer = threading.Timer(min(seconds, threading.TIMEOUT_MAX), self._mailbox.end, [cause])
         timer.daemon = True
         with contextlib.suppress(RuntimeError):  # Python 3.12 starts none at exit, which has its own limit.
             timer.start()
         try:
             yield
+        finally:
+            timer.cancel()
+
+    def _stop_owned(self, end: End) -> Iterator[Future[None]]:
+        if (instance := self._instance) is not None:
+            self._awaited, self._cleanup_due = hosts_to_await(instance), math.inf
+            # Whoever waits for news of a failure should not also wait long for a child that is stuck.
+            grace = config.seconds("cleanup_timeout" if end.cause.fault else "stop_actor_timeout")
+            is_news = end.cause.fault and (instance._owned or instance._exiting)
+            with self._reporting_after(grace + 2, end.cause) if is_news else contextlib.nullcontext():
+                yield from stop_owned(instance, "its owner has ended", grace, quiet=end.cause.fault)
+
+    @contextlib.contextmanager
+    def _cleaning_up(self, end: End) -> Iterator[None]:
+        usual = config.seconds("cleanup_timeout")
+        limit = config.cleanup_seconds("cleanup_timeout") if self._may_save() else usual
+        self._cleanup_due = time.monotonic() + limit
+        late = end.cause if end.cause.fault else Cause(f"__cleanup__ took more than {limit:g} s")
+        try:
+            with self._reporting_after(usual if end.cause.fault else limit, late):
+                yield
         except BaseException as error:
             if not end.cause.fault:
                 end.cause = End.of("__cleanup__", error).cause
-        finally:
-            timer.cancel()
 
 
 class SyncRunner(Runner):
