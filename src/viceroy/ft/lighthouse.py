@@ -183,6 +183,7 @@ class Lighthouse:
         if whole := outcome["event"] == "checkpoint":
             self._store.prune(saved["step"], needed)
         elif any(text in outcome["cause"] for text in _NO_ROOM):
+            self._store.remove_unfinished(saved["step"])
             self._store.make_room()
         self._outcomes.append(outcome | {"cost": saved["cost"]})
         self._native.published(saved["round"], whole)

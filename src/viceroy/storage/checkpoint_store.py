@@ -215,14 +215,21 @@ class CheckpointStore:
                     self._remove(path)
             for name in abandoned[: -self._keep]:
                 self._remove(self.folder / name)
+            self._remove_drafts(lambda of, draft: of < step)
 
-            def writer_has_died(name: str) -> bool:
-                return (of := _step_of_draft(name)) is not None and of < step
+    def _remove_drafts(self, writer_has_died: Callable[[int, Location], bool]) -> None:
+        def is_left(name: str) -> bool:
+            return (of := _step_of_draft(name)) is not None and writer_has_died(of, self.drafts / name)
 
-            for name in filter(writer_has_died, self.drafts.names()):
-                self._remove(self.drafts / name)
-            if isinstance(store := self.drafts.store, UrlStore):
-                store.abort_uploads(self.drafts.text, writer_has_died)
+        for name in filter(is_left, self.drafts.names()):
+            self._remove(self.drafts / name)
+        if isinstance(store := self.drafts.store, UrlStore):
+            store.abort_uploads(self.drafts.text, is_left)
+
+    def remove_unfinished(self, step: int) -> None:
+        """After that step's checkpoint found no room. Killed writers' drafts may be filling the disk."""
+        with contextlib.suppress(Exception):
+            self._remove_drafts(lambda of, draft: of <= step and MANIFEST not in draft.names())
 
     def make_room(self) -> None:
         """For a full disk. Removes all that are older than the newest whole one."""
