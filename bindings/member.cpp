@@ -64,6 +64,15 @@ SnapshotTensors offered_tensors(BoundMember& self, bool shared) {
   return tensors;
 }
 
+void bind_checksums(nb::module_& module) {
+  module.def(
+      "has_checksums",
+      [](const Tensor& tensor, const TensorChecksums& checksums) {
+        return has_checksums(span_of(tensor), checksums);
+      },
+      "tensor"_a, "checksums"_a, WithoutGil());
+}
+
 void bind_actions(nb::module_& module) {
   nb::class_<Batch>(module, "Batch")
       .def_ro("id", &Batch::id)
@@ -146,6 +155,7 @@ void make_member(BoundMember* self, nb::handle place, std::uint64_t start, std::
 }  // namespace
 
 void bind_member(nb::module_& module) {
+  bind_checksums(module);
   bind_actions(module);
   nb::enum_<Piece::Kind>(module, "PieceKind")
       .value("trained", Piece::Kind::kTrained)
@@ -304,6 +314,14 @@ void bind_member(nb::module_& module) {
           },
           "commit"_a, "draft"_a, "error"_a, "cost"_a)
       .def("offered_tensors", offered_tensors, "shared"_a)
+      .def(
+          "checksums_of",
+          [](BoundMember& self, const Tensor& tensor, bool offered, Stream stream) {
+            const Checksums none;
+            const Checksums& known = offered ? self.member->offered_checksums() : none;
+            return self.member->state().checksums_of(span_of(tensor), known, pointer(stream));
+          },
+          "tensor"_a, "offered"_a, "stream"_a, WithoutGil())
       .def("changed_in_step", [](BoundMember& self) { return self.member->changed_in_step(); })
       .def(
           "set_restorable",

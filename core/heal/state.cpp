@@ -21,6 +21,17 @@ std::size_t bytes_of(const std::vector<Piece>& pieces) {
   return bytes;
 }
 
+bool has_checksums(memory::Span host_tensor, const TensorChecksums& checksums) {
+  VICEROY_CHECK(host_tensor.device == memory::kHost);
+  std::size_t done = 0;
+  for (const auto& [size, sum] : checksums) {
+    if (size > host_tensor.size - done || memory::checksum(host_tensor.data + done, size) != sum)
+      return false;
+    done += size;
+  }
+  return done == host_tensor.size;
+}
+
 State::State(memory::Transport& transport, std::vector<Piece> pieces, int device, bool quarters)
     : transport_(transport),
       device_(device),
@@ -75,6 +86,15 @@ Digests State::digests(void* stream, Checksums* checksums) {
     digests[places[index]] = memory::checksum(pair, sizeof pair) | 1;
   }
   return digests;
+}
+
+TensorChecksums State::checksums_of(memory::Span tensor, const Checksums& known, void* stream) {
+  if (tensor.size == 0) return {};
+  const auto tensors = tensors_of(pieces_);
+  const auto index = static_cast<std::size_t>(std::ranges::find(tensors, tensor) - tensors.begin());
+  if (index < known.size() && !known[index].empty()) return known[index];
+  wait_for(stream);
+  return {{tensor.size, processors_.checksums({&tensor, 1}).front()}};
 }
 
 void State::wait_for(void* stream) {

@@ -37,9 +37,12 @@ struct SnapshotHeader {
 };
 inline constexpr std::size_t kMaxSnapshot = 256 << 20;
 
-// For each tensor of the pieces in order, the sizes and checksums of the ranges that its digests were made
-// from. A local piece's tensors have none.
-using Checksums = std::vector<std::vector<std::pair<std::size_t, std::uint64_t>>>;
+// The sizes and checksums of a tensor's consecutive ranges.
+using TensorChecksums = std::vector<std::pair<std::size_t, std::uint64_t>>;
+// For each tensor of the pieces in order, those that its digests were made from. A local piece's have none.
+using Checksums = std::vector<TensorChecksums>;
+
+bool has_checksums(memory::Span host_tensor, const TensorChecksums& checksums);
 
 class State {
  public:
@@ -53,6 +56,8 @@ class State {
   // until nothing else shares what this returns, since a peer may still be reading them.
   std::vector<std::shared_ptr<const void>> replace(std::vector<Piece> pieces);
   Digests digests(void* stream, Checksums* checksums = nullptr);  // Local pieces have zeros.
+  // Any tensor's. They are taken from `known` if that has them, and otherwise the tensor is read.
+  TensorChecksums checksums_of(memory::Span tensor, const Checksums& known, void* stream);
   void wait_for(void* stream);
 
   // Once `stream` has done its work, the state is of that version, and may be read. Versions only rise.

@@ -1,6 +1,7 @@
 """When checkpoints are due, which are kept, and what opening one may do."""
 
 import enum
+import errno
 import itertools
 import json
 import os
@@ -15,7 +16,7 @@ from torch.distributed.checkpoint.metadata import TensorProperties
 
 from viceroy import ft
 from viceroy._base import linux
-from viceroy.ft._state.staging import Staging, sums_of
+from viceroy.ft._state.staging import Staging
 from viceroy.ft.checked_steps import CHECK_EVERY, CheckedSteps
 from viceroy.storage import checkpoint_files, checkpoint_store
 from viceroy.storage.cadence import Cadence, Interval
@@ -147,6 +148,25 @@ def test_the_last_checkpoint_is_written_again_if_a_bit_flips_in_its_copy(tmp_pat
     assert checkpoint_files.read_model(saved["path"])["w"].unique().tolist() == [2]
 
 
+def test_killed_writers_drafts_do_not_keep_a_disk_full(tmp_path, monkeypatch):
+    dead, write = [tmp_path / "drafts" / f"{step}-1-0-periodic" for step in (1, 2)], checkpoint_files.write
+
+    def leave_drafts(weight):
+        for draft in dead:
+            draft.mkdir(parents=True, exist_ok=True)
+            (draft / "__0_0.distcp").write_bytes(b"half")
+
+    def write_if_there_is_room(*arguments):
+        if any(draft.exists() for draft in dead):
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        write(*arguments)
+
+    monkeypatch.setattr(checkpoint_files, "write", write_if_there_is_room)
+    events = train_and_save(tmp_path, 2, before=leave_drafts)
+    outcomes = [each["event"] for each in events if each["event"].startswith("checkpoint")]
+    assert outcomes == ["checkpoint_failed", "checkpoint"]
+
+
 @pytest.mark.parametrize("moment", ["before the copy", "in the copy", "as it is written"])
 def test_a_periodic_checkpoint_is_not_published_if_a_bit_flips(tmp_path, monkeypatch, moment):
     copy, write = Staging.copy, checkpoint_files.write
@@ -171,18 +191,6 @@ def test_a_periodic_checkpoint_is_not_published_if_a_bit_flips(tmp_path, monkeyp
     assert outcomes == [("checkpoint_failed", 1), ("checkpoint", 2)]
     (path,) = checkpoint_store.published(tmp_path)
     assert checkpoint_files.read_model(path)["w"].unique().tolist() == [2]
-
-
-@pytest.mark.parametrize(("start", "size"), [(0, 1), (0, 8192), (3, 8192), (8, 5000)])
-def test_the_sums_show_any_flip_wherever_a_tensor_lies(start, size):
-    def sums(tensor):
-        return sums_of({"empty": torch.zeros(0), "w": tensor}, tensor.device, lambda: None).tolist()
-
-    state = torch.randint(256, [start + size], dtype=torch.uint8)[start:]
-    assert sums(state.clone()) == sums(state)
-    for place in (0, size // 2, size - 1):
-        (copy := state.clone())[place] ^= 128
-        assert sums(copy) != sums(state)
 
 
 class MakesAFolder:

@@ -73,12 +73,14 @@ def describe(tensor: Tensor) -> str:
     return f"{tensor.shape} {part.shape} {part.stride()} {part.dtype} {part.device.type} {sharding}"
 
 
+def memory_order(part: Tensor) -> list[int]:
+    """Its dimensions, from the outermost to the innermost."""
+    dims = list(range(part.dim()))
+    return dims if part.is_contiguous() else sorted(dims, key=part.stride, reverse=True)
+
+
 def _in_memory_order(part: Tensor) -> Tensor:
-    return (
-        part
-        if part.is_contiguous()
-        else part.permute(sorted(range(part.dim()), key=part.stride, reverse=True))
-    )
+    return part if part.is_contiguous() else part.permute(memory_order(part))
 
 
 def is_dense(part: Tensor) -> bool:

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from viceroy import _core
 from viceroy._base.tensors import stream_of
-from viceroy.ft._state.staging import Staging, copies_in, sums_of
+from viceroy.ft._state.staging import Staging, copies_in
 from viceroy.ft._state.state import State
 from viceroy.ft.seat import Seat, launcher
 from viceroy.ft.snapshots import Held, Snapshots
@@ -42,7 +42,6 @@ class _Request:
     snapshot: bytes
     tensors: dict[str, Tensor] | None = None  # None if this rank cannot take part.
     held: Held | None = None  # The snapshot in which the tensors lie.
-    sums: Tensor | None = None  # Otherwise those of the state, from before the tensors were written.
     cost: float = 0.0
     given_up: bool = False
     changed: bool = False
@@ -120,19 +119,14 @@ class Saver:
         tensors = {name: tensor.detach() for name, tensor in self._state.stored_tensors().items()}
         if self._idle.is_set():
             self._idle.clear()
-            report = self._member.report_progress
-
-            def check() -> None:
-                """In this order: a state that is still intact was so when it was summed."""
-                request.sums = sums_of(tensors, self._device, report)
-                request.changed = offered and not self._member.intact(stream_of(self._device))
-
-            copies = copies_in(held, tensors) if held else self._staging.copy(tensors, report, check)
+            report, stream = self._member.report_progress, stream_of(self._device)
+            checksums_of = partial(self._member.checksums_of, offered=offered, stream=stream)
+            copies = copies_in(held, tensors) if held else self._staging.copy(tensors, report, checksums_of)
             request.tensors, in_place = tensors if copies is None else copies, copies is None
             self._alone = serial == ALONE
             self._awaited, self._advanced = in_place or serial > ALONE, time.monotonic()
-            if in_place and serial != PERIODIC:  # The next vote verifies what a periodic one is written from.
-                check()
+            # Training does not wait for a periodic one, and the next vote verifies the state.
+            request.changed = serial != PERIODIC and offered and not self._member.intact(stream)
         request.cost = cost + time.monotonic() - began
         if not self._thread:
             self._thread = threading.Thread(target=self._serve, name="checkpoint", daemon=True)
@@ -215,14 +209,6 @@ class Saver:
         if self._awaited:
             self._member.report_progress()
 
-    def _is_intact(self, request: _Request) -> bool:
-        """Whether the tensors still have the bytes that the state had."""
-        if request.sums is None:
-            return not request.held or request.held.intact()
-        assert request.tensors is not None
-        device = next((tensor.device for tensor in request.tensors.values()), self._device)
-        return torch.equal(sums_of(request.tensors, device, self._advance), request.sums)
-
     def _write(self, request: _Request, name: str) -> str:
         """Returns the error, or no text."""
         from viceroy.storage import checkpoint_files
@@ -233,7 +219,7 @@ class Saver:
                 Location.of(self._member.staging_dir()) / name,
                 partial(self._on_progress, request),
             )
-            is_intact = partial(self._is_intact, request)
+            is_intact = request.held.intact if request.held else partial(self._staging.intact, self._advance)
             checkpoint_files.write(
                 draft, request.tensors, request.snapshot, request.commit, self._group, report, is_intact
             )

@@ -10,17 +10,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from viceroy import _core
 from viceroy._base import linux, torch_private
-from viceroy._base.tensors import is_sharded, local
+from viceroy._base.tensors import export, is_sharded, local, memory_order
 from viceroy.ft._state.buffers import bytes_of
 from viceroy.ft.snapshots import Held
 
 _LARGE_BYTES = 1 << 20
 _THREADS = 8
 _BYTES_PER_REPORT = 256 << 20
-_PIECE_BYTES = 32 << 20
-_SUMMED_BYTES = 4096
-_WORD = 8
+
+_Checksums = list[tuple[int, int]]
 
 
 def _empty_like(part: Tensor) -> Tensor:
@@ -54,22 +54,6 @@ def copies_in(held: Held, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     return {name: _sharded_as(tensors[name], part) for name, part in parts.items() if part is not None}
 
 
-def sums_of(tensors: dict[str, Tensor], device: torch.device, on_progress: Callable[[], None]) -> Tensor:
-    """The sum of the words in each 4 KiB of this rank's parts. `device` is where most of them are."""
-    sums = [torch.empty(0, dtype=torch.int64, device=device)]
-    for data in (bytes_of(local(tensor)) for tensor in tensors.values()):
-        whole = len(data) - len(data) % _SUMMED_BYTES
-        for piece in filter(len, (*data[:whole].split(_PIECE_BYTES), data[whole:])):
-            misaligned = piece.data_ptr() % _WORD or piece.storage_offset() % _WORD
-            if (lacking := -len(piece) % _SUMMED_BYTES) or misaligned:
-                piece = torch.cat([piece, piece.new_zeros(lacking)])
-            words = piece.view(-1, _SUMMED_BYTES).view(torch.int64)
-            # NumPy keeps to one core, where torch would take all those of training.
-            sums.append((torch.from_numpy(words.numpy().sum(1)) if words.is_cpu else words.sum(1)).to(device))
-            on_progress()
-    return torch.cat(sums).cpu()
-
-
 class Staging:
     """For a checkpoint that cannot be written from a snapshot.
 
@@ -82,14 +66,19 @@ class Staging:
         self._sharers = ranks if device.type == "cpu" else min(ranks, torch.cuda.device_count())
         self._buffers: dict[str, Tensor] = {}
         self._pinned: list[int] = []
-        self._stream: torch.cuda.Stream | None = None
+        self._checksums: dict[str, _Checksums] = {}
 
     def copy(
-        self, tensors: dict[str, Tensor], on_progress: Callable[[], None], meanwhile: Callable[[], None]
+        self,
+        tensors: dict[str, Tensor],
+        on_progress: Callable[[], None],
+        checksums_of: Callable[[Any], _Checksums],
     ) -> dict[str, Tensor] | None:
-        """None if the host has no ample room. Otherwise this thread runs `meanwhile` as another copies."""
+        """None if the host has no ample room. `checksums_of` is given each tensor's exported bytes."""
         first = {_identity(tensor): name for name, tensor in reversed(tensors.items())}  # Some are tied.
-        parts = {name: local(tensors[name]).detach() for name in first.values()}
+        # A copy has its tensor's bytes in their order, so that the state's checksums are its own too.
+        orders = {name: memory_order(local(tensors[name])) for name in first.values()}
+        parts = {name: local(tensors[name]).detach().permute(order) for name, order in orders.items()}
         if {n: (p.shape, p.dtype) for n, p in parts.items()} != {
             n: (b.shape, b.dtype) for n, b in self._buffers.items()
         }:
@@ -101,31 +90,32 @@ class Staging:
             with ThreadPoolExecutor(min(_THREADS, len(os.sched_getaffinity(0)))) as pool:
                 for _ in pool.map(self._prepare, large if self._device.type != "cpu" else ()):
                     on_progress()
-        if self._device.type != "cpu":
-            self._stream = self._stream or torch.cuda.Stream(self._device)
-            self._stream.wait_stream(torch.cuda.current_stream(self._device))
-        with ThreadPoolExecutor(1, "staging") as pool:
-            filling = pool.submit(self._fill, parts, on_progress)
-            meanwhile()
-            filling.result()
-        return {name: _sharded_as(t, self._buffers[first[_identity(t)]]) for name, t in tensors.items()}
-
-    def _fill(self, parts: dict[str, Tensor], on_progress: Callable[[], None]) -> None:
-        if self._stream:  # Both settings are this thread's own.
-            torch.cuda.set_device(self._stream.device)
-            torch.cuda.set_stream(self._stream)
         unreported = 0
         for name, part in parts.items():
+            self._checksums[name] = checksums_of(export(bytes_of(part), name))
             self._buffers[name].copy_(part, non_blocking=True)
             if (unreported := unreported + part.nbytes) >= _BYTES_PER_REPORT:
                 unreported = 0
                 self._wait()
                 on_progress()
         self._wait()
+        copies = {
+            name: self._buffers[name].permute([order.index(dim) for dim in range(len(order))])
+            for name, order in orders.items()
+        }
+        return {name: _sharded_as(t, copies[first[_identity(t)]]) for name, t in tensors.items()}
+
+    def intact(self, on_progress: Callable[[], None]) -> bool:
+        """Whether the copy has the checksums that the tensors had. It reads it all, from any thread."""
+        for name, buffer in self._buffers.items():
+            if not _core.has_checksums(export(bytes_of(buffer), name), self._checksums[name]):
+                return False
+            on_progress()
+        return True
 
     def _wait(self) -> None:
-        if self._stream:
-            self._stream.synchronize()
+        if self._device.type != "cpu":
+            torch.cuda.current_stream(self._device).synchronize()
 
     def _prepare(self, buffer: Tensor) -> None:
         buffer.view(-1)[:: mmap.PAGESIZE // buffer.itemsize].zero_()  # Pinning would take the faults alone.
@@ -142,4 +132,4 @@ class Staging:
     def release(self) -> None:
         for address in self._pinned:
             torch.cuda.cudart().cudaHostUnregister(address)
-        self._buffers, self._pinned = {}, []
+        self._buffers, self._pinned, self._checksums = {}, [], {}
