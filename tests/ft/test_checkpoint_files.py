@@ -100,7 +100,7 @@ def test_the_steps_that_are_needed_go_back_with_the_job():
     assert checked.needed() == {50}
 
 
-def train_and_save(folder, steps, replicas=1, before=lambda weight: None, **options):
+def train_and_save(folder, steps, replicas=1, before=lambda weight: None, frozen=(), **options):
     """Each weight is the number of its step. Returns the lighthouse's events."""
     lighthouse = ft.Lighthouse("job", replicas, checkpoints=folder, checkpoint_last=True, **options)
     seen, ended = [], threading.Event()
@@ -112,6 +112,7 @@ def train_and_save(folder, steps, replicas=1, before=lambda weight: None, **opti
     (thread := threading.Thread(target=tend)).start()
     model = torch.nn.ParameterDict({"w": torch.zeros(3, 2).t(), "empty": torch.zeros(0)})
     optimizer, sizes = torch.optim.SGD(model.parameters(), 1.0), {"global_batch": 1, "micro_batch": 1}
+    model.update({name: torch.nn.Parameter(frozen[name], requires_grad=False) for name in frozen})
     try:
         with ft.Job(model, optimizer, seat=lighthouse.seat(0), steps=steps, **sizes) as job:
             for step in job.steps():
@@ -146,6 +147,28 @@ def test_the_last_checkpoint_is_written_again_if_a_bit_flips_in_its_copy(tmp_pat
     )
     assert "the copy of it" in failed["cause"]
     assert checkpoint_files.read_model(saved["path"])["w"].unique().tolist() == [2]
+
+
+def test_a_draft_that_lost_its_files_while_it_was_written_is_not_published(tmp_path):
+    store = checkpoint_store.CheckpointStore(tmp_path, keep=1)
+
+    def clear():
+        store.remove_unfinished(20)
+        return True
+
+    tensors, commit = {"model/w": torch.ones(3)}, COMMIT | {"step": 20}
+    checkpoint_files.write(store.drafts / "20-0", tensors, b"", commit, None, lambda: None, clear)
+    assert "was removed" in store.publish(20, "20-0", "")["cause"]
+    assert not checkpoint_store.published(tmp_path)
+
+
+def test_quantised_weights_of_one_shape_are_each_saved(tmp_path):
+    from torchao.prototype.quantized_training import Int8QuantizedTrainingLinearWeight as Quantised
+
+    frozen = {name: Quantised.from_float(torch.randn(4, 4)) for name in "ab"}
+    train_and_save(tmp_path, 1, frozen=frozen)
+    saved = checkpoint_files.read_model(checkpoint_store.published(tmp_path)[0])
+    assert all(torch.equal(saved[name], weight.dequantize()) for name, weight in frozen.items())
 
 
 def test_killed_writers_drafts_do_not_keep_a_disk_full(tmp_path, monkeypatch):

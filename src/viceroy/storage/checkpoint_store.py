@@ -183,6 +183,8 @@ class CheckpointStore:
         others = {other: _commit_in(other) for other in published(self.folder)}
         if not (new := _commit_in(draft)):  # An earlier try may have failed only after the move.
             return "" if others.get(path) else "its manifest cannot be read"
+        if lacking := json.loads((draft / MANIFEST).read_bytes())["files"].keys() - draft.names():
+            return f"its file {min(lacking)} was removed while it was written"
         rivals = [(other, old) for other, old in others.items() if old and old["chain"] != new["chain"]]
         for other, old in rivals:
             if old["epoch"] > new["epoch"] and old["step"] <= new["step"]:

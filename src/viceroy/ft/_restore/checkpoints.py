@@ -128,13 +128,13 @@ class Checkpoints:
         """Returns its size and its CRC, or the error."""
         size = checksum = 0
         try:
-            if held and not held.intact():
-                return "the state has changed while it was copied"
             with (draft / _file_of(self._seat.rank)).writer() as file:
                 for piece in pieces:
                     file.write(piece)
                     size, checksum = size + len(piece), zlib.crc32(piece, checksum)
                     self._on_progress()
+            if held and not held.intact():
+                return "the state has changed while it was copied, or the copy has since"
         except Exception as error:  # Each store's library has errors of its own.
             return checkpoint_store.describe(error)
         finally:

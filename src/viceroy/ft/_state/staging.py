@@ -12,7 +12,7 @@ from torch import Tensor
 
 from viceroy import _core
 from viceroy._base import linux, torch_private
-from viceroy._base.tensors import export, is_sharded, local, memory_order
+from viceroy._base.tensors import PLAIN, export, is_sharded, local, memory_order, parts_of
 from viceroy.ft._state.buffers import bytes_of
 from viceroy.ft.snapshots import Held
 
@@ -44,8 +44,12 @@ def _sharded_as(tensor: Tensor, part: Tensor) -> Tensor:
 
 
 def _identity(tensor: Tensor) -> object:
-    part = local(tensor)
-    return part.data_ptr(), part.shape, part.stride(), part.dtype, part.device
+    return tuple((p.data_ptr(), p.shape, p.stride(), p.dtype, p.device) for _, p in parts_of(tensor))
+
+
+def _permuted(part: Tensor, order: list[int]) -> Tensor:
+    """A quantised tensor may lack that operator."""
+    return part if order == sorted(order) else part.permute(order)
 
 
 def copies_in(held: Held, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -78,7 +82,7 @@ class Staging:
         first = {_identity(tensor): name for name, tensor in reversed(tensors.items())}  # Some are tied.
         # A copy has its tensor's bytes in their order, so that the state's checksums are its own too.
         orders = {name: memory_order(local(tensors[name])) for name in first.values()}
-        parts = {name: local(tensors[name]).detach().permute(order) for name, order in orders.items()}
+        parts = {name: _permuted(local(tensors[name]).detach(), order) for name, order in orders.items()}
         if {n: (p.shape, p.dtype) for n, p in parts.items()} != {
             n: (b.shape, b.dtype) for n, b in self._buffers.items()
         }:
@@ -92,8 +96,11 @@ class Staging:
                     on_progress()
         unreported = 0
         for name, part in parts.items():
-            self._checksums[name] = checksums_of(export(bytes_of(part), name))
-            self._buffers[name].copy_(part, non_blocking=True)
+            plain = type(part) in PLAIN  # Another kind has no bytes to compare, until it is converted.
+            self._buffers[name].copy_(part, non_blocking=plain)
+            self._checksums[name] = checksums_of(
+                export(bytes_of(part if plain else self._buffers[name]), name)
+            )
             if (unreported := unreported + part.nbytes) >= _BYTES_PER_REPORT:
                 unreported = 0
                 self._wait()
