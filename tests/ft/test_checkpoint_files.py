@@ -16,6 +16,7 @@ from torch.distributed.checkpoint.metadata import TensorProperties
 
 from viceroy import ft
 from viceroy._base import linux
+from viceroy._base.tensors import parts_of
 from viceroy.ft._state.staging import Staging
 from viceroy.ft.checked_steps import CHECK_EVERY, CheckedSteps
 from viceroy.storage import checkpoint_files, checkpoint_store
@@ -162,13 +163,24 @@ def test_a_draft_that_lost_its_files_while_it_was_written_is_not_published(tmp_p
     assert not checkpoint_store.published(tmp_path)
 
 
-def test_quantised_weights_of_one_shape_are_each_saved(tmp_path):
-    from torchao.prototype.quantized_training import Int8QuantizedTrainingLinearWeight as Quantised
+def test_weights_that_wrap_other_tensors_come_back_with_their_bits(tmp_path):
+    from torchao.float8.fsdp_utils import WeightWithDynamicFloat8CastTensor as Wrapper
+    from torchao.quantization import Int8WeightOnlyConfig, quantize_
 
-    frozen = {name: Quantised.from_float(torch.randn(4, 4)) for name in "ab"}
-    train_and_save(tmp_path, 1, frozen=frozen)
-    saved = checkpoint_files.read_model(checkpoint_store.published(tmp_path)[0])
-    assert all(torch.equal(saved[name], weight.dequantize()) for name, weight in frozen.items())
+    def make():
+        layers = torch.nn.ModuleDict({name: torch.nn.Linear(32, 32) for name in "ab"})
+        quantize_(layers, Int8WeightOnlyConfig())
+        wrapped = {name: Wrapper(torch.randn(4, 4), None, torch.float8_e4m3fn) for name in "cd"}
+        return {name: layer.weight for name, layer in layers.items()} | wrapped
+
+    def bits(weights):
+        return [part.tolist() for weight in weights.values() for _, part in parts_of(weight)]
+
+    saved, resumed = make(), make()
+    train_and_save(tmp_path, 1, frozen=saved)
+    assert bits(resumed) != bits(saved)
+    train_and_save(tmp_path, 2, frozen=resumed, resume=True)
+    assert bits(resumed) == bits(saved)
 
 
 def test_killed_writers_drafts_do_not_keep_a_disk_full(tmp_path, monkeypatch):

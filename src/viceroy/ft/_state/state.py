@@ -40,6 +40,19 @@ def _load_into(other: Stateful, saved: Any) -> None:
     other.load_state_dict(other.state_dict() | saved if isinstance(other, nn.Module) else saved)
 
 
+def _is_quantised(tensor: Tensor) -> bool:
+    """Whether its values are not simply those of a plain tensor, or of one that it wraps."""
+    whole = local(tensor)
+    return all((part.shape, part.dtype) != (whole.shape, whole.dtype) for _, part in parts_of(tensor))
+
+
+def _stored_parts(name: str, tensor: Tensor, owner: Any) -> dict[str, Tensor]:
+    """If `owner` is sharded, the parts are this rank's alone."""
+    by_rank = owner is not None and is_sharded(owner) and owner.device_mesh.size() > 1
+    rank = f"@{torch.distributed.get_rank()}/{owner.device_mesh.size()}" if by_rank else ""
+    return {each + rank * bool(part.dim()): part for each, part in parts_of(tensor, name)}
+
+
 class State:
     """Parameters, optimizer tensors and buffers are read in place, piece by piece. So are the parameters of a
     module among the `others`, such as an averaged model. The rest is copied into a snapshot at each step.
@@ -170,7 +183,8 @@ class State:
     def stored_tensors(self, ranked: bool = True) -> dict[str, Tensor]:
         """What a checkpoint holds besides the snapshot, under names that do not depend on the sharding.
 
-        With `ranked`, an optimizer's tensor that only one rank can use has that rank in its name.
+        With `ranked`, a tensor that only one rank can use has that rank in its name, and a quantised weight
+        is stored as its parts. The first format did neither.
         """
         committed = {}
         tensors = {}
@@ -186,17 +200,16 @@ class State:
                 tensors[f"outer/{name}"] = shaped_like(weight, self._shared[weight][1])
             elif name not in self._parameters:
                 tensors[f"state/{name}"] = weight
+        for name in [name for name, tensor in tensors.items() if ranked and _is_quantised(tensor)]:
+            tensors |= _stored_parts(name, weight := tensors.pop(name), weight)
         any_sharded = next((p for p in self._parameters.values() if is_sharded(p)), None)
         for path, home in self.optimizers.homes.items():
             name = "/".join(map(str, path))
             if type(local(home.tensor)) in PLAIN and is_sharded(home.tensor):
                 tensors[name] = home.tensor
                 continue
-            owner: Any = any_sharded if home.parameter is None else home.parameter
-            by_rank = ranked and owner is not None and is_sharded(owner) and owner.device_mesh.size() > 1
-            for each, part in parts_of(home.tensor, name):
-                rank = f"@{torch.distributed.get_rank()}/{owner.device_mesh.size()}" if by_rank else ""
-                tensors[each + rank * bool(part.dim())] = part
+            owner = any_sharded if home.parameter is None else home.parameter
+            tensors |= _stored_parts(name, home.tensor, owner if ranked else None)
         return {name: tensor.detach() for name, tensor in tensors.items()}
 
     def description(self) -> str:
