@@ -633,6 +633,7 @@ def in_a_pod(clusters, monkeypatch):
 
     monkeypatch.setenv("KUBERNETES_SERVICE_HOST", "127.0.0.1")
     monkeypatch.setattr("kubernetes.config.load_incluster_config", load)
+    monkeypatch.setattr(os, "ctermid", lambda: "no terminal")
     return clusters[0]
 
 
@@ -660,6 +661,23 @@ def test_a_controllers_pod_owns_what_is_not_to_outlive_it(in_a_pod, capsys):
         assert "the workers stay until" in capsys.readouterr().err
 
 
+def test_a_controller_that_ctrl_z_can_stop_takes_no_lease(in_a_pod, monkeypatch):
+    master, slave = os.openpty()
+    with open(master), open(slave):
+        monkeypatch.setattr(os, "ctermid", lambda: os.ttyname(slave))
+        launched()
+    assert (owners_of(in_a_pod.objects), in_a_pod.jobs) == ([ME, ME], {})
+
+
+def test_a_renewal_that_fails_is_repeated_at_once(in_a_pod, monkeypatch):
+    monkeypatch.setattr(kubernetes, "_RENEW_AGAIN_SECONDS", 0)
+    monkeypatch.setattr(kubernetes.KubernetesJob, "_manifests", lambda _: [])  # Only the lease asks.
+    in_a_pod.faults = [None, None, 403, 403, None]
+    job = launched()
+    until(lambda: not in_a_pod.faults)
+    job.kill()
+
+
 def test_a_controller_in_a_pod_renews_a_lease_that_owns_its_workers(in_a_pod, monkeypatch):
     monkeypatch.setattr(kubernetes, "LEASE_SECONDS", 1)
     job = launched()
@@ -667,8 +685,8 @@ def test_a_controller_in_a_pod_renews_a_lease_that_owns_its_workers(in_a_pod, mo
     reference = [{"apiVersion": "batch/v1", "kind": "Job", "name": name, "uid": f"uid-{name}"}]
     assert (owners_of(in_a_pod.jobs), owners_of(in_a_pod.objects)) == ([ME], [reference, reference])
     assert (lease["spec"]["parallelism"], lease["spec"]["ttlSecondsAfterFinished"]) == (0, 0)
-    first, in_a_pod.faults = lease["spec"]["activeDeadlineSeconds"], [403]
-    until(lambda: not in_a_pod.faults and lease["spec"]["activeDeadlineSeconds"] > first)
+    first = lease["spec"]["activeDeadlineSeconds"]
+    until(lambda: lease["spec"]["activeDeadlineSeconds"] > first)
     job.kill()
     assert not in_a_pod.jobs | in_a_pod.objects
 

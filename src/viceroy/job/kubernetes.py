@@ -8,6 +8,7 @@ import copy
 import datetime
 import json
 import math
+import os
 import re
 import threading
 import time
@@ -21,7 +22,7 @@ from ._file_format import stored
 from ._interface import on_interface
 from ._trait import JobTrait
 from .kube_api import Api, ApiError, KubeConfig, forward, pinned, plain, server
-from .worker_job import LEASE_SECONDS, RENEWALS, Start, Worker, WorkerJob, beside_worker, changing, tcp
+from .worker_job import RENEWALS, Start, Worker, WorkerJob, beside_worker, changing, tcp
 
 __all__ = ["ImageSpec", "KubeConfig", "KubernetesJob"]
 
@@ -34,7 +35,9 @@ _NAME, _MESH, _JOB = "app.kubernetes.io/name", "monarch.pytorch.org/mesh-name", 
 _POLL_SECONDS = 0.5
 _RETURN_SECONDS = 10.0  # How long Kubernetes has to remove a lost worker's pod, or to make one.
 _LEAVE_SECONDS = 30.0
+_RENEW_AGAIN_SECONDS = 2.0
 _UNANSWERED_SECONDS = 3600.0
+LEASE_SECONDS = _UNANSWERED_SECONDS  # An outage of the API server that is longer ends a healthy run.
 # The seconds for which a pod may be held up so. The kubelet tries again, and a registry may only be busy.
 _PATIENCE = {"InvalidImageName": 0.0, "ErrImageNeverPull": 0.0, "CrashLoopBackOff": 0.0}
 _PATIENCE |= dict.fromkeys(["ImagePullBackOff", "CreateContainerConfigError", "CreateContainerError"], 120.0)
@@ -84,6 +87,14 @@ def _overdue(pod: Json) -> bool:
     """A pod on a dead node is never seen to end, and until then its StatefulSet makes no other."""
     due = pod["metadata"].get("deletionTimestamp")
     return bool(due and datetime.datetime.fromisoformat(due).timestamp() + 5 < time.time())
+
+
+def _has_terminal() -> bool:
+    try:
+        os.close(os.open(os.ctermid(), os.O_RDONLY | os.O_NOCTTY))
+    except OSError:
+        return False
+    return True
 
 
 @stored("KubernetesJob")
@@ -301,7 +312,7 @@ class KubernetesJob(WorkerJob):
         # Whatever would release the job from this pod ends with the pod.
         owner = api.own_pod() if self._transient else None
         try:
-            if self._leased:
+            if self._leased and not _has_terminal():  # Ctrl-Z or a debugger would stop the renewals.
                 owner = self._take_lease(owner)
             for manifest in self._manifests():
                 manifest["metadata"] |= {"ownerReferences": [owner]} if owner else {}
@@ -332,9 +343,11 @@ class KubernetesJob(WorkerJob):
 
         def keep_renewing() -> None:
             while self.apply_id == mine:
-                with contextlib.suppress(RuntimeError):
+                try:
                     renew()
-                time.sleep(LEASE_SECONDS / RENEWALS)
+                    time.sleep(LEASE_SECONDS / RENEWALS)
+                except RuntimeError:  # When the server is back, little of the lease may be left.
+                    time.sleep(_RENEW_AGAIN_SECONDS)
 
         # It never runs. A cluster's policies check it all the same, and they must admit the workers' pods.
         pod = self._stateful_set(self._own()[0])["spec"]["template"]["spec"] | {"restartPolicy": "Never"}
@@ -351,8 +364,6 @@ class KubernetesJob(WorkerJob):
             api.call("POST", "jobs", body=kind | {"metadata": metadata, "spec": spec})
             uid = renew()["metadata"]["uid"]  # Nothing may depend on a lease that cannot be renewed.
         except ApiError as error:
-            if not error.final:
-                raise
             say(f"{error}. So if this pod is evicted, the workers stay until `viceroy stop`")
             return owner
         threading.Thread(target=keep_renewing, name="viceroy-lease", daemon=True).start()
