@@ -1,18 +1,20 @@
 """Jobs on this machine, driven as a user does: by scripts and commands in a folder of their own."""
 
+import contextlib
 import json
 import os
 import pickle
+import signal
 import socket
 import subprocess
 import sys
 import textwrap
 
 import pytest
-from cluster import AWKWARD, PRELUDE
+from cluster import AWKWARD, PRELUDE, until
 from runs import all_end, descendants_of
 
-from viceroy import job
+from viceroy import _core, job
 from viceroy.job.kubernetes import ImageSpec, KubernetesJob
 
 pytestmark = pytest.mark.slow
@@ -301,6 +303,44 @@ def test_impossible_descriptions_are_refused():
     ]:
         with pytest.raises(ValueError, match=r"name is|need image_spec|only for pods|not both"):
             KubernetesJob("lab").add_mesh(name, 1, **options)
+
+
+def test_a_lease_is_renewed_while_its_controller_is_stopped_and_another_host_is_lost(tmp_path):
+    address = _core.unique_address()
+    settings = {"format": 1, "credentials": None, "address": address, "lease": 600}
+    worker = """
+        import os, signal
+        from viceroy.job import worker
+        signal.setitimer = lambda *_: os.write(2, b"renewed\\n")
+        worker.main([])
+    """
+    controller = f"""
+        import signal
+        from viceroy.actor import attach_to_workers
+        from viceroy.job import _lease
+        hosts = attach_to_workers(workers=["{address}-lost", "{address}"], ca="trust_all_connections")
+        _lease.hold({{i: hosts.slice(hosts=i) for i in range(2)}}, 0.5, lambda: True)
+        signal.pause()
+    """
+    with contextlib.ExitStack() as stack:
+
+        def start(text, **options):
+            command = [sys.executable, "-c", textwrap.dedent(text)]
+            process = stack.enter_context(subprocess.Popen(command, **options))
+            stack.callback(process.kill)
+            return process
+
+        def await_renewals(count):
+            before = log.read_text().count("renewed")
+            until(lambda: log.read_text().count("renewed") >= before + count)
+
+        (path := tmp_path / "settings").write_text(json.dumps(settings))
+        with path.open() as given, (log := tmp_path / "log").open("w") as errors:
+            start(worker, stdin=given, stderr=errors, env=os.environ | {"TMPDIR": str(tmp_path)})
+        holder = start(controller)
+        await_renewals(3)
+        holder.send_signal(signal.SIGSTOP)
+        await_renewals(10)
 
 
 def test_a_worker_whose_lease_has_run_out_waits_for_leased_procs_and_then_ends_well(script):

@@ -213,6 +213,18 @@ def test_a_runs_cluster_is_idle_and_due_for_autodown_only_once_its_controller_is
     job.kill()
 
 
+def test_a_successor_holds_the_lease_of_a_cluster_that_was_launched_again(cloud, tmp_path, monkeypatch):
+    job, held = of_a_run(tmp_path), []
+    monkeypatch.setattr(skypilot._lease, "hold", lambda hosts, *_: held.append([key for _, key in hosts]))
+    first = job.workers()
+    cloud.preempt(cloud.clusters[job.cluster_name][first[1].host])
+    known = first + [job.replace(worker) for worker in first]  # As the manager keeps them.
+    held.clear()
+    job.attach(known)
+    job.kill()
+    assert held == [[(2, 0), (2, 1)]]
+
+
 def test_autodown_yields_to_the_user_and_to_a_cloud_that_lacks_it(cloud, tmp_path, capsys):
     of_a_run(tmp_path, autostop=False).kill()
     (job := SkyPilotJob({"w": 1}, INFRA, python_exe=sys.executable)).apply()

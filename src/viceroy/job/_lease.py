@@ -2,10 +2,13 @@
 
 import asyncio
 import contextlib
+import functools
 import os
 import signal
 import threading
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Mapping
+from typing import Any
 
 from viceroy.actor import Actor, ActorError, HostMesh, MeshFailure, SupervisionError, endpoint, this_proc
 from viceroy.actor.workers import drain_workers
@@ -27,37 +30,50 @@ def begin(seconds: float) -> None:
         signal.setitimer(signal.ITIMER_REAL, seconds)  # The agent may be yet to start.
         drain_workers()  # A run's trainers may have yet to save.
 
+    def renew(*_: object) -> None:
+        expired.clear()
+        signal.setitimer(signal.ITIMER_REAL, seconds)
+
     os.environ[_WORKER] = str(os.getpid())
     signal.signal(signal.SIGALRM, expire)
-    signal.signal(signal.SIGUSR2, lambda *_: signal.setitimer(signal.ITIMER_REAL, seconds))
-    signal.setitimer(signal.ITIMER_REAL, seconds)
+    signal.signal(signal.SIGUSR2, renew)
+    renew()
 
 
-def _renew() -> None:
-    if worker := os.environ.get(_WORKER):
-        os.kill(int(worker), signal.SIGUSR2)
+def _keep_renewing(seconds: float) -> None:
+    """In a proc beside the worker. It goes on while the controller is busy or stopped, and ends with it."""
+
+    def run() -> None:
+        while worker := os.environ.get(_WORKER):
+            os.kill(int(worker), signal.SIGUSR2)
+            time.sleep(seconds / RENEWALS)
+
+    threading.Thread(target=run, name="viceroy-lease", daemon=True).start()
 
 
-class _Renewer(Actor):
+class _Holder(Actor):
     """Owns the procs that renew, so that a lost host is no failure of the program's."""
 
     def __supervise__(self, failure: MeshFailure) -> bool:
         return True
 
     @endpoint
-    async def run(self, key: object, hosts: HostMesh, seconds: float) -> None:
-        self._task = asyncio.create_task(self._keep_renewing(key, hosts, seconds))
+    async def run(self, hosts: dict[object, HostMesh], seconds: float) -> None:
+        self._tasks = [asyncio.create_task(self._hold(*each, seconds)) for each in hosts.items()]
 
-    async def _keep_renewing(self, key: object, hosts: HostMesh, seconds: float) -> None:
+    async def _hold(self, key: object, host: HostMesh, seconds: float) -> None:
+        renew = functools.partial(_keep_renewing, seconds)
         while _wanted[key]():
-            procs = hosts.spawn_procs(name="lease", bootstrap=_renew, preload=[])
+            # With a lease of its own, it keeps a worker that has begun to drain, and delays no exit.
+            procs = host.spawn_procs(name="lease", bootstrap=renew, preload=[], lease=1.0)
             with contextlib.suppress(SupervisionError, ActorError):
-                await procs.initialized
+                while _wanted[key]() and await procs.initialized:
+                    await asyncio.sleep(seconds / RENEWALS)
             procs.kill()
             await asyncio.sleep(seconds / RENEWALS)
 
 
-def keep_renewing(key: object, hosts: HostMesh, seconds: float, wanted: Callable[[], bool]) -> None:
-    """Renews the lease of these hosts, for as long as that is `wanted`. Each key starts that only once."""
-    if _wanted.setdefault(key, wanted) is wanted:
-        this_proc().spawn("lease", _Renewer).run.broadcast(key, hosts, seconds)
+def hold(hosts: Mapping[Any, HostMesh], seconds: float, wanted: Callable[[], bool]) -> None:
+    """Keeps each host's lease renewed, for as long as that is `wanted`. Each key starts that only once."""
+    if new := {key: host for key, host in hosts.items() if _wanted.setdefault(key, wanted) is wanted}:
+        this_proc().spawn("lease", _Holder).run.broadcast(new, seconds)

@@ -23,8 +23,9 @@ from viceroy.actor import HostMesh
 from . import _lease
 from ._file_format import stored
 from ._interface import on_interface
-from .worker_job import LEASE_SECONDS, START_SECONDS, Start, Worker, WorkerJob, beside_worker, changing, tcp
+from .worker_job import START_SECONDS, Start, Worker, WorkerJob, beside_worker, changing, tcp
 
+LEASE_SECONDS = 1200.0  # How long a run's workers outlast its controller.
 _POLL_SECONDS = 2.0
 _IDLE_MINUTES = 5
 _UNDER_WAY = {"INIT", "PENDING", "SETTING_UP", "RUNNING"}
@@ -160,12 +161,12 @@ class SkyPilotJob(WorkerJob):
                 say(f"{self} will stay up if this machine is lost: {error}")
 
     def attach(self, workers: Sequence[Worker]) -> HostMesh:
-        """A mesh of these workers. Once it has all of a run's, this process keeps renewing their lease."""
-        hosts, launch = super().attach(workers), (self.apply_id, self._launches)
-        if self._leased and len(workers) == self.size:
-            _lease.keep_renewing(
-                launch, hosts, LEASE_SECONDS, lambda: (self.apply_id, self._launches) == launch
-            )
+        """A mesh of these workers. If they are a run's, this process holds their lease from now on."""
+        hosts, mine, launch = super().attach(workers), self.apply_id, self._launches
+        if self._leased:
+            # A successor also attaches to the workers of earlier launches.
+            held = {(mine, w.key): hosts.slice(hosts=i) for i, w in enumerate(workers) if w.key[0] == launch}
+            _lease.hold(held, LEASE_SECONDS, lambda: (self.apply_id, self._launches) == (mine, launch))
         return hosts
 
     def _record(self) -> Any:

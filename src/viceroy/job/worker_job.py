@@ -24,7 +24,6 @@ from ._trait import JobState, JobTrait
 SETTINGS_FORMAT = 1
 SIDECAR = "VICEROY_SIDECAR"
 START_SECONDS = 600.0  # From having a machine until its worker listens.
-LEASE_SECONDS = 1200.0  # How long a run's machines outlast its controller, where nothing else releases them.
 RENEWALS = 10  # In the time of one lease.
 
 changing = threading.RLock()
