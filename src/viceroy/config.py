@@ -139,11 +139,14 @@ def seconds(key: str) -> float:
     return (_parse_duration(get(key)) or 0) / _SECOND
 
 
+def is_set(key: str) -> bool:
+    """Whether the user has chosen its value."""
+    return key in _overrides or bool(_variable(key))
+
+
 def cleanup_seconds(key: str) -> float:
     """How long that limit gives a cleanup that has begun. Monarch's defaults are too short to save in."""
-    if key in _overrides or _variable(key):
-        return seconds(key)
-    return max(_CLEANUP_SECONDS, seconds("cleanup_timeout"))
+    return seconds(key) if is_set(key) else max(_CLEANUP_SECONDS, seconds("cleanup_timeout"))
 
 
 def configure(**settings: Any) -> None:

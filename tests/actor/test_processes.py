@@ -400,6 +400,27 @@ def test_a_cleanup_that_hangs_is_ended_and_holds_back_no_failure(run):
     assert (result.stdout, result.stderr.count("killed with work unfinished")) == ("", 1)
 
 
+@pytest.mark.parametrize("ending", ["stop", "exit", "owner"])
+def test_after_a_failure_nobody_waits_for_a_cleanup(run, ending):
+    run(
+        SAVERS
+        + """
+    import os
+    actor.unhandled_fault_hook = lambda failure: None
+    if sys.argv[1] == "owner":
+        procs, owner = spawn(Owner, "never", signal.pause)
+        owner.run.broadcast(lambda: 1 / 0)
+    else:
+        procs = this_host().spawn_procs({"ranks": 2}, bootstrap=hurry)
+        (mesh := procs.spawn("a", Saver, "never", signal.pause)).run.call(int).get()
+        assert mesh.slice(ranks=1).run.call_one(lambda: os._exit(1)).exception()
+    if sys.argv[1] != "exit":
+        procs.stop().get(60)
+    """,
+        ending,
+    )
+
+
 def test_a_frozen_proc_is_given_up_and_a_busy_one_is_not(spawn_procs, faults):
     with configured(get_proc_state_max_idle="100ms"):
         mesh = spawn_procs().spawn("frozen", Probe)

@@ -167,6 +167,6 @@ def spawn(
         stop=mesh._stop,
     )
     if procs._owned:
-        procs._owned.used = True
+        procs._owned.used, procs._owned.hurried = True, False
     mesh._placed = mesh._start(recipe, mesh._shape.ranks())
     return mesh

@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
-from viceroy import _core
+from viceroy import _core, config
 
 from ._errors import MeshFailure
 from .futures import Future, join
@@ -46,6 +46,7 @@ class Owned:
         self.leased = leased
         self.used = False  # This process has spawned actors on these procs.
         self.quiet = False  # The user is not told if these procs are killed with work unfinished.
+        self.hurried = False  # A cleanup in these procs gets no extra time.
         self.one_for_all = False
         self.replacing = threading.Lock()
         self.stopped: str | None = None
@@ -68,6 +69,9 @@ class Owned:
     def release(self, reason: str) -> None:
         """Gives up the mesh, and if it is one of procs, the actors that this process has on them."""
         with releasing:
+            is_broken = self.stopped is None and 0 < len(_core.ended_ranks(self.mesh)) < len(self.proc_ranks)
+            if is_broken and (procs := by_id.get(self.procs)):
+                procs.hurry()  # The survivors' cleanup may wait for the others, as in a collective.
             self.stopped = self.stopped or reason
             for actors in self.hosted_meshes():
                 actors.release(reason)
@@ -78,6 +82,10 @@ class Owned:
         by_id.pop(self.mesh, None)
         if len(released) > 1024:
             released.pop(next(iter(released)), None)
+
+    def hurry(self) -> None:
+        """After a failure, so that no cleanup holds up the recovery, unless the user has given it a limit."""
+        self.hurried = not config.is_set("cleanup_timeout")
 
     def hosted_meshes(self) -> list[Owned]:
         return [other for other in list(by_id.values()) if other.procs == self.mesh and other is not self]
@@ -98,19 +106,20 @@ def failure_of(directive: _core.Directive) -> MeshFailure:
     )
 
 
-def hosts_to_await(owner: Instance) -> list[str]:
-    """The hosts on which it has procs that may clean up when it ends."""
-    procs = [owned for owned in [*owner._owned.values(), *owner._exiting] if owned.mesh == owned.procs]
-    return list({host for owned in procs if not owned.leased for host in owned.hosts._addresses()})
+def procs_to_await(owner: Instance) -> list[Owned]:
+    """Its procs that may clean up when it ends."""
+    meshes = [*owner._owned.values(), *owner._exiting]
+    return [owned for owned in meshes if owned.mesh == owned.procs and not owned.leased]
 
 
-def any_answers(hosts: list[str]) -> bool:
+def any_answers(procs: list[Owned]) -> bool:
     """A host that answers will end its stopped procs in time, so they can be waited for."""
+    hosts = list({host for owned in procs if not owned.hurried for host in owned.hosts._addresses()})
     commands = [_core.HostCommand.describe()] * len(hosts)
     return bool(hosts) and _core.command_hosts(hosts, commands, True, None).wait(1, _ANSWER_SECONDS)
 
 
-def stop_owned(owner: Instance, reason: str, grace: float, quiet: bool = False) -> Iterator[Future[None]]:
+def stop_owned(owner: Instance, reason: str, grace: float, failed: bool = False) -> Iterator[Future[None]]:
     """Stops actors and then procs, so that cleanup can use any of the procs. Wait for each future in turn."""
     deadline = time.monotonic() + grace
     actors = [owned for owned in list(owner._owned.values()) if owned.mesh != owned.procs]
@@ -121,6 +130,8 @@ def stop_owned(owner: Instance, reason: str, grace: float, quiet: bool = False) 
             owned.kill(owned.proc_ranks, grace)
     for owned in reversed(list(owner._owned.values())):
         if owned.mesh == owned.procs:
-            owned.quiet = quiet or owned.leased  # Leased procs serve until they are ended.
+            owned.quiet = failed or owned.leased  # Leased procs serve until they are ended.
+            if failed:  # The owner's successor may need their GPUs.
+                owned.hurry()
             owned.stop(reason, grace)
     yield join(list(owner._exiting.values()))

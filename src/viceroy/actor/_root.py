@@ -21,7 +21,7 @@ from ._context import Context, Creator, Instance, current
 from ._debug.hook import breakpoint_hook
 from ._errors import ActorError, MeshFailure, format_error, printable
 from ._launch import Surroundings
-from ._ownership import any_answers, failure_of, hosts_to_await, stop_owned
+from ._ownership import any_answers, failure_of, procs_to_await, stop_owned
 from ._pickling import NOTHING, pack
 from ._procs import ProcMesh
 from ._recovery import restart
@@ -102,12 +102,12 @@ class Root:
     def putting_off_kill(self, usual: float, longest: float) -> Iterator[None]:
         """The agent kills a proc `usual` seconds after its stop. A cleanup moves that, up to `longest`."""
         last, done, proc = time.monotonic() + longest, threading.Event(), self._instance.proc
-        hosts = hosts_to_await(self._instance)
+        owns_procs = bool(procs_to_await(self._instance))
 
         def put_off() -> None:
             moved = False
             while not done.is_set() or moved:
-                busy = not done.wait(_POLL_SECONDS) and (bool(hosts) or _some_clean_up())
+                busy = not done.wait(_POLL_SECONDS) and (owns_procs or _some_clean_up())
                 left = max(last - time.monotonic(), 0)
                 # Each time, since an owner that ends sets the usual limit again.
                 if busy or moved:
@@ -156,9 +156,9 @@ class Root:
                 thread.join(max(late - time.monotonic(), 0))
         if request and not any(thread.is_alive() for thread in threads.values()):
             request.reply(NOTHING)
-        hosts, gone = hosts_to_await(self._instance), next(stopping)
+        procs, gone = procs_to_await(self._instance), next(stopping)
         gone._block(grace + 1)
-        wait_while(lambda: not gone._block(0) and any_answers(hosts))
+        wait_while(lambda: not gone._block(0) and any_answers(procs))
         _core.flush_node(2.0)
 
 

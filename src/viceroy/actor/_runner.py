@@ -23,7 +23,7 @@ from ._channel import Port, UndeliverableMessageEnvelope
 from ._context import Context, Creator, Instance, actor_path, current
 from ._errors import ActorError, MeshFailure, format_error, printable
 from ._frames import handles_message
-from ._ownership import any_answers, failure_of, hosts_to_await, stop_owned
+from ._ownership import Owned, any_answers, failure_of, procs_to_await, stop_owned
 from ._pickling import pack
 from ._procs import ProcMesh
 from ._shape import Extent, Point
@@ -76,7 +76,7 @@ class Runner:
         self._actor: Any = None
         self._handlers: dict[bytes, Handler] = {}
         self._cleanup_due = 0.0  # Once it has begun to end: until when that is waited for.
-        self._awaited: list[str] = []  # The hosts of its procs, by then.
+        self._awaited: list[Owned] = []  # Its procs, by then.
 
     def run(self) -> None:
         runners[threading.get_ident()] = self
@@ -224,12 +224,12 @@ class Runner:
 
     def _stop_owned(self, end: End) -> Iterator[Future[None]]:
         if (instance := self._instance) is not None:
-            self._awaited, self._cleanup_due = hosts_to_await(instance), math.inf
+            self._awaited, self._cleanup_due = procs_to_await(instance), math.inf
             # Whoever waits for news of a failure should not also wait long for a child that is stuck.
             grace = config.seconds("cleanup_timeout" if end.cause.fault else "stop_actor_timeout")
             is_news = end.cause.fault and (instance._owned or instance._exiting)
             with self._reporting_after(grace + 2, end.cause) if is_news else contextlib.nullcontext():
-                yield from stop_owned(instance, "its owner has ended", grace, quiet=end.cause.fault)
+                yield from stop_owned(instance, "its owner has ended", grace, failed=end.cause.fault)
 
     @contextlib.contextmanager
     def _cleaning_up(self, end: End) -> Iterator[None]:
