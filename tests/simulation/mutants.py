@@ -31,7 +31,7 @@ GUARDS = [
     ("the all-reduce's sum is checked", "protocol/lighthouse_rounds", "sums_hold() && ", ""),
     ("second computations are compared", "protocol/lighthouse_rounds", " && gradients_hold()", ""),
     ("a healer checks its donors' digests", "rank/follower", "if (has_digest(lock, stream, loaded_->digest))", "if (void(lock), void(stream), true)"),
-    ("a healer checks its whole copy", "rank/follower", "expects_match_ = has_digest(lock, stream, loaded_->digest);", "void(lock), void(stream);"),
+    ("a healer checks its whole copy", "rank/follower", "expects_match_ = has_digest(lock, stream, loaded_->digest);", "(void)lock, (void)stream;"),
     ("a gradient must be finite", "protocol/lighthouse_rounds", "!vote.contribution.finite && !accept_not_finite(replica)", "false"),
     ("a successor takes a new term", "protocol/lighthouse_succession", "if (known) epoch_ =", "if (known) epoch_ = recency(*newest).first - 1; if (false) epoch_ ="),
     ("a successor waits for the members", "protocol/lighthouse_succession", "!absent.empty() && !(grace_over && members.size() > absent.size())", "false"),
