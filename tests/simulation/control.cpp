@@ -58,6 +58,10 @@ class Simulation::Uplink final : public ft::Uplink {
   void send(std::string_view frame) override {
     if (trainer_.process.dead) return;
     const auto message = wire::decode<ToLighthouse>(frame);
+    const bool damaged = simulation_.history.flipped || simulation_.history.drifted ||
+                         simulation_.scenario.faults & 1U << kRead;
+    require(damaged || !std::holds_alternative<Doubt>(message),
+            "a healer doubts its donors only after damage");
     const auto deliver = [&simulation = simulation_, link = link_, message] {
       LighthouseProcess& lighthouse = *link->lighthouse;
       if (!lighthouse.links.contains(link->id)) return;

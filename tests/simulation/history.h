@@ -46,6 +46,7 @@ class History {
   // A replica's state has gone wrong unseen. If it outlives the others, that state becomes the job's.
   bool miscomputed = false;  // Some gradients are wrong in a way that only a second computation shows.
   bool drifted = false;
+  bool flipped = false;  // In some rank's weights.
 
  private:
   struct State {

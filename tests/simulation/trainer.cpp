@@ -192,6 +192,7 @@ void Trainer::compute(const Batch& batch) {
   if (snapshots_) take_snapshot();
   collective(mix(2, batch.id));
   if (std::exchange(flips, false) || simulation_.inject(kFlip, 60)) {
+    simulation_.history.flipped = true;
     model_.weights[1] ^= 1 + simulation_.random.below(1 << 30);
   }
   model_.add_gradient(batch.id, working_.sum);
