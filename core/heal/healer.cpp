@@ -60,6 +60,7 @@ Healer::Healer(Platform& platform, memory::Transport& transport, ReplicaId self,
 
 void Healer::replace(const std::vector<Piece>& before, const std::vector<Piece>& pieces, bool blank) {
   pause();
+  prefaulter_.reset();
   total_bytes_ = bytes_of(pieces);
   const bool whole = verified_ == slices_.size();
   std::vector<Slice> old = std::exchange(slices_, {});
@@ -221,9 +222,23 @@ void Healer::fill_queue() {
     return !queue_.empty();
   };
   if (take([](const Slice& slice) { return slice.sample; })) return;
-  if (take([](const Slice& slice) { return !slice.local() && slice.stage < Stage::kCopied; })) return;
+  if (take([](const Slice& slice) { return !slice.local() && slice.stage < Stage::kCopied; }))
+    return prefault();
   if (take([](const Slice& slice) { return slice.local() && slice.stage != Stage::kVerified; })) return;
   take([](const Slice& slice) { return slice.stage == Stage::kCopied; });
+}
+
+void Healer::prefault() {
+  if (prefaulter_ || rate_ > 0) return;
+  std::vector<memory::Span> spans;
+  std::size_t bytes = 0;
+  for (const Slice* slice : queue_) {
+    for (const Chunk& chunk : slice->chunks) {
+      if (slice->needs_copy() && chunk.span.device == memory::kHost)
+        bytes += spans.emplace_back(chunk.span).size;
+    }
+  }
+  if (bytes >= Prefaulter::kLeastBytes) prefaulter_.emplace(platform_, std::move(spans));
 }
 
 void Healer::post(const PendingRead& pending) {

@@ -13,6 +13,7 @@
 #include <map>
 #include <set>
 
+#include "heal/prefaulter.h"
 #include "heal/state.h"
 #include "platform/platform.h"
 
@@ -128,6 +129,7 @@ class Healer {
   void set_stage(Slice& slice, Stage stage);
   void aim(const Source& source);
   void fill_queue();
+  void prefault();
   void post(const PendingRead& pending);
   Time post_header_reads(Time now);
   Time post_slices(Time now);
@@ -175,6 +177,7 @@ class Healer {
   std::optional<Time> gaining_since_;
   std::uint64_t serial_ = 0;
 
+  std::optional<Prefaulter> prefaulter_;
   memory::Processors processors_;
   const std::unique_ptr<memory::Reader> reader_;
 };
