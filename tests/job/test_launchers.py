@@ -580,6 +580,7 @@ def test_a_token_file_is_read_again_when_its_token_has_expired(clusters):
 def pod(uid, waiting=None, **metadata):
     """A listing of one pod."""
     status = {"podIP": "127.0.0.1", "conditions": [{"type": "Ready", "status": str(not waiting)}]}
+    status["startTime"] = "2026-01-01T00:00:00Z"
     status["containerStatuses"] = [{"state": {"waiting": {"reason": waiting}} if waiting else {}}]
     metadata |= {"name": "p", "uid": uid, "labels": {"apps.kubernetes.io/pod-index": "0"}}
     return [{"metadata": metadata, "spec": {"containers": [{}], "nodeName": uid}, "status": status}]
@@ -599,6 +600,20 @@ def test_a_pull_may_fail_for_a_while_and_a_pod_that_is_leaving_may_crash(cluster
     with pytest.raises(RuntimeError, match="ImagePullBackOff"):
         job.workers()
     assert not server.objects
+
+
+def test_a_new_pod_on_a_dead_node_is_deleted_and_one_that_is_starting_is_not(clusters, monkeypatch):
+    monkeypatch.setattr(kubernetes, "_POLL_SECONDS", 0)
+    monkeypatch.setattr(kubernetes, "_UNSEEN_SECONDS", 0)
+    use_context("a", a=(server := clusters[0]))
+    (job := pods()).apply()
+    placed = {"phase": "Pending", "conditions": [{"type": "PodScheduled", "status": "True"}]}
+    unseen = [pod("dead")[0] | {"status": placed}]
+    starting = [pod("new")[0] | {"status": placed | {"startTime": "2026-01-01T00:00:00Z"}}]
+    server.listings, deleted = [unseen, starting, pod("new")], []
+    monkeypatch.setattr(job, "_delete", lambda kind, name, uid, **options: deleted.append((uid, options)))
+    assert [worker.host for worker in job.workers()] == ["new"]
+    assert deleted == [("dead", {"gracePeriodSeconds": 0})]
 
 
 def test_a_clients_certificates_outlive_its_process():

@@ -35,6 +35,8 @@ _NAME, _MESH, _JOB = "app.kubernetes.io/name", "monarch.pytorch.org/mesh-name", 
 _POLL_SECONDS = 0.5
 _RETURN_SECONDS = 10.0  # How long Kubernetes has to remove a lost worker's pod, or to make one.
 _LEAVE_SECONDS = 30.0
+# Until Kubernetes knows that a node is dead, it may place a pod there, and then leaves it for five minutes.
+_UNSEEN, _UNSEEN_SECONDS = "not taken up", 20.0
 _RENEW_AGAIN_SECONDS = 2.0
 _UNANSWERED_SECONDS = 3600.0
 LEASE_SECONDS = _UNANSWERED_SECONDS  # An outage of the API server that is longer ends a healthy run.
@@ -80,6 +82,8 @@ def _holdup(pod: Json) -> tuple[str, str]:
     for condition in status.get("conditions", []):
         if condition["status"] == "False" and condition["type"] == "PodScheduled":
             return condition.get("reason", "Unscheduled"), condition.get("message", "")
+    if pod["spec"].get("nodeName") and "startTime" not in status:
+        return _UNSEEN, f"the node {pod['spec']['nodeName']} has not answered"
     return "starting", ""
 
 
@@ -420,7 +424,7 @@ class KubernetesJob(WorkerJob):
                 held = now - since.setdefault((uid, reason), now)
                 if own and not leaving and reason in _PATIENCE and held >= _PATIENCE[reason]:
                     raise RuntimeError(news)
-                if own and _overdue(pod):
+                if own and (_overdue(pod) or (reason == _UNSEEN and held >= _UNSEEN_SECONDS)):
                     self._delete("pods", pod["metadata"]["name"], uid, gracePeriodSeconds=0)
             if limit is not None and time.monotonic() - started > limit:
                 raise RuntimeError(f"{news}, after {limit:g} s")
