@@ -74,7 +74,11 @@ def check(world):
     assert len(gone) == len(set(gone))
     if world.spoilt_from:
         assert not isinstance(ending, events.RunFinished)
-        assert end.abandon_from <= world.spoilt_from
+        if end.abandon_from is None:  # It has ended as it started over, so nothing of it may be left.
+            assert effects.AbandonCheckpoints(1) in world.effects
+            assert (world.checkpoints, end.save_first, world.policy.run.progress.step) == ([], False, 0)
+        else:
+            assert end.abandon_from <= world.spoilt_from
     if isinstance(ending, events.RunFinished):
         assert ending.step == world.step == world.steps
     elif isinstance(ending, events.RunInterrupted) and world.policy.run.interruptions < 2:
