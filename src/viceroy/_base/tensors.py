@@ -79,18 +79,19 @@ def memory_order(part: Tensor) -> list[int]:
     return dims if part.is_contiguous() else sorted(dims, key=part.stride, reverse=True)
 
 
-def _in_memory_order(part: Tensor) -> Tensor:
+def in_memory_order(part: Tensor) -> Tensor:
+    """A view with its dimensions in that order."""
     return part if part.is_contiguous() else part.permute(memory_order(part))
 
 
 def is_dense(part: Tensor) -> bool:
     """Whether its elements fill a block of memory, in any order of the dimensions."""
-    return _in_memory_order(part).is_contiguous()
+    return in_memory_order(part).is_contiguous()
 
 
 def export(tensor: Tensor, name: str) -> Any:
     """The tensor's memory, as a DLPack capsule."""
-    part = _in_memory_order(local(tensor).detach())
+    part = in_memory_order(local(tensor).detach())
     if not part.is_contiguous():
         raise ValueError(f"{name} has gaps or overlaps in memory, so it cannot be healed in place")
     return torch.utils.dlpack.to_dlpack(part)

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from viceroy import _core
 from viceroy._base import linux, torch_private
-from viceroy._base.tensors import PLAIN, export, is_sharded, local, memory_order, parts_of
+from viceroy._base.tensors import PLAIN, export, in_memory_order, is_sharded, local, memory_order, parts_of
 from viceroy.ft._state.buffers import bytes_of
 from viceroy.ft.snapshots import Held
 
@@ -47,11 +47,6 @@ def _identity(tensor: Tensor) -> object:
     return tuple((p.data_ptr(), p.shape, p.stride(), p.dtype, p.device) for _, p in parts_of(tensor))
 
 
-def _permuted(part: Tensor, order: list[int]) -> Tensor:
-    """A quantised tensor may lack that operator."""
-    return part if order == sorted(order) else part.permute(order)
-
-
 def copies_in(held: Held, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     """The snapshot's copies of the tensors, without those that another rank holds for all."""
     parts = {name: held.copy_of(local(tensor)) for name, tensor in tensors.items()}
@@ -82,7 +77,7 @@ class Staging:
         first = {_identity(tensor): name for name, tensor in reversed(tensors.items())}  # Some are tied.
         # A copy has its tensor's bytes in their order, so that the state's checksums are its own too.
         orders = {name: memory_order(local(tensors[name])) for name in first.values()}
-        parts = {name: _permuted(local(tensors[name]).detach(), order) for name, order in orders.items()}
+        parts = {name: in_memory_order(local(tensors[name]).detach()) for name in orders}
         if {n: (p.shape, p.dtype) for n, p in parts.items()} != {
             n: (b.shape, b.dtype) for n, b in self._buffers.items()
         }:
