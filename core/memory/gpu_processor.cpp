@@ -13,8 +13,21 @@
 namespace viceroy::memory {
 namespace {
 
+// A state has hundreds of tensors, and a launch for each would leave the memory idle for half of the time. So
+// one launch has many spans, cut into numbered tiles, each of which is the work of one block. `first` has the
+// number of each span's first tile, and then their total. A kernel's arguments may take 4 KiB.
+#define VICEROY_TILES                                           \
+  constexpr unsigned kTiledSpans = 128, kTileBytes = 128 << 10; \
+  struct Tiles {                                                \
+    const void* data[kTiledSpans];                              \
+    unsigned long long sizes[kTiledSpans];                      \
+    unsigned long long first[kTiledSpans + 1];                  \
+  };
+VICEROY_TILES
+
 // In the language that CUDA and HIP share.
-constexpr const char* kSource = VICEROY_EXPAND_AND_QUOTE(VICEROY_ARITHMETIC(__device__ inline)) R"(
+constexpr const char* kSource =
+    VICEROY_EXPAND_AND_QUOTE(VICEROY_ARITHMETIC(__device__ inline) VICEROY_TILES) R"(
 typedef unsigned long long u64;
 #define EACH(i, count) \
   for (u64 i = (u64)blockIdx.x * blockDim.x + threadIdx.x; i < (count); i += (u64)gridDim.x * blockDim.x)
@@ -87,30 +100,42 @@ extern "C" __global__ void sum_block8(u64 size, const unsigned* first, const uns
   }
 }
 
-extern "C" __global__ void checksum(const unsigned char* data, u64 size, u64* out) {
-  __shared__ u64 totals[256];
+// This thread's share of the terms of the bytes from `start`, which is a multiple of 16, up to `end`.
+__device__ inline u64 checksum_terms(const unsigned char* data, u64 start, u64 end) {
   u64 total = 0;
-  const u64 packs = (u64)data % 16 == 0 ? size / 16 : 0;
-  EACH(i, packs) {
-    const Pack<unsigned, 4> pack = ((const Pack<unsigned, 4>*)data)[i];
-    for (unsigned k = 0; k < 4; ++k) total += checksum_term(pack.at[k], (unsigned)(4 * i + k));
+  const unsigned packs = (u64)data % 16 == 0 ? (unsigned)(end - start) / 16 : 0;
+#pragma unroll 4
+  for (unsigned i = threadIdx.x; i < packs; i += 256) {
+    const Pack<unsigned, 4> pack = ((const Pack<unsigned, 4>*)(data + start))[i];
+    for (unsigned k = 0; k < 4; ++k) total += checksum_term(pack.at[k], (unsigned)(start / 4) + 4 * i + k);
   }
-  EACH(rest, (size + 3) / 4 - 4 * packs) {
-    const u64 i = 4 * packs + rest;
+  for (u64 at = start + 16 * packs + 4 * threadIdx.x; at < end; at += 4 * 256) {
     unsigned word = 0;
-    if ((u64)data % 4 == 0 && 4 * i + 4 <= size) {
-      word = ((const unsigned*)data)[i];
+    if ((u64)data % 4 == 0 && at + 4 <= end) {
+      word = *(const unsigned*)(data + at);
     } else {
-      for (u64 byte = 0; byte < 4 && 4 * i + byte < size; ++byte) word |= (unsigned)data[4 * i + byte] << 8 * byte;
+      for (u64 byte = 0; byte < 4 && at + byte < end; ++byte) word |= (unsigned)data[at + byte] << 8 * byte;
     }
-    total += checksum_term(word, (unsigned)i);
+    total += checksum_term(word, (unsigned)(at / 4));
   }
-  totals[threadIdx.x] = total;
-  for (unsigned half = 128; half > 0; half /= 2) {
+  return total;
+}
+
+extern "C" __global__ void checksum(Tiles tiles, u64* out) {
+  __shared__ u64 totals[256];
+  for (u64 tile = blockIdx.x; tile < tiles.first[kTiledSpans]; tile += gridDim.x) {
+    unsigned span = 0;
+    for (unsigned half = kTiledSpans / 2; half > 0; half /= 2) span += tiles.first[span + half] <= tile ? half : 0;
+    const u64 start = (tile - tiles.first[span]) * kTileBytes, size = tiles.sizes[span];
+    totals[threadIdx.x] = checksum_terms((const unsigned char*)tiles.data[span], start,
+                                         size - start < kTileBytes ? size : start + kTileBytes);
+    for (unsigned half = 128; half > 0; half /= 2) {
+      __syncthreads();
+      if (threadIdx.x < half) totals[threadIdx.x] += totals[threadIdx.x + half];
+    }
+    if (threadIdx.x == 0) atomicAdd(out + span, totals[0]);
     __syncthreads();
-    if (threadIdx.x < half) totals[threadIdx.x] += totals[threadIdx.x + half];
   }
-  if (threadIdx.x == 0) atomicAdd(out, totals[0]);
 }
 
 struct Sketch {
@@ -141,6 +166,7 @@ __device__ inline void sketch_packs(const T* data, u64 size, Sketch* out) {
   __shared__ u64 checksums[256], largest[256];
   double own_lanes[N] = {};
   Sketch own = {};
+#pragma unroll 4
   EACH(i, size / (N * sizeof(T))) {
     const Pack<T, N> pack = ((const Pack<T, N>*)data)[i];
     for (unsigned k = 0; k < N; ++k) take(widen(pack.at[k]), (unsigned)(N * i + k), own_lanes[k], own);
@@ -176,7 +202,7 @@ SKETCH(sketch_int64, u64)
 )";
 constexpr unsigned kThreads = 256;  // The kernels above rely on it.
 constexpr std::size_t kMostBlocks = 2048;
-constexpr std::size_t kChecksumsAtOnce = 1024;
+constexpr std::size_t kChecksumsAtOnce = std::size_t{8} * kTiledSpans;
 
 // One stream for each processor that a trainer can have: the state's, the healer's, the reducer's two, those
 // of two listeners' threads, and those of two routes in each of three readers.
@@ -200,6 +226,18 @@ Totals& totals_on(int device) {
     totals.memory = gpu::allocate(device, std::max(8 * kChecksumsAtOnce, kMostBlocks * sizeof(Sketch)));
   }
   return totals;
+}
+
+// Of the first spans, as many as fit.
+Tiles tiles_of(std::span<const Span> spans) {
+  Tiles tiles{};
+  for (std::size_t index = 0; index < kTiledSpans; ++index) {
+    const Span span = index < spans.size() ? spans[index] : Span{};
+    tiles.data[index] = span.data;
+    tiles.sizes[index] = span.size;
+    tiles.first[index + 1] = tiles.first[index] + (span.size + kTileBytes - 1) / kTileBytes;
+  }
+  return tiles;
 }
 
 class GpuProcessor final : public Processor {
@@ -238,8 +276,8 @@ class GpuProcessor final : public Processor {
 
   void sum(const Sum& sum) override {
     load_kernels();
-    launch(sums_.at(static_cast<std::size_t>(sum.dtype)), sum.size, sum.size, sum.first, sum.parts,
-           sum.stride, sum.count, sum.out);
+    launch(sums_.at(static_cast<std::size_t>(sum.dtype)), blocks_for(sum.size), sum.size, sum.first,
+           sum.parts, sum.stride, sum.count, sum.out);
   }
 
   void wait() override {
@@ -257,9 +295,9 @@ class GpuProcessor final : public Processor {
     for (std::size_t start = 0; start < spans.size(); start += kChecksumsAtOnce) {
       const std::size_t count = std::min(kChecksumsAtOnce, spans.size() - start);
       gpu::check(gpu::on(device_).fill(totals, 0, 8 * count, stream_.get()), "clear memory");
-      for (std::size_t i = 0; i < count; ++i) {
-        const Span& span = spans[start + i];
-        launch(checksum_, span.size, span.data, span.size, totals + 8 * i);
+      for (std::size_t done = 0; done < count; done += kTiledSpans) {
+        const Tiles tiles = tiles_of(spans.subspan(start + done));
+        launch(checksum_, std::max<unsigned>(tiles.first[kTiledSpans], 1), tiles, totals + 8 * done);
       }
       copy(reinterpret_cast<std::byte*>(&sums[start]), totals, 8 * count);
     }
@@ -272,7 +310,7 @@ class GpuProcessor final : public Processor {
     const std::lock_guard lock(totals_->mutex);
     auto* const totals = static_cast<std::byte*>(totals_->memory.get());
     std::vector<Sketch> parts(blocks_for(span.size));
-    launch(sketches_.at(static_cast<std::size_t>(dtype)), span.size, span.data, span.size, totals);
+    launch(sketches_.at(static_cast<std::size_t>(dtype)), parts.size(), span.data, span.size, totals);
     copy(reinterpret_cast<std::byte*>(parts.data()), totals, parts.size() * sizeof(Sketch));
     wait();
     Sketch whole;
@@ -291,11 +329,11 @@ class GpuProcessor final : public Processor {
   }
 
   template <class... Arguments>
-  void launch(void* kernel, std::size_t bytes, Arguments... arguments) {
+  void launch(void* kernel, unsigned blocks, Arguments... arguments) {
     void* pointers[] = {static_cast<void*>(&arguments)...};
-    gpu::check(gpu::on(device_).launch(kernel, blocks_for(bytes), 1, 1, kThreads, 1, 1, 0, stream_.get(),
-                                       pointers, nullptr),
-               "launch a kernel");
+    gpu::check(
+        gpu::on(device_).launch(kernel, blocks, 1, 1, kThreads, 1, 1, 0, stream_.get(), pointers, nullptr),
+        "launch a kernel");
     busy_ = true;
   }
 

@@ -152,6 +152,27 @@ TEST(Processor, SketchesAddUpAndShowAnyOneChange) {
   }
 }
 
+TEST(Gpu, ChecksumsOfManySpansAreTheHosts) {
+  if (!has_gpu()) GTEST_SKIP() << "needs a GPU";
+  std::vector<unsigned char> bytes(700'000);
+  for (std::size_t index = 0; index < bytes.size(); ++index) bytes[index] = index * index >> 3;
+  const auto gpu = make_gpu_processor(0);
+  const Span copy = gpu->scratch(bytes.size());
+  gpu->copy(copy.data, span_of(bytes).data, copy.size);
+  std::vector<Span> spans;
+  std::vector<std::uint64_t> expected;
+  const auto add = [&](std::size_t start, std::size_t size) {
+    spans.push_back(copy.part(start, size));
+    expected.push_back(checksum(&bytes[start], size));
+  };
+  for (std::size_t index = 0; index < 1010; ++index) add(index, index % 9 * (index % 256 < 200 ? 37 : 0));
+  for (const std::size_t start : {0, 1, 4}) {
+    for (const std::size_t size : {0, 131'071, 131'072, 131'073, 262'144, 699'990}) add(start, size);
+  }
+  EXPECT_EQ(gpu->checksums(spans), expected);
+  EXPECT_EQ(gpu->checksums(std::span(spans).first(1)), std::vector<std::uint64_t>{0});
+}
+
 TEST(Gpu, SketchesAreTheHosts) {
   if (!has_gpu()) GTEST_SKIP() << "needs a GPU";
   const auto host = make_host_processor(), gpu = make_gpu_processor(0);

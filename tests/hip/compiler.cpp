@@ -56,7 +56,12 @@ static void run(void* call, unsigned blocks, unsigned count) {
 }
 
 using Translate = void* (*)(const void*);
-template <class T> T take(T* value, Translate) { return *value; }
+template <class T> T take(T* value, Translate translate) {
+  T copy = *value;
+  if (__is_class(T))  // Its members may be device addresses. Any other word comes back as it is.
+    for (void** word = (void**)&copy; word < (void**)(&copy + 1); ++word) *word = translate(*word);
+  return copy;
+}
 template <class T> T* take(T** pointer, Translate translate) { return (T*)translate(*pointer); }
 template <class... Arguments> struct Binder {
   Call* call;
@@ -80,7 +85,7 @@ constexpr const char* kScript = R"(
 g++ -E -P source.cpp -o expanded.cpp &&
 grep -oP '__global__ void \K\w+' expanded.cpp |
   sed 's/.*/extern "C" void* bind_&(void** a, Translate t, decltype(run)** r) { *r = run; return bind(&, a, t); }/' >binders.cpp &&
-cat expanded.cpp binders.cpp | g++ -std=c++20 -O1 -fcf-protection=none -ffp-contract=off -D__global__= -shared -fPIC -x c++ - -o image
+cat expanded.cpp binders.cpp | g++ -std=c++20 -O1 -fno-strict-aliasing -fcf-protection=none -ffp-contract=off -D__global__= -shared -fPIC -x c++ - -o image
 )";
 
 struct Program {
