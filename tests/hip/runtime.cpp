@@ -552,7 +552,6 @@ Status hipModuleGetFunction(void** kernel, void* module, const char* name) {
   return (*kernel = dlsym(module, (std::string("bind_") + name).c_str())) ? 0 : fail(kInvalid);
 }
 
-// This device runs at most three blocks, which kernels that stride over their grid allow for.
 Status hipModuleLaunchKernel(void* kernel, unsigned blocks, unsigned /*grid_y*/, unsigned /*grid_z*/,
                              unsigned threads, unsigned /*block_y*/, unsigned /*block_z*/,
                              unsigned /*shared_bytes*/, void* stream, void** arguments, void** /*extra*/) {
@@ -561,6 +560,6 @@ Status hipModuleLaunchKernel(void* kernel, unsigned blocks, unsigned /*grid_y*/,
   Run run = nullptr;
   void* bound =
       reinterpret_cast<void* (*)(void**, void* (*)(const void*), Run*)>(kernel)(arguments, bytes_at, &run);
-  return Stream::of(stream).add([=] { run(bound, std::min(blocks, 3U), threads); });
+  return Stream::of(stream).add([=] { run(bound, blocks, threads); });
 }
 }
