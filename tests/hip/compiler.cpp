@@ -36,13 +36,14 @@ static void atomicAdd(unsigned long long* at, unsigned long long value) { *at +=
 
 static void run(void* call, unsigned blocks, unsigned count) {
   running = (Call*)call, threads = new Thread[count], gridDim.x = blocks, blockDim.x = count;
+  for (Thread* thread = threads; thread < threads + count; ++thread) {
+    getcontext(&thread->context);
+    thread->context.uc_stack = {thread->stack, 0, sizeof thread->stack};
+    thread->started = false;
+    makecontext(&thread->context, [] { for (;;) (*running)(), threads[threadIdx.x].ended = true, __syncthreads(); }, 0);
+  }
   for (blockIdx.x = 0; blockIdx.x < blocks; ++blockIdx.x) {
-    for (Thread* thread = threads; thread < threads + count; ++thread) {
-      getcontext(&thread->context);
-      thread->context.uc_stack = {thread->stack, 0, sizeof thread->stack};
-      thread->started = thread->ended = false;
-      makecontext(&thread->context, [] { (*running)(), threads[threadIdx.x].ended = true, jump(scheduler); }, 0);
-    }
+    for (Thread* thread = threads; thread < threads + count; ++thread) thread->ended = false;
     for (unsigned ended = 0; ended < count;) {
       for (threadIdx.x = 0; threadIdx.x < count; ++threadIdx.x) {
         resume(threads + threadIdx.x);
