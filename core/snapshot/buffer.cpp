@@ -20,6 +20,8 @@ constexpr std::size_t kBlockBytes = 64 << 20;
 // Room for a part to grow a little, as its blob may. It is a whole number of pages on every system.
 constexpr std::size_t kGrain = 64 << 10;
 constexpr std::size_t kThreads = 4;
+// A block takes about 6 ms to pin. In a pause this long, training queues enough kernels to cover that.
+constexpr auto kPause = std::chrono::milliseconds(30);
 
 class FileBuffer final : public Buffer {
  public:
@@ -42,19 +44,8 @@ class FileBuffer final : public Buffer {
 
   memory::Span bytes() const override { return {start_, size_}; }
 
-  void reserve(std::size_t size) override {
-    if (size > size_) {
-      size = (size / kGrain + 2) * kGrain;
-      if (size > capacity_) throw std::runtime_error("a snapshot is larger than the host's memory");
-      if (!start_) map();
-      if (::ftruncate(file_.get(), static_cast<off_t>(size)) != 0) throw_errno("grow a snapshot's file");
-      add_blocks(size);
-    }
-    const std::lock_guard lock(mutex_);
-    if (ready() || working_ > 0) return;
-    threads_.clear();  // They have left their loops.
-    for (; working_ < kThreads; ++working_) threads_.emplace_back([this] { prepare_all(); });
-  }
+  void reserve(std::size_t size) override { grow(size, false); }
+  void reserve_slowly(std::size_t size) override { grow(size, device_ != memory::kHost); }
 
   bool ready() const override { return size_ - prepared_ <= kBlockBytes; }
 
@@ -72,6 +63,21 @@ class FileBuffer final : public Buffer {
     std::once_flag prepared;
     gpu::Resource pin;
   };
+
+  void grow(std::size_t size, bool slowly) {
+    if (size > size_) {
+      size = (size / kGrain + 2) * kGrain;
+      if (size > capacity_) throw std::runtime_error("a snapshot is larger than the host's memory");
+      if (!start_) map();
+      if (::ftruncate(file_.get(), static_cast<off_t>(size)) != 0) throw_errno("grow a snapshot's file");
+      add_blocks(size);
+    }
+    const std::lock_guard lock(mutex_);
+    slowly_ = slowly;
+    if (ready() || next_ == blocks_.size()) return;
+    if (working_ == 0) threads_.clear();  // They have left their loops.
+    for (; working_ < (slowly ? 1 : kThreads); ++working_) threads_.emplace_back([this] { prepare_all(); });
+  }
 
   // A mapping may reach past the end of its file, so this one serves for any size. It is made only when it is
   // needed, so that a limit on the address space ends the snapshots and not the trainer.
@@ -104,8 +110,10 @@ class FileBuffer final : public Buffer {
     std::unique_lock lock(mutex_);
     while (!closing_ && next_ < blocks_.size()) {
       Block& block = blocks_[next_++];
+      const bool pauses = slowly_;
       lock.unlock();
       prepare(block);
+      if (pauses) std::this_thread::sleep_for(kPause);
       lock.lock();
     }
     --working_;
@@ -122,6 +130,7 @@ class FileBuffer final : public Buffer {
   std::mutex mutex_;  // For these, and for adding to the blocks.
   std::size_t next_ = 0;
   std::size_t working_ = 0;
+  bool slowly_ = false;
   std::deque<Block> blocks_;
   std::vector<std::jthread> threads_;
 };

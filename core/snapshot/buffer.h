@@ -17,6 +17,8 @@ class Buffer {
   virtual memory::Span bytes() const = 0;
   // Grows it to at least that size, and prepares its blocks in the background.
   virtual void reserve(std::size_t size) = 0;
+  // The same, but at a pace that training does not notice, until `reserve` is called.
+  virtual void reserve_slowly(std::size_t size) { reserve(size); }
   // Whether so little is left to prepare that a copy need not wait for long.
   virtual bool ready() const = 0;
   // Prepares the block that holds the offset, and returns it from there on. A GPU's copy must stay within it.

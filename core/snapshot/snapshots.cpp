@@ -222,7 +222,8 @@ void Snapshots::serve(Request& request) {
   if (!rotation_.last() || rotation_.last()->step != request.step) {
     const std::size_t size = layout.emplace(lay_out(request)).size();
     for (Slot& slot : std::span(slots_).first(request.alone && has_parity_ ? sets_.slots() : 2)) {
-      slot.buffer->reserve(size);
+      // While other groups hold the state, the snapshot is in no hurry, and they would wait for a slow step.
+      request.alone || own.urgent ? slot.buffer->reserve(size) : slot.buffer->reserve_slowly(size);
       own.ready &= slot.buffer->ready();
     }
   }
