@@ -1,11 +1,14 @@
 """When checkpoints are due, which are kept, and what opening one may do."""
 
+import contextlib
 import enum
 import errno
+import importlib.util
 import itertools
 import json
 import os
 import pickle
+import secrets
 import threading
 import zlib
 
@@ -19,11 +22,15 @@ from viceroy._base import linux
 from viceroy._base.tensors import parts_of
 from viceroy.ft._state.staging import Staging
 from viceroy.ft.checked_steps import CHECK_EVERY, CheckedSteps
+from viceroy.ft.seat import launcher
+from viceroy.ft.snapshot_files import Holder, SnapshotHost
 from viceroy.storage import checkpoint_files, checkpoint_store
 from viceroy.storage.cadence import Cadence, Interval
 from viceroy.storage.locations import Location
 
 COMMIT = {"step": 1, "epoch": 1, "chain": "1", "loss": 1.0}
+NEEDS_GPU = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")]
+DEVICES = ["cpu", pytest.param("cuda", marks=NEEDS_GPU)]
 
 
 def times_of(interval, cost, writing, hours=5, fails=()):
@@ -101,7 +108,7 @@ def test_the_steps_that_are_needed_go_back_with_the_job():
     assert checked.needed() == {50}
 
 
-def train_and_save(folder, steps, replicas=1, before=lambda weight: None, frozen=(), **options):
+def train_and_save(folder, steps, replicas=1, before=lambda weight: None, frozen=(), device="cpu", **options):
     """Each weight is the number of its step. Returns the lighthouse's events."""
     lighthouse = ft.Lighthouse("job", replicas, checkpoints=folder, checkpoint_last=True, **options)
     seen, ended = [], threading.Event()
@@ -111,7 +118,7 @@ def train_and_save(folder, steps, replicas=1, before=lambda weight: None, frozen
             seen.extend(lighthouse.take_events(0.05))
 
     (thread := threading.Thread(target=tend)).start()
-    model = torch.nn.ParameterDict({"w": torch.zeros(3, 2).t(), "empty": torch.zeros(0)})
+    model = torch.nn.ParameterDict({"w": torch.zeros(3, 2).t(), "empty": torch.zeros(0)}).to(device)
     optimizer, sizes = torch.optim.SGD(model.parameters(), 1.0), {"global_batch": 1, "micro_batch": 1}
     model.update({name: torch.nn.Parameter(frozen[name], requires_grad=False) for name in frozen})
     try:
@@ -163,7 +170,8 @@ def test_a_draft_that_lost_its_files_while_it_was_written_is_not_published(tmp_p
     assert not checkpoint_store.published(tmp_path)
 
 
-def test_weights_that_wrap_other_tensors_come_back_with_their_bits(tmp_path):
+@pytest.mark.parametrize("room", [1 << 40, 0])
+def test_weights_that_wrap_other_tensors_come_back_with_their_bits(tmp_path, monkeypatch, room):
     from torchao.float8.fsdp_utils import WeightWithDynamicFloat8CastTensor as Wrapper
     from torchao.quantization import Int8WeightOnlyConfig, quantize_
 
@@ -176,6 +184,7 @@ def test_weights_that_wrap_other_tensors_come_back_with_their_bits(tmp_path):
     def bits(weights):
         return [part.tolist() for weight in weights.values() for _, part in parts_of(weight)]
 
+    monkeypatch.setattr(linux, "memory_available", lambda: room)
     saved, resumed = make(), make()
     train_and_save(tmp_path, 1, frozen=saved)
     assert bits(resumed) != bits(saved)
@@ -202,14 +211,30 @@ def test_killed_writers_drafts_do_not_keep_a_disk_full(tmp_path, monkeypatch):
     assert outcomes == ["checkpoint_failed", "checkpoint"]
 
 
+def only_the_second_is_published(folder, **options):
+    # The loop wipes out a flip in the state, so that no vote can find it.
+    events = train_and_save(
+        folder, 2, checkpoint_every=1, before=lambda weight: weight.detach().round_(), **options
+    )
+    outcomes = [each for each in events if each["event"].startswith("checkpoint")]
+    assert [(each["event"], each["step"]) for each in outcomes] == [
+        ("checkpoint_failed", 1),
+        ("checkpoint", 2),
+    ]
+    assert "a bit has flipped" in outcomes[0]["cause"]
+    (path,) = checkpoint_store.published(folder)
+    assert checkpoint_files.read_model(path)["w"].unique().tolist() == [2]
+
+
+@pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("moment", ["before the copy", "in the copy", "as it is written"])
-def test_a_periodic_checkpoint_is_not_published_if_a_bit_flips(tmp_path, monkeypatch, moment):
+def test_a_periodic_checkpoint_is_not_published_if_a_bit_flips(tmp_path, monkeypatch, moment, device):
     copy, write = Staging.copy, checkpoint_files.write
 
     def flip(tensors, now):
         if now == moment:
             monkeypatch.undo()
-            torch.from_dlpack(tensors["model/w"]).view(torch.int32)[1, 2] ^= 1  # Torch does not see it.
+            tensors["model/w"].data.view(torch.int32)[1, 2] ^= 1  # Torch does not see it.
         return tensors
 
     monkeypatch.setattr(
@@ -220,12 +245,101 @@ def test_a_periodic_checkpoint_is_not_published_if_a_bit_flips(tmp_path, monkeyp
     monkeypatch.setattr(
         checkpoint_files, "write", lambda draft, t, *rest: write(draft, flip(t, "as it is written"), *rest)
     )
-    # The loop wipes out a flip in the state, so that no vote can find it.
-    events = train_and_save(tmp_path, 2, checkpoint_every=1, before=lambda weight: weight.detach().round_())
-    outcomes = [(each["event"], each["step"]) for each in events if each["event"].startswith("checkpoint")]
-    assert outcomes == [("checkpoint_failed", 1), ("checkpoint", 2)]
-    (path,) = checkpoint_store.published(tmp_path)
-    assert checkpoint_files.read_model(path)["w"].unique().tolist() == [2]
+    only_the_second_is_published(tmp_path, device=device)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("place", ["the state", "the first copy", "the last copy"])
+def test_a_bit_that_flips_is_found_with_no_room_for_a_whole_copy(tmp_path, monkeypatch, place, device):
+    write = checkpoint_files.write
+
+    def write_wrongly(draft, tensors, *rest):
+        monkeypatch.setattr(checkpoint_files, "write", write)
+        if place == "the state":
+            tensors["model/w"].data.view(torch.int32)[1, 2] ^= 1
+            return write(draft, tensors, *rest)
+
+        def copy_wrongly(name, part):
+            copy = rest[-1](name, part)
+            if name == "model/w":
+                copy.view(torch.int32)[1, 2] ^= 1
+            return copy
+
+        names = sorted(tensors, reverse=place == "the first copy")
+        return write(draft, {name: tensors[name] for name in names}, *rest[:-1], copy_wrongly)
+
+    monkeypatch.setattr(linux, "memory_available", lambda: 0)
+    monkeypatch.setattr(checkpoint_files, "write", write_wrongly)
+    only_the_second_is_published(tmp_path, device=device)
+
+
+def wrapping(tensor):
+    """A weight as FSDP has it under fp8."""
+    from torchao.float8.fsdp_utils import WeightWithDynamicFloat8CastTensor
+
+    return WeightWithDynamicFloat8CastTensor(tensor, None, torch.float8_e4m3fn)
+
+
+@pytest.fixture(params=["staged", "snapshots"])
+def snapshots(request, monkeypatch):
+    if request.param == "staged":
+        yield False
+        return
+    holder = Holder(name := f"test-{secrets.token_hex(8)}")
+    monkeypatch.setattr(launcher, "snapshots", SnapshotHost(name, trainers=1, hosts=1))
+    yield True
+    holder.keep_only(set())
+
+
+def test_the_copy_of_a_weight_that_wraps_another_is_compared_with_it(tmp_path, monkeypatch, snapshots):
+    def copy_wrongly(staging, tensors, on_progress, checksums_of, copy=Staging.copy):
+        def after_each_copy(exported):
+            staging._buffers["model/wraps"][0] = 7
+            return checksums_of(exported)
+
+        monkeypatch.setattr(Staging, "copy", copy)
+        assert ("model/w" in tensors) != snapshots  # A snapshot has only the plain ones.
+        return copy(staging, tensors, on_progress, after_each_copy)
+
+    monkeypatch.setattr(Staging, "copy", copy_wrongly)
+    only_the_second_is_published(tmp_path, frozen={"wraps": wrapping(torch.ones(4))})
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("room", [1 << 40, 0])
+def test_tensors_of_every_layout_pass_the_check(tmp_path, monkeypatch, snapshots, room, device):
+    def copy_under_another_default(*arguments, copy=Staging.copy):
+        monkeypatch.setattr(linux, "memory_available", lambda: room)  # Snapshots have found their room.
+        with torch.device("meta"):  # As after a script's `torch.set_default_device`.
+            return copy(*arguments)
+
+    def numbers(*shape):
+        return 100 * torch.rand(shape, device=device)
+
+    frozen = {
+        "large": numbers(1031, 513).t(),
+        "odd_bytes": numbers((1 << 20) + 3).to(torch.uint8),
+        "unaligned": numbers(100).bfloat16()[3:10],
+        "channels_last": numbers(2, 3, 4, 5).contiguous(memory_format=torch.channels_last),
+        "flags": numbers(5) > 50,
+        "scalar": numbers(),
+        "no_rows": numbers(0, 3),
+    }
+    if importlib.util.find_spec("torchao"):  # A GPU's node may have only torch.
+        frozen["wraps"] = wrapping(numbers(600, 500))
+    values = {name: part.cpu() for name in frozen for _, part in parts_of(frozen[name])}
+    monkeypatch.setattr(Staging, "copy", copy_under_another_default)
+    with contextlib.ExitStack() as stack:
+        if device == "cuda":  # The thread that writes has the default stream.
+            torch.cuda.synchronize()
+            stack.enter_context(torch.cuda.stream(torch.cuda.Stream()))
+        events = train_and_save(tmp_path, 2, frozen=frozen, device=device, checkpoint_every=1)
+    outcomes = [each for each in events if each["event"].startswith("checkpoint")]
+    assert [each.get("cause", each["step"]) for each in outcomes] == [1, 2]
+    for each in outcomes:
+        saved = checkpoint_files.read_model(each["path"])
+        assert saved["w"].unique().tolist() == [each["step"]]
+        assert [name for name in frozen if not torch.equal(saved[name], values[name])] == []
 
 
 class MakesAFolder:
@@ -294,13 +408,11 @@ def test_an_error_names_the_newer_torch_that_wrote_it(tmp_path, writer, advice):
     assert str(raised.value).endswith("use torch 99.1 or newer") == advice
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("room", [1 << 40, 0])
 def test_a_checkpoint_has_its_own_steps_state_with_or_without_room_for_a_copy(
     tmp_path, monkeypatch, room, device
 ):
-    if device == "cuda" and not torch.cuda.is_available():
-        pytest.skip("needs a GPU")
     monkeypatch.setattr(linux, "memory_available", lambda: room)
     lighthouse = ft.Lighthouse("job", 1, checkpoints=tmp_path, checkpoint_every=2, keep_checkpoints=9)
     model = torch.nn.ParameterDict({"w": torch.zeros(1 << 20, device=device)})

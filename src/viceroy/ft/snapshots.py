@@ -62,15 +62,18 @@ class Held:
         self._owner, self._held, self._bytes = owner, held, held.bytes()
         self._offsets = dict(zip(tensors.places(), held.offsets(), strict=True))
 
+    def has(self, part: Tensor) -> bool:
+        """Whether the tensor is in the snapshot, on this rank or another."""
+        return bool(part.numel()) and (part.data_ptr(), part.nbytes) in self._offsets
+
     def copy_of(self, part: Tensor) -> Tensor | None:
         """The snapshot's copy of a plain tensor, on the host. None if another rank holds it for all.
 
         Call it before the tensor changes: one that is not in the snapshot is copied now.
         """
-        offset = self._offsets.get((part.data_ptr(), part.nbytes)) if part.numel() else None
-        if offset is None:
+        if not self.has(part):
             return part.detach().to("cpu", copy=True)
-        if not offset:
+        if not (offset := self._offsets[part.data_ptr(), part.nbytes]):
             return None
         flat = torch.from_numpy(self._bytes[offset : offset + part.nbytes])  # It has a storage of its own.
         return flat.view(part.dtype).as_strided(part.shape, part.stride())

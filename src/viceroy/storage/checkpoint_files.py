@@ -92,6 +92,17 @@ class _Files(filesystem.FileSystem):
         pass
 
 
+class _Copying(dcp.DefaultSavePlanner):
+    """Torch asks it for each tensor just before it writes that one."""
+
+    def __init__(self, copy: Callable[[str, Tensor], Tensor]) -> None:
+        super().__init__()
+        self._copy = copy
+
+    def transform_object(self, write_item: dcp.WriteItem, object: Any) -> Tensor:
+        return self._copy(write_item.index.fqn, object)
+
+
 def write(
     draft: Location,
     tensors: dict[str, Tensor],
@@ -100,18 +111,20 @@ def write(
     group: dist.ProcessGroup | None,
     on_progress: Callable[[], None],
     is_intact: Callable[[], bool] = lambda: True,
+    copy: Callable[[str, Tensor], Tensor] | None = None,
 ) -> None:
-    """All ranks of the group call it. Tensors on a device are copied to the host one at a time.
+    """All ranks of the group call it. The tensors are on the host, or else `copy` brings them there.
 
+    `copy` is given a name and this rank's part of that tensor, once the one before has been written.
     `is_intact` is asked once the tensors are written, so that it also finds a bit that has flipped meanwhile.
     """
-    on_host = all(tensor.device.type == "cpu" for tensor in tensors.values())
     # Torch holds all of a file's tensors on the host until it has written that file.
     writer = dcp.FileSystemWriter(
-        ".", single_file_per_rank=on_host, sync_files=False, per_thread_copy_ahead=0
+        ".", single_file_per_rank=not copy, sync_files=False, per_thread_copy_ahead=0
     )
     writer.fs = files = _Files(draft, on_progress)
-    dcp.save(tensors, storage_writer=writer, process_group=group, no_dist=not group)
+    planner = _Copying(copy) if copy else None
+    dcp.save(tensors, storage_writer=writer, planner=planner, process_group=group, no_dist=not group)
     own = files.written if is_intact() else None
     parts: list[Any] = [own] * (group.size() if group else 1)
     if group:

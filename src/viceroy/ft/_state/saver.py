@@ -16,7 +16,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from viceroy import _core
-from viceroy._base.tensors import stream_of
+from viceroy._base.tensors import local, stream_of
 from viceroy.ft._state.staging import Staging, copies_in
 from viceroy.ft._state.state import State
 from viceroy.ft.seat import Seat, launcher
@@ -42,6 +42,7 @@ class _Request:
     snapshot: bytes
     tensors: dict[str, Tensor] | None = None  # None if this rank cannot take part.
     held: Held | None = None  # The snapshot in which the tensors lie.
+    in_place: bool = False  # The host has no room for a copy, so training waits for the write.
     cost: float = 0.0
     given_up: bool = False
     changed: bool = False
@@ -114,17 +115,19 @@ class Saver:
             return
         if serial > ALONE:
             self.wait()
-        began, in_place = time.monotonic(), False
+        began = time.monotonic()
         # This makes FSDP2 shard its parameters again, so a rank that is busy must do it too.
         tensors = {name: tensor.detach() for name, tensor in self._state.stored_tensors().items()}
         if self._idle.is_set():
             self._idle.clear()
             report, stream = self._member.report_progress, stream_of(self._device)
             checksums_of = partial(self._member.checksums_of, offered=offered, stream=stream)
-            copies = copies_in(held, tensors) if held else self._staging.copy(tensors, report, checksums_of)
-            request.tensors, in_place = tensors if copies is None else copies, copies is None
+            rest = {name: t for name, t in tensors.items() if not (held and held.has(local(t)))}
+            copies = self._staging.copy(rest, report, checksums_of)
+            request.in_place = copies is None
+            request.tensors = (copies_in(held, tensors) if held else {}) | (copies or rest)
             self._alone = serial == ALONE
-            self._awaited, self._advanced = in_place or serial > ALONE, time.monotonic()
+            self._awaited, self._advanced = request.in_place or serial > ALONE, time.monotonic()
             # Training does not wait for a periodic one, and the next vote verifies the state.
             request.changed = serial != PERIODIC and offered and not self._member.intact(stream)
         request.cost = cost + time.monotonic() - began
@@ -133,7 +136,7 @@ class Saver:
             self._thread.start()
         with contextlib.suppress(queue.Full):  # Those before it hold no tensors either.
             self._requests.put_nowait(request)
-        if in_place and not self.wait():
+        if request.in_place and not self.wait():
             request.given_up = True  # The tensors are about to change.
 
     def wait(self) -> bool:
@@ -219,9 +222,15 @@ class Saver:
                 Location.of(self._member.staging_dir()) / name,
                 partial(self._on_progress, request),
             )
-            is_intact = request.held.intact if request.held else partial(self._staging.intact, self._advance)
             checkpoint_files.write(
-                draft, request.tensors, request.snapshot, request.commit, self._group, report, is_intact
+                draft,
+                request.tensors,
+                request.snapshot,
+                request.commit,
+                self._group,
+                report,
+                lambda: (not request.held or request.held.intact()) and self._staging.intact(self._advance),
+                self._staging.copy_one if request.in_place else None,
             )
         except BaseException as error:  # Torch's own is no Exception.
             return checkpoint_files.cause_of(error)

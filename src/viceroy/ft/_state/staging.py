@@ -27,12 +27,27 @@ def _empty_like(part: Tensor) -> Tensor:
     """A large one has whole pages of its own, which can be pinned. Torch's pinned memory would round its
     size up to a power of two."""
     if part.nbytes < _LARGE_BYTES:
-        return torch.empty(part.shape, dtype=part.dtype)
+        return torch.empty(part.shape, dtype=part.dtype, device="cpu")
     pages = mmap.mmap(-1, part.nbytes, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
     with contextlib.suppress(OSError):  # The kernel may have no huge pages.
         pages.madvise(mmap.MADV_HUGEPAGE)
     pages.madvise(mmap.MADV_DONTFORK)  # A data loader's workers would keep the old contents.
     return torch.frombuffer(pages, dtype=part.dtype).view(part.shape)
+
+
+def _plain(part: Tensor) -> Tensor:
+    """Another kind has no bytes to compare until it is converted, which is done on its own device."""
+    if type(part) in PLAIN:
+        return part
+    plain = torch.empty(part.shape, dtype=part.dtype, device=part.device)
+    plain.copy_(part)
+    return plain
+
+
+def _ordered_as(part: Tensor, buffer: Tensor) -> Tensor:
+    """The reverse of `in_memory_order`, for a copy of the part."""
+    order = memory_order(part)
+    return buffer.permute([order.index(dim) for dim in range(len(order))])
 
 
 def _sharded_as(tensor: Tensor, part: Tensor) -> Tensor:
@@ -48,13 +63,13 @@ def _identity(tensor: Tensor) -> object:
 
 
 def copies_in(held: Held, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    """The snapshot's copies of the tensors, without those that another rank holds for all."""
-    parts = {name: held.copy_of(local(tensor)) for name, tensor in tensors.items()}
+    """The snapshot's copies of the tensors that it has, without those that another rank holds for all."""
+    parts = {name: held.copy_of(local(t)) for name, t in tensors.items() if held.has(local(t))}
     return {name: _sharded_as(tensors[name], part) for name, part in parts.items() if part is not None}
 
 
 class Staging:
-    """For a checkpoint that cannot be written from a snapshot.
+    """For the tensors of a checkpoint that cannot be written from a snapshot.
 
     On a GPU the memory is pinned at the first copy, and is kept unless such copies are `rare`.
     """
@@ -66,6 +81,7 @@ class Staging:
         self._buffers: dict[str, Tensor] = {}
         self._pinned: list[int] = []
         self._checksums: dict[str, _Checksums] = {}
+        self._damaged = False  # One of the copies that `copy_one` has dropped.
 
     def copy(
         self,
@@ -73,39 +89,39 @@ class Staging:
         on_progress: Callable[[], None],
         checksums_of: Callable[[Any], _Checksums],
     ) -> dict[str, Tensor] | None:
-        """None if the host has no ample room. `checksums_of` is given each tensor's exported bytes."""
+        """None if the host has no ample room. Each tensor must then be written from `copy_one`.
+
+        `checksums_of` is given each tensor's exported bytes.
+        """
         first = {_identity(tensor): name for name, tensor in reversed(tensors.items())}  # Some are tied.
         # A copy has its tensor's bytes in their order, so that the state's checksums are its own too.
-        orders = {name: memory_order(local(tensors[name])) for name in first.values()}
-        parts = {name: in_memory_order(local(tensors[name]).detach()) for name in orders}
-        if {n: (p.shape, p.dtype) for n, p in parts.items()} != {
-            n: (b.shape, b.dtype) for n, b in self._buffers.items()
-        }:
-            self.release()
-            if 2 * self._sharers * sum(part.nbytes for part in parts.values()) > linux.memory_available():
-                return None
-            self._buffers = {name: _empty_like(part) for name, part in parts.items()}
-            large = [buffer for buffer in self._buffers.values() if buffer.nbytes >= _LARGE_BYTES]
-            with ThreadPoolExecutor(min(_THREADS, len(os.sched_getaffinity(0)))) as pool:
-                for _ in pool.map(self._prepare, large if self._device.type != "cpu" else ()):
-                    on_progress()
-        unreported = 0
+        parts = {name: in_memory_order(local(tensors[name]).detach()) for name in first.values()}
+        has_room, checksums, unreported = self._make_buffers(parts, on_progress), {}, 0
         for name, part in parts.items():
-            plain = type(part) in PLAIN  # Another kind has no bytes to compare, until it is converted.
-            self._buffers[name].copy_(part, non_blocking=plain)
-            self._checksums[name] = checksums_of(
-                export(bytes_of(part if plain else self._buffers[name]), name)
-            )
+            plain = _plain(part)
+            if has_room:
+                self._buffers[name].copy_(plain, non_blocking=True)
+            checksums[name] = checksums_of(export(bytes_of(plain), name))
             if (unreported := unreported + part.nbytes) >= _BYTES_PER_REPORT:
                 unreported = 0
                 self._wait()
                 on_progress()
-        self._wait()
-        copies = {
-            name: self._buffers[name].permute([order.index(dim) for dim in range(len(order))])
-            for name, order in orders.items()
-        }
+        self._wait()  # Even with no room, since the thread that writes has another stream.
+        self._checksums = {name: checksums[first[_identity(t)]] for name, t in tensors.items()}
+        if not has_room:
+            return None
+        copies = {name: _ordered_as(local(tensors[name]), self._buffers[name]) for name in parts}
         return {name: _sharded_as(t, copies[first[_identity(t)]]) for name, t in tensors.items()}
+
+    def copy_one(self, name: str, part: Tensor) -> Tensor:
+        """For the thread that writes. The copy before it has been written by now, and is checked first."""
+        if name not in self._checksums:  # It lies in a snapshot.
+            return part
+        self._damaged = not self.intact(lambda: None)
+        source = in_memory_order(part.detach())
+        self._buffers = {name: _empty_like(source)}
+        self._buffers[name].copy_(source)
+        return _ordered_as(part, self._buffers[name])
 
     def intact(self, on_progress: Callable[[], None]) -> bool:
         """Whether the copy has the checksums that the tensors had. It reads it all, from any thread."""
@@ -113,6 +129,22 @@ class Staging:
             if not _core.has_checksums(export(bytes_of(buffer), name), self._checksums[name]):
                 return False
             on_progress()
+        return not self._damaged
+
+    def _make_buffers(self, parts: dict[str, Tensor], on_progress: Callable[[], None]) -> bool:
+        """Returns whether there is room for them."""
+        if {n: (p.shape, p.dtype) for n, p in parts.items()} == {
+            n: (b.shape, b.dtype) for n, b in self._buffers.items()
+        }:
+            return True
+        self.release()
+        if 2 * self._sharers * sum(part.nbytes for part in parts.values()) > linux.memory_available():
+            return False
+        self._buffers = {name: _empty_like(part) for name, part in parts.items()}
+        large = [buffer for buffer in self._buffers.values() if buffer.nbytes >= _LARGE_BYTES]
+        with ThreadPoolExecutor(min(_THREADS, len(os.sched_getaffinity(0)))) as pool:
+            for _ in pool.map(self._prepare, large if self._device.type != "cpu" else ()):
+                on_progress()
         return True
 
     def _wait(self) -> None:
@@ -128,10 +160,11 @@ class Staging:
 
     def rest(self) -> None:
         """After a copy has been written."""
-        if self._rare() or self._device.type == "cpu":
+        if self._rare() or not self._pinned:
             self.release()
 
     def release(self) -> None:
         for address in self._pinned:
-            torch.cuda.cudart().cudaHostUnregister(address)
-        self._buffers, self._pinned, self._checksums = {}, [], {}
+            with torch.cuda.device(self._device):  # A new thread would make a context on the first GPU.
+                torch.cuda.cudart().cudaHostUnregister(address)
+        self._buffers, self._pinned, self._checksums, self._damaged = {}, [], {}, False
