@@ -101,7 +101,8 @@ def _by_figure(kills: list[dict[str, float]]) -> dict[str, Any]:
 
 
 def _kills(setup: Setup, workdir: Path, settings: dict[str, Any]) -> dict[str, Any]:
-    each, repeated = own_runs.kills(settings, workdir, setup.kills, random.Random(0), COUNTS)
+    counts = COUNTS._replace(pinning_seconds=9 if setup.device == "gpu" else 0)
+    each, repeated = own_runs.kills(settings, workdir, setup.kills, random.Random(0), counts)
     return _by_figure(each) | {"repeated": repeated}
 
 

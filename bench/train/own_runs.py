@@ -189,7 +189,8 @@ def kills(
         results, last_step_of = [], {}
         for _ in range(count):
             victim, pid = rng.choice(list(run.trainers().items()))
-            time.sleep(rng.uniform(0, 2 * step_s))
+            time.sleep(rng.uniform(0, 2 * step_s) + counts.pinning_seconds * bool(results))
+            run.refresh()
             killed_at, start = time.time(), len(run.events)
             os.kill(pid, signal.SIGKILL)
             healed = run.wait_for("healed", start)

@@ -33,6 +33,7 @@ class Counts(NamedTuple):
     warm_up: int = WARM_UP_STEPS
     ordinary: int = 40
     between_kills: int = 5
+    pinning_seconds: float = 0  # More time between kills, so that each victim holds all of its snapshots.
 
 
 USUAL_COUNTS = Counts()
