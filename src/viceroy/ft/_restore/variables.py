@@ -41,6 +41,8 @@ def _frames() -> dict[str, FrameType]:
     for frame, _ in reversed(list(traceback.walk_stack(sys._getframe()))):
         if packing.is_scripts_module(module := frame.f_globals.get("__name__", "")):
             name = module if frame.f_code.co_name == "<module>" else f"{frame.f_code.co_qualname}()"
+            if name == module and frame.f_globals is not vars(sys.modules[module]):
+                continue  # What started this process was `__main__` before the script.
             while name in found:
                 name += "+"
             found[name] = frame
