@@ -6,6 +6,7 @@ from itertools import islice
 import pytest
 import torch
 from restarts import Fault, Launch
+from runs import needs_gpu
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
@@ -211,6 +212,33 @@ def test_a_copy_overlaps_the_next_step_only_if_that_leaves_the_weights_alone(lau
         return overlapped
 
     assert launch(script, every=100) == [False, False, *[not changes] * 3]
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpu)])
+def test_a_copy_does_not_count_if_a_later_step_writes_to_a_variable_beside_it(launch, device):
+    """The write is too small for a sum of floats to show, and the first steps have none."""
+
+    def script():
+        model, table = nn.Linear(1, 1, device=device), torch.ones(1 << 20, device=device)
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        guard = protection.Protection("a loop", model, optimizer)
+        guard.restore()
+        guard._copier.may_overlap, verdicts = True, []
+        guard._snapshots.confirm = lambda good, real=guard._snapshots.confirm: (
+            verdicts.append(good),
+            real(good),
+        )
+        for step in range(1, 8):
+            if step == 6:
+                table.data[77] += 1e-6
+            optimizer.step()
+            table.data[step] = 2
+            guard.step_ended(step)
+            guard.due()
+            guard.prepare(lambda: None)(None, True)
+        return verdicts, guard._copier.may_overlap
+
+    assert launch(script, every=100) == ([True, True, False], False)
 
 
 @pytest.mark.heavy

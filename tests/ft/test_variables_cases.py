@@ -17,12 +17,13 @@ import numpy as np
 import pytest
 import torch
 from restarts import Fault, Launch
+from runs import needs_gpu
 from torch import nn
 from torch.utils.data import DataLoader, Dataset
 
 from viceroy import ft
 from viceroy.ft import packing
-from viceroy.ft._restore import audit, variables, watch
+from viceroy.ft._restore import audit, checksums, watch
 from viceroy.ft._restore.drawing import Drawing
 from viceroy.ft._state import clocks, files, generators
 from viceroy.ft._state.snapshot import decode, encode
@@ -519,9 +520,8 @@ def test_a_walk_that_runs_out_of_room_says_where(launch, capsys):
     assert "script().cube[" in said
 
 
-def test_one_entry_of_a_large_object_comes_back(launch, monkeypatch):
-    """The snapshots are like those between two checkpoints, and the change comes after the first few."""
-    monkeypatch.setattr(variables.Variables, "look_at_all", lambda self: None)
+def test_one_entry_of_a_large_object_comes_back(launch):
+    """The change comes after the first few snapshots."""
 
     def script(fault_at=None):
         tables = [np.zeros(3 << 20), np.zeros(10_000), [0] * 300_000, [0] * 10_000]
@@ -535,6 +535,44 @@ def test_one_entry_of_a_large_object_comes_back(launch, monkeypatch):
         return [objects[1234].seen, *(each[-3] for each in (*tables, *tensors))]
 
     assert restarted(launch, script) == [7] * 8
+
+
+ON_EACH_DEVICE = pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpu)])
+
+
+@ON_EACH_DEVICE
+def test_a_write_that_torch_does_not_count_comes_back_whatever_the_size(launch, monkeypatch, capsys, device):
+    monkeypatch.setattr(audit, "_MOST_BYTES", 8 << 20)
+
+    def script(fault_at=None):
+        zeros = functools.partial(torch.zeros, device=device)
+        tensors = [zeros(7), zeros(10_000), zeros(5 << 20), zeros((9 << 20) + 1, dtype=torch.bfloat16)]
+        many, array, frozen = [zeros(5) for _ in range(1100)], np.zeros(3 << 20), zeros(5 << 20)
+        for step, _ in steps(range(3), fault_at):
+            if step == 4:
+                array[-3] = 7
+                for each in (*tensors, many[1001]):
+                    each.data[-3] = 7
+        return [float(each.sum()) for each in (*tensors, many[1001], array, frozen)]
+
+    assert restarted(launch, script) == [7] * 6 + [0]
+    assert "not restored" not in capsys.readouterr().err
+
+
+@ON_EACH_DEVICE
+def test_a_checksum_shows_any_change_to_any_layout(device):
+    whole = torch.arange(1.0, (5 << 20) + 1, device=device)
+    tensors = [whole, whole.view(1024, -1).T, whole.view(1, 1024, -1)[..., 1:], whole[5], whole[:0]]
+    tensors += [whole[:99].bfloat16()[1:], whole[:7] > 3, torch.complex(whole[:4], whole[:4]).conj()]
+    first = checksums.of(tensors)
+    assert [checksums.of([each])[0] for each in tensors] == first
+    for each in filter(torch.numel, tensors):
+        before = checksums.of([each])
+        each.data[(-1,) * each.dim()] = each[(-1,) * each.dim()] == 0
+        assert checksums.of([each]) != before
+    table = whole[:1024]
+    for changed in (-table, table.flip(0), table.roll(2), table.view(2, -1)):
+        assert checksums.of([changed]) != checksums.of([table]) == checksums.of([table.clone()])
 
 
 @pytest.mark.parametrize("left_out", [set(), {"rows"}, {"dataset"}])
@@ -556,17 +594,19 @@ def test_what_takes_long_to_read_is_named_unless_it_is_left_out(launch, monkeypa
     assert "viceroy:" not in said if left_out else "script().rows to look for changes" in said
 
 
-def test_a_large_object_that_cannot_be_read_or_kept_is_named(launch, monkeypatch, capsys):
+def test_a_large_object_that_cannot_be_read_or_kept_is_named(launch, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(audit, "_MOST_BYTES", 8 << 20)
     monkeypatch.setattr(audit, "_MOST_ADOPTED_BYTES", 1 << 10)
 
     def script():
-        array, rows = np.zeros(3 << 20), [[0] for _ in range(2000)]
+        numbers, rows = [0.5] * 300_000, [[0] for _ in range(2000)]
+        mapped = torch.from_file(str(tmp_path / "tokens"), shared=True, size=5 << 20)
         for _ in steps(range(2)):
             rows[1234][0] += 1
-        return array
+        return numbers, mapped
 
     launch(script)
     said = capsys.readouterr().err
-    assert "script().array is watched" in said
+    assert "script().numbers, " in said
+    assert "script().mapped is watched" in said
     assert "script().rows is not restored" in said

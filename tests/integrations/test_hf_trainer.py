@@ -46,6 +46,39 @@ def test_deepspeeds_zero(tmp_path):
 
 
 @pytest.mark.heavy
+def test_a_reference_model_comes_back_if_training_changes_it_after_all(tmp_path, monkeypatch):
+    import torch
+    import transformers
+    from restarts import Fault, Launch
+
+    from viceroy.integrations import hf_trainer
+
+    monkeypatch.setattr(transformers.Trainer, "train", transformers.Trainer.train)
+    hf_trainer.attach()
+
+    def script(fault_at=None):
+        class WithReference(transformers.Trainer):
+            def compute_loss(self, model, inputs, **_):
+                if self.state.global_step == fault_at:
+                    raise Fault
+                self.ref_model.weight.data.lerp_(model.weight.data, 0.1)
+                return (model(inputs["input"]) - self.ref_model(inputs["input"]).detach()).square().mean()
+
+        torch.manual_seed(0)
+        args = transformers.TrainingArguments(tmp_path, max_steps=5, save_strategy="no", use_cpu=True)
+        trainer = WithReference(torch.nn.Linear(4, 1), args, None, [{"input": x} for x in torch.randn(8, 4)])
+        trainer.ref_model = torch.nn.Linear(4, 1)
+        trainer.train()
+        return trainer.ref_model.weight.tolist(), trainer.model.weight.tolist()
+
+    launch = Launch(tmp_path / "checkpoints", monkeypatch)
+    with pytest.raises(Fault):
+        launch(script, 3)
+    assert launch(script) == script()
+    assert [each["step"] for each in launch.all("restored")] == [3]
+
+
+@pytest.mark.heavy
 def test_other_data_is_refused_and_transforms_that_go_by_the_clock_are_not(tmp_path, monkeypatch):
     import torch
     import transformers

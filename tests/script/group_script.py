@@ -43,6 +43,13 @@ def strike(place):
             os.kill(os.getpid(), {"kill": signal.SIGKILL, "freeze": signal.SIGSTOP}[kind])
 
 
+def add_to(tensors, step):
+    table, *average = tensors
+    table[step, 1] += 1
+    for mean, weight in zip(average, model.parameters(), strict=True):
+        mean.mul_(0.9).add_(weight.data, alpha=0.1)
+
+
 def train(model, first_step):
     inputs = torch.randn(
         settings.get("samples", 70), 8, generator=torch.Generator().manual_seed(settings.get("data", 0))
@@ -65,6 +72,9 @@ def train(model, first_step):
             if index % 2 or index + 1 == len(loader):
                 optimizer.step()
                 optimizer.zero_grad()
+                if settings.get("average") and loop.step > 5:
+                    add_to([each.data for each in through_data], loop.step)
+                    add_to(counted, loop.step)
                 if Path("slow").exists():
                     time.sleep(0.1)
         schedule.step()
@@ -83,11 +93,16 @@ if settings.get("fsdp"):
     fully_shard(model, mesh=dist.init_device_mesh("cpu", (dist.get_world_size(),)))
 else:
     model = nn.parallel.DistributedDataParallel(model, bucket_cap_mb=1e-4)
+if settings.get("average"):  # Torch counts the changes of only one of the two.
+    counted = [torch.zeros(1 << 12, 1 << 8, device=device), *map(torch.zeros_like, model.parameters())]
+    through_data = [each.clone() for each in counted]
 torch.manual_seed(rank)
 results = []
 for _ in range(settings.get("trainings", 1)):
     results.append(train(model, sum(steps for steps, _, _ in results)))
 strike("end")
+if settings.get("average"):
+    results = [through_data[0].sum().item(), all(map(torch.equal, through_data, counted))]
 weights = [getattr(each, "to_local", each.detach)().tolist() for each in model.state_dict().values()]
 Path(f"{settings['result']}.{rank}").write_text(json.dumps([results, weights]))
 dist.destroy_process_group()

@@ -88,6 +88,15 @@ def test_a_loop_comes_through_faults_with_the_bits_of_torchrun(group, wanted, tm
         assert "ValueError: a passing fault" in (run.out / "report.html").read_text()
 
 
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpu)])
+def test_an_average_and_a_table_that_are_written_through_data_come_back(group, tmp_path, device):
+    """They are globals, and only a real rank has another `__main__` under the script's."""
+    run = group("--checkpoint-every", 5, faults=[[1, "kill", 13]], average=True, device=device)
+    run.finish()
+    assert [each["step"] >= 10 for each in run.all("restored")] == [True]
+    assert [result for result, _ in results(tmp_path)] == [[10, True]] * 2
+
+
 @heavy
 def test_more_than_two_ranks_add_their_gradients_in_the_order_of_torchrun(train, wanted, tmp_path):
     """The first kill leads back to step 1, after which DDP has yet to arrange its buckets."""

@@ -1,9 +1,10 @@
 """What `os` lacks, always or in a Python built against an old C library, as conda's is."""
 
+import bisect
 import contextlib
 import ctypes
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -21,6 +22,16 @@ def _checked(result: int) -> int:
 def die_with_parent() -> None:
     """As `preexec_fn`, has the child killed when the thread that started it ends."""
     _checked(_libc.prctl(_PR_SET_PDEATHSIG, *map(ctypes.c_ulong, (_SIGKILL, 0, 0, 0))))
+
+
+def mapped_files() -> Callable[[int], bool]:
+    """Tells whether an address shows a file, as of now. Shared memory does not count."""
+    edges = []
+    for line in Path("/proc/self/maps").read_bytes().splitlines():
+        span, *_, name = line.split(maxsplit=5)
+        if name.startswith(b"/") and not name.startswith((b"/dev/", b"/memfd:", b"/SYSV")):
+            edges += [int(each, 16) for each in span.split(b"-")]
+    return lambda address: bisect.bisect_right(edges, address) % 2 == 1
 
 
 def _control_groups() -> Iterator[tuple[int, int]]:

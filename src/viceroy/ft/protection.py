@@ -42,8 +42,7 @@ T = TypeVar("T")
 
 _MOST_TRAININGS_AHEAD = 1024
 _HAS_POINT = "viceroy/has-point/"
-_FREE_SECONDS = 0.005  # What the script's variables may take at each step.
-_REST_PER_CAPTURE = 80  # Beyond that, they get the snapshots' share of the time.
+_REST_PER_CAPTURE = 80  # Reading the script's variables gets the snapshots' share of the time.
 
 
 class Unsupported(Exception):
@@ -136,6 +135,7 @@ class Protection:
 
     What training changes in the script's own variables is kept too, and so is that in its datasets and
     closures, which may be found through the `roots`. These are kept by other means, as the `known` ones are.
+    The `frozen` tensors are made anew at each start, and are kept only if training changes them after all.
     """
 
     def __init__(
@@ -149,6 +149,7 @@ class Protection:
         data: object = None,
         roots: Mapping[str, object] | None = None,
         known: Iterable[object] = (),
+        frozen: Mapping[str, Tensor] | None = None,
     ) -> None:
         if not (group := launcher.group):
             raise Unsupported("The script was not started by `viceroy run --nproc-per-node`.")
@@ -165,7 +166,7 @@ class Protection:
         self._state, alike = self._survey(_listed(models), _listed(optimizers), state or {}, shards or {})
         known = [*known, *(roots or {}).values(), *_listed(optimizers), *(state or {}).values()]
         known += self._state.optimizers.all.values()
-        self._to_watch = _listed(models), roots or {}, known
+        self._to_watch = _listed(models), {**(roots or {}), **(frozen or {})}, known
         self._variables: Variables | None = None
         self._lost = ""  # Why this rank's variables cannot be kept.
         self._steps_apart, self._step_seconds, self._step_ended = 1, 0.0, time.monotonic()
@@ -399,9 +400,10 @@ class Protection:
 
     def _wishes(self) -> list[int]:
         """A checkpoint, a stop, to give up, and how many steps apart the snapshots should be."""
-        cost = self._variables.cost if self._variables else 0.0
-        step = max(self._step_seconds - cost * (self._kept_step == self._step - 1), 1e-4)
-        apart = math.ceil(_REST_PER_CAPTURE * (cost - _FREE_SECONDS) / step)
+        cost, free = (self._variables.cost, self._variables.free_seconds) if self._variables else (0.0, 0.0)
+        checks = self._copier.cost if self._copier else 0.0
+        step = max(self._step_seconds - (cost + checks) * (self._kept_step == self._step - 1), 1e-4)
+        apart = math.ceil(_REST_PER_CAPTURE * (max(cost - free, 0.0) + checks) / step)
         save = self._group.seat.rank == 0 and self._checkpoints.is_due()
         return [save, self._group.stop_wanted, bool(self._lost), max(apart, 1)]
 
@@ -448,14 +450,10 @@ class Protection:
     def _capture_variables(self) -> bytes:
         if self._lost or not self._variables:
             return encoding.encode({})
-        if self._save or self._stop:
-            self._variables.look_at_all()
         try:
             variables, loose = self._variables.capture()
         except Exception as error:
             self._lost, variables, loose = _unreadable(error), b"", []
-        if self._copier and len(loose) > len(self._state.loose):
-            self._copier.try_again()
         self._state.loose = loose
         return variables
 

@@ -14,11 +14,11 @@ from typing import Any
 from unittest.mock import patch
 
 import transformers.trainer
-from torch import Tensor
+from torch import Tensor, nn
 from transformers.integrations.integration_utils import TensorBoardCallback, default_logdir
 from transformers.trainer_callback import ExportableState, TrainerCallback
 
-from viceroy.ft import protection
+from viceroy.ft import packing, protection
 from viceroy.ft.cursor import Cursor, digest
 from viceroy.ft.seat import refuse
 from viceroy.integrations import _deepspeed
@@ -148,10 +148,11 @@ class _Training(TrainerCallback):
                 return _unprotected(lack)
             zero = self._zero = named["ZeRO"] = _deepspeed.Zero(trainer.model_wrapped)
             optimizer, shards = zero.optimizer, zero.shards
+        reference = _frozen_reference(trainer, kept)
         self._attributes = Attributes(
             trainer.model_wrapped,
             {"trainer": trainer, "state": state, "control": control, **by_class(kept)},
-            [trainer.model, trainer.optimizer, inner, *named.values(), *_frozen_reference(trainer, kept)],
+            [trainer.model, trainer.optimizer, inner, *named.values(), *reference],
             (*_SETTINGS, "log_history", "is_local_process_zero", "is_world_process_zero"),
         )
         loader = handler.train_dataloader
@@ -166,7 +167,8 @@ class _Training(TrainerCallback):
                 shards=shards,
                 data=f"{length or 'a stream of'} batches of {batch}",
                 roots={"loader": loader, "trainer": trainer, **by_class(callbacks)},
-                known=[state, control, args, trainer.optimizer, inner, *_frozen_reference(trainer, kept)],
+                known=[state, control, args, trainer.optimizer, inner, *reference],
+                frozen={name: each for model in reference for name, each in _tensors_of(model)},
             )
         except protection.Unsupported:
             return
@@ -277,3 +279,12 @@ def _frozen_reference(trainer: Any, callbacks: list[Any]) -> list[object]:
     """TRL's reference model, which each start loads anew, unless a callback has it to move it."""
     reference = vars(trainer).get("ref_model")
     return [] if any(vars(each).get("ref_model") is reference for each in callbacks) else [reference]
+
+
+def _tensors_of(reference: object) -> Iterator[tuple[str, Tensor]]:
+    """This rank's own memory of each. FSDP and ZeRO point a parameter elsewhere while it is gathered."""
+    if not isinstance(reference, nn.Module) or "ref_model" in packing.left_out:
+        return
+    moves = any(type(each).__name__ == "FullyShardedDataParallel" for each in reference.modules())
+    for name, tensor in (*reference.named_parameters(), *reference.named_buffers()):
+        yield f"trainer.ref_model.{name}", tensor.detach() if moves else getattr(tensor, "ds_tensor", tensor)

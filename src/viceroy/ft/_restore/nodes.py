@@ -42,9 +42,7 @@ class Look(enum.Enum):
     GLANCE = enum.auto()
     """A sample of a large object."""
     THOROUGH = enum.auto()
-    """All of which it has a copy in the host's memory. An `Audit` reads the rest."""
-    WITH_GPU = enum.auto()
-    """That, and a sample of a tensor on a GPU, for which it waits."""
+    """All of which it has a copy, unless that is on a GPU. An `Audit` reads the rest."""
 
 
 class Node:
@@ -272,17 +270,17 @@ class Values(Node):
     def __init__(self, holder: Any, may_copy: bool, may_glance: bool) -> None:
         self.holder, self.changed = holder, False
         self._on_gpu = isinstance(holder, Tensor) and not holder.is_cpu
-        self._glances = isinstance(holder, np.ndarray) or (may_glance and not self._on_gpu)
+        self._glances = isinstance(holder, np.ndarray) or may_glance
         self._version = self._count()
-        self._glance = self._sample().tobytes()
         is_small = holder.nbytes <= _ELEMENTS_AT_A_GLANCE * holder.itemsize
+        self._glance = self._sample().tobytes() if is_small or not self._on_gpu else b""
         copies = is_small or (may_copy and not self._on_gpu and holder.nbytes <= _MOST_BYTES)
         self._first = self._glance if is_small else self._sample(whole=True).tobytes() if copies else None
         self.copied_bytes = len(self._first or b"")
 
     def is_sampled(self) -> bool:
-        """Whether even a thorough look reads only some of the values that it could read without a GPU."""
-        return self._first is None and not self._on_gpu
+        """Whether even a thorough look may miss a change."""
+        return self._first is None or self._on_gpu
 
     def _count(self) -> int:
         counts = isinstance(self.holder, Tensor) and not self.holder.is_inference()
@@ -309,7 +307,9 @@ class Values(Node):
     def _has_changed(self, look: Look) -> bool:
         if self.changed or self._count() != self._version:
             return True
-        thorough = look is Look.WITH_GPU if self._on_gpu else look is not Look.GLANCE
+        if self._on_gpu:  # Each look would wait for it.
+            return False
+        thorough = look is not Look.GLANCE
         if thorough and self._first is not None:
             self.changed = self._differs(self._first, whole=True)
         elif thorough or self._glances:

@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 
 from viceroy._base import torch_private
 from viceroy._base.tensors import describe, is_dense, is_sharded, local, parts_of
+from viceroy.ft._restore import checksums
 from viceroy.ft._state import generators
 from viceroy.ft._state import snapshot as encoding
 from viceroy.ft._state.buffers import Buffers
@@ -147,13 +148,10 @@ class RankState:
         weights = [*self._weights.values(), *(each for each in self.loose if not each.is_inference())]
         return sum(torch_private.version_of(each) for weight in weights for each in (weight, local(weight)))
 
-    def sums(self) -> list[float]:
+    def sums(self) -> list[int]:
         """They show a change through `.data`, which `changes` misses. It waits for the GPU."""
         parts = [part for name, part in self._in_place().items() if name in self._part_names]
-        for each in self.loose:  # A sum first converts all that it is given.
-            parts += () if each.is_complex() else each.detach().reshape(-1).split(1 << 24)
-        sums = [part.detach().sum(dtype=torch.float32) for part in parts if part.itemsize > 1]
-        return torch.stack([each.to(self.device) for each in sums]).nan_to_num().tolist() if sums else []
+        return checksums.of([*parts, *self.loose])
 
     def fingerprint(self) -> int:
         """It differs after a change to the weights by either way."""

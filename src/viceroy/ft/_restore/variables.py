@@ -29,9 +29,7 @@ from viceroy.ft.packing import ABSENT, LEAVES, Merger, Packer
 
 _CLOCK = "<clock>"  # In a state, beside the paths.
 _MOST_BYTES = 256 << 20  # Without large tensors and arrays.
-_FIRST_GPU_LOOKS = 3
-_SECONDS_BETWEEN_GPU_LOOKS = 5.0
-_REST_PER_GPU_LOOK = 500
+_FREE_SECONDS = 0.005  # What a capture may take at each step, unless it has a GPU wait.
 _WRITES_THROUGH = sys.version_info >= (3, 13)  # Whether `f_locals` is the frame's own, and no copy.
 
 
@@ -124,10 +122,9 @@ class Variables:
             weight_name=self._weight_names(),
         )
         self._frames = {name: id(frame) for name, frame in frames.items() if name.endswith(("()", "+"))}
-        self._looks, self._next_gpu_look = 0, 0.0
-        self._costs: collections.deque[float] = collections.deque([0.0], 3)
         self._said: set[str] = set()
         self._audit = Audit(self._watch.sampled)
+        self._costs = collections.deque([self._audit.seconds], 3)
         if paths := self._watch.unwalked:
             self._note(
                 f"the script has too many objects to watch, so a change in {_some_of(paths)} is not restored"
@@ -176,9 +173,10 @@ class Variables:
         """The seconds that `capture` takes. It is the least of the last few, since any may meet a pause."""
         return min(self._costs)
 
-    def look_at_all(self) -> None:
-        """Has the next `capture` read all that it can, as a checkpoint deserves."""
-        self._next_gpu_look = 0.0
+    @property
+    def free_seconds(self) -> float:
+        """How much of `cost` is too little to count."""
+        return _FREE_SECONDS if self._audit.gpu_wait is None else 0.0
 
     def _packer(self) -> Packer:
         return Packer(self._known, self._watch.paths, self._weight_names(), [], self._device)
@@ -188,13 +186,10 @@ class Variables:
         began = time.monotonic()
         for name in self._audit.run(self._packer):
             self._say(True, name, "it is in a long tuple, or in a container that is too large to keep")
-        audited = time.monotonic()
-        with_gpu = self._looks < _FIRST_GPU_LOOKS or audited >= self._next_gpu_look
-        look = Look.WITH_GPU if with_gpu else Look.THOROUGH
         packer = self._packer()
         packer.limit = _MOST_BYTES
         try:
-            state = self._in_frames(lambda: self._watch.pack(packer, look, float("inf")))
+            state = self._in_frames(lambda: self._watch.pack(packer, Look.THOROUGH, float("inf")))
         except Lost as lost:
             raise Lost(
                 f"training takes items from the iterator {lost}, whose position Python cannot save. "
@@ -205,10 +200,7 @@ class Variables:
                 f"what training has changed in {path} and its like has grown past {_MOST_BYTES >> 20} MiB of "
                 "small objects. Keep it in one tensor or array, or keep a cache with functools.cache"
             ) from None
-        now = time.monotonic()
-        cost = now - began
-        if with_gpu:
-            self._next_gpu_look = now + max(_SECONDS_BETWEEN_GPU_LOOKS, _REST_PER_GPU_LOOK * (now - audited))
+        cost = time.monotonic() - began - (self._audit.gpu_wait or 0.0)
         for name, size in self._watch.notable.items():
             self._note(
                 f"{name} adds {size >> 20:,} MiB to each snapshot, since training has changed it", name
@@ -217,7 +209,6 @@ class Variables:
             torch.cuda.current_stream(self._device if self._device.type == "cuda" else None).synchronize()
         began = time.monotonic()
         encoded = encoding.encode(state | {_CLOCK: packer.clock})
-        self._looks += 1
         self._costs.append(cost + time.monotonic() - began)
         return encoded, packer.large or []
 
