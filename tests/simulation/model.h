@@ -35,7 +35,8 @@ struct Model {
         counts(1 + kSmallTensors),
         frozen(scenario.frozen_words),
         late(kSmallWords),
-        grows_at(scenario.grows_at) {
+        grows_at(scenario.grows_at),
+        grows_apart(scenario.grows_apart) {
     std::iota(weights.begin(), weights.end(), rank);
     std::iota(frozen.begin(), frozen.end(), 7);
   }
@@ -54,7 +55,8 @@ struct Model {
       all.push_back({{span_of({&weights[first], end - first}), span_of({&momentum[first], end - first}),
                       span_of({&counts[tensor], 1})}});
     }
-    if (grown()) all[2].tensors.push_back(span_of(late));
+    if (grows_apart) all.emplace_back();
+    if (grown()) (grows_apart ? all.back() : all[2]).tensors.push_back(span_of(late));
     return all;
   }
   bool grown() const { return grows_at && age >= grows_at; }
@@ -92,6 +94,7 @@ struct Model {
 
   Words weights, momentum, counts, frozen, late;
   std::uint64_t grows_at;
+  bool grows_apart;
   std::uint64_t rate = 1, age = 0;  // They travel in the snapshot.
 };
 

@@ -65,6 +65,7 @@ struct Scenario {
   bool backup = true;
   // Unless it is zero, the state gains a tensor with that update, and the sum needs more room at that step.
   std::uint64_t grows_at = 0;
+  bool grows_apart = false;  // That tensor is the first of its piece, like an optimizer's own.
   std::uint32_t check_every = 100;
 
   Duration batch_time = 50ms;

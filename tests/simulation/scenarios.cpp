@@ -60,6 +60,29 @@ std::function<void(Simulation&)> rejoin_and_compare(std::uint64_t frozen_bytes) 
   };
 }
 
+// It has a share of the next step by then, and must copy the state again. Unless it says so, that step lasts
+// as long as the copy, and the log does not say why.
+void miss_the_gradient_when_invited(Simulation& run) {
+  warm_up(run);
+  run.kill(run.incarnation(1));
+  run.await_commit(1, 1s, "the other goes on");
+  bool invited = false;
+  run.last_message = [&](const FromLighthouse& message, const Trainer& /*trainer*/) {
+    const View* const view = std::get_if<View>(&message);
+    invited |= view && view->has(1);
+    return false;
+  };
+  const auto usual = std::exchange(run.fabric.fails, [&] { return invited; });
+  const Time deadline = run.scheduler.now() + 2 * run.scenario.limited_time;
+  while (!invited && run.scheduler.now() < deadline) run.run_for(1ms);
+  run.run_for(10ms);
+  run.last_message = nullptr;
+  run.fabric.fails = usual;
+  require(invited, "a healer that holds the state is invited");
+  run.await_commit(1, 2 * run.step_time(), "a step does not wait for a healer that has missed its update");
+  await_all(run);
+}
+
 void add_heals(Named& all) {
   const Scenario large{.large_words = 4096, .frozen_words = 2048, .script = kill_and_rejoin};
   const auto add = [&](const char* name, const auto& change) {
@@ -85,6 +108,9 @@ void add_heals(Named& all) {
       [](Scenario& s) { s.coupling = Coupling::kReplica, s.ranks = 2, s.limited_time = 5s; });
   add("heal/a-state-that-grows-meanwhile", [](Scenario& s) { s.limited_time = 5s, s.grows_at = 12; });
   add("heal/a-state-that-has-grown", [](Scenario& s) { s.grows_at = 1; });
+  add("heal/a-piece-that-was-empty", [](Scenario& s) { s.grows_at = 1, s.grows_apart = true; });
+  add("heal/an-invited-healer-misses-the-gradient",
+      [](Scenario& s) { s.limited_time = 20s, s.script = miss_the_gradient_when_invited; });
   add("heal/always-ready-just-too-late", [](Scenario& s) {
     s.replicas = 4, s.large_words = s.frozen_words = 1024, s.batch_time = 200ms, s.state_time = 2s,
     s.delay = 20ms;
