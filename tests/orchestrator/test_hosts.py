@@ -54,6 +54,22 @@ def test_a_pulled_cable_a_stuck_process_and_a_lost_host(train, cluster, bulk):
     check_against_plain_loop(run, 30)
 
 
+@pytest.mark.heavy
+@pytest.mark.timeout(600)
+def test_a_replica_over_two_hosts_names_the_one_that_it_has_lost(train, cluster):
+    sizes = ["--replicas", 1, "--procs-per-replica", 2, "--hosts-per-replica", 2, "--global-batch", 4]
+    run = train(*cluster.flags(3), *sizes, "--steps", 10**6, before=cluster.inside, patience=500)
+    run.wait_for("checkpoint")
+    with all_end(descendants_of(cluster.workers[1].pid)):
+        cluster.workers[1].kill()
+    run.wait_for("moved")
+    last = run.all("failure")[-1]
+    assert "10.0.0.2" in last["host"]
+    assert last["cause"] == f"its host {last['host']} was lost"
+    run.wait_for("restored")
+    run.wait_for("commit")
+
+
 def test_the_model_comes_home(train, cluster):
     flags = [*cluster.flags(1), "--bulk", "plain", "--replicas", 2, "--steps", 5]
     run = train(*flags, before=cluster.inside)

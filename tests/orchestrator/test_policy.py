@@ -186,6 +186,20 @@ def test_a_replica_over_many_hosts_outlives_the_loss_of_them_all():
     assert world.run(6 * QUEUE).members() == [0, 1]
 
 
+@pytest.mark.parametrize(
+    ("places", "cause"), [([1], "its host node4 was lost"), ([1, 2], "its hosts node4, node5 were lost")]
+)
+def test_a_replica_over_several_hosts_names_those_that_it_has_lost(places, cause):
+    world = training(8, replicas=2, procs_per_replica=3, hosts_per_replica=3)
+    for place in places:
+        world.up[world.supervisors[1].hosts[place]] = False
+    world.feed(inputs.HostsLost(1, 1, places))
+    assert [(each.replica, each.host, each.cause) for each in world.all(events.Failure)] == [
+        (1, "node4", cause)
+    ]
+    assert world.run(6 * QUEUE).members() == [0, 1]
+
+
 def test_a_host_on_which_a_replica_keeps_failing_is_set_aside_and_avoided():
     world = training(3, scheduler=True)
     world.bad_hosts = {1}

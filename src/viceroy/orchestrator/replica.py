@@ -246,9 +246,8 @@ class ReplicaActor(Actor):
             if not failed or not event or self._dismissed:
                 break
             self._report(event)
-            if len(self._hosts) > 1:  # If one has been lost, this raises, and the manager finds another.
-                async with asyncio.timeout(run.config.silence_timeout):
-                    await self._hosts.agent_pids()
+            if lost := await self._lost_hosts():  # The manager finds others.
+                return self._report(inputs.HostsLost(*self._identity, lost))
             if objection := self._objection(failed):
                 return self._report(inputs.Refused(objection))
             if failed.fatal == "job":
@@ -269,6 +268,18 @@ class ReplicaActor(Actor):
                     return self._report(inputs.Exhausted(*self._identity, failed.rank))
                 await asyncio.sleep(self._restarts.backoff)
         self._report(inputs.Departed(*self._identity))
+
+    async def _lost_hosts(self) -> list[int]:
+        """The places of those that do not answer. A lone host would have taken this supervisor with it."""
+
+        async def answers(place: int) -> bool:
+            with contextlib.suppress(RuntimeError, TimeoutError):
+                async with asyncio.timeout(self._run.config.silence_timeout):
+                    return bool(await self._hosts._only(place).agent_pids())
+            return False
+
+        places = range(len(self._hosts) if len(self._hosts) > 1 else 0)
+        return [place for place, ok in enumerate(await asyncio.gather(*map(answers, places))) if not ok]
 
     async def _watch(self, current: Incarnation) -> Failed | None:
         """Returns why the incarnation must end, or None if it has been released from the job.

@@ -217,6 +217,13 @@ class SupervisorDown(SupervisorReport):
 
 
 @dataclass(frozen=True)
+class HostsLost(SupervisorReport):
+    """It starts no more trainers, since the hosts at those places among its own do not answer."""
+
+    places: list[int]
+
+
+@dataclass(frozen=True)
 class SupervisorAdopted(SupervisorReport):
     """Answers `AdoptSupervisor` with the reports that the earlier manager may have missed."""
 

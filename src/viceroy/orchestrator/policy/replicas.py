@@ -109,6 +109,10 @@ class Replicas:
         match report:
             case inputs.SupervisorDown():
                 self.replace_supervisor(replica, report.cause)
+            case inputs.HostsLost():
+                names = [run.hosts[state.hosts[place]].name for place in report.places]
+                lost = f"host {names[0]} was" if len(names) == 1 else f"hosts {', '.join(names)} were"
+                self._start_anew(replica, f"its {lost} lost", report.places[0])
             case inputs.SupervisorAdopted():
                 state.supervisor = Supervisor.RUNNING
                 run.log(events.Adopted(replica))
@@ -146,6 +150,10 @@ class Replicas:
 
     def replace_supervisor(self, replica: int, cause: str) -> None:
         """For one that has failed. Its trainers end with it."""
+        self._start_anew(replica, f"its supervisor failed: {cause}", 0)
+
+    def _start_anew(self, replica: int, cause: str, place: int) -> None:
+        """With a new supervisor, after a failure on the host at that place among its own."""
         run, state = self._run, self._run.replicas[replica]
         incarnation = state.incarnation + self._unreported(state)
         self._end_supervisor(replica)
@@ -153,12 +161,12 @@ class Replicas:
             events.Failure(
                 replica=replica,
                 incarnation=incarnation,
-                cause=f"its supervisor failed: {cause}",
-                host=run.hosts[state.hosts[0]].name,
+                cause=cause,
+                host=run.hosts[state.hosts[place]].name,
             )
         )
         if (group := run.group) and not group.protected and group.restarts_left < 0:
-            run.progress.error = inputs.not_restarted(f"its supervisor failed: {cause}", 0)
+            run.progress.error = inputs.not_restarted(cause, 0)
         elif state.dismissed:
             self._depart(replica)
         elif state.supervisor_restarts.spend():
