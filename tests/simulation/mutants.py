@@ -74,6 +74,8 @@ def verdict(file, old, new, folder):
 def main():
     missed = 0
     with tempfile.TemporaryDirectory() as folder:
+        # A build that is out of date would fail with any mutant.
+        subprocess.run(["make", "--silent", "-C", ROOT, "build"], check=True)
         for name, *change in GUARDS:
             if all(word in name for word in sys.argv[1:]):
                 said = verdict(*change, Path(folder))
