@@ -232,18 +232,88 @@ def indented(text):
 @pytest.mark.parametrize("in_function", [False, True])
 @pytest.mark.parametrize("case", LAZY)
 def test_what_a_restart_lacks_is_made_again_and_named(launch, tmp_path, capsys, case, in_function):
-    before, make, use = LAZY[case]
-    text = SCRIPT.format(before=before, make=indented(make), use=use)
-    (path := tmp_path / "script.py").write_text(
-        f"def main():\n{indented(text)}\nmain()" if in_function else text
-    )
-
-    def script(fault_at=None):
-        given = {"steps": steps, "Reader": Reader, "File": io.StringIO, "nn": nn, "fault_at": fault_at}
-        return runpy.run_path(str(path), given | {"result": []}, "__main__")["result"]
-
+    script = from_text(tmp_path / "script.py", *LAZY[case], in_function)
     assert restarted(launch, script) == [(8, True)]
     assert ".log is not restored" in capsys.readouterr().err
+
+
+ONCE = {
+    "first step": ("", "if step == 0:\n    log = File()", "log.write('')"),
+    "skipped": ("log = None", "if not step:\n    log = File()", "if log is not None: log.write('')"),
+    "own counter": ("log = None", "if count < 1:\n    log = {'a': File()}", "log['a']"),
+    "replaced": ("log = File()", "if step in (2, 3):\n    log = File()", "log.write('')"),
+    "module": ("log = nn.L1Loss()", "if step == 2:\n    log = nn.MSELoss()", "log.reduction"),
+    "attribute": ("it = Callback()", "if step == 0:\n    it.log = File()", "it.log.write('')"),
+}
+
+
+def from_text(path, before, make, use, in_function):
+    text = SCRIPT.format(before=before, make=indented(make), use=use)
+    path.write_text(f"def main():\n{indented(text)}\nmain()" if in_function else text)
+
+    def script(fault_at=None):
+        given = {"steps": steps, "Reader": Reader, "File": io.StringIO, "nn": nn, "Callback": Callback}
+        return runpy.run_path(str(path), given | {"fault_at": fault_at, "result": []}, "__main__")["result"]
+
+    return script
+
+
+@pytest.mark.parametrize("in_function", [False, True])
+@pytest.mark.parametrize("case", ONCE)
+def test_what_only_a_past_step_makes_is_refused_by_name(launch, tmp_path, capsys, case, in_function):
+    script = from_text(tmp_path / "script.py", *ONCE[case], in_function)
+    with pytest.raises(Fault):
+        launch(script, 5)
+    assert (".log is made only at" in capsys.readouterr().err) == (case not in ("own counter", "module"))
+    with pytest.raises(RuntimeError, match=r"\.log is made only at certain values of (step|count),"):
+        launch(script)
+    assert len(launch.all("fatal")) == 1
+
+
+@pytest.mark.parametrize(
+    ("make", "use"),
+    [
+        ("if step == 1:\n    log = File()", "if step == 3: log.close()"),
+        ("if step == 0:\n    log = File()\nif log is None:\n    log = File()", "log.write('')"),
+        ("if step % 2 == 0:\n    log = File()", "if log: log.write('')"),
+    ],
+)
+def test_what_is_made_again_or_is_not_needed_again_is_not_refused(launch, tmp_path, make, use):
+    assert restarted(launch, from_text(tmp_path / "script.py", "log = None", make, use, False)) == [(8, True)]
+
+
+def test_a_callback_that_makes_something_at_its_first_step_is_refused_by_name():
+    class Late:
+        def on_step(self, state):
+            if state.global_step == 1:
+                self.file = io.StringIO()
+            self.file.write("")
+
+    old, new = Late(), Late()
+    old.on_step(SimpleNamespace(global_step=1))
+    saved = decode(encode(Attributes(nn.Identity(), {"callback": old}, [], []).state()))
+    Attributes(nn.Identity(), {"callback": new}, [], []).load(saved)
+    with pytest.raises(RuntimeError, match=r"callback\.file is made only at certain values of global_step"):
+        new.on_step(SimpleNamespace(global_step=2))
+
+
+def test_a_summary_writer_that_is_made_at_the_first_step_goes_on(launch, tmp_path, capsys):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+    from torch.utils.tensorboard import SummaryWriter
+
+    def script(fault_at=None):
+        try:
+            for step, _ in steps(fault_at=fault_at):
+                if step == 0:
+                    writer = SummaryWriter(tmp_path / "board")
+                writer.add_scalar("step", step, step)
+        finally:
+            writer.close()
+
+    restarted(launch, script)
+    board = EventAccumulator(str(tmp_path / "board"), purge_orphaned_data=False).Reload()
+    assert sorted(each.step for each in board.Scalars("step")) == list(range(8))
+    assert "viceroy:" not in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("mode", ["w", "xb", "a"])

@@ -20,7 +20,7 @@ import sysconfig
 import traceback
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from types import CodeType, FunctionType, MemberDescriptorType, ModuleType, SimpleNamespace
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import numpy as np
 import torch
@@ -92,6 +92,46 @@ def leave_out(*names: str) -> None:
 def say_not_restored(path: str, why: str) -> None:
     """Tells the user."""
     print(f"viceroy: what training changed in {path} is not restored, since {why}", file=sys.stderr)
+
+
+def made_too_rarely(path: str, counter: str) -> str:
+    """What is wrong with a library's object that the script makes under a condition such as `step == 0`."""
+    return (
+        f"{path} is made only at certain values of {counter}, and holds something that a restart cannot "
+        "make, such as a library's object. Make it before the loop, or whenever it is None"
+    )
+
+
+class Missing:
+    """Takes the place of such an object after a restore. A script that needs it no more goes on."""
+
+    def __init__(self, path: str, counter: str) -> None:
+        vars(self)["_cause"] = (
+            f"The script cannot go on after its restart, since {made_too_rarely(path, counter)}."
+        )
+
+    def _refuse(self, *_: object, **__: object) -> NoReturn:
+        refuse(self._cause)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        self._refuse()
+
+    __call__ = __getitem__ = __setitem__ = __setattr__ = __iter__ = __contains__ = _refuse
+    __enter__ = __exit__ = _refuse
+
+
+def mark_missing(path: str, owner: object, lacking: Iterable[str], items: Mapping[str, Any]) -> None:
+    """After `Merger.set_attributes`, for those of the `lacking` that the owner's code will not make again."""
+    empty = [name for name in lacking if attributes_of(owner).get(name) is None]
+    counters = [name for name, each in items.items() if type(each) is int]
+    for name, counter in guards.made_once(codes_in([type(owner)]), empty, counters).items():
+        set_attribute(owner, name, Missing(f"{path}.{name}", counter))
+
+
+def _is_empty(value: object) -> bool:
+    return value is None or value is ABSENT or type(value) is Missing
 
 
 def is_scripts_module(name: object) -> bool:
@@ -441,7 +481,7 @@ class Merger:
         """
         if type(packed) is not tuple:
             return packed
-        is_empty, is_file = current is None or current is ABSENT, packed[0] == "file"
+        is_empty, is_file = _is_empty(current), packed[0] == "file"
         if is_file and not is_empty:
             files.go_back(current, packed[1])
             return current
@@ -466,7 +506,7 @@ class Merger:
         """For a variable. An empty one stays so unless its value is whole, and the script then makes that."""
         gaps = self.gaps
         value = self(current, self._shift(name, packed))
-        return current if self.gaps > gaps and (current is None or current is ABSENT) else value
+        return current if self.gaps > gaps and _is_empty(current) else value
 
     def _place(self, place: str) -> torch.device:
         return self._device or torch.device("cuda") if place == _MODELS_DEVICE else torch.device(place)

@@ -91,8 +91,9 @@ class Attributes:
         for prefix, items in state.items():
             if prefix in self._owners:
                 load = functools.partial(merger.set_attributes, self._owners[prefix], items)
-                for name in merger.with_files(load):
+                for name in (lacking := merger.with_files(load)):
                     self._say(prefix, name, items[name])
+                packing.mark_missing(prefix, self._owners[prefix], lacking, items)
 
     def _say(self, prefix: str, name: str, packed: Any) -> None:
         """A framework makes its own attributes again, and a hook may yet make one that is wholly opaque."""

@@ -7,6 +7,7 @@ import ctypes
 import enum
 import functools
 import gc
+import io
 import itertools
 import operator
 import re
@@ -22,7 +23,7 @@ from torch import Tensor, nn
 from viceroy._base import torch_private
 from viceroy.ft._state import generators
 from viceroy.ft._state.buffers import bytes_of
-from viceroy.ft.packing import ABSENT, LEAVES, Merger, Packer, has_bytes, is_iterator, left_out
+from viceroy.ft.packing import ABSENT, LEAVES, OPAQUE, Merger, Packer, has_bytes, is_iterator, left_out
 
 _ITEMS_AT_A_GLANCE, _MOST_ITEMS = 4096, 1 << 18
 _ELEMENTS_AT_A_GLANCE, _MOST_BYTES = 4096, 16 << 20
@@ -158,6 +159,29 @@ class Names(Node):
     def holding(self, ids: Collection[int]) -> list[str]:
         """The names of those objects."""
         return [name for name, value in self._read().items() if id(value) in ids]
+
+    def stale(self, packed: Mapping[str, Any]) -> list[str]:
+        """After a load: the names that have nothing, or their first values, in place of what was packed."""
+        now = self._read()
+        return [
+            name
+            for name, each in packed.items()
+            if (name in self.lacking or (type(each) is tuple and each == OPAQUE)) and name not in left_out
+            if (value := now.get(name)) is None
+            or (value is self.first.get(name) and each[0] in ("opaque", "stateful"))
+        ]
+
+    def opaque(self, packed: Mapping[str, Any]) -> list[str]:
+        """After `pack`: the names whose values it has left out, except files that are done with."""
+        now = self._read() if any(each is OPAQUE for each in packed.values()) else {}
+        return [
+            name
+            for name, each in packed.items()
+            if each is OPAQUE and not (isinstance(value := now.get(name), io.IOBase) and value.closed)
+        ]
+
+    def put(self, name: str, value: Any) -> None:
+        self._assign(name, value)
 
     def take_back(self, name: str) -> None:
         """Undoes the last load of a number or a text."""

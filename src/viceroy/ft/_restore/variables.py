@@ -11,7 +11,7 @@ import sys
 import time
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from types import CellType, FrameType, ModuleType
+from types import CellType, CodeType, FrameType, ModuleType
 from typing import Any
 
 import torch
@@ -123,6 +123,7 @@ class Variables:
         )
         self._frames = {name: id(frame) for name, frame in frames.items() if name.endswith(("()", "+"))}
         self._said: set[str] = set()
+        self._examined: set[tuple[str, str]] = set()
         self._audit = Audit(self._watch.sampled)
         self._costs = collections.deque([self._audit.seconds], 3)
         if paths := self._watch.unwalked:
@@ -201,6 +202,8 @@ class Variables:
                 "small objects. Keep it in one tensor or array, or keep a cache with functools.cache"
             ) from None
         cost = time.monotonic() - began - (self._audit.gpu_wait or 0.0)
+        if packer.gaps:
+            self._note_what_is_made_once(state)
         for name, size in self._watch.notable.items():
             self._note(
                 f"{name} adds {size >> 20:,} MiB to each snapshot, since training has changed it", name
@@ -237,8 +240,41 @@ class Variables:
             if incomplete:
                 holes = {id(each.container) for each in incomplete.values() if isinstance(each, nodes.Items)}
                 self._take_back_flags(state, holes, is_last)
+            for path, node, packed in self._namespaces(state) if is_last else ():
+                for name, counter in self._made_once(node, node.stale(packed), state).items():
+                    self._say(True, f"{path}.{name}", packing.CANNOT_BE_MADE)
+                    node.put(name, packing.Missing(f"{path}.{name}", counter))
 
         self._in_frames(load)
+
+    def _namespaces(self, state: Mapping[str, Any]) -> Iterator[tuple[str, Names, dict[str, Any]]]:
+        for path, packed in state.items():
+            if type(packed) is dict and isinstance(node := self._watch.nodes.get(path, [None])[0], Names):
+                yield path, node, packed
+
+    def _made_once(self, node: Names, names: Sequence[str], state: Mapping[str, Any]) -> dict[str, str]:
+        """Those of the names that only certain values of a counter make, each with that counter."""
+        if not names:
+            return {}
+        codes: list[CodeType] = [code for code, cells in self._watch.closures if node in cells]
+        if isinstance(owner := node.owner, FrameType):
+            codes.append(owner.f_code)
+        elif isinstance(owner, ModuleType):
+            codes += [each.f_code for each in _frames().values() if each.f_globals is vars(owner)]
+            codes += packing.codes_in(list(vars(owner).values()))
+        elif not isinstance(owner, CellType):  # The loop may set its attributes too.
+            codes += [*packing.codes_in([owner, type(owner)]), *(each.f_code for each in _frames().values())]
+        changed = (each for _, _, packed in self._namespaces(state) for each in packed.items())
+        return guards.made_once(codes, names, {name for name, each in changed if type(each) is int})
+
+    def _note_what_is_made_once(self, state: Mapping[str, Any]) -> None:
+        """The run stays protected, since the script may not need it after a fault, as with a profiler."""
+        for path, node, packed in self._namespaces(state):
+            new = [name for name in node.opaque(packed) if (path, name) not in self._examined]
+            self._examined.update((path, name) for name in new)
+            for name, counter in self._made_once(node, new, state).items():
+                why = packing.made_too_rarely(f"{path}.{name}", counter)
+                self._note(f"{why}. Otherwise the run fails if the script uses it after a fault")
 
     def _take_back_flags(self, state: Mapping[str, Any], holes: set[int], is_last: bool) -> None:
         """Code that makes something at its first use may note that in a flag, and must now do it again.

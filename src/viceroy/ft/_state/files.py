@@ -1,4 +1,7 @@
-"""Opens a file again that a script has opened during training, as it may a log at its first step."""
+"""Opens a file again that a script has opened during training, as it may a log at its first step.
+
+TensorBoard's `SummaryWriter` counts as a file, and goes on in its folder.
+"""
 
 from __future__ import annotations
 
@@ -7,11 +10,12 @@ import io
 import os
 import stat
 import weakref
-from typing import IO, Any, NamedTuple
+from typing import Any, NamedTuple
 
 from viceroy.ft.seat import launcher
 
 _KINDS = (io.TextIOWrapper, io.BufferedReader, io.BufferedWriter, io.BufferedRandom, io.FileIO)
+_BOARD = "torch.utils.tensorboard.writer.SummaryWriter"
 
 _reopened: weakref.WeakSet[Any] = weakref.WeakSet()
 
@@ -53,6 +57,11 @@ def _is_the_runs(path: str, mode: str, add: bool = False) -> bool:
 
 def state_of(file: Any) -> tuple[Any, ...] | None:
     """Plain data for `reopen`, if that can make it. It flushes the file, or a kill would lose its buffer."""
+    if f"{type(file).__module__}.{type(file).__qualname__}" == _BOARD:
+        folder = os.fspath(file.log_dir)
+        folder = folder if "://" in folder else os.path.abspath(folder)
+        _is_the_runs(folder, _BOARD, add=True)
+        return folder, _BOARD, file.max_queue, file.flush_secs, file.filename_suffix
     if type(file) not in _KINDS or not (path := _path_of(file)):
         return None
     try:
@@ -74,12 +83,20 @@ def _keeping_contents(path: str, flags: int) -> int:
     return os.open(path, flags & ~(os.O_TRUNC | os.O_EXCL), 0o666)
 
 
-def reopen(state: tuple[Any, ...]) -> IO[Any] | None:
+def _open_board(folder: str, _: str, queue: int, seconds: int, suffix: str) -> Any:
+    from torch.utils.tensorboard import SummaryWriter
+
+    return SummaryWriter(folder, max_queue=queue, flush_secs=seconds, filename_suffix=suffix)
+
+
+def reopen(state: tuple[Any, ...]) -> Any:
     """At the position that it had. None if it cannot be opened."""
-    was = _OpenFile(*state)
-    if not _is_the_runs(was.path, was.mode):
+    if not _is_the_runs(*state[:2]):
         return None
     try:
+        if state[1] == _BOARD:
+            return _open_board(*state)
+        was = _OpenFile(*state)
         file = open(was.path, was.mode, was.buffering, was.encoding, was.errors, opener=_keeping_contents)  # noqa: SIM115
     except OSError:
         return None
@@ -93,6 +110,8 @@ def go_back(file: Any, state: tuple[Any, ...]) -> None:
 
     One that the script has opened stays where it is, since a loader may have to read it from there again.
     """
+    if state[1] == _BOARD:
+        return
     was, now = _OpenFile(*state), state_of(file)
     if not now or file not in _reopened or now[:2] != was[:2] or "a" in was.mode:  # Others may append too.
         return
