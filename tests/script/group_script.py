@@ -1,10 +1,13 @@
 """A loop for torchrun with `ft.Loop`. Its argument is JSON, with faults that each strike once.
 
 A fault is `[rank, kind, place]`. The place is a step, during whose first batch it strikes, or "end".
+With `logs` it may also be "top" and the number of a restart.
 """
 
+import csv
 import ctypes
 import json
+import logging
 import os
 import signal
 import sys
@@ -50,6 +53,15 @@ def add_to(tensors, step):
         mean.mul_(0.9).add_(weight.data, alpha=0.1)
 
 
+def write_logs(line):
+    logging.warning(line)
+    if rank == 0:
+        table.writerow(line.split())
+    else:
+        with Path("appended.log").open("a") as file:
+            print(line, file=file)
+
+
 def train(model, first_step):
     inputs = torch.randn(
         settings.get("samples", 70), 8, generator=torch.Generator().manual_seed(settings.get("data", 0))
@@ -69,6 +81,8 @@ def train(model, first_step):
             loop.loss = loss = nn.functional.mse_loss(model(x.to(device)), y.to(device))
             (loss / (batches := batches + 1)).backward()
             totals["epochs"][-1] += loss.item()
+            if settings.get("logs"):
+                write_logs(f"{epoch} {index} {loss.item()}")
             if index % 2 or index + 1 == len(loader):
                 optimizer.step()
                 optimizer.zero_grad()
@@ -81,6 +95,14 @@ def train(model, first_step):
     return loop.step, totals, loss.item()
 
 
+if settings.get("logs"):
+    logging.basicConfig(filename=f"rank{rank}.log", filemode="w")
+    Path("settings.txt").write_text(sys.argv[1])
+    Path("appended.log").write_text("All ranks empty this one.\n")
+    if rank == 0:
+        table = csv.writer(open("table.log", "w", newline="", encoding="utf-8-sig"))  # noqa: SIM115
+        table.writerow(["epoch", "batch", "loss"])
+    strike(f"top{os.environ['TORCHELASTIC_RESTART_COUNT']}")
 dist.init_process_group("gloo")
 device = settings.get("device", "cpu")
 torch.manual_seed(0)

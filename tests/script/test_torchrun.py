@@ -97,6 +97,31 @@ def test_an_average_and_a_table_that_are_written_through_data_come_back(group, t
     assert [result for result, _ in results(tmp_path)] == [[10, True]] * 2
 
 
+@pytest.mark.parametrize("trainings", [1, pytest.param(2, marks=heavy)])
+def test_logs_that_a_script_empties_at_its_top_keep_their_lines(group, tmp_path, trainings):
+    """The second kill comes after the restarted script has emptied them, and before its restore."""
+    faults = [[1, "kill", 4], [0, "kill", "top1"], [0, "kill", 15 * trainings - 3]]
+    run = group(logs=True, faults=faults, trainings=trainings)
+    run.finish()
+    assert len(run.all("failure")) == 3
+    batches = [[str(epoch), str(index)] for epoch in range(3) for index in range(9)] * trainings
+    lines = {path.name: path.read_text("utf-8-sig").splitlines() for path in tmp_path.glob("*.log")}
+    assert [line.split(",")[:2] for line in lines["table.log"]] == [["epoch", "batch"], *batches]
+    assert [line.split()[:2] for line in lines["appended.log"]] == [["All", "ranks"], *batches]
+    for name in ("rank0.log", "rank1.log"):
+        assert [line.removeprefix("WARNING:root:").split()[:2] for line in lines[name]] == batches
+    assert not list(tmp_path.glob(".*viceroy*"))
+
+
+@heavy
+def test_a_resume_keeps_the_logs_lines_and_what_the_script_now_writes_once(group, tmp_path):
+    first = group("--max-restarts", 0, logs=True, faults=[[0, "always", 7]])
+    first.finish(1)
+    group("--resume", earlier=first, logs=True).finish()
+    assert len((tmp_path / "table.log").read_text().splitlines()) == 1 + 27
+    assert "always" not in (tmp_path / "settings.txt").read_text()
+
+
 @heavy
 def test_more_than_two_ranks_add_their_gradients_in_the_order_of_torchrun(train, wanted, tmp_path):
     """The first kill leads back to step 1, after which DDP has yet to arrange its buckets."""

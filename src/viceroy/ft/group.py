@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from viceroy.ft.logs import Logs
     from viceroy.ft.seat import Seat
     from viceroy.ft.snapshot_files import SnapshotHost
 
@@ -44,5 +45,7 @@ class Group:
     """Those of the trainings that have ended. The log's steps count on from there."""
     protection: Any = None
     """That of the newest training."""
+    logs: Logs | None = None
+    """The script's own, once it has begun."""
     told: bool = False
     """Whether the run has said that the script is protected, or that it is not."""

@@ -322,6 +322,8 @@ class Protection:
             launcher.on_event(event)
             for each in self._settings_events if self._loaded else ():
                 launcher.on_event(each | {"replica": 0})
+        if not self._loaded and not self._passing and group.logs:
+            group.logs.drop_copies()
         if not self._loaded or self._passing:
             if any(self._meeting.gather(group.stop_wanted)) and not self._passing:
                 raise Stopped(released=True)
@@ -367,6 +369,8 @@ class Protection:
             self._state.filled()
             self._loaded = blob, fingerprint
         self._load_variables(is_last=True)
+        if (logs := self._group.logs) and not self._passing:
+            logs.put_back(encoding.decode(blob).get("logs", {}), self._meeting.gather)
 
     def gather(self, own: T) -> list[T]:
         """What each rank has given. It waits for them all."""
@@ -468,6 +472,7 @@ class Protection:
             # Encoding a tensor waits for the GPU, so all that can is done while that still has the update.
             captured, place = self._state.capture(), position()
             variables = self._capture_variables()
+            logs = self._group.logs.sizes() if self._group.logs else {}
             tensors = self._tensors()
             state, where = encoding.encode(captured), encoding.encode(place)
         except TypeError as error:
@@ -475,7 +480,7 @@ class Protection:
 
         def finish(more: Any, able: bool) -> None:
             saved = {"training": self._training, "step": self._step, "description": self._encoded_description}
-            saved |= {"position": where, "more": more, "generators": states}
+            saved |= {"position": where, "more": more, "generators": states, "logs": logs}
             saved |= {
                 "variables": variables,
                 "loose": [(each.shape, each.dtype) for each in self._state.loose],

@@ -19,6 +19,7 @@ from viceroy import ft, gpu
 from viceroy.actor import config as actor_config
 from viceroy.actor.main_thread import on_main_thread
 from viceroy.ft.group import Group
+from viceroy.ft.logs import Logs
 from viceroy.integrations import FRAMEWORKS
 from viceroy.orchestrator.policy import inputs
 from viceroy.orchestrator.workload import Active, Done, GroupRules, Joined, RankPlacement
@@ -179,7 +180,7 @@ class GroupScript(Script):
                 modules, learner = learner.finish(), None
                 placement.tell(inputs.ImportsLearnt(modules))
 
-        group.on_step = on_step
+        group.on_step, group.logs = on_step, Logs(group)
         frameworks.attach(FRAMEWORKS, group, on_step)
 
     @contextlib.contextmanager
@@ -248,7 +249,9 @@ class GroupScript(Script):
         except ft.Stopped:
             exit_as_python_does(threads)
             raise
-        if ft.launcher.group and ft.launcher.group.protection:
-            ft.launcher.group.protection.close()
+        if (group := ft.launcher.group) and group.protection:
+            group.protection.close()
+        if group and group.logs:
+            group.logs.drop_copies()
         exit_as_python_does(threads)
         _flush_open_files()
