@@ -362,22 +362,77 @@ SAVERS = """
 """
 
 
+# No proc has to act within less than 5 s, however loaded the machine is. So a cleanup must outlast that.
+UNHURRIED_SAVERS = (
+    SAVERS
+    + """
+    def hurry(before=hurry):
+        before()
+        config._DEFAULTS["process_exit_timeout"] = config._Duration("5s")
+        actor._ownership._LEAST_GRACE = 5
+
+    def slowly(): time.sleep(7)
+    hurry()
+"""
+)
+
+
 @pytest.mark.parametrize("ending", ["stop", "exit"])
 def test_a_slow_cleanup_is_not_cut_short(run, ending):
     result = run(
-        SAVERS
+        UNHURRIED_SAVERS
         + """
-    meshes = [spawn(Saver, "direct")[0], spawn(Owner, "nested")[0]]
+    meshes = [spawn(Saver, "direct", slowly)[0], spawn(Owner, "nested", slowly)[0]]
     if sys.argv[1] == "stop":
         for stopping in [procs.stop() for procs in meshes]:
             stopping.get()
     else:
-        this_proc().spawn("a", Saver, "own", lambda: time.sleep(2)).run.call_one(int).get()
+        this_proc().spawn("a", Saver, "own", slowly).run.call_one(int).get()
     """,
         ending,
     )
     assert sorted(result.stdout.split()) == ["direct", "nested"] + ["own"] * (ending == "exit")
     assert all("waiting up to 600 s" in line for line in result.stderr.splitlines())
+
+
+def test_a_cleanup_that_holds_the_gil_outlasts_the_controllers_exit(run):
+    result = run(
+        SAVERS
+        + """
+    import ctypes
+    def hurry(): pass
+    config._DEFAULTS["process_exit_timeout"] = config._Duration("1m")
+    spawn(Saver, "saved", lambda: ctypes.PyDLL(None).sleep(3))  # As `pickle.dumps` of a large object.
+    """
+    )
+    assert result.stdout == "saved\n"
+
+
+def test_after_a_failure_a_cleanup_has_its_time_while_it_writes(run):
+    result = run(
+        UNHURRIED_SAVERS
+        + """
+    import os, queue
+    actor.unhandled_fault_hook = (faults := queue.SimpleQueue()).put
+
+    def write():
+        began = time.monotonic()
+        with open(os.devnull, "wb") as file:
+            while time.monotonic() < began + 8:
+                file.write(bytes(1 << 20))
+                time.sleep(0.01)
+
+    _, owner = spawn(Owner, "orphan", write)
+    procs = this_host().spawn_procs({"ranks": 2}, bootstrap=hurry)
+    (mesh := procs.spawn("a", Saver, "survivor", write)).run.call(int).get()
+    assert mesh.slice(ranks=1).run.call_one(lambda: os._exit(1)).exception()
+    faults.get(timeout=60)
+    procs.stop()
+    owner.run.broadcast(lambda: 1 / 0)
+    assert "ZeroDivisionError" in faults.get(timeout=60).cause
+    """
+    )
+    assert sorted(result.stdout.split()) == ["orphan", "survivor"]
 
 
 def test_a_cleanup_that_hangs_is_ended_and_holds_back_no_failure(run):
@@ -401,7 +456,7 @@ def test_a_cleanup_that_hangs_is_ended_and_holds_back_no_failure(run):
 
 
 @pytest.mark.parametrize("ending", ["stop", "exit", "owner"])
-def test_after_a_failure_nobody_waits_for_a_cleanup(run, ending):
+def test_after_a_failure_nobody_waits_for_a_cleanup_that_writes_nothing(run, ending):
     run(
         SAVERS
         + """
@@ -450,7 +505,9 @@ def test_an_owner_s_death_ends_its_procs_and_actors_twenty_times(spawn_procs, sh
 
 CLIENT = """
     import os, signal, subprocess, sys
+    from viceroy import config
     from viceroy.actor import Actor, endpoint, this_host
+    config._DEFAULTS["process_exit_timeout"] = config._Duration("3s")  # The frozen proc takes all of it.
     class Parent(Actor):
         @endpoint
         def start(self):

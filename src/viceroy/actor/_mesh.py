@@ -16,6 +16,7 @@ from ._endpoint import Endpoint, NotAnEndpoint
 from ._errors import MeshFailure, SupervisionError, printable
 from ._ownership import Owned
 from ._pickling import NOTHING, pack
+from ._saving import may_save
 from ._shape import Point, Shape, Shaped
 from .futures import Future, Replies, failed, join
 from .source import find_unpicklable, sources_of
@@ -168,5 +169,6 @@ def spawn(
     )
     if procs._owned:
         procs._owned.used, procs._owned.hurried = True, False
+        procs._owned.saves |= may_save(cls)
     mesh._placed = mesh._start(recipe, mesh._shape.ranks())
     return mesh

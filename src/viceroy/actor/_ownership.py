@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 from viceroy import _core, config
 
+from . import _saving
 from ._errors import MeshFailure
 from .futures import Future, join
 
@@ -46,7 +47,8 @@ class Owned:
         self.leased = leased
         self.used = False  # This process has spawned actors on these procs.
         self.quiet = False  # The user is not told if these procs are killed with work unfinished.
-        self.hurried = False  # A cleanup in these procs gets no extra time.
+        self.hurried = False  # A cleanup in these procs gets extra time only while it writes.
+        self.saves = False  # This process has spawned actors with a cleanup of the user's on these procs.
         self.one_for_all = False
         self.replacing = threading.Lock()
         self.stopped: str | None = None
@@ -84,8 +86,12 @@ class Owned:
             released.pop(next(iter(released)), None)
 
     def hurry(self) -> None:
-        """After a failure, so that no cleanup holds up the recovery, unless the user has given it a limit."""
+        """After a failure, so that no stuck cleanup holds up the recovery, unless the user set a limit."""
         self.hurried = not config.is_set("cleanup_timeout")
+
+    def time_to_hear(self, grace: float) -> float:
+        """A proc puts off its own kill, but not while a cleanup that has already begun holds the GIL."""
+        return max(grace, config.seconds("process_exit_timeout")) if self.saves else grace
 
     def hosted_meshes(self) -> list[Owned]:
         return [other for other in list(by_id.values()) if other.procs == self.mesh and other is not self]
@@ -114,7 +120,9 @@ def procs_to_await(owner: Instance) -> list[Owned]:
 
 def any_answers(procs: list[Owned]) -> bool:
     """A host that answers will end its stopped procs in time, so they can be waited for."""
-    hosts = list({host for owned in procs if not owned.hurried for host in owned.hosts._addresses()})
+    if _saving.watch:  # Those that were stopped before the failure was known would take their ten minutes.
+        procs = [owned for owned in procs if owned.hurried or owned.stopped is None]
+    hosts = list({host for owned in procs for host in owned.hosts._addresses()})
     commands = [_core.HostCommand.describe()] * len(hosts)
     return bool(hosts) and _core.command_hosts(hosts, commands, True, None).wait(1, _ANSWER_SECONDS)
 
@@ -127,11 +135,11 @@ def stop_owned(owner: Instance, reason: str, grace: float, failed: bool = False)
     grace = max(deadline - time.monotonic(), _LEAST_GRACE)
     for owned, gone in list(owner._exiting.items()):
         if not gone.wait(0):  # An earlier stop, which nobody has waited for, gets this deadline too.
-            owned.kill(owned.proc_ranks, grace)
+            owned.kill(owned.proc_ranks, owned.time_to_hear(grace))
     for owned in reversed(list(owner._owned.values())):
         if owned.mesh == owned.procs:
             owned.quiet = failed or owned.leased  # Leased procs serve until they are ended.
-            if failed:  # The owner's successor may need their GPUs.
+            if failed or _saving.watch:  # The owner's successor may need their GPUs.
                 owned.hurry()
             owned.stop(reason, grace)
     yield join(list(owner._exiting.values()))

@@ -21,6 +21,7 @@ from . import (  # noqa: F401
     _async_runner,
     _probe,
     _root,
+    _saving,
     children,
     forkserver,
     main_thread,
@@ -93,8 +94,9 @@ def _run_proc(assignment: _core.Assignment, server: _core.Launch | None) -> None
 
     def serve() -> None:
         request = root.serve()
-        usual, longest = request.load()
-        with root.putting_off_kill(usual, longest):
+        first, usual, longest, hurried = request.load()
+        _saving.watch = _saving.Saving() if hurried else None
+        with root.putting_off_kill(first, usual, longest):
             root.stop_all(request.selector.decode(), config.seconds("process_exit_timeout"), longest, request)
 
     if problem or imports or setup.bootstrap:

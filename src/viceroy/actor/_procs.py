@@ -220,9 +220,10 @@ class ProcMesh(Shaped):
 
     def _stop(self, reason: str, grace: float) -> Future[None]:
         # The agents hear first, so that they take the exits that follow for what was asked.
-        ended = self._end(self._shape.ranks(), grace)
-        hurried = self._owned is not None and self._owned.hurried
-        limits = pack((grace, grace if hurried else config.cleanup_seconds("process_exit_timeout")))
+        assert self._owned is not None
+        first = self._owned.time_to_hear(grace)
+        ended = self._end(self._shape.ranks(), first)
+        limits = pack((first, grace, config.cleanup_seconds("process_exit_timeout"), self._owned.hurried))
         call = Route(self._list(), Kind.STOP, 0, reason.encode()).call(limits, True, None)
         gone = Joined([ended], lambda: self._report_unfinished(call))
         if self._captured:

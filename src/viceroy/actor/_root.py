@@ -15,7 +15,7 @@ from typing import Any
 from viceroy import _core
 from viceroy._core import Cause, Kind, Message, Queue, Route
 
-from . import config, runtime
+from . import _saving, config, runtime
 from ._channel import UndeliverableMessageEnvelope
 from ._context import Context, Creator, Instance, current
 from ._debug.hook import breakpoint_hook
@@ -99,23 +99,28 @@ class Root:
         self._on_fault(MeshFailure.of(self._instance.name, str(self._instance), [0], Cause(text)))
 
     @contextlib.contextmanager
-    def putting_off_kill(self, usual: float, longest: float) -> Iterator[None]:
-        """The agent kills a proc `usual` seconds after its stop. A cleanup moves that, up to `longest`."""
+    def putting_off_kill(self, first: float, usual: float, longest: float) -> Iterator[None]:
+        """The agent kills a proc `first` seconds after its stop.
+
+        This makes that `usual` seconds, or up to `longest` during a cleanup.
+        """
         last, done, proc = time.monotonic() + longest, threading.Event(), self._instance.proc
         owns_procs = bool(procs_to_await(self._instance))
 
         def put_off() -> None:
-            moved = False
+            moved = first > usual
             while not done.is_set() or moved:
                 busy = not done.wait(_POLL_SECONDS) and (owns_procs or _some_clean_up())
                 left = max(last - time.monotonic(), 0)
+                if _saving.watch:  # A cleanup that is stuck may hold the GIL, and so stop this thread.
+                    left = min(left, _saving.watch.patience)
                 # Each time, since an owner that ends sets the usual limit again.
                 if busy or moved:
                     proc._end(proc.region.ranks(), left if busy else min(left, usual)).wait(0)
                 moved = busy
 
         thread = threading.Thread(target=put_off, name="viceroy-grace", daemon=True)
-        if longest > usual:
+        if max(first, longest) > usual:
             with contextlib.suppress(RuntimeError):  # No thread can start.
                 thread.start()
         yield

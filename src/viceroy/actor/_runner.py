@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Any
 from viceroy import config
 from viceroy._core import Cause, Kind, Message, Queue
 
-from . import runtime, source, tracing
+from . import _saving, runtime, source, tracing
 from ._actor import EndpointProperty
 from ._channel import Port, UndeliverableMessageEnvelope
 from ._context import Context, Creator, Instance, actor_path, current
@@ -203,12 +203,9 @@ class Runner:
 
     def is_cleaning_up(self) -> bool:
         """Whether it has begun to end, and a cleanup of its own or in its procs may be saving work."""
-        return time.monotonic() < self._cleanup_due and (self._may_save() or any_answers(self._awaited))
-
-    def _may_save(self) -> bool:
-        """Viceroy's own cleanups save nothing, and may be stuck on a dead peer."""
-        cleanup = getattr(self._actor, "__cleanup__", None)
-        return cleanup is not None and not str(getattr(cleanup, "__module__", "")).startswith("viceroy.")
+        if time.monotonic() >= self._cleanup_due:
+            return False
+        return (_saving.may_save(self._actor) and not _saving.has_stalled()) or any_answers(self._awaited)
 
     @contextlib.contextmanager
     def _reporting_after(self, seconds: float, cause: Cause) -> Iterator[None]:
@@ -234,7 +231,10 @@ class Runner:
     @contextlib.contextmanager
     def _cleaning_up(self, end: End) -> Iterator[None]:
         usual = config.seconds("cleanup_timeout")
-        limit = config.cleanup_seconds("cleanup_timeout") if self._may_save() else usual
+        limit = config.cleanup_seconds("cleanup_timeout") if _saving.may_save(self._actor) else usual
+        if _saving.watch:
+            _saving.watch.begin()
+        self._awaited = []  # They have gone.
         self._cleanup_due = time.monotonic() + limit
         late = end.cause if end.cause.fault else Cause(f"__cleanup__ took more than {limit:g} s")
         try:
