@@ -304,7 +304,9 @@ def test_a_plain_script_is_not_restarted_unless_that_is_asked_for(train, tmp_pat
     run = train(script=["plain.py", "ours"])
     run.finish(1)
     assert (len(run.all("failure")), len(run.all("unprotected"))) == (1, 1)
-    assert "exited with 3" in run.all("run_failed")[0]["cause"]
+    cause = run.all("run_failed")[0]["cause"]
+    assert "exited with 3" in cause
+    assert cause.count("  File ") == cause.count("in <module>") == 1  # Only the script's own frame.
 
 
 HANDLER = """

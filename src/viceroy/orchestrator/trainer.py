@@ -5,13 +5,13 @@ import os
 import signal
 import socket
 import sys
-import traceback
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
 from viceroy import _core, ft
 from viceroy._base import routes
+from viceroy._base.tracebacks import format_as_python_does
 from viceroy.actor import Actor, Port, current_rank, endpoint
 from viceroy.ft.snapshot_files import SnapshotHost
 from viceroy.orchestrator import file_server
@@ -111,7 +111,7 @@ class Trainer(Actor):
         except Exception as error:
             excluded = isinstance(error, ft.Excluded)
             secondary = excluded or process_groups.is_collective_error(error)
-            self._owner.send(Failed(self._seat.rank, traceback.format_exc(), secondary, excluded))
+            self._owner.send(Failed(self._seat.rank, format_as_python_does(error), secondary, excluded))
             for job in [*ft.launcher.jobs, *ft.launcher.managers]:
                 job.close(failed=True)
 

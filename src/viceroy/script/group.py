@@ -9,13 +9,13 @@ import string
 import subprocess
 import sys
 import threading
-import traceback
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import NoReturn, Self
 
 from viceroy import ft, gpu
+from viceroy._base.tracebacks import format_as_python_does
 from viceroy.actor import config as actor_config
 from viceroy.actor.main_thread import on_main_thread
 from viceroy.ft.group import Group
@@ -40,14 +40,6 @@ def _flush_open_files() -> None:
         if issubclass(type(each), io.TextIOWrapper | io.BufferedWriter | io.BufferedRandom):
             with contextlib.suppress(OSError, ValueError):
                 each.flush()
-
-
-def _print_as_python_does(error: Exception) -> None:
-    """Without the frames that lead to the script."""
-    frames = error.__traceback__
-    while frames and frames.tb_next and frames.tb_frame.f_globals.get("__name__") != "__main__":
-        frames = frames.tb_next
-    traceback.print_exception(type(error), error, frames)
 
 
 def _run_program(arguments: list[str]) -> None:
@@ -202,14 +194,15 @@ class GroupScript(Script):
             raise
         except SystemExit as exit:
             if exit.code not in (None, 0):
-                raise RuntimeError(f"the script exited with {exit.code!r}") from None
+                failure = RuntimeError(f"the script exited with {exit.code!r}")
+                raise failure.with_traceback(exit.__traceback__) from None
         except KeyboardInterrupt:
             raise RuntimeError("the script was interrupted") from None
         except Exception as error:
             from viceroy.orchestrator.process_groups import is_collective_error
 
             if not is_collective_error(error):  # It is only the effect of another rank's end.
-                _print_as_python_does(error)
+                sys.stderr.write(format_as_python_does(error))
             raise
         finally:
             os._exit = end_process

@@ -127,7 +127,8 @@ class Script(Workload):
             raise
         except SystemExit as exit:
             if exit.code not in (None, 0):
-                raise RuntimeError(f"the script exited with {exit.code!r}") from exit
+                failure = RuntimeError(f"the script exited with {exit.code!r}")
+                raise failure.with_traceback(exit.__traceback__) from None
         finally:
             flush_output()
         for job in [job for job in ft.launcher.jobs if not job._ended]:  # It left its loop early.
