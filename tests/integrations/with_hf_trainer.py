@@ -203,13 +203,11 @@ for name in sys.argv[1:]:
     output = trainer.train(get_last_checkpoint(out) if resumes else None)
     trainer.accelerator.wait_for_everyone()
     state = trainer.state
-    # Under ZeRO's stage 3, Trainer counts the operations of only those parameters that happen to be gathered.
-    varying = (*TIMES, "total_flos") if name == "zero3" else TIMES
     mishaps.report(
         name,
         weights=[getattr(each, "ds_tensor", each) for each in trainer.model.parameters()],
         callback=[watcher.epochs, watcher.average, watcher.digests, steps_seen],
-        history=[{k: v for k, v in entry.items() if not k.endswith(varying)} for entry in state.log_history],
+        history=[{k: v for k, v in entry.items() if not k.endswith(TIMES)} for entry in state.log_history],
         state=[output.global_step, output.training_loss, state.best_model_checkpoint, state.best_metric],
         checkpoints=name != "begun" and sorted(map(str, Path(out).glob("checkpoint-*/*"))),
         next_random=torch.rand(1),

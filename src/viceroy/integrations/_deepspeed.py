@@ -45,5 +45,9 @@ class Zero:
         """After a restore. Stage 3 keeps small parameters gathered from one step to the next."""
         if self.shards:
             self._engine.empty_partition_cache()
-            if kept := self._engine.optimizer.persistent_parameters:
-                kept[0].all_gather(kept)
+            self.gather_small()
+
+    def gather_small(self) -> None:
+        """On all ranks. A process's first pass lets go of them, and no later one does."""
+        if self.shards and (kept := self._engine.optimizer.persistent_parameters):
+            kept[0].all_gather(kept)

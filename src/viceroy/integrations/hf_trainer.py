@@ -184,6 +184,9 @@ class _Training(TrainerCallback):
         self._resumed = self._protection.restore()
         if self._resumed:
             self._load()
+            if self._zero:
+                self._is_first_pass = True
+                self._wrap(trainer, "floating_point_ops", self._count_operations)
             self._begin_epoch = handler.on_epoch_begin
             for owner, name, value in (
                 (args, "eval_on_start", False),
@@ -200,6 +203,13 @@ class _Training(TrainerCallback):
         self._trainer.state.log_history[:] = json.loads(position["history"])
         if self._zero:
             self._zero.gather_again()
+
+    def _count_operations(self, count: Callable[[Any], int], inputs: Any) -> int:
+        """Under ZeRO's stage 3, Trainer counts only the parameters that are gathered after a pass."""
+        if self._zero and self._is_first_pass:
+            self._is_first_pass = False
+            self._zero.gather_small()
+        return count(inputs)
 
     def _run_epoch(self, run_epoch: Callable[..., None], **options: Any) -> None:
         trainer, self._epoch, position = self._trainer, options["epoch"], None
