@@ -45,6 +45,28 @@ def test_a_script_that_names_nothing_ends_as_an_undisturbed_one(launch, tmp_path
     assert all(1 << 17 < path.stat().st_size < 1 << 18 for path in tmp_path.glob("step-*/rank-0.*"))
 
 
+def test_a_second_name_for_the_script_is_not_watched(launch, tmp_path, monkeypatch, capsys):
+    """`multiprocessing` gives it one at the first start, and is preloaded for the restarts."""
+    monkeypatch.setitem(sys.modules, "__mp_main__", None)
+    (tmp_path / "script.py").write_text(
+        "import sys\n"
+        "sys.modules['__mp_main__'] = sys.modules['__main__'] if fault_at else None\n"
+        "count = 0\n"
+        "def body():\n"
+        "    global count\n"
+        "    count += 1\n"
+        "train(body, range(3), fault_at)\n"
+    )
+
+    def script(fault_at=None):
+        return runpy.run_path(str(tmp_path / "script.py"), {"train": train, "fault_at": fault_at}, "__main__")
+
+    with pytest.raises(Fault):
+        launch(script, 2)
+    assert launch(script)["count"] == 6
+    assert "viceroy:" not in capsys.readouterr().err
+
+
 def train(body, loader=None, fault_at=None, epochs=2):
     model = nn.Linear(1, 1)
     optimizer = torch.optim.SGD(model.parameters(), 0.1)

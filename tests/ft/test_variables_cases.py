@@ -37,8 +37,8 @@ def launch(tmp_path, monkeypatch):
     return Launch(tmp_path, monkeypatch)
 
 
-def steps(loader=range(4), fault_at=None, epochs=2):
-    model = nn.Linear(1, 1)
+def steps(loader=range(4), fault_at=None, epochs=2, device="cpu"):
+    model = nn.Linear(1, 1, device=device)
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
     loop = ft.Loop(model, optimizer)
     for _ in loop.epochs(epochs):
@@ -618,7 +618,7 @@ def test_a_write_that_torch_does_not_count_comes_back_whatever_the_size(launch, 
         zeros = functools.partial(torch.zeros, device=device)
         tensors = [zeros(7), zeros(10_000), zeros(5 << 20), zeros((9 << 20) + 1, dtype=torch.bfloat16)]
         many, array, frozen = [zeros(5) for _ in range(1100)], np.zeros(3 << 20), zeros(5 << 20)
-        for step, _ in steps(range(3), fault_at):
+        for step, _ in steps(range(3), fault_at, device=device):
             if step == 4:
                 array[-3] = 7
                 for each in (*tensors, many[1001]):

@@ -105,7 +105,9 @@ class Variables:
         for name in sorted(
             filter(packing.is_scripts_module, list(sys.modules)), key=lambda n: (n[:2] != "__", n)
         ):
-            self._spaces[name] = names_of(sys.modules[name], vars(sys.modules[name]))
+            # `multiprocessing` gives the script a second name, unless a restart has imported it earlier.
+            if not any(each.owner is sys.modules[name] for each in self._spaces.values()):
+                self._spaces[name] = names_of(sys.modules[name], vars(sys.modules[name]))
         arguments: dict[str, Any] = {}
         for name, frame in frames.items():
             if frame.f_code.co_flags & inspect.CO_OPTIMIZED:
