@@ -14,6 +14,13 @@ def test_the_public_api_is_as_recorded():
     assert not now - recorded, "if these are meant to be public: python tests/project/api.py > api.txt"
 
 
+def test_what_the_released_example_of_grpo_imports_is_still_there():
+    from viceroy.train.config import Shape
+    from viceroy.train.model import build_model
+
+    assert list(build_model(Shape(dim=8, layers=1, heads=2, kv_heads=2, hidden_dim=8), 0, "cpu").parameters())
+
+
 @functools.cache
 def documented_classes(file):
     """From the source, since a dataclass with no docstring makes one up."""

@@ -83,7 +83,8 @@ def test_the_released_manuals_samples_run_and_its_commands_parse():
     "command",
     [
         *([name] for name in ("ping_pong", "parameter_server", "supervision_tree", "torchrun_script")),
-        ["tensor/data_parallel"],
+        *([f"tensor/{name}"] for name in ("data_parallel", "tensor_parallel", "pipeline")),
+        ["grpo"],
         ["-m", "viceroy", "run", "--replicas", 3, "--fault", "kill", "--fault-every", 1, "own_loop"],
         ["-m", "viceroy", "run", "--replicas", 2, "transformers_loop"],
     ],
