@@ -29,7 +29,7 @@ from viceroy import actor, ft
 from viceroy.actor import Actor, Channel, Port, concurrent_endpoint, current_rank, endpoint
 from viceroy.rdma import RDMABuffer, RDMAError
 from viceroy.train.config import Shape
-from viceroy.train.models.llama import build_model
+from viceroy.train.model import build_model
 
 A = TypeVar("A")
 T = TypeVar("T")

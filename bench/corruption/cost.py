@@ -11,7 +11,7 @@ from viceroy._base.tensors import stream_of
 from viceroy.ft.checked_steps import CHECK_EVERY
 from viceroy.train.config import Config
 from viceroy.train.data import Samples
-from viceroy.train.models.llama import build_model
+from viceroy.train.model import build_model
 from viceroy.train.models.passes import build_optimizer, next_token_loss
 
 _WARM_UP, _STEPS = 2, 5

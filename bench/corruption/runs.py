@@ -14,7 +14,7 @@ from viceroy.actor import Actor, endpoint, this_host
 from viceroy.orchestrator.faults.corruption import CHIP_ERROR, flip
 from viceroy.train.data import prepare
 from viceroy.train.evaluator import held_out_samples
-from viceroy.train.models.llama import build_model
+from viceroy.train.model import build_model
 from viceroy.train.models.passes import build_optimizer, mean_loss, next_token_loss
 from viceroy.train.settings import make_config
 

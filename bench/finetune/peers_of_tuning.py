@@ -167,7 +167,7 @@ def plain_loop(settings: dict[str, Any], fp8: bool, steps: int) -> dict[str, lis
     from torchao.float8 import convert_to_float8_training
 
     from viceroy.train.data import Samples
-    from viceroy.train.models.llama import build_model
+    from viceroy.train.model import build_model
     from viceroy.train.models.passes import build_optimizer, next_token_loss
     from viceroy.train.settings import make_config
 

@@ -17,7 +17,7 @@ import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 
 from viceroy.train.data import Samples
-from viceroy.train.models.llama import build_model
+from viceroy.train.model import build_model
 from viceroy.train.models.passes import build_optimizer, next_token_loss
 from viceroy.train.settings import make_config
 

@@ -31,7 +31,7 @@ def add_ballast(model: torch.nn.Module, fill: bool) -> None:
 def main() -> None:
     from viceroy import ft
     from viceroy.train.data import prepare
-    from viceroy.train.models.llama import build_model
+    from viceroy.train.model import build_model
     from viceroy.train.models.passes import build_optimizer, next_token_loss
     from viceroy.train.settings import make_config
 

@@ -22,7 +22,7 @@ import torch.distributed as dist
 
 from viceroy.train.config import Config
 from viceroy.train.data import Corpus
-from viceroy.train.models.llama import build_model
+from viceroy.train.model import build_model
 from viceroy.train.models.passes import build_optimizer, next_token_loss
 
 # TorchFT's timeouts for operations are those of its published run; the others are cut to suit one machine.

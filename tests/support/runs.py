@@ -17,7 +17,7 @@ from safetensors.torch import load_file
 
 from viceroy._base import linux
 from viceroy.train.data import Samples, prepare
-from viceroy.train.models.llama import build_model
+from viceroy.train.model import build_model
 from viceroy.train.models.passes import build_optimizer, next_token_loss
 from viceroy.train.settings import make_config
 

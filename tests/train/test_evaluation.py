@@ -12,7 +12,7 @@ from runs import all_end, check_ledger, kill
 from viceroy.storage.checkpoint_files import read_model
 from viceroy.train.data import prepare
 from viceroy.train.evaluator import held_out_samples
-from viceroy.train.models.llama import build_model
+from viceroy.train.model import build_model
 from viceroy.train.models.passes import next_token_loss
 
 ENDLESS = ["--steps", 10**6, "--keep-checkpoints", 10**6]

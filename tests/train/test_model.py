@@ -7,7 +7,7 @@ import torch
 
 from viceroy.train.config import Shape
 from viceroy.train.data import Samples
-from viceroy.train.models.llama import build_model
+from viceroy.train.model import build_model
 from viceroy.train.models.passes import build_optimizer, generate, next_token_loss
 from viceroy.train.settings import make_config
 

@@ -1,5 +1,14 @@
-"""Where the first release had `build_model`, and where its example of GRPO imports it from."""
+"""The built-in Llama as a plain module, for programs that have a loop of their own."""
 
-from viceroy.train.models.llama import build_model
+import torch
 
-__all__ = ["build_model"]
+from viceroy.train.config import Shape
+from viceroy.train.models.llama import Llama
+from viceroy.train.models.weights import fill, random_rows
+
+
+def build_model(shape: Shape, seed: int, device: torch.device | str, initialise: bool = True) -> Llama:
+    """Unsharded. The same weights for a seed on any device or, for a replica that will heal, zeros."""
+    model = Llama(shape)
+    fill(model, torch.device(device), random_rows(shape, seed) if initialise else None)
+    return model

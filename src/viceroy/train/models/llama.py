@@ -190,13 +190,6 @@ class Llama(nn.Module):
         return out
 
 
-def build_model(shape: Shape, seed: int, device: torch.device | str, initialise: bool = True) -> Llama:
-    """Unsharded. The same weights for a seed on any device or, for a replica that will heal, zeros."""
-    model = Llama(shape)
-    fill(model, torch.device(device), random_rows(shape, seed) if initialise else None)
-    return model
-
-
 class OwnLlama(Model):
     """A preset, or a pretrained Llama that has nothing which `Llama` lacks."""
 
