@@ -153,9 +153,11 @@ void bind_snapshot(nb::module_& module) {
       .def(
           "take",
           [](BoundSnapshots& self, std::uint64_t step, std::uint64_t branch, const SnapshotTensors& tensors,
-             const nb::bytes& blob, bool able, bool confirmed, bool alone, bool hold, Stream stream) {
-            snapshot::Request request{step, branch,    tensors.all, {blob.c_str(), blob.size()},
-                                      able, confirmed, alone,       hold};
+             const nb::bytes& blob, bool able, bool confirmed, bool alone, bool hold, bool overlapped,
+             Stream stream) {
+            snapshot::Request request{step,      branch,    tensors.all, {blob.c_str(), blob.size()},
+                                      able,      confirmed, alone,       hold,
+                                      overlapped};
             {
               const nb::gil_scoped_release release;
               self.snapshots->take(std::move(request), pointer(stream));
@@ -163,7 +165,7 @@ void bind_snapshot(nb::module_& module) {
             self.owners = tensors.owners;
           },
           "step"_a, "branch"_a, "tensors"_a, "blob"_a, "able"_a, "confirmed"_a, "alone"_a, "hold"_a,
-          "stream"_a)
+          "overlapped"_a, "stream"_a)
       .def("copying", [](BoundSnapshots& self) { return self.snapshots->copying(); })
       .def(
           "wait",
@@ -175,6 +177,7 @@ void bind_snapshot(nb::module_& module) {
       .def(
           "confirm", [](BoundSnapshots& self, bool good) { self.snapshots->confirm(good); }, "good"_a)
       .def("distrust", [](BoundSnapshots& self) { self.snapshots->distrust(); })
+      .def("torn", [](BoundSnapshots& self) { return self.snapshots->torn(); })
       .def("held", [](BoundSnapshots& self) { return self.snapshots->held(); })
       .def("release", [](BoundSnapshots& self) { self.snapshots->release(); })
       .def("last",

@@ -101,7 +101,17 @@ void Snapshots::take(Request request, void* stream) {
   if (std::exchange(distrusted_, false)) {
     for (Slot& slot : slots_) slot.entries.clear();
   }
-  fence_.after(stream, [] {});
+  if (request.overlapped) {
+    lock.unlock();
+    wait_for(stream);
+    const ft::Time began = platform_.now();
+    add_checks(request.tensors, processors_);
+    stall_ += platform_.now() - began;
+    lock.lock();
+    if (!stopped_.empty()) return;  // The worker may have ended meanwhile.
+  } else {
+    fence_.after(stream, [] {});
+  }
   request.hold &= !held_serial_;
   held_.reset();
   verdict_.reset();
@@ -133,6 +143,11 @@ void Snapshots::confirm(bool good) {
 void Snapshots::distrust() {
   const ft::Lock lock(mutex_);
   distrusted_ = true;
+}
+
+bool Snapshots::torn() {
+  const ft::Lock lock(mutex_);
+  return torn_;
 }
 
 std::optional<Held> Snapshots::held() {
@@ -241,9 +256,11 @@ void Snapshots::serve(Request& request) {
   const ft::Time began = platform_.now();
   const Header header = copy(request, *layout, slot, *point);
   if (!all.urgent) copy_time_ = platform_.now() - began;
+  const bool unchanged = !request.overlapped || is_unchanged(request);
+  if (!unchanged) slot.entries.clear();
   set_stage(Stage::kSealing);
 
-  const bool good = await_verdict(request);
+  const bool good = await_verdict(request) && unchanged;
   if (good) seal(*slot.buffer, header);
   own = status_for(request);
   own.able = good;
@@ -268,6 +285,16 @@ Header Snapshots::copy(const Request& request, const Layout& layout, Slot& slot,
   }
   return {point, part_layout_, layout.size(), layout.manifest_offset,
           memory::checksum(layout.manifest.data(), layout.manifest.size())};
+}
+
+bool Snapshots::is_unchanged(const Request& request) {
+  std::vector<Tensor> now = request.tensors;
+  for (Tensor& tensor : now) tensor.checks.clear();
+  add_checks(now, processors_);
+  const bool same = std::ranges::equal(now, request.tensors, {}, &Tensor::checks, &Tensor::checks);
+  const ft::Lock lock(mutex_);
+  torn_ |= !same;
+  return same;
 }
 
 bool Snapshots::await_verdict(const Request& request) {

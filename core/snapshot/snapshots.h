@@ -32,6 +32,9 @@ struct Request {
   bool confirmed = true;  // False if the state has yet to pass a check. The part then waits for `confirm`.
   bool alone = true;      // No other group has the state, so snapshots are frequent and have parity.
   bool hold = false;      // A checkpoint is to be written from this part. See `held`.
+  // Code that may write to the tensors runs before `wait`. So `take` itself makes their checksums, and the
+  // part counts only if they still have those when the copy is done. See `torn`.
+  bool overlapped = false;
 };
 
 // The points that may be restored.
@@ -94,6 +97,7 @@ class Snapshots {
   void confirm(bool good);
   // The tensors may have changed during a copy, so no part's bytes are used again for a later one.
   void distrust();
+  bool torn();  // Whether the tensors of any overlapped request have changed during its copy.
   // After `wait`, if the request asked for it and a snapshot was taken.
   std::optional<Held> held();
   void release();  // From any thread.
@@ -129,6 +133,7 @@ class Snapshots {
   Status status_for(const Request& request);
   Status agree(const Status& own);
   Header copy(const Request& request, const Layout& layout, Slot& slot, const Point& point);
+  bool is_unchanged(const Request& request);
   void set_stage(Stage stage);
   bool await_verdict(const Request& request);
   void guard(const Status& all);
@@ -173,6 +178,7 @@ class Snapshots {
   Request request_;
   std::optional<bool> verdict_;
   bool distrusted_ = false;
+  bool torn_ = false;
   std::optional<std::uint64_t> held_serial_;
   std::optional<Held> held_;
   std::optional<Point> last_;

@@ -215,30 +215,36 @@ def test_a_copy_overlaps_the_next_step_only_if_that_leaves_the_weights_alone(lau
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpu)])
-def test_a_copy_does_not_count_if_a_later_step_writes_to_a_variable_beside_it(launch, device):
+@pytest.mark.parametrize("written", ["weight", "variable"])
+def test_a_rare_write_through_data_beside_a_copy_happens_once(launch, device, written):
     """The write is too small for a sum of floats to show, and the first steps have none."""
 
-    def script():
-        model, table = nn.Linear(1, 1, device=device), torch.ones(1 << 20, device=device)
-        optimizer = torch.optim.SGD(model.parameters(), 0.1)
-        guard = protection.Protection("a loop", model, optimizer)
-        guard.restore()
-        guard._copier.may_overlap, verdicts = True, []
-        guard._snapshots.confirm = lambda good, real=guard._snapshots.confirm: (
-            verdicts.append(good),
-            real(good),
+    def script(fails):
+        model, table = nn.Embedding(1 << 23, 1, device=device), torch.ones(1 << 23, 1, device=device)
+        nn.init.ones_(model.weight)
+        optimizer, target = (
+            torch.optim.SGD(model.parameters(), 0.1),
+            [model.weight, table][written != "weight"],
         )
-        for step in range(1, 8):
+        guard = protection.Protection("a loop", model, optimizer)
+        resumed = guard.restore()
+        guard._copier.may_overlap, guard._wishes = True, lambda: [False, False, False, 1]
+        for step in range(resumed.step + 1 if resumed else 1, 8):
             if step == 6:
-                table.data[77] += 1e-6
+                target.data[-1] += 2**-20
             optimizer.step()
+            if step == 6 and fails:
+                raise Fault
             table.data[step] = 2
             guard.step_ended(step)
             guard.due()
             guard.prepare(lambda: None)(None, True)
-        return verdicts, guard._copier.may_overlap
+        return target[-1].item()
 
-    assert launch(script, every=100) == ([True, True, False], False)
+    with pytest.raises(Fault):
+        launch(script, True, every=100)
+    assert launch(script, False, every=100) == 1 + 2**-20
+    assert [each["tier"] for each in launch.all("restored")] == ["memory"]
 
 
 @pytest.mark.heavy

@@ -74,6 +74,25 @@ def test_one_that_was_never_confirmed_does_not_count(host):
     assert restored_step(host) == 1
 
 
+@pytest.mark.parametrize("device", DEVICES)
+def test_an_overlapped_one_has_the_state_from_before_a_write_or_is_dropped(host, device):
+    """It is never sealed with other bytes, which would leave a restart with a damaged one."""
+    device = "cuda" if device == "gpu" else device
+    tensor = torch.zeros(1 << 24, device=device)
+    with opened(host, device, part_bytes=tensor.nbytes) as snapshots:
+        for step in (1, 2):
+            tensor.fill_(step)
+            snapshots.take(step, snapshots.describe([tensor]), b"", overlapped=True)
+            tensor[-1] += step - 1
+            snapshots.wait()
+        snapshots.due(3)
+        whole = 1 if snapshots.torn() else 2
+        assert snapshots.last_step == whole
+    with opened(host, device, part_bytes=tensor.nbytes) as snapshots:
+        assert snapshots.restore(lambda blob: [tensor]).step == whole
+    assert tensor.unique().tolist() == [whole]
+
+
 def test_one_of_an_abandoned_branch_does_not_count(host):
     take_two(host, branch=7)
     assert restored_step(host, branches={0: 5, 7: 1}) == 1

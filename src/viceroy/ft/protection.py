@@ -405,9 +405,8 @@ class Protection:
     def _wishes(self) -> list[int]:
         """A checkpoint, a stop, to give up, and how many steps apart the snapshots should be."""
         cost, free = (self._variables.cost, self._variables.free_seconds) if self._variables else (0.0, 0.0)
-        checks = self._copier.cost if self._copier else 0.0
-        step = max(self._step_seconds - (cost + checks) * (self._kept_step == self._step - 1), 1e-4)
-        apart = math.ceil(_REST_PER_CAPTURE * (max(cost - free, 0.0) + checks) / step)
+        step = max(self._step_seconds - cost * (self._kept_step == self._step - 1), 1e-4)
+        apart = math.ceil(_REST_PER_CAPTURE * max(cost - free, 0.0) / step)
         save = self._group.seat.rank == 0 and self._checkpoints.is_due()
         return [save, self._group.stop_wanted, bool(self._lost), max(apart, 1)]
 

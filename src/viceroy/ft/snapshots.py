@@ -245,14 +245,20 @@ class Snapshots:
         able: bool = True,
         confirmed: bool = True,
         alone: bool = True,
+        hold: bool = False,
+        overlapped: bool = False,
     ) -> None:
         """Begins a snapshot of the state that the current stream will leave. Call `wait` before that changes.
 
         The group takes none if it is not due, or if any rank is not `able`. One that is not `confirmed`
         counts only after `confirm`. A group that is not `alone` has others with the same state, so its
-        snapshots are rare and have no parity.
+        snapshots are rare and have no parity. An `overlapped` one may meet a change before `wait`: it waits
+        here for the state's checksums, and is `torn` if those differ when the copy is done.
         """
-        self._take(step, branch, tensors, blob, able, confirmed, alone, hold=False)
+        self.due(step)
+        if not self._off:
+            stream = stream_of(self._device)
+            self._native.take(step, branch, tensors, blob, able, confirmed, alone, hold, overlapped, stream)
 
     def take_and_hold(
         self,
@@ -260,35 +266,15 @@ class Snapshots:
         tensors: _core.SnapshotTensors,
         blob: bytes,
         *,
-        branch: int = 0,
-        able: bool = True,
-        confirmed: bool = True,
-        alone: bool = True,
         on_progress: Progress = lambda: None,
+        **options: Any,
     ) -> Held | None:
         """In place of `take`, for a checkpoint. It returns when the copy is done, with None if there was no
         room for one."""
-        self._take(step, branch, tensors, blob, able, confirmed, alone, hold=True)
+        self.take(step, tensors, blob, hold=True, **options)
         self.wait(on_progress)
         held = self._native.held()
         return Held(self._native, held, tensors) if held else None
-
-    def _take(
-        self,
-        step: int,
-        branch: int,
-        tensors: _core.SnapshotTensors,
-        blob: bytes,
-        able: bool,
-        confirmed: bool,
-        alone: bool,
-        hold: bool,
-    ) -> None:
-        self.due(step)
-        if not self._off:
-            self._native.take(
-                step, branch, tensors, blob, able, confirmed, alone, hold=hold, stream=stream_of(self._device)
-            )
 
     @property
     def off(self) -> str:
@@ -314,6 +300,10 @@ class Snapshots:
     def confirm(self, good: bool) -> None:
         """Settles a snapshot that was not confirmed. The first call after its `take` counts."""
         self._native.confirm(good)
+
+    def torn(self) -> bool:
+        """Whether an overlapped copy has been dropped, because its tensors changed before it was done."""
+        return self._native.torn()
 
     def distrust(self) -> None:
         """The tensors have changed before `wait`, so no earlier copy of one may be used again."""
