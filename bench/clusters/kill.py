@@ -10,15 +10,14 @@ import sys
 import tempfile
 from pathlib import Path
 
-from loop import CHECKPOINT_EVERY, KILLS, NODES, WINDOW
+from loop import KILLS, NODES, WINDOW
 
 sys.path.append(str(Path(__file__).parents[1]))
 from rows import against, print_table
 
 LOOP, TARGET = Path(__file__).resolve().with_name("loop.py"), 20
 COMMANDS = {
-    "viceroy": f"-m viceroy run --launcher slurm --replicas {NODES} "
-    f"--checkpoint-every {CHECKPOINT_EVERY} --out run",
+    "viceroy": f"-m viceroy run --launcher slurm --replicas {NODES} --out run",
     "torchrun": f"-m torch.distributed.run --nnodes {NODES} --max-restarts 9 "
     "--rdzv-backend c10d --rdzv-endpoint n1:29400",
 }

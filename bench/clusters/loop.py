@@ -7,14 +7,16 @@ import os
 import signal
 import sys
 import time
+from concurrent.futures import Future
 from pathlib import Path
 
 import torch
+import torch.distributed.checkpoint as dcp
 from torch import nn
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 
 NODES, MICRO_BATCHES, MICRO_BATCH, PACE = 3, 12, 8, 0.02
-CHECKPOINT_EVERY, WINDOW = 100, 40
-KILLS = (50, 150, 250)  # Halfway between checkpoints, which is what a random kill costs on average.
+WINDOW, KILLS = 40, (50, 150, 250)
 STEPS = KILLS[-1] + WINDOW + 1
 
 
@@ -52,12 +54,18 @@ def with_viceroy(model: nn.Module, optimizer: torch.optim.Optimizer, folder: Pat
 
 
 def with_torchrun(model: nn.Module, optimizer: torch.optim.Optimizer, folder: Path) -> None:
+    """The first node begins a checkpoint in the background after each step that finds the last one whole."""
+
+    def state() -> dict:
+        return dict(zip(("model", "optimizer"), get_state_dict(model, optimizer), strict=True))
+
+    whole = [int(each.parent.name) for each in folder.glob("*/.metadata")]
+    if done := max(whole, default=0):
+        dcp.load(saved := state(), checkpoint_id=folder / str(done), no_dist=True)
+        set_state_dict(model, optimizer, model_state_dict=saved["model"], optim_state_dict=saved["optimizer"])
     torch.distributed.init_process_group("gloo")
-    node, share, done = torch.distributed.get_rank(), MICRO_BATCHES // NODES, 0
-    if (checkpoint := folder / "checkpoint").exists():
-        done, *states = torch.load(checkpoint)
-        for owner, state in zip((model, optimizer), states, strict=True):
-            owner.load_state_dict(state)
+    node, share = torch.distributed.get_rank(), MICRO_BATCHES // NODES
+    writing: Future | None = None
     parallel = nn.parallel.DistributedDataParallel(model)
     for step in range(done + 1, STEPS + 1):
         optimizer.zero_grad()
@@ -68,9 +76,10 @@ def with_torchrun(model: nn.Module, optimizer: torch.optim.Optimizer, folder: Pa
             before(step, node, folder)
             loss.backward()
         optimizer.step()
-        if node == 0 and step % CHECKPOINT_EVERY == 0:
-            torch.save((step, model.state_dict(), optimizer.state_dict()), folder / "draft")
-            (folder / "draft").replace(checkpoint)
+        if node == 0 and (not writing or writing.done()):
+            if writing:
+                writing.result()
+            writing = dcp.async_save(state(), checkpoint_id=folder / str(step), no_dist=True)
         after(step, node, folder)
 
 

@@ -62,7 +62,8 @@ def parse() -> argparse.Namespace:
     parser.add_argument("--compile", action="store_true", help="use torch.compile in the named measurements")
     parser.add_argument("--cpu", action="store_true", help="try the benchmark itself, on the tiny model")
     parser.add_argument("--replicas", type=int, help="over GPU IPC; default: as many as the card holds")
-    parser.add_argument("--seq-len", type=int, help="the tokens of a micro-batch; default: 2,048")
+    parser.add_argument("--seq-len", type=int, help="the tokens of a sample; default: 2,048")
+    parser.add_argument("--micro-batch", type=int, default=1, help="its samples")
     parser.add_argument("--tokens", type=int, help="of a replica's step between kills; default: 8,192")
     parser.add_argument("--step-tokens", type=int, help="the same for the fault-free steps; default: 32,768")
     parser.add_argument("--kills", type=int, default=3)
@@ -80,11 +81,11 @@ def parse() -> argparse.Namespace:
     for name, usual in {"seq_len": 2048, "tokens": 8192, "step_tokens": 32768}.items():
         if getattr(flags, name) is None:
             setattr(flags, name, usual // 32 if flags.cpu else usual)
-    lengths = flags.seq_len, flags.tokens, flags.step_tokens
+    lengths = flags.seq_len, flags.micro_batch, flags.tokens, flags.step_tokens
     if min(*lengths, flags.kills, flags.peer_kills, flags.kill_every, flags.seconds, flags.limit) <= 0:
         parser.error("lengths, counts and times must be positive")
-    if flags.tokens % flags.seq_len or flags.step_tokens % flags.seq_len:
-        parser.error(f"--seq-len must divide the {flags.tokens} and {flags.step_tokens} tokens of the steps")
+    if any(tokens % (flags.seq_len * flags.micro_batch) for tokens in (flags.tokens, flags.step_tokens)):
+        parser.error(f"a micro-batch must divide the steps' {flags.tokens} and {flags.step_tokens} tokens")
     if flags.replicas is not None and flags.replicas < 2:
         parser.error("--replicas must be at least 2, since a killed one heals from the others")
     return flags
@@ -106,6 +107,7 @@ def measure(flags: argparse.Namespace) -> bool:
         setup = measurements.Setup(
             *(("tiny", "cpu") if flags.cpu else ("llama3.2-1b", "gpu")),
             flags.seq_len,
+            flags.micro_batch,
             flags.tokens,
             flags.step_tokens,
             flags.replicas or max(2, size // REPLICA_BYTES),
@@ -144,9 +146,7 @@ def show(results: Path) -> None:
         groups.setdefault(json.dumps(line["setup"]), {})[line["name"]] = line["figures"]
     for key, found in groups.items():
         setup = json.loads(key)
-        about = (
-            "{card}, {model}, samples of {seq_len} tokens, {replica_tokens} a replica and step with faults"
-        )
+        about = "{card}, {model}, micro-batches of {micro_batch} x {seq_len} tokens, {replica_tokens} a replica and step with faults"
         print(f"\n{about.format(**setup)}{', with torch.compile' * setup['compile']}\n")
         print_table(table.rows(found, setup))
 

@@ -26,6 +26,7 @@ class Setup:
     model: str
     device: str
     seq_len: int
+    micro_batch: int
     replica_tokens: int  # In a step of a run with faults.
     step_tokens: int  # The same in one with none.
     replicas: int
@@ -42,7 +43,7 @@ class Setup:
             "compile": self.compile,
             "replicas": replicas,
             "seq_len": self.seq_len,
-            "micro_batch": 1,
+            "micro_batch": self.micro_batch,
             "global_batch": replicas * (tokens or self.replica_tokens) // self.seq_len,
         }
 
@@ -73,7 +74,7 @@ def _titan(setup: Setup, workdir: Path, engine: str) -> dict[str, float]:
         raise RuntimeError("TorchTitan is not installed")
     flags = [
         *("--training.steps", SPEED_COUNTS.warm_up + SPEED_COUNTS.ordinary),
-        *("--training.seq_len", setup.seq_len, "--training.local_batch_size", 1),
+        *("--training.seq_len", setup.seq_len, "--training.local_batch_size", setup.micro_batch),
         *("--training.global_batch_size", setup.step_tokens // setup.seq_len),
         *("--metrics.log_freq", 1000, "--dump_folder", workdir / "titan"),
         *(["--compile.enable"] if setup.compile else []),

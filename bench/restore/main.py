@@ -28,6 +28,7 @@ from viceroy.train.settings import make_config
 
 Train = Callable[..., Run]
 BUDGET = 0.01  # The share of the time that the peer's checkpoints may take.
+PEER_TRIALS = 3
 LINK_BYTES_A_SECOND = 125e6
 LARGE = {"model": "llama3.2-1b", "device": "gpu", "precision": "bf16", "seq_len": 2048, "micro_batch": 4}
 SMALL = {"model": "small", "device": "cpu", "seq_len": 128, "micro_batch": 4}
@@ -121,8 +122,10 @@ def kill_rows(outcomes: list[dict[str, Any]], settings: dict[str, Any], most: fl
         repeated <= 1,
     )
     own, lost = ([each[key] for each in outcomes] for key in ("to_commit", "lost"))
-    step, write, affordable, restart = peer(settings)
-    shown = spread(own), f"torchrun {duration(restart)}", f"{restart / statistics.median(own):.3g}"
+    trials = [peer(settings) for _ in range(PEER_TRIALS)]
+    step, write, affordable, restart = map(statistics.median, zip(*trials, strict=True))
+    restarts = spread([trial[-1] for trial in trials])
+    shown = spread(own), f"torchrun {restarts}", f"{restart / statistics.median(own):.3g}"
     met = not most or statistics.median(own) <= most
     yield Row("From a kill to the next commit", *shown, duration(most) if most else "", met)
     phases = (statistics.median(each) for each in zip(*(each["phases"] for each in outcomes), strict=True))
