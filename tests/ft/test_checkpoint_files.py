@@ -54,6 +54,12 @@ def test_by_default_they_are_at_most_ten_minutes_apart_unless_that_costs_over_on
     assert pauses[-1] == max(pauses) == max(600, 100 * cost)
 
 
+def test_a_costly_one_that_fails_is_soon_tried_again_but_not_without_end():
+    """The first on a GPU pins memory, and a fault can end it while the run has no other."""
+    assert times_of("auto", 2.5, 40, fails=[1])[:3] == [0, 42, 542]
+    assert times_of("auto", 2.5, 40, fails=range(100))[:6] == [0, 42, 86, 134, 634, 1134]
+
+
 def test_a_time_is_kept_to_and_a_failure_is_soon_tried_again():
     assert times_of("1.5h", 1, 10) == [5400, 10800, 16200]
     assert times_of("2h", 1, 10, fails=[1]) == [7200, 7212, 14412]

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 LONGEST_SECONDS = 600.0
 _REST_PER_WRITE = 4  # Early in a run, the storage is still idle most of the time.
 _FIRST_RETRY_SECONDS = 2.0
+# These do not wait for the last attempt's cost to be earned back: a fault may have ended it, and more may come.
+_PROMPT_RETRIES = 3
 _AFTER_RESUMING_SECONDS = 30.0
 _UNITS = {"s": 1, "m": 60, "min": 60, "h": 3600}
 
@@ -90,5 +92,5 @@ class Cadence:
         self._due = asked + pause
         if self._failures:
             self._due = now + min(pause, _FIRST_RETRY_SECONDS * 2 ** min(self._failures - 1, 16))
-        if self._interval.auto:
+        if self._interval.auto and not 0 < self._failures <= _PROMPT_RETRIES:
             self._due = max(self._due, asked + shortest_pause(cost))
