@@ -146,7 +146,8 @@ def show(results: Path) -> None:
         groups.setdefault(json.dumps(line["setup"]), {})[line["name"]] = line["figures"]
     for key, found in groups.items():
         setup = json.loads(key)
-        about = "{card}, {model}, micro-batches of {micro_batch} x {seq_len} tokens, {replica_tokens} a replica and step with faults"
+        about = "{card}, {model}, micro-batches of {micro_batch} x {seq_len} tokens, "
+        about += "{replica_tokens} a replica and step with faults"
         print(f"\n{about.format(**setup)}{', with torch.compile' * setup['compile']}\n")
         print_table(table.rows(found, setup))
 

@@ -8,6 +8,7 @@ import math
 import os
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -174,8 +175,10 @@ class LighthouseActor(Actor):
                 log.append(events.RunInterrupted(step, "the controller was lost"))
 
     async def _collect(self) -> None:
+        # The loop's own pool would gain threads up to its limit, though each call follows the one before.
+        loop, thread = asyncio.get_running_loop(), ThreadPoolExecutor(1, "events")
         while len(self._held) < _MOST_HELD:
-            for fields in await asyncio.to_thread(self._lighthouse.take_events, POLL_SECONDS):
+            for fields in await loop.run_in_executor(thread, self._lighthouse.take_events, POLL_SECONDS):
                 self._count += 1
                 message = inputs.from_lighthouse(file_server.with_plain_path(fields))
                 self._held.append((self._count, time.monotonic(), message))

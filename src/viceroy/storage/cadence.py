@@ -7,7 +7,7 @@ from dataclasses import dataclass
 LONGEST_SECONDS = 600.0
 _REST_PER_WRITE = 4  # Early in a run, the storage is still idle most of the time.
 _FIRST_RETRY_SECONDS = 2.0
-# These do not wait for the last attempt's cost to be earned back: a fault may have ended it, and more may come.
+# So many retries in a row come soon, whatever they cost. A fault may have ended the attempt before.
 _PROMPT_RETRIES = 3
 _AFTER_RESUMING_SECONDS = 30.0
 _UNITS = {"s": 1, "m": 60, "min": 60, "h": 3600}
