@@ -1,6 +1,7 @@
-"""The actor around the lighthouse, with a stand-in that finds steps in doubt."""
+"""The actor around the lighthouse, with stand-ins for that."""
 
 import asyncio
+import threading
 import time
 
 import pytest
@@ -42,3 +43,29 @@ def test_it_goes_back_only_once_a_manager_has_heard_of_the_doubt(monkeypatch):
             await asyncio.wait_for(collecting, 60)
 
     asyncio.run(manage())
+
+
+class Busy:
+    def __init__(self):
+        self.calls, self.threads = 0, set()
+
+    def take_events(self, timeout):
+        self.calls += 1
+        self.threads.add(threading.get_ident())
+        if self.calls == 2000:
+            raise EOFError("it has ended")
+        return []
+
+
+def test_one_thread_collects_all_events(monkeypatch):
+    lighthouse = Busy()
+    monkeypatch.setattr(lighthouse_actor, "_open", lambda spec, through_server: lighthouse)
+
+    async def collect():
+        actor = LighthouseActor(LighthouseSpec(RunConfig(), None, "job", "", None, None, None), None)
+        await asyncio.gather(*(asyncio.to_thread(time.sleep, 0.01) for _ in range(4)))  # The pool has grown.
+        await actor._collect()
+
+    with pytest.raises(EOFError, match="it has ended"):
+        asyncio.run(collect())
+    assert len(lighthouse.threads) == 1
