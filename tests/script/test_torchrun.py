@@ -97,11 +97,18 @@ def test_an_average_and_a_table_that_are_written_through_data_come_back(group, t
     assert [result for result, _ in results(tmp_path)] == [[10, True]] * 2
 
 
-@pytest.mark.parametrize("trainings", [1, pytest.param(2, marks=heavy)])
-def test_logs_that_a_script_empties_at_its_top_keep_their_lines(group, tmp_path, trainings):
+@pytest.mark.parametrize(
+    ("trainings", "flags"),
+    [
+        (1, []),
+        pytest.param(2, [], marks=heavy),
+        pytest.param(2, ["--snapshots", "off", "--checkpoint-every", 2], marks=heavy),
+    ],
+)
+def test_logs_that_a_script_empties_at_its_top_keep_their_lines(group, tmp_path, trainings, flags):
     """The second kill comes after the restarted script has emptied them, and before its restore."""
     faults = [[1, "kill", 4], [0, "kill", "top1"], [0, "kill", 15 * trainings - 3]]
-    run = group(logs=True, faults=faults, trainings=trainings)
+    run = group(*flags, logs=True, faults=faults, trainings=trainings)
     run.finish()
     assert len(run.all("failure")) == 3
     batches = [[str(epoch), str(index)] for epoch in range(3) for index in range(9)] * trainings

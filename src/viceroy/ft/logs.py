@@ -107,6 +107,11 @@ class Logs:
         self._recent: dict[str, None] = {}
         builtins.open = io.open = _Open(self)
 
+    @property
+    def unsettled(self) -> bool:
+        """Whether earlier processes' files have yet to be put back or dropped, on all ranks alike."""
+        return bool(self._earlier)
+
     def open(self, path: str, appends: bool, opening: Callable[[], IO[Any]]) -> IO[Any]:
         """Returns the file from `opening`."""
         if os.getpid() != self._pid or threading.current_thread() is not threading.main_thread():
@@ -153,8 +158,6 @@ class Logs:
 
     def put_back(self, sizes: Mapping[str, int], gather: Callable[[Any], list[Any]]) -> None:
         """On all ranks, where the snapshot with these `sizes` was taken."""
-        if not self._earlier:
-            return
         files, of_ranks = self._flush(), gather(dict(sizes))
         for path in self._earlier.intersection(set().union(*of_ranks)):
             if _put_back(path, max(each.get(path, 0) for each in of_ranks)):

@@ -35,6 +35,7 @@ from viceroy.ft._state import generators
 from viceroy.ft._state import snapshot as encoding
 from viceroy.ft._state.tuning import Tuning
 from viceroy.ft.group import GAVE_UP, Group
+from viceroy.ft.logs import Logs
 from viceroy.ft.seat import Stopped, launcher, refuse
 from viceroy.ft.snapshots import Snapshots
 
@@ -322,8 +323,8 @@ class Protection:
             launcher.on_event(event)
             for each in self._settings_events if self._loaded else ():
                 launcher.on_event(each | {"replica": 0})
-        if not self._loaded and not self._passing and group.logs:
-            group.logs.drop_copies()
+        if not self._loaded and (logs := self._logs_to_settle()):
+            logs.drop_copies()
         if not self._loaded or self._passing:
             if any(self._meeting.gather(group.stop_wanted)) and not self._passing:
                 raise Stopped(released=True)
@@ -369,8 +370,16 @@ class Protection:
             self._state.filled()
             self._loaded = blob, fingerprint
         self._load_variables(is_last=True)
-        if (logs := self._group.logs) and not self._passing:
+        if logs := self._logs_to_settle():
             logs.put_back(encoding.decode(blob).get("logs", {}), self._meeting.gather)
+
+    def _logs_to_settle(self) -> Logs | None:
+        """None if a later training has a point, since the earlier processes' lines then reach that far."""
+        logs = self._group.logs
+        if not logs or not logs.unsettled or self._passing:
+            return None
+        has_later = self._meeting.gather(None if self._group.seat.rank else self._checkpoints.has_later())[0]
+        return None if has_later else logs
 
     def gather(self, own: T) -> list[T]:
         """What each rank has given. It waits for them all."""

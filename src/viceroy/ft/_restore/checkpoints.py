@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import json
 import math
+import re
 import threading
 import time
 import zlib
@@ -26,6 +27,7 @@ from viceroy.storage import checkpoint_store
 from viceroy.storage.cadence import Cadence, Interval
 from viceroy.storage.locations import Location, retried
 
+_LATER = "training-"
 _STATE = ".state"
 _PIECE_BYTES = 32 << 20
 _LONGEST_WRITE = timedelta(hours=6)
@@ -58,10 +60,10 @@ class Checkpoints:
 
     def __init__(self, group: Group, training: int, on_progress: Callable[[], object]) -> None:
         self._group, self._seat, self._on_progress = group, group.seat, on_progress
-        folder = Location.of(group.checkpoints)
+        self._root = folder = Location.of(group.checkpoints)
         self._training = training
         self._store = checkpoint_store.CheckpointStore(
-            folder / f"training-{training + 1}" if training else folder, group.keep_checkpoints
+            folder / f"{_LATER}{training + 1}" if training else folder, group.keep_checkpoints
         )
         self.interval = Interval.parse(group.checkpoint_every)
         self._cadence = Cadence(self.interval, has_checkpoint=False)
@@ -72,6 +74,16 @@ class Checkpoints:
         published = retried(lambda: checkpoint_store.published(self._store.folder))
         self._cadence = Cadence(self.interval, has_checkpoint=bool(published))
         return max(map(checkpoint_store.step_of, published), default=0)
+
+    def has_later(self) -> bool:
+        """On rank 0: whether a later training of the script has any."""
+
+        def look() -> bool:
+            names = (name for name in self._root.names() if re.fullmatch(f"{_LATER}[0-9]+", name))
+            later = (name for name in names if int(name.removeprefix(_LATER)) > self._training + 1)
+            return any(checkpoint_store.published(self._root / name) for name in later)
+
+        return retried(look)
 
     def newest_whole(self) -> tuple[checkpoint_store.Event, str] | None:
         """On rank 0. It reads every byte."""
