@@ -154,10 +154,10 @@ void bind_snapshot(nb::module_& module) {
           "take",
           [](BoundSnapshots& self, std::uint64_t step, std::uint64_t branch, const SnapshotTensors& tensors,
              const nb::bytes& blob, bool able, bool confirmed, bool alone, bool hold, bool overlapped,
-             Stream stream) {
-            snapshot::Request request{step,      branch,    tensors.all, {blob.c_str(), blob.size()},
-                                      able,      confirmed, alone,       hold,
-                                      overlapped};
+             bool verified, Stream stream) {
+            snapshot::Request request{step,       branch,    tensors.all, {blob.c_str(), blob.size()},
+                                      able,       confirmed, alone,       hold,
+                                      overlapped, verified};
             {
               const nb::gil_scoped_release release;
               self.snapshots->take(std::move(request), pointer(stream));
@@ -165,7 +165,7 @@ void bind_snapshot(nb::module_& module) {
             self.owners = tensors.owners;
           },
           "step"_a, "branch"_a, "tensors"_a, "blob"_a, "able"_a, "confirmed"_a, "alone"_a, "hold"_a,
-          "overlapped"_a, "stream"_a)
+          "overlapped"_a, "verified"_a, "stream"_a)
       .def("copying", [](BoundSnapshots& self) { return self.snapshots->copying(); })
       .def(
           "wait",

@@ -255,8 +255,8 @@ void Snapshots::serve(Request& request) {
       slots_, [&](const Slot& each) { return !each.point || !rotation_.keeps(*each.point); });
   const ft::Time began = platform_.now();
   const Header header = copy(request, *layout, slot, *point);
-  if (!all.urgent) copy_time_ = platform_.now() - began;
-  const bool unchanged = !request.overlapped || is_unchanged(request);
+  if (!all.urgent && !request.verified) copy_time_ = platform_.now() - began;
+  const bool unchanged = !request.overlapped || is_unchanged(request, slot);
   if (!unchanged) slot.entries.clear();
   set_stage(Stage::kSealing);
 
@@ -287,11 +287,12 @@ Header Snapshots::copy(const Request& request, const Layout& layout, Slot& slot,
           memory::checksum(layout.manifest.data(), layout.manifest.size())};
 }
 
-bool Snapshots::is_unchanged(const Request& request) {
+bool Snapshots::is_unchanged(const Request& request, const Slot& slot) {
   std::vector<Tensor> now = request.tensors;
   for (Tensor& tensor : now) tensor.checks.clear();
   add_checks(now, processors_);
-  const bool same = std::ranges::equal(now, request.tensors, {}, &Tensor::checks, &Tensor::checks);
+  const bool same = std::ranges::equal(now, request.tensors, {}, &Tensor::checks, &Tensor::checks) &&
+                    (!request.verified || Held{slot.buffer->bytes(), slot.entries}.intact());
   const ft::Lock lock(mutex_);
   torn_ |= !same;
   return same;

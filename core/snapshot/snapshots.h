@@ -35,6 +35,9 @@ struct Request {
   // Code that may write to the tensors runs before `wait`. So `take` itself makes their checksums, and the
   // part counts only if they still have those when the copy is done. See `torn`.
   bool overlapped = false;
+  // The copy's bytes are checked too, which finds a write that was undone meanwhile. That takes the host
+  // long.
+  bool verified = false;
 };
 
 // The points that may be restored.
@@ -133,7 +136,7 @@ class Snapshots {
   Status status_for(const Request& request);
   Status agree(const Status& own);
   Header copy(const Request& request, const Layout& layout, Slot& slot, const Point& point);
-  bool is_unchanged(const Request& request);
+  bool is_unchanged(const Request& request, const Slot& slot);
   void set_stage(Stage stage);
   bool await_verdict(const Request& request);
   void guard(const Status& all);

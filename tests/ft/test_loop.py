@@ -209,9 +209,11 @@ def test_a_copy_overlaps_the_next_step_only_if_that_leaves_the_weights_alone(lau
             guard.due()
             guard.prepare(lambda: None)(None, True)
             overlapped.append(guard._copier._checker is not None)
-        return overlapped
+        return overlapped, guard._copier.verdict
 
-    assert launch(script, every=100) == [False, False, *[not changes] * 3]
+    overlapped, verdict = launch(script, every=100)
+    assert overlapped == [False, False, *[not changes] * 3]
+    assert changes or verdict == (True, 0)
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_gpu)])

@@ -76,7 +76,6 @@ def test_one_that_was_never_confirmed_does_not_count(host):
 
 @pytest.mark.parametrize("device", DEVICES)
 def test_an_overlapped_one_has_the_state_from_before_a_write_or_is_dropped(host, device):
-    """It is never sealed with other bytes, which would leave a restart with a damaged one."""
     device = "cuda" if device == "gpu" else device
     tensor = torch.zeros(1 << 24, device=device)
     with opened(host, device, part_bytes=tensor.nbytes) as snapshots:
@@ -91,6 +90,23 @@ def test_an_overlapped_one_has_the_state_from_before_a_write_or_is_dropped(host,
     with opened(host, device, part_bytes=tensor.nbytes) as snapshots:
         assert snapshots.restore(lambda blob: [tensor]).step == whole
     assert tensor.unique().tolist() == [whole]
+
+
+def test_a_verified_one_is_not_sealed_with_a_write_that_was_undone(host):
+    """The write lasts until the copy has passed its first block."""
+    tensor = torch.zeros(1 << 26)
+    with opened(host, part_bytes=tensor.nbytes) as snapshots:
+        snapshots.take(1, snapshots.describe([tensor]), b"", overlapped=True, verified=True)
+        tensor[0] = 1
+        while not snapshots._native.progress() and snapshots.copying():
+            pass
+        tensor[0] = 0
+        snapshots.wait()
+        snapshots.due(2)
+        whole = None if snapshots.torn() else 1
+        assert snapshots.last_step == whole
+    with opened(host, part_bytes=tensor.nbytes) as snapshots:
+        assert getattr(snapshots.restore(lambda blob: [tensor]), "step", None) == whole
 
 
 def test_one_of_an_abandoned_branch_does_not_count(host):

@@ -247,18 +247,20 @@ class Snapshots:
         alone: bool = True,
         hold: bool = False,
         overlapped: bool = False,
+        verified: bool = False,
     ) -> None:
         """Begins a snapshot of the state that the current stream will leave. Call `wait` before that changes.
 
         The group takes none if it is not due, or if any rank is not `able`. One that is not `confirmed`
         counts only after `confirm`. A group that is not `alone` has others with the same state, so its
         snapshots are rare and have no parity. An `overlapped` one may meet a change before `wait`: it waits
-        here for the state's checksums, and is `torn` if those differ when the copy is done.
+        here for the state's checksums, and is `torn` if those differ when the copy is done. If it is
+        `verified`, so must the copy's own, which the host is slow to make.
         """
         self.due(step)
         if not self._off:
-            stream = stream_of(self._device)
-            self._native.take(step, branch, tensors, blob, able, confirmed, alone, hold, overlapped, stream)
+            flags = able, confirmed, alone, hold, overlapped, verified
+            self._native.take(step, branch, tensors, blob, *flags, stream_of(self._device))
 
     def take_and_hold(
         self,

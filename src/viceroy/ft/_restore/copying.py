@@ -10,7 +10,7 @@ from typing import Any
 from viceroy.ft._restore.state import RankState
 from viceroy.ft.snapshots import Snapshots
 
-_TRIALS = 2
+_PLAIN_TRIALS = _VERIFIED_TRIALS = 2
 _POLL_SECONDS = 0.002
 
 
@@ -19,13 +19,15 @@ class Copier:
 
     So the first copies overlap nothing, and show whether the loop does. A later one counts only if torch
     has seen no change by the time that it is done, and the checksums are the same too: torch does not see a
-    write through `.data`. On a CPU an overlap would gain nothing.
+    write through `.data`. Neither shows such a write that is undone during the copy, so the first overlapped
+    copies are read again on the host. On a CPU an overlap would gain nothing.
     """
 
     def __init__(self, snapshots: Snapshots, state: RankState, on_progress: Callable[[], object]) -> None:
         self._snapshots, self._state, self._on_progress = snapshots, state, on_progress
         self.may_overlap = state.device.type != "cpu"
-        self._trials = _TRIALS
+        self._trials = _PLAIN_TRIALS + _VERIFIED_TRIALS
+        self._verified_step: int | None = None
         self._sums: list[int] | None = None
         self._checker: threading.Thread | None = None
 
@@ -38,15 +40,21 @@ class Copier:
     def verdict(self, verdict: tuple[bool, int]) -> None:
         self.may_overlap, self._trials = verdict
 
-    def take(self, *arguments: Any, **options: Any) -> None:
+    def take(self, step: int, *arguments: Any, **options: Any) -> None:
         """As `Snapshots.take`."""
-        if self.may_overlap and not self._trials:
-            changes = self._state.changes()
-            self._snapshots.take(*arguments, **options, confirmed=False, overlapped=True)
+        if self._verified_step is not None and self._verified_step == self._snapshots.last_step:
+            self._trials -= 1
+        self._verified_step = None
+        if self.may_overlap and self._trials <= _VERIFIED_TRIALS:
+            changes, verified = self._state.changes(), self._trials > 0
+            self._verified_step = step if verified else None
+            self._snapshots.take(
+                step, *arguments, **options, confirmed=False, overlapped=True, verified=verified
+            )
             self._checker = threading.Thread(target=self._check, args=[changes], name="snapshot", daemon=True)
             self._checker.start()
             return
-        self._snapshots.take(*arguments, **options)
+        self._snapshots.take(step, *arguments, **options)
         self._snapshots.wait(self._on_progress)
         if self.may_overlap:
             self._sums = self._state.sums()
