@@ -115,19 +115,24 @@ def _drop_packets(seconds: float) -> None:
 
 
 def _slow_down() -> None:
-    """Sleeps after each forward pass, which is about a third of the work."""
+    """Sleeps after each forward pass, which is about a third of the work.
+
+    The shorter of a module's last two passes counts, or a wait for another rank's fault would be multiplied.
+    """
     import torch
     from torch.nn.modules.module import register_module_forward_hook, register_module_forward_pre_hook
     from torch.optim.optimizer import register_optimizer_step_post_hook
 
     entered: list[float] = []
+    last: dict[int, float] = {}
     updates = itertools.count(1)
 
-    def on_exit(*_: object) -> None:
+    def on_exit(module: object, *_: object) -> None:
         if len(entered) == 1:
             if torch.cuda.is_initialized():
                 torch.cuda.synchronize()
-            time.sleep(3 * (SLOWDOWN - 1) * (time.monotonic() - entered[0]))
+            before, last[id(module)] = last.get(id(module), 0.0), time.monotonic() - entered[0]
+            time.sleep(3 * (SLOWDOWN - 1) * min(before, last[id(module)]))
         del entered[-1:]
 
     def on_update(*_: object) -> None:
