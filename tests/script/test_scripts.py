@@ -164,7 +164,8 @@ def test_a_line_is_printed_whole_even_by_an_unbuffered_python(train, tmp_path, m
     )
     run = train("--replicas", 1, script=["talk.py"])
     run.finish()
-    assert "other\none line\n" in run.output
+    lines = run.output.splitlines()  # Those of stderr have their own pipe, and may come between.
+    assert [line for line in lines if not line.startswith("viceroy: ")] == ["other", "one line"]
 
 
 def test_commits_that_another_library_decides_are_logged_once_and_renew_the_budget(train, tmp_path):
