@@ -30,8 +30,13 @@ def check_against(plain, run, weights):
     torch.testing.assert_close(weights, plain.equal_weights([0]), atol=1e-4, rtol=0)
 
 
-def test_through_a_kill_the_replicas_end_with_the_weights_of_plain_torchtitan(start, plain):
-    run = start(EXAMPLE, ["--replicas", 3], BATCH, {"kills": [[1, 0, 4]], "gates": [[7, 1, 1]]})
+@pytest.mark.parametrize("heal_rate", [0, 30e6], ids=["quick heal", "heal across steps"])
+def test_through_a_kill_the_replicas_end_with_the_weights_of_plain_torchtitan(
+    start, plain, tmp_path, heal_rate
+):
+    script = tmp_path / "throttled.py"
+    script.write_text(EXAMPLE.read_text().replace("Trainer(config,", f"Trainer(config, {heal_rate=},"))
+    run = start(script, ["--replicas", 3], BATCH, {"kills": [[1, 0, 4]], "gates": [[7, 1, 1]]})
     run.finish()
     assert run.killed() == [1]
     assert [commit["step"] for commit in run.all("commit")] == list(range(1, STEPS + 1))
@@ -93,9 +98,11 @@ def test_a_run_resumes_from_a_checkpoint_at_its_place_in_the_data(start, plain):
     flags = [*BATCH, "--validator.enable", "--validator.freq", 4, "--validator.steps", 1]
     first = start(EXAMPLE, config, flags, {"kills": [[0, 0, 11]], "saved": "run/checkpoints/step-*"})
     first.finish(1)
+    saved = first.all("checkpoint")[-1]["step"]  # A run that fails saves its newest snapshot.
+    assert saved >= 4
     run = start(EXAMPLE, [*config, "--resume"], flags, folder=first.folder, earlier=first)
     run.finish()
-    assert run.all("commit")[0]["step"] in (5, 9)
+    assert run.all("commit")[0]["step"] == saved + 1
     assert "validate step: 12" in run.output
     check_against(plain, run, run.equal_weights([0]))
 

@@ -51,6 +51,17 @@ def test_a_healer_goes_on_from_a_donors_state_at_any_place(make, workers):
             torch.testing.assert_close(healer[number], expected[number])
 
 
+def test_a_healer_that_has_let_nothing_go_passes_on_the_state_that_it_was_given(make):
+    donor, loader = make()
+    healer, _ = make()
+    donor.forget_before(10)
+    state = snapshot.encode(donor.state_dict())
+    healer.load_state_dict(snapshot.decode(state))
+    healer.forget_before(0)  # While it replays commits, `committed_samples` is that of its start.
+    assert snapshot.encode(healer.state_dict()) == state
+    torch.testing.assert_close(healer[14], next(itertools.islice(loader, 14, None)))
+
+
 def test_the_end_of_the_data_is_named(make):
     stream, _ = make("--dataloader.no-infinite")
     with pytest.raises(RuntimeError, match="the data ended after 10 micro-batches"):

@@ -26,7 +26,7 @@ class Stream:
         self._kept: dict[int, MicroBatch] = {}
         self._first = self._next = 0  # The range of those that are kept.
         self._marks = {0: self._loader_state()}
-        self._loaded = 0, self._marks[0]
+        self._state = 0, self._marks[0]
 
     def _loader_state(self) -> Any:
         return copy.deepcopy(self._kind.state_dict(self._loader))  # It holds the dataset's live buffers.
@@ -39,6 +39,8 @@ class Stream:
 
     def forget_before(self, number: int) -> None:
         """Frees the micro-batches before that one, which are committed."""
+        if number < self._state[0]:  # A healer has been given a later state than any that it has held.
+            return
         self._seek_if_needed(number)
         while self._first < number:
             if self._first == self._next:
@@ -47,6 +49,7 @@ class Stream:
             self._first += 1
         newest = max(mark for mark in self._marks if mark <= number)
         self._marks = {mark: state for mark, state in self._marks.items() if mark >= newest}
+        self._state = newest, self._marks[newest]
 
     def _read(self) -> None:
         try:
@@ -61,7 +64,7 @@ class Stream:
 
     def _seek_if_needed(self, number: int) -> None:
         """Seeks only if it must. A job also loads its state to discard a step, and a remote seek is slow."""
-        position, state = self._loaded
+        position, state = self._state
         if number < self._first or position > self._next:
             if number < position:
                 raise RuntimeError(f"micro-batch {number} is wanted, and the loader's state is of {position}")
@@ -72,10 +75,9 @@ class Stream:
             self._first = self._next = position
 
     def state_dict(self) -> tuple[int, Any]:
-        """The oldest position that is still marked, and the loader's state there."""
-        position = min(self._marks)
-        return position, self._marks[position]
+        """A position before the micro-batches that are not committed, and the loader's state there."""
+        return self._state
 
     def load_state_dict(self, state: tuple[int, Any]) -> None:
         """Only notes the state. The loader seeks to it later, if it has to."""
-        self._loaded = state
+        self._state = state
