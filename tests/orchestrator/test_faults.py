@@ -158,8 +158,8 @@ def test_frozen_trainers_and_dead_supervisors_are_replaced(train):
 
 
 @pytest.mark.heavy
-def test_with_every_replica_dead_and_no_checkpoint_it_fails_and_does_not_start_over(train):
-    run = train("--steps", ENDLESS, "--replicas", 2, "--checkpoint-every", "off")
+def test_with_every_replica_dead_and_nothing_saved_it_fails_and_does_not_start_over(train):
+    run = train("--steps", ENDLESS, "--replicas", 2, "--checkpoint-every", "off", "--snapshots", "off")
     run.wait_for("commit", lambda event: event["step"] == 3)
     for pid in [run.pid("trainer", replica=replica) for replica in range(2)]:
         kill(pid)

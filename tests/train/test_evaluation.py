@@ -102,7 +102,7 @@ def test_an_evaluator_that_stalls_or_dies_holds_up_nothing_and_changes_no_bit(tr
     steps = sorted(event["step"] for kind in OUTCOMES for event in run.all(kind) if event["step"] <= last)
     assert steps == list(range(1, last + 1))
 
-    (checkpoint,) = run.all("checkpoint")
+    checkpoint = run.all("checkpoint")[-1]
     calm = train(*flags, "--steps", checkpoint["step"], out="calm", toml=LIGHT)
     calm.finish()
     torch.testing.assert_close(calm.weights(), read_model(Path(checkpoint["path"])), atol=0, rtol=0)
