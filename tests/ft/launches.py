@@ -1,11 +1,10 @@
 """Runs a TorchFT script as its users do: a lighthouse, and torchrun for each replica."""
 
 import contextlib
-import os
 import subprocess
 
 import torch
-from runs import PATIENCE
+from runs import PATIENCE, torchrun_environment
 
 
 def results_in(folder):
@@ -24,7 +23,7 @@ def under_torchrun(python, script, kind, folder, *options, replicas=2, ranks=1):
             return process
 
         port = int(start(script, "lighthouse", replicas, stdin=-1, stdout=-1).stdout.readline())
-        variables = os.environ | {
+        variables = torchrun_environment() | {
             "TORCHFT_LIGHTHOUSE": f"http://127.0.0.1:{port}",
             "NUM_REPLICA_GROUPS": str(replicas),
             "GLOO_SOCKET_IFNAME": "lo",

@@ -1,13 +1,12 @@
 """Runs a script under torchrun with no fault, and under `viceroy run` through kills."""
 
 import json
-import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from runs import Run
+from runs import Run, torchrun_environment
 
 HERE = Path(__file__).parent
 PATIENCE = 600
@@ -40,7 +39,7 @@ def under_torchrun(folder, script, ranks=2, kills=(), forked=()):
     command = [*launcher, f"--nproc-per-node={ranks}", f"--max-restarts={len(kills)}", *map(str, script)]
     if forked:
         command = [sys.executable, HERE / "forked_ranks.py", str(ranks), ",".join(forked), *map(str, script)]
-    variables = os.environ | _variables(kills)
+    variables = torchrun_environment() | _variables(kills)
     done = subprocess.run(
         command, cwd=folder, env=variables, capture_output=True, text=True, timeout=PATIENCE
     )

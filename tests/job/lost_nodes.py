@@ -6,6 +6,7 @@ from pathlib import Path
 
 import torch
 from cluster import FOR_EVER, calm_digest, sh, viceroy
+from runs import torchrun_environment
 from safetensors.torch import load_file
 
 from viceroy.storage.checkpoint_files import read_model
@@ -37,7 +38,8 @@ def check_stock_script(start, home, flags, lose):
     """All nodes must see `home`."""
     (calm := home / "calm").mkdir()
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
-    sh("env", "OMP_NUM_THREADS=1", *torchrun, "--nproc-per-node=2", SCRIPT, cwd=calm)
+    variables = torchrun_environment() | {"OMP_NUM_THREADS": "1"}
+    sh(*torchrun, "--nproc-per-node=2", SCRIPT, cwd=calm, env=variables)
     shutil.copy(SCRIPT, home)
     (home / "hold").touch()
     group = ["--nnodes", 2, "--nproc-per-node", 1, "--setup", "export OMP_NUM_THREADS=1"]

@@ -10,7 +10,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from runs import PATIENCE, all_end, command, kill, needs_gpu
+from runs import PATIENCE, all_end, command, kill, needs_gpu, torchrun_environment
 
 from viceroy import cli
 from viceroy.integrations import Framework
@@ -32,7 +32,7 @@ def script(**settings):
 
 def torchrun(folder, *arguments, ranks=2):
     line = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node", str(ranks)]
-    subprocess.run([*line, *arguments], cwd=folder, check=True, capture_output=True, timeout=PATIENCE)
+    subprocess.run([*line, *arguments], cwd=folder, env=torchrun_environment(), check=True, timeout=PATIENCE)
 
 
 @pytest.fixture(scope="module")

@@ -36,6 +36,12 @@ def command(*arguments):
     )
 
 
+def torchrun_environment():
+    """This environment, for ranks that Viceroy does not start. `gloo_exit` says what they need."""
+    path = [str(Path(__file__).with_name("gloo_exit")), os.environ.get("PYTHONPATH")]
+    return os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, path))}
+
+
 def parent_of(pid):
     return int(Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[1])
 
