@@ -157,15 +157,17 @@ def test_torchrun_with_a_separate_lighthouse_that_is_restarted(tmp_path):
     check_weights(tmp_path, 2)
 
 
-def test_a_line_is_printed_whole_even_by_an_unbuffered_python(train, tmp_path, monkeypatch):
+@pytest.mark.parametrize("stream", ["stdout", "stderr"])
+def test_a_line_is_printed_whole_even_by_an_unbuffered_python(train, tmp_path, monkeypatch, stream):
     monkeypatch.setenv("PYTHONUNBUFFERED", "1")
     (tmp_path / "talk.py").write_text(
-        "import os\nprint('one', end=' ')\nos.write(1, b'other\\n')\nprint('line')"
+        f"import os\nfrom sys import {stream} as out\n"
+        "print('one', end=' ', file=out)\nos.write(out.fileno(), b'other\\n')\nprint('line', file=out)"
     )
     run = train("--replicas", 1, script=["talk.py"])
     run.finish()
-    lines = run.output.splitlines()  # Those of stderr have their own pipe, and may come between.
-    assert [line for line in lines if not line.startswith("viceroy: ")] == ["other", "one line"]
+    lines = run.output.splitlines()  # Notices and torch's warnings may come between.
+    assert [line for line in lines if line in ("other", "one line")] == ["other", "one line"]
 
 
 def test_commits_that_another_library_decides_are_logged_once_and_renew_the_budget(train, tmp_path):

@@ -57,7 +57,7 @@ def printable(text: str) -> str:
 def say(text: str) -> None:
     """Tells the user something on stderr. A terminal that has closed is no reason to fail."""
     with contextlib.suppress(OSError, ValueError):
-        print("viceroy:", text, file=sys.stderr, flush=True)
+        print(f"viceroy: {text}\n", end="", file=sys.stderr, flush=True)  # In one write.
 
 
 @contextlib.contextmanager

@@ -109,9 +109,9 @@ def main() -> None:
     # A proc has threads, so its own children should not be plain forks of it.
     multiprocessing.set_start_method("forkserver", force=True)
     children.send_code_by_value()
-    stdout: Any = sys.stdout
-    if stdout is not None:
-        stdout.reconfigure(line_buffering=True, write_through=False)  # Whole lines, even under `-u`.
+    stream: Any
+    for stream in filter(None, (sys.stdout, sys.stderr)):
+        stream.reconfigure(line_buffering=True, write_through=False)  # Whole lines, even under `-u`.
     assignment, server = _core.await_assignment(), None
     if assignment is not None and role == "server":
         server = assignment.launch

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import itertools
 import logging
-import sys
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from viceroy import _core, config
 from viceroy._base import extensions
+from viceroy._base.text import say
 from viceroy._core import Call, Cause, HostCommand, Kind, Message, ProcList, Route
 
 from . import _mesh
@@ -245,7 +245,7 @@ class ProcMesh(Shaped):
         ]
         if ranks and not self._owned.quiet:
             text = f"ranks {sorted(ranks)} of the proc mesh {self._name!r} were killed with work unfinished"
-            print(f"viceroy: {text}", file=sys.stderr, flush=True)
+            say(text)
 
 
 def milliseconds(seconds: float) -> int:

@@ -9,11 +9,11 @@ import dataclasses
 import os
 import shlex
 import socket
-import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from viceroy._base import local_sockets
+from viceroy._base.text import say
 
 from .. import runtime
 from .._actor import Actor, concurrent_endpoint, endpoint
@@ -110,7 +110,7 @@ class DebugController(Actor):
         if not self._sessions:
             where = f"{info.function} ({info.filename}:{info.lineno})"
             advice = f"Run `{self._command}` on {socket.gethostname()}."
-            print(f"viceroy: {info} is at a breakpoint in {where}. {advice}", file=sys.stderr, flush=True)
+            say(f"{info} is at a breakpoint in {where}. {advice}")
         if key not in self._sessions:
             self._sessions[key] = Session(info)
             self._watchers[key] = asyncio.create_task(self._watch(key, proc))
