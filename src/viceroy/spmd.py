@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import enum
+import functools
 import importlib.machinery
 import io
 import multiprocessing
@@ -14,6 +15,7 @@ import sys
 import types
 import zipfile
 
+from viceroy._base.import_hooks import after_import
 from viceroy.actor import Actor, ProcMesh, context, endpoint, returns_future
 from viceroy.actor.main_thread import on_main_thread
 
@@ -117,9 +119,29 @@ def _defined_in_main(name: str) -> object:
     return found
 
 
+@functools.cache
+def _free_ddp_safely() -> None:
+    """Has a DDP model free its reducer before its process group.
+
+    The last owner of a destroyed group joins Gloo's workers, which may need the GIL to finish. The group's
+    Python object releases the GIL for that. The reducer does not, and would deadlock.
+    """
+
+    def free_reducer(model: object) -> None:
+        for name in ("logger", "reducer"):
+            vars(model).pop(name, None)
+
+    def add_finalizer() -> None:
+        sys.modules[module].DistributedDataParallel.__del__ = free_reducer
+
+    module = "torch.nn.parallel.distributed"
+    after_import({module: [add_finalizer]})
+
+
 @on_main_thread
 def run_as_main(arguments: list[str]) -> None:
     """Runs `[path, ...]` or `["-m", module, ...]` as `python` would, on the main thread."""
+    _free_ddp_safely()
     # As under `python`. With a proc's own method, a DataLoader's workers would run the script again.
     multiprocessing.set_start_method(None, force=True)
     # Workers that are not plain forks send back the script's classes under this name.

@@ -4,15 +4,12 @@ import collections
 import importlib
 import importlib.metadata
 import re
-import sys
 from collections.abc import Callable, Iterable, Sequence
-from importlib.machinery import ModuleSpec
-from types import ModuleType
-from typing import Any
 
 import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
+from viceroy._base.import_hooks import after_import
 from viceroy.ft import protection
 from viceroy.ft.group import Group
 from viceroy.integrations import Framework
@@ -40,29 +37,6 @@ def untested(framework: Framework) -> str | None:
     )
 
 
-class _AfterImport:
-    """A finder that finds nothing of its own. It calls a function when one of some modules has been run."""
-
-    def __init__(self, callbacks: dict[str, list[Callable[[], None]]]) -> None:
-        self._callbacks = callbacks
-
-    def find_spec(self, name: str, path: Any, target: ModuleType | None = None) -> ModuleSpec | None:
-        if name not in self._callbacks:
-            return None
-        others = (each for each in sys.meta_path if each is not self and hasattr(each, "find_spec"))
-        spec = next(filter(None, (finder.find_spec(name, path, target) for finder in others)), None)
-        if spec and (loader := spec.loader):
-            run = loader.exec_module
-
-            def run_and_call(module: ModuleType) -> None:
-                run(module)
-                for callback in self._callbacks.pop(module.__name__, ()):
-                    callback()
-
-            vars(loader)["exec_module"] = run_and_call
-        return spec
-
-
 def attach(frameworks: Iterable[Framework], group: Group, on_step: Callable[[], object]) -> None:
     """Before the script. `on_step` is called at the second step of an optimizer that nothing protects."""
     callbacks: dict[str, list[Callable[[], None]]] = collections.defaultdict(list)
@@ -77,10 +51,7 @@ def attach(frameworks: Iterable[Framework], group: Group, on_step: Callable[[], 
 
     for framework in frameworks:
         callbacks[framework.module].append(lambda framework=framework: adapt(framework))  # type: ignore[misc]
-    loaded = [callbacks.pop(name) for name in list(callbacks) if name in sys.modules]
-    sys.meta_path.insert(0, _AfterImport(dict(callbacks)))
-    for callback in (callback for each in loaded for callback in each):
-        callback()
+    after_import(callbacks)
     _notice_unprotected(group, lacks, on_step)
 
 
