@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 from viceroy import _core
+from viceroy._base.text import say
 from viceroy._core import Cause, Kind, Message, Queue, Route
 
 from . import _saving, config, runtime
@@ -140,7 +141,7 @@ class Root:
             nonlocal told
             while (waited := time.monotonic() - began) < longest and busy():
                 if not told and (told := waited > _QUIET_SECONDS):
-                    print(f"viceroy: waiting up to {longest:g} s for actors to clean up", file=sys.stderr)
+                    say(f"waiting up to {longest:g} s for actors to clean up")
                 time.sleep(_POLL_SECONDS)
 
         deadline = began + grace

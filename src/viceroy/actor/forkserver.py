@@ -15,6 +15,7 @@ from types import FrameType
 from typing import Any
 
 from viceroy import _core
+from viceroy._base.text import say
 from viceroy._base.vendors import VENDORS
 
 from .source import users_files
@@ -92,10 +93,9 @@ def import_all(modules: list[str]) -> None:
 def warn_of_late_variables(modules: list[str]) -> None:
     """Prints a warning if a variable has changed since a preloaded module read it."""
     if late := sorted(name for name, value in _read_at_import.items() if os.environ.get(name) != value):
-        print(
-            f"viceroy: {', '.join(late)} changed after the preload of {', '.join(modules)} had read it; "
-            "leave that module out of `preload`, or set the variable before spawning",
-            file=sys.stderr,
+        say(
+            f"{', '.join(late)} changed after the preload of {', '.join(modules)} had read it; "
+            "leave that module out of `preload`, or set the variable before spawning"
         )
 
 
@@ -145,7 +145,7 @@ def serve(preload: list[str]) -> bool:
         _core.decline_forks()  # Each proc meets the same error, and has an owner to tell.
         return False
     if problem:
-        print(f"viceroy: importing {', '.join(preload)} {problem}, so procs start unforked", file=sys.stderr)
+        say(f"importing {', '.join(preload)} {problem}, so procs start unforked")
         _core.decline_forks()
         return False
     versions = _versions(preloaded_files)

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from viceroy import __version__
-from viceroy._base.text import printable
+from viceroy._base.text import printable, say
 from viceroy._base.usage import UsageError
 from viceroy.cli.clusters import add_cluster_commands
 from viceroy.cli.dashboard import add_dashboard_commands, add_dashboard_flag, dashboard_if_asked
@@ -107,7 +107,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             flags.parser.error("name a command, such as `viceroy train`")
         return int(run(flags))
     except UsageError as error:
-        print("viceroy:", printable(str(error)), file=sys.stderr)
+        say(printable(str(error)))
         return 2
     except KeyboardInterrupt:
         return 130

@@ -9,6 +9,7 @@ import sys
 from collections.abc import Callable
 from pathlib import Path
 
+from viceroy._base.text import say
 from viceroy._base.usage import UsageError
 from viceroy.cli import torchrun
 from viceroy.cli.dashboard import add_dashboard_flag, dashboard_if_asked
@@ -77,7 +78,7 @@ def _worker(flags: argparse.Namespace) -> int:
     try:
         wait()
     except RuntimeError as error:
-        print(f"viceroy: {error}.", file=sys.stderr)
+        say(f"{error}.")
         return 1
     return 0
 

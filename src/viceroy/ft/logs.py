@@ -15,13 +15,13 @@ import io
 import os
 import shutil
 import stat
-import sys
 import threading
 import uuid
 import weakref
 from collections.abc import Callable, Mapping
 from typing import IO, Any
 
+from viceroy._base.text import say
 from viceroy.ft.group import Group
 from viceroy.ft.seat import launcher
 
@@ -40,7 +40,7 @@ def _remove(path: str) -> None:
 
 
 def _say_lost(path: str, error: OSError) -> None:
-    print(f"viceroy: the lines that {path} had before the restart are lost: {error}", file=sys.stderr)
+    say(f"the lines that {path} had before the restart are lost: {error}")
 
 
 def _set_aside(path: str) -> None:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-import sys
 import weakref
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence, Sized
 from typing import Any, Generic, NoReturn, TypeVar
@@ -15,6 +14,7 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.hooks import RemovableHandle
 
+from viceroy._base.text import say
 from viceroy.ft._restore import enumeration
 from viceroy.ft._restore.boundaries import Boundaries
 from viceroy.ft._restore.state import holders_of_state
@@ -267,5 +267,5 @@ class Loop:
             if wrong and digest(batch) == first:
                 differs(what)
             if wrong:  # They are the same samples, and no two runs would have made the same of them.
-                print("viceroy: the loader's transforms are random beyond any generator", file=sys.stderr)
+                say("the loader's transforms are random beyond any generator")
         return cursor, batch

@@ -21,6 +21,7 @@ from torch.futures import Future
 
 from viceroy import _core
 from viceroy._base.tensors import stream_of
+from viceroy._base.text import say
 from viceroy.ft import coordination
 from viceroy.ft._collective.backend import backend_for
 from viceroy.ft._collective.route import RouteReport
@@ -208,7 +209,7 @@ class Manager:
                         native.receive(self._room.exported(), self._room.kind, stream_of(device))
                     case _core.JobOver():
                         if not answer.released:
-                            print("viceroy: the job at this lighthouse has ended", file=sys.stderr)
+                            say("the job at this lighthouse has ended")
                         self.close()
                         raise Stopped(answer.released)
                     case _:
@@ -303,7 +304,7 @@ class Manager:
         if mismatch := self._sums.native.mismatch():
             self._error = ExceptionWithTraceback(RuntimeError(f"the step was discarded: {mismatch}"))
             if mismatch != self._said and not launcher.seat:  # Few scripts look at `errored`.
-                print(f"viceroy: step {self._step + 1} was discarded: {mismatch}", file=sys.stderr)
+                say(f"step {self._step + 1} was discarded: {mismatch}")
             self._said = mismatch
         if decision.committed:
             self._roles = self._roles_in(decision.quorum)

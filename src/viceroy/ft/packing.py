@@ -28,6 +28,7 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 
 from viceroy._base.tensors import PLAIN
+from viceroy._base.text import say
 from viceroy.ft._state import clocks, files, generators, guards
 from viceroy.ft.seat import refuse
 
@@ -91,7 +92,7 @@ def leave_out(*names: str) -> None:
 
 def say_not_restored(path: str, why: str) -> None:
     """Tells the user."""
-    print(f"viceroy: what training changed in {path} is not restored, since {why}", file=sys.stderr)
+    say(f"what training changed in {path} is not restored, since {why}")
 
 
 def made_too_rarely(path: str, counter: str) -> str:

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import os
-import sys
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, NoReturn
+
+from viceroy._base.text import say
 
 if TYPE_CHECKING:
     from viceroy.ft.group import Group
@@ -96,7 +97,7 @@ class Launcher:
     on_join: Callable[[], object] = lambda: None
     on_commit: Callable[[dict[str, Any]], object] = lambda commit: None
     """For a script whose commits another library decides. Any number of its replicas may tell of each."""
-    on_event: Callable[[dict[str, Any]], object] = lambda event: print("viceroy:", event, file=sys.stderr)
+    on_event: Callable[[dict[str, Any]], object] = lambda event: say(str(event))
     """For one that belongs in the run's log."""
     jobs: list[Any] = field(default_factory=list)
     """Those that are open."""

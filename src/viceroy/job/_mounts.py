@@ -6,12 +6,12 @@ import asyncio
 import atexit
 import contextlib
 import os
-import sys
 import threading
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from viceroy._base.text import say
 from viceroy.actor import HostMesh, Point, SupervisionError, returns_future
 
 from . import sync
@@ -105,7 +105,7 @@ class GatherMount:
                     except (OSError, ValueError, RuntimeError, SupervisionError) as error:
                         problems = [str(error)]
                     for problem in sorted(set(problems) - told):
-                        print(f"viceroy: gather_mount: {problem}", file=sys.stderr)
+                        say(f"gather_mount: {problem}")
                     told.update(problems)
 
             while not ending.wait(_GATHER_SECONDS):

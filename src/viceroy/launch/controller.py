@@ -3,7 +3,6 @@
 import dataclasses
 import os
 import signal
-import sys
 import time
 from pathlib import Path
 from typing import Any
@@ -155,5 +154,5 @@ def _manage(
     except (SupervisionError, ActorError) as error:  # The manager has raised, or has lost its host's agent.
         cause = str(error.failure.cause if isinstance(error, SupervisionError) and error.failure else error)
         writer.append(config.out, events.RunFailed(cause))
-        print("viceroy: the run failed:", cause, file=sys.stderr)
+        say(f"the run failed: {cause}")
         return 1

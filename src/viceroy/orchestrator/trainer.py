@@ -4,13 +4,13 @@ import ctypes
 import os
 import signal
 import socket
-import sys
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
 from viceroy import _core, ft
 from viceroy._base import routes
+from viceroy._base.text import say
 from viceroy._base.tracebacks import format_as_python_does
 from viceroy.actor import Actor, Port, current_rank, endpoint
 from viceroy.ft.snapshot_files import SnapshotHost
@@ -97,10 +97,7 @@ class Trainer(Actor):
                 self._workload = self._workload.on_this_host()
             digest = self._workload.train(self._seat, placement)
             if not self._joined and not placement.group and self._seat.replica == self._seat.rank == 0:
-                print(
-                    "viceroy: the script made no ft.Job or Manager, so its replicas shared nothing",
-                    file=sys.stderr,
-                )
+                say("the script made no ft.Job or Manager, so its replicas shared nothing")
             self._owner.send(Done(digest))
         except ft.Stopped as stop:
             self._owner.send(Done(None, stop.released))

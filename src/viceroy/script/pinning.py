@@ -13,6 +13,7 @@ from pathlib import Path
 from types import CodeType, ModuleType
 from typing import IO, Any
 
+from viceroy._base.text import say
 from viceroy.actor.children import repeat_in_children
 from viceroy.actor.forkserver import preloaded_files
 from viceroy.actor.source import is_users
@@ -111,7 +112,7 @@ def _show(path: str, text: bytes) -> None:
 
 def _say_kept(path: str) -> None:
     if os.environ.get("RANK") == "0" and multiprocessing.current_process().name == "MainProcess":
-        print(f"viceroy: {path} has changed since the launch, so its earlier code is run", file=sys.stderr)
+        say(f"{path} has changed since the launch, so its earlier code is run")
 
 
 class _Finder(machinery.FileFinder):

@@ -14,6 +14,7 @@ from types import FrameType
 from typing import Any
 
 from viceroy import _core
+from viceroy._base.text import say
 from viceroy._core import Message
 
 from .. import _async_runner, _runner, main_thread, tracing
@@ -68,7 +69,7 @@ class _Session(pdb.Pdb):
         place = socket.gethostname(), frame.f_code.co_qualname, line, frame.f_code.co_filename
         info = DebugSessionInfo(instance.name.rstrip("."), instance.rank.rank, dict(instance.rank), *place)
         if (command := self._tell("stopped", info, instance.proc)) is None:
-            print(f"viceroy: {info} goes on, because the program's client has gone", file=sys.stderr)
+            say(f"{info} goes on, because the program's client has gone")
             self.clear_all_breaks()
         return "continue\n" if command is None else command + "\n"
 

@@ -18,6 +18,7 @@ import torch
 from torch import Tensor, nn
 
 from viceroy._base.tensors import local
+from viceroy._base.text import say
 from viceroy.ft import packing
 from viceroy.ft._restore import nodes
 from viceroy.ft._restore.audit import Audit
@@ -311,7 +312,7 @@ class Variables:
         """For what all ranks are likely to find alike."""
         if os.environ.get("RANK", "0") == "0" and (key := f"note {about or text}") not in self._said:
             self._said.add(key)
-            print(f"viceroy: {text}", file=sys.stderr)
+            say(text)
 
     def _say(self, now: bool, path: str, why: str) -> None:
         if now and path not in self._said:
